@@ -1,0 +1,62 @@
+"""Simulate private federated learning: what privacy cost, and what it bought.
+
+The names in `__all__`, here and in `fedpriv.strategies`, are the public interface. Every other
+submodule is internal.
+"""
+
+from importlib import import_module
+from pkgutil import extend_path
+from typing import TYPE_CHECKING, Any
+
+from fedpriv.errors import InputError, RunError
+from fedpriv.offline import switch_off_outside_calls
+
+if TYPE_CHECKING:
+    from fedpriv.auditing.audit import audit
+    from fedpriv.privacy.budget import correlated_epsilon, epsilon
+    from fedpriv.runs.later_attacks import attack
+    from fedpriv.runs.result import Run, load
+    from fedpriv.runs.runner import run
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "Run",
+    "RunError",
+    "__version__",
+    "attack",
+    "audit",
+    "correlated_epsilon",
+    "epsilon",
+    "load",
+    "run",
+]
+
+# Started in a checkout, Python finds this folder first, and only the installed copy
+# holds the subpackages `strategies`, `clients` and `experiments`.
+__path__ = extend_path(__path__, __name__)
+
+switch_off_outside_calls()
+
+# Imported on first use, because torch and SciPy take seconds to load.
+_HOMES = {
+    "attack": "fedpriv.runs.later_attacks",
+    "audit": "fedpriv.auditing.audit",
+    "correlated_epsilon": "fedpriv.privacy.budget",
+    "epsilon": "fedpriv.privacy.budget",
+    "load": "fedpriv.runs.result",
+    "Run": "fedpriv.runs.result",
+    "run": "fedpriv.runs.runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "strategies":
+        return import_module("fedpriv.strategies")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

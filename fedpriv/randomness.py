@@ -1,0 +1,101 @@
+"""The one source of randomness: AES-CTR streams keyed by (secret, purpose, client, round).
+
+A key for each use makes every draw independent of chunking, of the number of workers and of
+whatever else the run draws.
+"""
+
+import hmac
+import secrets
+from dataclasses import dataclass, replace
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+from scipy import special
+
+from fedpriv.arrays import Doubles, Floats, Indices
+
+_KEY_BYTES = 32
+_FIRST_COUNTER = modes.CTR(bytes(16))
+
+
+class Stream:
+    """Random values read in order from one AES-256-CTR keystream."""
+
+    def __init__(self, key: bytes) -> None:
+        self._keystream = Cipher(algorithms.AES(key), _FIRST_COUNTER).encryptor()
+
+    def read(self, count: int) -> bytes:
+        return self._keystream.update(bytes(count))
+
+    def words(self, count: int) -> NDArray[np.uint64]:
+        return np.frombuffer(self.read(8 * count), dtype="<u8")
+
+    def below(self, bound: int) -> int:
+        """Returns an integer from 0 to `bound` - 1. Its bias is under `bound` / 2^192."""
+        return int.from_bytes(self.read(24)) % bound
+
+    def uniform(self, count: int) -> Doubles:
+        """Returns values in (0, 1]. The least is 2^-64, so their logarithms are finite."""
+        return ((self.words(count) >> 1).view(np.int64) + 0.5) * 2.0**-63
+
+    def permutation(self, count: int) -> Indices:
+        return np.argsort(self.words(count), kind="stable")
+
+    def normal(self, count: int) -> Floats:
+        """Returns standard normal values by the Box-Muller method. The tails end at 9.4."""
+        pairs = (count + 1) // 2
+        radius = (self.words(pairs) >> 1).view(np.int64).astype(np.float32)
+        radius += np.float32(0.5)
+        radius *= np.float32(2.0**-63)
+        np.log(radius, out=radius)
+        radius *= np.float32(-2)
+        np.sqrt(radius, out=radius)
+        angle = np.frombuffer(self.read(4 * pairs), dtype="<i4").astype(np.float32)
+        angle *= np.float32(np.pi * 2.0**-31)
+        values = np.empty((2, pairs), dtype=np.float32)
+        np.cos(angle, out=values[0])
+        np.sin(angle, out=values[1])
+        values *= radius
+        return values.reshape(-1)[:count]
+
+    def fine_normal(self, count: int) -> Doubles:
+        """Returns standard normal values with the digits to be scaled up to whole numbers."""
+        signs = np.frombuffer(self.read(count), dtype=np.int8)
+        return np.copysign(special.ndtri(self.uniform(count) / 2), signs)
+
+    def laplace(self, count: int) -> Floats:
+        """Returns Laplace values of scale 1. The tails end at 44."""
+        magnitudes = np.log(self.uniform(count))
+        signs = np.frombuffer(self.read(count), dtype=np.int8)
+        return np.copysign(magnitudes, signs).astype(np.float32)
+
+    def numpy_generator(self) -> np.random.Generator:
+        """Returns a NumPy generator seeded from this stream. It is not for secrets."""
+        return np.random.default_rng(self.words(4))
+
+
+@dataclass(frozen=True)
+class Randomness:
+    """Hands out the streams of one training run."""
+
+    seed: int
+    secure: bool = False
+
+    def public(self, purpose: str, *, client: int = -1, round: int = -1) -> Stream:
+        """Returns a stream for choices on which no guarantee rests. It follows the seed."""
+        label = repr((purpose, int(client), int(round)))
+        return Stream(hmac.digest(f"fedpriv seed {self.seed}".encode(), label.encode(), "sha256"))
+
+    def secret(self, purpose: str, *, client: int = -1, round: int = -1) -> Stream:
+        """Returns a stream for noise and cohorts.
+
+        In a secure run each call takes a fresh key from the operating system, and no key is kept.
+        """
+        if self.secure:
+            return Stream(secrets.token_bytes(_KEY_BYTES))
+        return self.public(f"secret {purpose}", client=client, round=round)
+
+    def detached(self, name: str) -> "Randomness":
+        """Returns a source with a seed of its own, which shares no stream with this one."""
+        return replace(self, seed=self.public(f"seed of {name}").below(2**128))

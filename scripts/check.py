@@ -1,0 +1,21 @@
+"""Runs ruff, mypy and pytest. `--quick` leaves out the slow tests."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true")
+    selection = ["-m", "not slow"] if parser.parse_args().quick else []
+    tools = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["pytest", *selection])
+    for tool in tools:
+        done = subprocess.run([sys.executable, "-m", *tool], cwd=Path(__file__).parents[1])
+        if done.returncode:
+            sys.exit(done.returncode)
+
+
+if __name__ == "__main__":
+    main()
