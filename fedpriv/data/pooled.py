@@ -1,0 +1,42 @@
+"""The options of data sets that come as one pool of rows, which is then dealt out to clients."""
+
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from fedpriv.data.dataset import ClientCount, Dataset, DataSource
+from fedpriv.errors import InputError
+from fedpriv.randomness import Randomness
+from fedpriv.settings.base import Count, OnlyWith, Positive, Settings
+
+
+class Dealing(Settings):
+    clients: ClientCount = 200
+    partition: Literal["iid", "dirichlet", "shards"] = "iid"
+    alpha: Annotated[Positive, OnlyWith("partition", "dirichlet")] = 0.5
+    shards_per_client: Annotated[int, Field(ge=1, le=10**4), OnlyWith("partition", "shards")] = 2
+
+
+class PooledSource(Dealing, DataSource):
+    rows_per_client: Count | None = None
+    # Each client calls the classes by names of its own.
+    relabel: bool | None = None
+
+    def client_count(self) -> int:
+        return self.clients
+
+    def thinned(self, data: Dataset, randomness: Randomness) -> Dataset:
+        """Keeps a random choice of the training rows, `rows_per_client` for each on average."""
+        if self.rows_per_client is None:
+            return data
+        count = self.clients * self.rows_per_client
+        if count > data.train_count:
+            raise InputError(
+                f"data.rows_per_client = {self.rows_per_client} for {self.clients:,} clients "
+                f"takes {count:,} rows, and the set has {data.train_count:,}. Lower one of them."
+            )
+        kept = randomness.public("rows in use").permutation(data.train_count)[:count]
+        rows = np.concatenate([np.sort(kept), data.test_rows])
+        return replace(data, inputs=data.inputs[rows], labels=data.labels[rows], train_count=count)

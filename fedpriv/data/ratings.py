@@ -1,0 +1,99 @@
+"""Users' ratings of items: from a file, or made up with a long tail. Each user is a client."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fedpriv.arrays import Doubles, Indices
+from fedpriv.data.dataset import ClientCount, DataPath, Dataset, DataSource, digest_of
+from fedpriv.data.rating_files import read_ratings
+from fedpriv.data.tables import TextEncoding
+from fedpriv.errors import InputError
+from fedpriv.randomness import Randomness, Stream
+from fedpriv.settings.base import Count, OnlyWith
+
+_SYNTHETIC = OnlyWith("path", None)
+_MOST_SYNTHETIC_USERS = 10**6
+# The synthetic users are about as active, and their ratings as spread, as MovieLens 100K's.
+_LEAST_RATINGS, _MEDIAN_FURTHER_RATINGS = 20, 55
+_TASTES = 4
+_POPULARITY_EXPONENT = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class RatedItems(Dataset):
+    """An input is an item's number, and its label is the rating."""
+
+    items: int
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.items,)
+
+
+class Ratings(DataSource):
+    """A MovieLens-style file of user, item and rating. Without a path it is synthetic."""
+
+    task = "ratings"
+    usual_model = "matrix-factorisation"
+
+    path: DataPath | None = None
+    encoding: TextEncoding | None = None
+    clients: Annotated[ClientCount, Field(le=_MOST_SYNTHETIC_USERS), _SYNTHETIC] = 943
+    items: Annotated[int, Field(ge=1, le=10**7), _SYNTHETIC] = 1682
+    min_ratings: Count = 1
+    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+
+    def client_count(self) -> int | None:
+        return None
+
+    def load(self, randomness: Randomness) -> Dataset:
+        warnings: tuple[str, ...] = ()
+        if self.path:
+            users, items, ratings, warnings = read_ratings(Path(self.path), self.encoding)
+        else:
+            users, items, ratings = self._made_up(randomness.public("synthetic data"))
+        catalogue = int(items.max()) + 1 if self.path else self.items
+        kept = np.bincount(users)[users] >= self.min_ratings
+        users, items, ratings = (
+            np.unique(users[kept], return_inverse=True)[1],
+            items[kept],
+            ratings[kept],
+        )
+        tested = randomness.public("test ratings").uniform(len(users)) <= self.test_share
+        if tested.all() or not tested.any():
+            raise InputError(
+                f"data.min_ratings = {self.min_ratings} and data.test_share = {self.test_share} "
+                f"leave {np.sum(~tested)} ratings to train on and {np.sum(tested)} to test on. "
+                "Change them, or give more ratings."
+            )
+        order = np.argsort(tested, kind="stable")
+        return RatedItems(
+            inputs=items[order],
+            labels=ratings[order],
+            train_count=int(np.sum(~tested)),
+            classes=1,
+            sha256=digest_of(users, items, ratings),
+            owners=users[order],
+            is_synthetic=not self.path,
+            warnings=warnings,
+            items=catalogue,
+        )
+
+    def _made_up(self, stream: Stream) -> tuple[Indices, Indices, Doubles]:
+        generator = stream.numpy_generator()
+        further = generator.lognormal(np.log(_MEDIAN_FURTHER_RATINGS), 1.1, self.clients)
+        users = np.repeat(np.arange(self.clients), _LEAST_RATINGS + further.astype(np.int64))
+        popularity = generator.permutation(np.arange(1, self.items + 1) ** -_POPULARITY_EXPONENT)
+        items = generator.choice(self.items, len(users), p=popularity / popularity.sum())
+        users, items = np.divmod(np.unique(users * self.items + items), self.items)
+        tastes, traits = (
+            generator.standard_normal((n, _TASTES + 1)) for n in (self.clients, self.items)
+        )
+        ratings = 3.5 + 0.4 * tastes[users, 0] + 0.5 * traits[items, 0]
+        ratings += 0.25 * np.einsum("rt,rt->r", tastes[users, 1:], traits[items, 1:])
+        ratings += 0.7 * generator.standard_normal(len(users))
+        return users, items, np.clip(np.rint(ratings), 1, 5)

@@ -1,0 +1,120 @@
+"""Synthetic users whose own linear rules all lie in one small subspace, as in arXiv 2506.19220."""
+
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from fedpriv.arrays import Doubles
+from fedpriv.data.dataset import ClientCount, Dataset, DataSource, digest_of
+from fedpriv.randomness import Randomness
+from fedpriv.settings.base import NonNegative
+
+_MOST_NUMBERS = 10**9
+_Dimensions = Annotated[int, Field(ge=1, le=10**4)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownRegression(Dataset):
+    """Its truth is known, so the error on the whole distribution needs no test rows."""
+
+    # [clients, dimensions]
+    true_weights: Doubles
+    true_basis: Doubles
+    label_noise: float
+
+
+class _Subspace(DataSource):
+    usual_model = "subspace"
+
+    clients: ClientCount
+    rows_per_client: Annotated[int, Field(ge=4, le=10**6)]
+    dimensions: _Dimensions = 50
+    rank: _Dimensions
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.rank > self.dimensions:
+            raise ValueError(
+                f"data.rank = {self.rank} is above data.dimensions = {self.dimensions}. Lower it."
+            )
+        if (numbers := self.clients * self.rows_per_client * self.dimensions) > _MOST_NUMBERS:
+            raise ValueError(
+                f"data.clients, data.rows_per_client and data.dimensions make {numbers:,} numbers, "
+                f"and the limit is {_MOST_NUMBERS:,}. Lower one of them."
+            )
+        return self
+
+    def client_count(self) -> int:
+        return self.clients
+
+    def _truth(self, generator: np.random.Generator) -> tuple[Doubles, Doubles]:
+        """Returns an orthonormal basis, and for each client a rule of length 1 in its span."""
+        basis = np.linalg.qr(generator.standard_normal((self.dimensions, self.rank))).Q
+        return basis, _unit(generator.standard_normal((self.clients, self.rank))) @ basis.T
+
+
+class SyntheticRegression(_Subspace):
+    """Synthetic: each user's labels are a noisy linear function in a shared subspace."""
+
+    task = "regression"
+
+    clients: ClientCount = 20_000
+    rows_per_client: Annotated[int, Field(ge=4, le=10**6)] = 10
+    rank: _Dimensions = 2
+    label_noise: Annotated[NonNegative, Field(le=1e6)] = 0.01
+
+    def load(self, randomness: Randomness) -> Dataset:
+        generator = randomness.public("synthetic data").numpy_generator()
+        basis, weights = self._truth(generator)
+        shape = (self.clients, self.rows_per_client)
+        inputs = generator.standard_normal((*shape, self.dimensions), dtype=np.float32)
+        labels = np.einsum("umd,ud->um", inputs, weights)
+        labels += self.label_noise * generator.standard_normal(shape)
+        return KnownRegression(
+            inputs=inputs.reshape(labels.size, -1),
+            labels=labels.reshape(-1),
+            train_count=labels.size,
+            classes=1,
+            sha256=digest_of(inputs, labels),
+            owners=np.repeat(np.arange(self.clients), self.rows_per_client),
+            is_synthetic=True,
+            true_weights=weights,
+            true_basis=basis,
+            label_noise=self.label_noise,
+        )
+
+
+class SyntheticMargin(_Subspace):
+    """Synthetic: two classes, which each user's own rule in a shared subspace keeps apart."""
+
+    clients: ClientCount = 500
+    rows_per_client: Annotated[int, Field(ge=4, le=10**6)] = 20
+    dimensions: Annotated[_Dimensions, Field(ge=2)] = 50
+    rank: _Dimensions = 1
+    margin: Annotated[float, Field(gt=0, le=1)] = 0.5
+
+    def load(self, randomness: Randomness) -> Dataset:
+        """Inputs have length 1, and lie at exactly the margin. There are as many test rows."""
+        generator = randomness.public("synthetic data").numpy_generator()
+        rules = self._truth(generator)[1][:, None]
+        shape = (2, self.clients, self.rows_per_client)
+        labels = generator.integers(2, size=shape)
+        across = generator.standard_normal((*shape, self.dimensions))
+        across = _unit(across - np.sum(across * rules, axis=-1, keepdims=True) * rules)
+        along = (2 * labels[..., None] - 1) * rules
+        inputs = self.margin * along + np.sqrt(1 - self.margin**2) * across
+        return Dataset(
+            inputs=inputs.reshape(labels.size, -1).astype(np.float32),
+            labels=labels.reshape(-1),
+            train_count=labels.size // 2,
+            classes=2,
+            sha256=digest_of(inputs, labels),
+            owners=np.broadcast_to(np.arange(self.clients)[:, None], shape).reshape(-1),
+            is_synthetic=True,
+        )
+
+
+def _unit(vectors: Doubles) -> Doubles:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)

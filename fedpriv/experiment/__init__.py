@@ -1,0 +1,1 @@
+"""The experiment file: reading it, overriding its keys and checking it."""

@@ -1,0 +1,85 @@
+"""Whether an experiment's data, model, strategy and training settings suit one another."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from fedpriv.data.dataset import DataSource, Task
+from fedpriv.errors import InputError
+from fedpriv.experiment import sections
+from fedpriv.experiment.checking import Named
+from fedpriv.experiment.tables import TrainingSettings
+from fedpriv.settings import plugins
+from fedpriv.settings.validation import one_of
+
+if TYPE_CHECKING:
+    from fedpriv.engine.client_half import ClientHalf
+    from fedpriv.engine.strategy import Strategy
+    from fedpriv.models.networks import Model
+
+
+def strategy_defaults(table: Mapping[str, Any], task: Task) -> dict[str, Any]:
+    kind: Any = sections.settings_class("strategy", table)
+    return kind.defaults_for(task)
+
+
+def half_of(strategy: "Strategy") -> "type[ClientHalf]":
+    return plugins.find("client", strategy.client_half(), key="The strategy's client")
+
+
+def refuse_mismatches(
+    data: Named[DataSource],
+    model: "Named[Model]",
+    strategy: "Named[Strategy]",
+    *,
+    is_poisoned: bool,
+) -> None:
+    task, half = data.plugin.task, half_of(strategy.plugin)
+    for section, name, tasks in (
+        ("strategy", strategy.name, half.tasks),
+        ("model", model.name, model.plugin.tasks),
+    ):
+        if task not in tasks:
+            raise InputError(
+                f'{section}.name = "{name}" is, with these options, for {" and ".join(tasks)}, but '
+                f'data.name = "{data.name}" is for {task}. Change the data, or set {section}.name '
+                f"to {one_of(_suited(section, task))}."
+            )
+    if is_poisoned and (task != "classification" or half.shares != "model"):
+        raise InputError(
+            f'The poisoners attack one shared classifier, and strategy.name = "{strategy.name}" '
+            "trains none. Remove [poisoning]."
+        )
+
+
+def idle_settings(
+    training: TrainingSettings, strategy: "Named[Strategy]", *, poisoners: int, is_personal: bool
+) -> list[str]:
+    """Returns a warning for each setting that will not do what the user may expect."""
+    half, warnings = half_of(strategy.plugin), []
+    if half.takes_one_step and (training.epochs or (training.steps or 1) > 1):
+        warnings.append(
+            f"training.{'epochs' if training.epochs else 'steps'} has no effect: the clients of "
+            f"{strategy.name} take one gradient a round."
+        )
+    warnings += [
+        f"training.{key} has no effect on the clients of {strategy.name}."
+        for key in (*half.ignores, *(() if is_personal else ("ridge",)))
+        if getattr(training, key) != TrainingSettings.model_fields[key].default
+    ]
+    if poisoners > (strategy.plugin.malicious or 0):
+        warnings.append(
+            f"strategy.malicious = {strategy.plugin.malicious} allows for fewer than the "
+            f"{poisoners} clients that poison this run. The privacy claims count all {poisoners}."
+        )
+    return warnings
+
+
+def _suited(section: str, task: Task) -> Iterator[str]:
+    for name in plugins.installed(section):
+        # A plugin that is broken, or needs options, is no help to suggest.
+        with suppress(InputError, ValueError):
+            kind: Any = plugins.find(section, name, key=section)
+            part = half_of(kind(**kind.defaults_for(task))) if section == "strategy" else kind
+            if task in part.tasks:
+                yield name

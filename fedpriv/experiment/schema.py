@@ -1,0 +1,204 @@
+"""An experiment that has been checked, with every default filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fedpriv.data.dataset import DataSource, Task
+from fedpriv.data.population import Population
+from fedpriv.experiment.checking import (
+    Named,
+    read_attack_tables,
+    read_fixed,
+    read_model_table,
+    read_named,
+    read_table,
+    read_top,
+)
+from fedpriv.experiment.matching import half_of, idle_settings, refuse_mismatches, strategy_defaults
+from fedpriv.experiment.overrides import apply_overrides
+from fedpriv.experiment.reading import Source, read_document
+from fedpriv.experiment.tables import (
+    USUAL_RIDGE,
+    EngineSettings,
+    EvaluationSettings,
+    TopSettings,
+    TrainingSettings,
+)
+from fedpriv.privacy.plan import PrivacyPlan, plan_privacy
+from fedpriv.privacy.protocol import Protocol, Records
+from fedpriv.privacy.randomizer import Randomizer
+from fedpriv.privacy.records import RecordSchedule
+from fedpriv.privacy.samplers import Sampler
+from fedpriv.privacy.settings import PrivacySettings
+from fedpriv.randomness import Randomness
+from fedpriv.robustness.poisoner import Poisoner
+from fedpriv.settings import plugins
+
+if TYPE_CHECKING:
+    from fedpriv.attacks.interface import Attack
+    from fedpriv.engine.client_half import ClientHalf
+    from fedpriv.engine.strategy import Strategy
+    from fedpriv.models.networks import Model
+
+_TABLES = (
+    *("data", "model", "training", "sampling", "privacy"),
+    *("strategy", "poisoning", "evaluation", "engine"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    title: str
+    top: TopSettings
+    data: Named[DataSource]
+    population: Population
+    model: "Named[Model]"
+    training: TrainingSettings
+    sampling: Named[Sampler]
+    privacy: PrivacySettings
+    randomizer: Randomizer
+    plan: PrivacyPlan
+    strategy: "Named[Strategy]"
+    client_half: "type[ClientHalf]"
+    # Clients are scored on models of their own.
+    is_personal: bool
+    poisoning: Named[Poisoner] | None
+    attacks: "list[Named[Attack]]"
+    evaluation: EvaluationSettings
+    engine: EngineSettings
+    warnings: list[str]
+
+    @property
+    def task(self) -> Task:
+        return self.data.plugin.task
+
+    @property
+    def has_one_classifier(self) -> bool:
+        """Tells whether the shared model predicts labels that all clients agree on."""
+        shares_model = self.task == "classification" and self.client_half.shares == "model"
+        return shares_model and not self.population.relabels
+
+    @property
+    def poisoners(self) -> list[int]:
+        return self.poisoning.plugin.ids(self.population.clients) if self.poisoning else []
+
+    def content(self) -> dict[str, Any]:
+        """Returns the experiment as TOML's tables. Reading them back gives the same run."""
+        return {
+            **self.top.table(),
+            **{name: part.table() for name in _TABLES if (part := getattr(self, name))},
+            "attacks": [attack.table() for attack in self.attacks],
+        }
+
+
+def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) -> Experiment:
+    """Raises InputError about the first fault. It reads the data only if the plan depends on it."""
+    document = read_document(source)
+    content = apply_overrides(document.content, {} if overrides is None else overrides)
+    if callable(content.get("model")):
+        content["model"] = {"name": content["model"]}
+    top = read_top(content)
+    data: Named[DataSource] = read_named("data", read_table("data", content))
+    training = read_fixed(TrainingSettings, "training", content)
+    privacy = read_fixed(PrivacySettings, "privacy", content)
+    evaluation = read_fixed(EvaluationSettings, "evaluation", content)
+    engine = read_fixed(EngineSettings, "engine", content)
+    sampling = read_named("sampling", read_table("sampling", content))
+    poisoning = None
+    if "poisoning" in content:
+        poisoning = read_named("poisoning", read_table("poisoning", content))
+    attacks = [read_named("attacks", table) for table in read_attack_tables(content)]
+    usual_model = {"name": data.plugin.usual_model}
+    model = read_model_table(usual_model | read_table("model", content), document.folder)
+    data = Named(data.name, data.plugin.suited_to(model.plugin.default_features))
+    task = data.plugin.task
+    population = Population(data.plugin, Randomness(top.seed, privacy.randomness == "secure"))
+    poisoners = len(poisoning.plugin.ids(population.clients)) if poisoning else 0
+    table = read_table("strategy", content)
+    defaults = {"malicious": poisoners} if poisoning else {}
+    strategy = read_named("strategy", defaults | strategy_defaults(table, task) | table)
+    randomizer = plugins.find("randomizer", privacy.randomizer, key="privacy.randomizer")()
+    half = half_of(strategy.plugin)
+    refuse_mismatches(data, model, strategy, is_poisoned=bool(poisoning))
+
+    is_personal = half.shares != "model" or task == "ratings" or bool(evaluation.fine_tune)
+    warnings = idle_settings(training, strategy, poisoners=poisoners, is_personal=is_personal)
+    training = _resolved_training(training, half, task if is_personal else None)
+    poisoner = poisoning.plugin if poisoning and poisoners else None
+    protocol = Protocol(
+        **vars(strategy.plugin.traits()),
+        law=randomizer.law,
+        sampling=sampling.plugin.scheme,
+        rate=sampling.plugin.inclusion_rate(population.clients),
+        rounds=top.rounds,
+        population=population.clients,
+        exchanges_per_round=len(strategy.plugin.phases),
+        reads_each_update=strategy.plugin.reads_each_update(),
+        splits_central_noise=strategy.plugin.splits_central_noise(),
+        clients_keep_state=half.keeps_state,
+        malicious=max(strategy.plugin.malicious or 0, poisoners),
+        poisoners_read_replies=bool(poisoner and poisoner.reads_honest_replies),
+        poisoners_forge=bool(poisoner and poisoner.forges),
+        dropouts_can_lose_the_sum=bool(sampling.plugin.dropout_rate and privacy.sums_securely),
+        records=_records(privacy, training, population, half),
+    )
+    strategy.plugin.check(protocol)
+    plan = plan_privacy(privacy, protocol)
+    warnings += [
+        f"privacy.{key} has no effect where the server adds the noise."
+        for key in ("max_participations", "client_budget")
+        if getattr(privacy, key) and not plan.terms.holds_against_server
+    ]
+    return Experiment(
+        title=document.title,
+        top=top,
+        data=data,
+        population=population,
+        model=model,
+        training=training,
+        sampling=sampling,
+        privacy=plan.resolve(privacy),
+        randomizer=randomizer,
+        plan=plan,
+        strategy=strategy,
+        client_half=half,
+        is_personal=is_personal,
+        poisoning=poisoning,
+        attacks=attacks,
+        evaluation=evaluation,
+        engine=engine,
+        warnings=warnings,
+    )
+
+
+def _resolved_training(
+    training: TrainingSettings, half: "type[ClientHalf]", heads_for: Task | None
+) -> TrainingSettings:
+    steps = 1 if half.takes_one_step else training.steps
+    epochs = None if steps else training.epochs or 1
+    ridge = training.ridge or (heads_for and USUAL_RIDGE[heads_for])
+    return training.model_copy(update={"steps": steps, "epochs": epochs, "ridge": ridge})
+
+
+def _records(
+    privacy: PrivacySettings,
+    training: TrainingSettings,
+    population: Population,
+    half: "type[ClientHalf]",
+) -> Records | None:
+    if privacy.unit != "record" or not half.runs_dp_sgd:
+        return None
+    sizes = population.partition.sizes
+    schedule = RecordSchedule(
+        batch_size=training.batch_size,
+        epochs=training.epochs,
+        steps=training.steps,
+        common_rows=float(sizes.mean()) if privacy.noise_is_on_the_sum else None,
+    )
+    return Records(
+        schedule=schedule,
+        sizes=tuple(sorted(set(sizes.tolist()))),
+        total=int(sizes.sum()),
+        step_size=half.step_size(training),
+    )

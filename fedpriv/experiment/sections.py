@@ -1,0 +1,51 @@
+"""Which class describes each table of an experiment."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedpriv.experiment.tables import EngineSettings, EvaluationSettings, TrainingSettings
+from fedpriv.privacy.settings import PrivacySettings
+from fedpriv.settings import plugins
+from fedpriv.settings.base import Settings
+
+FIXED: dict[str, type[Settings]] = {
+    "training": TrainingSettings,
+    "privacy": PrivacySettings,
+    "evaluation": EvaluationSettings,
+    "engine": EngineSettings,
+}
+# In these tables `name` picks a plugin of some kind, and the other keys are its options.
+PLUGIN_KINDS = {
+    "data": "dataset",
+    "model": "model",
+    "sampling": "sampler",
+    "strategy": "strategy",
+    "poisoning": "poisoner",
+    "attacks": "attack",
+}
+NAMES = (*FIXED, *PLUGIN_KINDS)
+
+
+def plugin_name(section: str, table: Mapping[str, Any]) -> Any:
+    """Returns the table's `name`, or its default."""
+    if "name" in table:
+        return table["name"]
+    if section == "sampling":
+        if "clients_per_round" in table:
+            return "fixed"
+        return "poisson" if table.keys() - {"dropout_rate"} else "all"
+    return {"model": "linear", "strategy": "fedavg"}.get(section)
+
+
+def names_a_factory(section: str, name: Any) -> bool:
+    return section == "model" and (callable(name) or (isinstance(name, str) and ":" in name))
+
+
+def settings_class(section: str, table: Mapping[str, Any]) -> type[Settings]:
+    """Raises InputError if the table names a plugin that is not installed."""
+    if section in FIXED:
+        return FIXED[section]
+    name = plugin_name(section, table)
+    if names_a_factory(section, name):
+        return Settings
+    return plugins.find(PLUGIN_KINDS[section], name, key=f"{section}.name")
