@@ -1,0 +1,138 @@
+"""What each of two servers computes from users' keys: shares of rows, and of the summed updates."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpriv.arrays import Doubles, Indices, Octets, Words
+from fedpriv.crypto import dpf
+from fedpriv.crypto.bins import Bins
+
+_WORD_BYTES = 4
+# About 256 kB of seeds, which stay in the processor's cache while they are hashed again and again.
+_LEAVES_PER_TILE = 2**14
+# With fewer keys side by side, NumPy spends its time starting loops.
+_LEAST_KEYS_EXPANDED = 64
+_MOST_LEAVES_EXPANDED = 2**21
+
+
+def common_bytes(bins: Bins) -> int:
+    """Returns the size of what both servers get for one key: its tree and its retrieval word."""
+    return dpf.Trees.bytes_per_key(bins.depth) + _WORD_BYTES
+
+
+def make_keys(
+    bins: Bins, points: Sequence[Indices], seeds: Sequence[tuple[bytes, bytes]]
+) -> tuple[Octets, dpf.Blocks]:
+    """Returns the users' common words, [users, keys, bytes], and leaves, [users, 2, keys, 2]."""
+    roots = [[dpf.roots_from(pair[server], bins.keys) for pair in seeds] for server in (0, 1)]
+    trees, leaves = dpf.grow(np.concatenate(points), bins.depth, np.array(roots).reshape(2, -1, 2))
+    retrieval = leaves.final_words("ret", np.ones((len(seeds) * bins.keys, 1), dtype=np.uint32))
+    common = np.hstack([trees.packed(), np.ascontiguousarray(retrieval).view(np.uint8)])
+    by_user = leaves.nodes.reshape(2, len(seeds), bins.keys, 2).swapaxes(0, 1)
+    return common.reshape(len(seeds), bins.keys, -1), by_user
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """Some keys of some bins, expanded: `seeds` is [keys, bins, length, 2]."""
+
+    keys: slice
+    bins: slice
+    seeds: dpf.Blocks
+    controls: Words
+
+
+class ServerKeys:
+    """One server's keys for a round's users. Trees are expanded afresh for each use."""
+
+    def __init__(self, bins: Bins, server: int, common: Octets, seeds: Sequence[bytes]) -> None:
+        self._bins = bins
+        self._server = server
+        self._users = len(seeds)
+        shape = (self._users * bins.keys_per_bin, len(bins.rows), -1)
+        trees, retrieval = np.split(common.reshape(shape), [-_WORD_BYTES], axis=2)
+        self._trees = trees
+        self._retrieval = retrieval.copy().view("<u4")
+        self._roots = np.reshape([dpf.roots_from(seed, bins.keys) for seed in seeds], shape)
+
+    def shares_of_rows(self, table: Words) -> Words:
+        """Returns [users, keys, width]. Added to the other server's, they give the rows' bits."""
+        spare = self._bins.rows.size // self._bins.copies - len(table)
+        padded = np.pad(table, ((0, spare), (0, 0)))
+        shares = np.empty((*self._roots.shape[:2], table.shape[1]), dtype=np.uint32)
+        held = None
+        for tile in self._tiles():
+            if held != tile.bins:
+                held, rows = tile.bins, _halves(padded[self._bins.rows[tile.bins]])
+            outputs = tile.controls * self._retrieval[tile.keys, tile.bins]
+            outputs += dpf.convert("ret", tile.seeds, 1)[..., 0]
+            product = _product(_halves(outputs.swapaxes(0, 1)), rows)
+            shares[tile.keys, tile.bins] = product.swapaxes(0, 1)
+        return dpf.signed(shares, self._server).reshape(self._users, self._bins.keys, -1)
+
+    def share_of_sum(self, final_words: Words) -> Words:
+        """Takes [users, keys, width], and returns a share of the table of summed updates."""
+        bins, width = self._bins, final_words.shape[2]
+        words = final_words.reshape(*self._roots.shape[:2], width)
+        placed = np.zeros((*bins.rows.shape, width), dtype=np.uint32)
+        for tile in self._tiles():
+            # Under 2^21 terms of 32 bits each, a product in float64 is exact.
+            controls = tile.controls.transpose(1, 2, 0).astype(np.float64)
+            corrections = controls @ words[tile.keys, tile.bins].swapaxes(0, 1).astype(np.float64)
+            placed[tile.bins] += _wrapped(corrections)
+            step = max(_LEAVES_PER_TILE // len(tile.seeds), 1)
+            seeds = tile.seeds.reshape(len(tile.seeds), -1, 2)
+            sums = placed[tile.bins].reshape(-1, width)
+            for start in range(0, len(sums), step):
+                part = slice(start, start + step)
+                sums[part] += dpf.converted_sum("agg", seeds[:, part], width)
+        total = np.zeros((bins.rows.size // bins.copies, width), dtype=np.uint32)
+        for rows, copy in zip(
+            bins.rows.reshape(bins.copies, -1), placed.reshape(bins.copies, -1, width), strict=True
+        ):
+            total[rows] += copy
+        return dpf.signed(total[: bins.table_rows], self._server)
+
+    def _tiles(self) -> Iterator[_Tile]:
+        (keys, bins, _), length = self._roots.shape, self._bins.length
+        together = max(
+            _LEAVES_PER_TILE // length,
+            min(_LEAST_KEYS_EXPANDED, _MOST_LEAVES_EXPANDED // length),
+            1,
+        )
+        key_step, bin_step = min(together, keys), max(together // keys, 1)
+        for first_bin in range(0, bins, bin_step):
+            for first_key in range(0, keys, key_step):
+                yield self._expanded(
+                    slice(first_key, first_key + key_step), slice(first_bin, first_bin + bin_step)
+                )
+
+    def _expanded(self, keys: slice, bins: slice) -> _Tile:
+        roots, packed = self._roots[keys, bins], self._trees[keys, bins]
+        trees = dpf.Trees.unpacked(packed.reshape(-1, packed.shape[2]), self._bins.depth)
+        seeds, controls = dpf.expand(trees, roots.reshape(-1, 2), self._server, self._bins.length)
+        by_key = np.ascontiguousarray(seeds.view(np.complex128)[..., 0].T).view(np.uint64)
+        shape = (*roots.shape[:2], self._bins.length)
+        return _Tile(keys, bins, by_key.reshape(*shape, 2), controls.T.reshape(shape))
+
+
+def _halves(words: Words) -> tuple[Doubles, Doubles]:
+    return (words & 0xFFFF).astype(np.float64), (words >> 16).astype(np.float64)
+
+
+def _product(left: tuple[Doubles, Doubles], right: tuple[Doubles, Doubles]) -> Words:
+    """A matrix product modulo 2^32. BLAS on 16-bit halves is exact, and beats NumPy's integers."""
+    terms = left[0].shape[-1]
+    total = np.zeros((*left[0].shape[:-1], right[0].shape[-1]), dtype=np.uint32)
+    for start in range(0, terms, 2**20):
+        low, high = (half[..., start : start + 2**20] for half in left)
+        other_low, other_high = (half[..., start : start + 2**20, :] for half in right)
+        total += _wrapped(low @ other_low)
+        total += _wrapped(low @ other_high + high @ other_low) << 16
+    return total
+
+
+def _wrapped(whole_numbers: Doubles) -> Words:
+    return whole_numbers.astype(np.int64).astype(np.uint32)

@@ -1,0 +1,1 @@
+"""Privacy maths and bookkeeping. Nothing here imports Flower, Ray or torch."""

@@ -1,0 +1,132 @@
+"""Epsilon from noise, or noise from epsilon, without training."""
+
+import math
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from fedpriv.errors import InputError
+from fedpriv.privacy.claims import state_claims
+from fedpriv.privacy.correlated import effective_std
+from fedpriv.privacy.events import Adjacency, NoiseLaw, Scheme
+from fedpriv.privacy.plan import PrivacyPlan, plan_privacy
+from fedpriv.privacy.protocol import Protocol
+from fedpriv.privacy.settings import MOST_ROUNDS, PrivacySettings
+from fedpriv.settings import plugins
+from fedpriv.settings.base import Count, NonNegative, Positive, Rate, Settings
+from fedpriv.settings.validation import plain, validate
+
+
+class _Schedule(Settings):
+    sampling: Scheme
+    rate: Rate | None = None
+    rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)]
+
+    @model_validator(mode="after")
+    def _rate_suits_the_sampler(self) -> Self:
+        if self.sampling == "all" and self.rate not in (None, 1):
+            raise ValueError(
+                f'sampling.rate = {self.rate} contradicts the sampler "all", which takes every '
+                'client. Set it to 1, or sample with "poisson" or "fixed".'
+            )
+        if self.sampling != "all" and self.rate is None:
+            raise ValueError(
+                f'sampling.rate is missing. Set it to the share of clients that "{self.sampling}" '
+                "draws in a round."
+            )
+        return self
+
+
+def plan_without_data(schedule: dict[str, Any], privacy: dict[str, Any]) -> PrivacyPlan:
+    """Plans for a strategy that needs one sum a round. `privacy` is a `[privacy]` table."""
+    checked = validate(_Schedule, plain(schedule))
+    settings = validate(PrivacySettings, plain(privacy), "privacy")
+    if settings.mode == "correlated":
+        raise InputError(
+            'privacy.mode = "correlated" depends on the clients and on how many are malicious. '
+            "Price an experiment, such as cafcor."
+        )
+    if settings.epsilon and not checked.rounds:
+        raise InputError("rounds = 0 releases nothing, so it needs no noise. Set it to at least 1.")
+    law: NoiseLaw = plugins.find("randomizer", settings.randomizer, key="privacy.randomizer").law
+    protocol = Protocol(
+        law=law, sampling=checked.sampling, rate=checked.rate or 1.0, rounds=checked.rounds
+    )
+    return plan_privacy(settings, protocol)
+
+
+def epsilon(
+    *,
+    sampling: Scheme,
+    rate: float,
+    noise_multiplier: float,
+    rounds: int,
+    delta: float,
+    adjacency: Adjacency = "add-remove",
+) -> float:
+    """Returns the epsilon of central Gaussian noise, for one client, against the public.
+
+    `sampling` is "all", "poisson" or "fixed", and `rate` the share of clients in a round.
+    `noise_multiplier` is the standard deviation of the noise on the sum, over the clip norm.
+    The result is an upper bound, and is infinite without noise. Bad input raises InputError.
+    """
+    plan = plan_without_data(
+        {"sampling": sampling, "rate": rate, "rounds": rounds},
+        {
+            "mode": "central",
+            "noise_multiplier": noise_multiplier,
+            "delta": delta,
+            "adjacency": adjacency,
+        },
+    )
+    public = state_claims(plan.terms, plan.forecast())[0]
+    return math.inf if public.epsilon is None else public.epsilon
+
+
+class _Masks(Settings):
+    clients: Count
+    malicious: Annotated[int, Field(ge=0)]
+    colluding: Annotated[int, Field(ge=0)]
+    correlated_std: NonNegative
+    independent_std: Positive
+    clip_norm: Positive
+
+    @model_validator(mode="after")
+    def _counts_fit(self) -> Self:
+        if not self.colluding <= self.malicious < self.clients / 2:
+            raise ValueError(
+                f"malicious = {self.malicious} must be under half of clients = {self.clients}, and "
+                f"at least colluding = {self.colluding}. Change one of them."
+            )
+        return self
+
+
+def correlated_epsilon(
+    *,
+    clients: int,
+    malicious: int,
+    colluding: int,
+    correlated_std: float,
+    independent_std: float,
+    clip_norm: float,
+    rounds: int,
+    delta: float,
+) -> float:
+    """Returns the epsilon of correlated noise, for replacing one client, against the server.
+
+    Every client takes part in every round. `correlated_std` is the deviation of one pair's mask.
+    `colluding` of the `malicious` clients give the server their secrets. Fewer than all of them
+    is optimistic: the others' masks count as secret, which holds only while they upload nothing.
+    """
+    scales = {"correlated_std": correlated_std, "independent_std": independent_std}
+    counts = {"clients": clients, "malicious": malicious, "colluding": colluding}
+    masks = validate(_Masks, plain({**counts, **scales, "clip_norm": clip_norm}))
+    multiplier = effective_std(**masks.model_dump(exclude={"clip_norm"})) / masks.clip_norm
+    return epsilon(
+        sampling="all",
+        rate=1,
+        noise_multiplier=multiplier,
+        rounds=rounds,
+        delta=delta,
+        adjacency="replace",
+    )

@@ -1,0 +1,275 @@
+"""Turns what the user asks for into the noise, bounds and caps that a run will use."""
+
+import bisect
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from fedpriv.errors import InputError
+from fedpriv.privacy import adaptive, correlated
+from fedpriv.privacy.adaptive import AdaptiveClipping
+from fedpriv.privacy.calibration import calibrate
+from fedpriv.privacy.claims import Spending, Terms, charged_release, decide_terms, privacy_curve
+from fedpriv.privacy.encoding import Encoding, WordSize
+from fedpriv.privacy.events import OPENING_ROUND, Release, costliest
+from fedpriv.privacy.hidden_sums import SecureSum, plan_secure_sum, plan_words
+from fedpriv.privacy.protocol import Protocol
+from fedpriv.privacy.settings import PrivacySettings
+
+DEFAULT_CLIP_NORM = 0.3
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivacyPlan:
+    """Each multiplier is a standard deviation over `clip_norm`.
+
+    `noise_multiplier` is on the sum under central and distributed DP, and otherwise on each
+    message or step. `correlated_multiplier` is that of one pair's mask.
+    """
+
+    terms: Terms
+    protocol: Protocol
+    clip_norm: float | None
+    noise_multiplier: float = 0.0
+    correlated_multiplier: float = 0.0
+    adaptive: AdaptiveClipping | None = None
+    secure_sum: SecureSum | None = None
+    words: WordSize | None = None
+    opening: "PrivacyPlan | None" = None
+
+    def in_round(self, round: int) -> "PrivacyPlan":
+        return self.opening if self.opening and round == OPENING_ROUND else self
+
+    def encoding(self, size: int) -> Encoding | None:
+        """Returns how updates of `size` numbers become whole ones, where they do."""
+        if self.words is None or self.clip_norm is None:
+            return None
+        return self.words.encoding(self.clip_norm * self.update_scale, size)
+
+    @property
+    def hides_updates(self) -> bool:
+        """Tells whether the server gets the sum of the updates alone."""
+        return self.words is not None
+
+    @property
+    def exchanges(self) -> int:
+        """How often the run writes to its cohorts."""
+        rows, masked = self.protocol.rows, self.secure_sum and not self.secure_sum.skips_masks
+        return self.protocol.sums * (4 if masked else 2 if rows and rows.has_two_servers else 1)
+
+    @property
+    def distributed_multiplier(self) -> float:
+        """The noise, in whole numbers, that the honest clients or one of two servers add."""
+        return self.noise_multiplier if self.terms.mode == "distributed" else 0.0
+
+    @property
+    def client_multiplier(self) -> float:
+        """The independent noise that each client adds, in floating point."""
+        if not self.terms.holds_against_server or self.terms.mode == "distributed":
+            return 0.0
+        shares = self.protocol.cohort_size if self.terms.mode == "central" else 1
+        return self.noise_multiplier / math.sqrt(shares)
+
+    @property
+    def allows_client_momentum(self) -> bool:
+        """Momentum carries an update into later rounds, which noise on the sum does not cover."""
+        return self.terms.mode not in ("central", "distributed")
+
+    @property
+    def server_multiplier(self) -> float:
+        return 0.0 if self.terms.holds_against_server else self.noise_multiplier
+
+    @property
+    def update_scale(self) -> float:
+        """How far something of norm 1 that was clipped moves a client's update."""
+        records = self.protocol.records
+        if records is None:
+            return 1.0
+        return records.step_size / records.schedule.expected_batch(self._typical_rows)
+
+    @property
+    def noise_std_on_sum(self) -> float:
+        """The deviation in a typical cohort's sum, in the updates' own units."""
+        records = self.protocol.records
+        steps = records.schedule.steps_for(self._typical_rows) if records else 1
+        from_clients = self.client_multiplier * math.sqrt(self.protocol.cohort_size * steps)
+        # Every party adds its share, also those that the claim does not count on.
+        parties_per_counted = 2.0
+        if self.secure_sum:
+            cohort = max(round(self.protocol.cohort_size), self.secure_sum.min_cohort)
+            parties_per_counted = cohort / self.secure_sum.tolerance.honest_survivors(cohort)
+        shared = self.distributed_multiplier * math.sqrt(parties_per_counted)
+        multiplier = from_clients + self.server_multiplier + shared
+        return multiplier * (self.clip_norm or 0) * self.update_scale
+
+    def release_for(self, rows: int) -> Release:
+        """Returns what a round costs at a client of that size. It follows from the noise added."""
+        multiplier = self.client_multiplier + self.server_multiplier + self.distributed_multiplier
+        if self.adaptive:
+            multiplier = adaptive.joint_multiplier(multiplier, self.adaptive.count_std)
+        if self.terms.mode == "correlated":
+            multiplier = self.masked_multiplier(colluding=self.protocol.malicious)
+        return charged_release(self.terms, self.protocol, multiplier, rows)
+
+    @cached_property
+    def releases(self) -> list[Release]:
+        """What a round costs at most: one release, unless clients' sizes make it differ."""
+        sizes = self.protocol.records.sizes if self.protocol.records else (1,)
+        return costliest(self.release_for(rows) for rows in sizes if rows)
+
+    def masked_multiplier(self, *, colluding: int) -> float:
+        return correlated.effective_std(
+            clients=self.terms.min_cohort or 1,
+            malicious=self.protocol.malicious,
+            colluding=colluding,
+            correlated_std=self.correlated_multiplier,
+            independent_std=self.noise_multiplier,
+        )
+
+    def forecast(self, rounds: int | None = None) -> Spending:
+        """Returns what the run will have been charged after some rounds, by default all."""
+        return Spending(
+            Counter(dict.fromkeys(self.releases, rounds or self.protocol.rounds)),
+            opening=Counter(self.opening.releases if self.opening else ()),
+        )
+
+    def resolve(self, privacy: PrivacySettings) -> PrivacySettings:
+        """Returns `privacy` with the defaults that this plan chose. They give the same plan."""
+        if self.terms.sends_nothing:
+            return privacy
+        tolerance = self.secure_sum and self.secure_sum.tolerance
+        return privacy.model_copy(
+            update={
+                "dropout_share": tolerance and tolerance.dropout_share,
+                "colluding_share": tolerance and tolerance.colluding_share,
+                "adjacency": self.terms.adjacency,
+                "delta": self.terms.delta,
+                "max_participations": self.terms.max_participations,
+                "min_cohort": self.terms.min_cohort,
+                "clip_norm": self.clip_norm,
+                "clip_count_std": (self.adaptive and self.adaptive.count_std) or None,
+            }
+        )
+
+    @property
+    def _typical_rows(self) -> int:
+        return max((self.protocol.units or 1) // (self.protocol.population or 1), 1)
+
+
+def plan_privacy(privacy: PrivacySettings, protocol: Protocol) -> PrivacyPlan:
+    """Calibrates the noise if there is a target. Raises InputError for unsound settings."""
+    terms = decide_terms(privacy, protocol)
+    if terms.sends_nothing:
+        return PrivacyPlan(terms=terms, protocol=protocol, clip_norm=None)
+    secure_sum, clip_norm = None, privacy.clip_norm
+    if privacy.sums_securely and not protocol.rows:
+        secure_sum = plan_secure_sum(privacy, protocol, terms.delta or 0)
+        terms = _with_secure_sum(terms, secure_sum, protocol)
+    is_encoded = bool(secure_sum or (protocol.rows and protocol.rows.is_encoded))
+    if terms.mode != "none" or protocol.rows:
+        clip_norm = clip_norm or protocol.usual_clip_norm or DEFAULT_CLIP_NORM
+
+    def with_noise(noise: float) -> PrivacyPlan:
+        masks = privacy.correlated_multiplier
+        if masks is None:
+            masks = correlated.usual_correlated_std(noise, protocol.malicious)
+        plan = PrivacyPlan(
+            terms=terms,
+            protocol=protocol,
+            clip_norm=clip_norm,
+            noise_multiplier=float(noise),
+            correlated_multiplier=masks if terms.mode == "correlated" else 0.0,
+            secure_sum=secure_sum,
+        )
+        return _with_opening(plan)
+
+    if privacy.epsilon:
+        plan = with_noise(calibrate(lambda noise: _price(with_noise(noise)), privacy.epsilon))
+    else:
+        plan = with_noise(privacy.noise_multiplier or 0)
+    if privacy.client_budget and terms.holds_against_server:
+        plan = _within_budget(plan, privacy.client_budget)
+    if is_encoded and protocol.population:
+        return _with_words(plan, privacy)
+    if terms.mode == "correlated":
+        return _with_side_claims(plan, privacy.colluding)
+    return _with_adaptive_clipping(plan, privacy) if privacy.clipping == "adaptive" else plan
+
+
+def _price(plan: PrivacyPlan, rounds: int | None = None) -> float:
+    curve = privacy_curve(plan.terms, plan.forecast(rounds))
+    return plan.terms.epsilon_of(curve) if curve else math.inf
+
+
+def _with_secure_sum(terms: Terms, secure_sum: SecureSum, protocol: Protocol) -> Terms:
+    if terms.mode == "distributed":
+        breaches = protocol.sums * secure_sum.tolerance.breach_probability
+        terms = replace(terms, breach_probability=breaches)
+    return terms if terms.mode == "central" else replace(terms, min_cohort=secure_sum.min_cohort)
+
+
+def _with_opening(plan: PrivacyPlan) -> PrivacyPlan:
+    """Scales the opening's noise, so that it takes its share of all that a client is charged."""
+    protocol = plan.protocol
+    if protocol.opening is None:
+        return plan
+    exchanges = (plan.terms.max_participations or protocol.rounds) * protocol.exchanges_per_round
+    factor = math.sqrt((1 - protocol.opening.share) / (protocol.opening.share * exchanges))
+    opening = replace(
+        plan,
+        protocol=replace(protocol, exchanges_per_round=1),
+        clip_norm=plan.clip_norm and protocol.opening.clip_norm,
+        noise_multiplier=factor * plan.noise_multiplier,
+        correlated_multiplier=factor * plan.correlated_multiplier,
+    )
+    return replace(plan, opening=opening)
+
+
+def _with_words(plan: PrivacyPlan, privacy: PrivacySettings) -> PrivacyPlan:
+    words = plan_words(privacy, plan.protocol, plan.secure_sum, plan.noise_multiplier)
+    return replace(plan, words=words, opening=plan.opening and _with_words(plan.opening, privacy))
+
+
+def _within_budget(plan: PrivacyPlan, budget: float) -> PrivacyPlan:
+    counts = range(1, (plan.terms.max_participations or 0) + 1)
+    affordable = bisect.bisect_right(counts, budget, key=lambda count: _price(plan, count))
+    if not affordable:
+        raise InputError(
+            f"privacy.client_budget = {budget} does not cover one round, which costs epsilon "
+            f"{_price(plan, 1):.4g}. Raise it, or raise privacy.noise_multiplier."
+        )
+    return replace(plan, terms=replace(plan.terms, max_participations=affordable))
+
+
+def _with_side_claims(plan: PrivacyPlan, colluding: int | None) -> PrivacyPlan:
+    malicious = plan.protocol.malicious
+    charged = plan.masked_multiplier(colluding=malicious)
+    factors = {"server, had it every pair's secret": plan.noise_multiplier / charged}
+    if colluding is not None and colluding < malicious:
+        # An upload holds its sender's masks, so even a malicious client that keeps its secrets
+        # gives most of them away by taking part.
+        observer = f"server, were {colluding} to collude and {malicious - colluding} to stay silent"
+        factors[observer] = plan.masked_multiplier(colluding=colluding) / charged
+    return replace(plan, terms=replace(plan.terms, side_claims=factors))
+
+
+def _with_adaptive_clipping(plan: PrivacyPlan, privacy: PrivacySettings) -> PrivacyPlan:
+    noise = plan.noise_multiplier
+    # The paper's default, a twentieth of the cohort, would spend a small cohort's whole budget
+    # on the count. With the floor, the updates need at most 16% more noise.
+    usual = max(plan.protocol.cohort_size / 20, noise) if noise else 0.0
+    count_std = privacy.clip_count_std or usual
+    if privacy.epsilon:
+        if 2 * count_std <= noise:
+            raise InputError(
+                f"privacy.clip_count_std = {count_std} spends all of privacy.epsilon on the count "
+                f"of clipped updates. Set it well above {noise / 2:.4g}, or remove it."
+            )
+        noise = adaptive.update_multiplier(noise, count_std)
+    clipping = AdaptiveClipping(
+        quantile=privacy.clip_quantile,
+        learning_rate=privacy.clip_learning_rate,
+        count_std=count_std,
+    )
+    return replace(plan, noise_multiplier=noise, adaptive=clipping)

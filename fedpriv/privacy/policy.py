@@ -1,0 +1,106 @@
+"""What a client does to protect itself, whatever a strategy or a server message asks for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpriv.arrays import Floats, Indices, State, Words
+from fedpriv.privacy.discrete_gaussian import discrete_gaussian
+from fedpriv.privacy.encoding import Encoding
+from fedpriv.privacy.events import OPENING_ROUND
+from fedpriv.privacy.randomizer import Randomizer
+from fedpriv.privacy.records import RecordGuard, RecordSchedule
+from fedpriv.randomness import Randomness
+
+
+@dataclass(frozen=True, kw_only=True)
+class Masking:
+    multiplier: float
+    min_cohort: int
+    pairwise: bool
+    run_id: str
+
+    def accepts(self, client: int, cohort: Sequence[int]) -> bool:
+        return client in cohort and len(set(cohort)) == len(cohort) >= self.min_cohort
+
+    def label(self, round: int, phase: str) -> str:
+        return f"{self.run_id} {round} {phase}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientPolicy:
+    """`noise_multiplier` is the client's own: 0 where a trusted server adds the noise."""
+
+    randomizer: Randomizer
+    randomness: Randomness
+    phases: tuple[str, ...]
+    update_size: int
+    clip_norm: float | None
+    noise_multiplier: float = 0.0
+    max_participations: int | None = None
+    # Only adaptive clipping, under a trusted server, lets the server choose the clip norm.
+    server_sets_clip_norm: bool = False
+    # Where the server adds the noise, momentum would carry a bare update into later rounds.
+    allows_momentum: bool = False
+    masking: Masking | None = None
+    # With a schedule, clipping and noise happen in each step of training and not on the update.
+    records: RecordSchedule | None = None
+    encoding: Encoding | None = None
+    # The noise that the shares of a cohort's honest survivors must add up to.
+    shared_multiplier: float = 0.0
+    opening: "ClientPolicy | None" = None
+
+    def in_round(self, round: int) -> "ClientPolicy":
+        return self.opening if self.opening and round == OPENING_ROUND else self
+
+    def take_turn(self, record: State, round: int, phase: str) -> bool:
+        """Enters a turn in the client's own record, or returns False if it must decline.
+
+        Turns must move forward: two answers with the same noise would give away their difference.
+        """
+        if self.max_participations is None:
+            return True
+        first = OPENING_ROUND if self.opening else 1
+        taken, last_round, last_phase = record.get("turns", np.array([0, -1, 0])).tolist()
+        turn = (round, self.in_round(round).phases.index(phase))
+        taken += round not in (last_round, OPENING_ROUND)
+        if round < first or turn <= (last_round, last_phase) or taken > self.max_participations:
+            return False
+        record["turns"] = np.array([taken, *turn], dtype=np.int64)
+        return True
+
+    def guard(self, rows: Indices, *, client: int, round: int, phase: str) -> RecordGuard | None:
+        if self.records is None or self.clip_norm is None:
+            return None
+        return RecordGuard(
+            rows,
+            self.records,
+            randomizer=self.randomizer,
+            clip_norm=self.clip_norm,
+            noise_multiplier=self.noise_multiplier,
+            stream=self.randomness.secret(f"dp-sgd {phase}", client=client, round=round),
+        )
+
+    def protect(
+        self, update: Floats, *, clip_norm: float | None, client: int, round: int, phase: str
+    ) -> float:
+        """Bounds the update, then adds noise, in place. Returns its first norm, a private value."""
+        if self.records:
+            clip_norm = None
+        norm = self.randomizer.clip(update, clip_norm)
+        if clip_norm is not None and self.noise_multiplier > 0:
+            stream = self.randomness.secret(f"client noise {phase}", client=client, round=round)
+            self.randomizer.add_noise(update, self.noise_multiplier * clip_norm, stream)
+        return norm
+
+    def encode(self, update: Floats, *, honest: int, client: int, round: int, phase: str) -> Words:
+        """Returns a protected update as words, with a share of noise sized for `honest` clients."""
+        assert self.encoding is not None
+        steps = self.encoding.encode(update)
+        if self.shared_multiplier:
+            stream = self.randomness.secret(f"noise share {phase}", client=client, round=round)
+            scale = self.shared_multiplier * self.encoding.sensitivity / math.sqrt(honest)
+            steps += discrete_gaussian(scale, steps.size, stream)
+        return self.encoding.wrap(steps)

@@ -1,0 +1,114 @@
+"""The facts about a run, beyond its `[privacy]` table, on which a claim depends."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from fedpriv.errors import InputError
+from fedpriv.privacy.events import Adjacency, NoiseLaw, Scheme
+from fedpriv.privacy.records import RecordSchedule
+
+Layout = Literal["bucketed", "flat", "ideal", "plain"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Records:
+    """What record-level DP needs to know about the data and the training."""
+
+    schedule: RecordSchedule
+    # The clients' distinct numbers of rows, and all their rows together.
+    sizes: tuple[int, ...]
+    total: int
+    # What a client multiplies a mean gradient by to make its update.
+    step_size: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Opening:
+    """One exchange before the first round, with a clip norm and noise of its own."""
+
+    # Its part of mu^2, in which Gaussian releases add up.
+    share: float
+    clip_norm: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowExchange:
+    """Clients fetch and update at most `slots` rows of the model's first tensor, a table."""
+
+    layout: Layout
+    slots: int
+    value_bits: int | None
+    min_cohort: int
+
+    @property
+    def is_encoded(self) -> bool:
+        return self.layout != "plain"
+
+    @property
+    def has_two_servers(self) -> bool:
+        return self.layout in ("bucketed", "flat")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """The facts that a strategy may declare about itself."""
+
+    opening: Opening | None = None
+    rows: RowExchange | None = None
+    # It needs to know only which coordinate of the sum is largest.
+    picks_one: bool = False
+    # What the method's own paper assumes, for a user who does not say.
+    usual_adjacency: Adjacency = "add-remove"
+    usual_clip_norm: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol(Traits):
+    law: NoiseLaw
+    sampling: Scheme
+    rate: float
+    rounds: int
+    population: int | None = None
+    exchanges_per_round: int = 1
+    reads_each_update: bool = False
+    # Under central DP, the strategy has each client add its share of the noise, in the clear.
+    splits_central_noise: bool = False
+    clients_keep_state: bool = False
+    # The larger of the number that the strategy allows for and the number that really poison.
+    malicious: int = 0
+    poisoners_read_replies: bool = False
+    poisoners_forge: bool = False
+    dropouts_can_lose_the_sum: bool = False
+    records: Records | None = None
+
+    @property
+    def cohort_size(self) -> float:
+        """The expected number of clients in a round."""
+        # Twelve digits undo the rounding in a rate such as 29 / 100.
+        return float(f"{self.rate * (self.population or 1):.12g}")
+
+    @property
+    def largest_cohort(self) -> int:
+        """A size that a Poisson cohort passes less than once in 10^19 rounds, by Bernstein."""
+        mean = self.cohort_size
+        if self.sampling == "poisson":
+            mean += 10 * math.sqrt(mean) + 30
+        return min(math.ceil(mean), self.population or 1)
+
+    @property
+    def sums(self) -> int:
+        return self.rounds * self.exchanges_per_round + bool(self.opening)
+
+    @property
+    def units(self) -> int | None:
+        """How many of the protected unit there are."""
+        return self.records.total if self.records else self.population
+
+    def require_honest_majority(self, malicious: int) -> None:
+        if 2 * malicious >= self.cohort_size:
+            raise InputError(
+                f"{malicious} malicious clients are at least half of the {self.cohort_size:g} in a "
+                "round, and robustness needs an honest majority (2f < n). Lower strategy.malicious "
+                f"and poisoning.clients to below {self.cohort_size / 2:g}, or sample more clients."
+            )

@@ -1,0 +1,91 @@
+"""Samplers draw each round's cohort, and say which analysis their way of drawing earns."""
+
+import math
+from abc import abstractmethod
+from typing import ClassVar
+
+import numpy as np
+
+from fedpriv.errors import InputError
+from fedpriv.privacy.events import Scheme
+from fedpriv.randomness import Stream
+from fedpriv.settings.base import Count, Decay, Rate, Settings
+
+
+class Sampler(Settings):
+    """A plugin whose fields are the options of the `[sampling]` table."""
+
+    scheme: ClassVar[Scheme]
+
+    # The chance that a client of the cohort falls silent before it has uploaded.
+    dropout_rate: Decay | None = None
+
+    @abstractmethod
+    def inclusion_rate(self, population: int) -> float:
+        """Returns the chance that a client is in a cohort, or raises InputError."""
+
+    @abstractmethod
+    def draw(self, population: int, stream: Stream) -> list[int]:
+        """Returns the ids of one cohort, ascending, in time that follows the cohort's size."""
+
+
+class Everyone(Sampler):
+    """Every client takes part in every round."""
+
+    scheme = "all"
+
+    def inclusion_rate(self, population: int) -> float:
+        return 1.0
+
+    def draw(self, population: int, stream: Stream) -> list[int]:
+        return list(range(population))
+
+
+class Poisson(Sampler):
+    """Each client joins a round by its own coin, so the cohort's size varies."""
+
+    scheme = "poisson"
+
+    rate: Rate = 0.25
+
+    def inclusion_rate(self, population: int) -> float:
+        return self.rate
+
+    def draw(self, population: int, stream: Stream) -> list[int]:
+        if self.rate == 1:
+            return list(range(population))
+        # The gaps between successes of independent coins are geometric.
+        cohort: list[int] = []
+        last = -1.0
+        while last < population:
+            logs = np.log(stream.uniform(math.ceil(self.rate * population) + 16))
+            with np.errstate(over="ignore"):
+                drawn = last + np.cumsum(np.floor(logs / math.log1p(-self.rate)) + 1)
+            cohort += drawn[drawn < population].astype(np.int64).tolist()
+            last = drawn[-1]
+        return cohort
+
+
+class FixedSize(Sampler):
+    """The same number of clients in every round, drawn without replacement."""
+
+    scheme = "fixed"
+
+    clients_per_round: Count
+
+    def inclusion_rate(self, population: int) -> float:
+        if self.clients_per_round > population:
+            raise InputError(
+                f"sampling.clients_per_round = {self.clients_per_round} is more than the "
+                f"{population} clients there are. Set it to at most {population}, or raise "
+                "data.clients."
+            )
+        return self.clients_per_round / population
+
+    def draw(self, population: int, stream: Stream) -> list[int]:
+        # Floyd's algorithm makes every subset equally likely.
+        cohort: set[int] = set()
+        for highest in range(population - self.clients_per_round, population):
+            client = stream.below(highest + 1)
+            cohort.add(highest if client in cohort else client)
+        return sorted(cohort)
