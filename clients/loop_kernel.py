@@ -1,0 +1,87 @@
+"""Trains one client after another with ordinary autograd. It takes any module."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from fedpriv.arrays import Floats, Indices
+from fedpriv.data.dataset import Dataset
+from fedpriv.models.network import (
+    Network,
+    flat_weights,
+    flatten,
+    load_weights,
+    seeded_torch,
+    trained_parameters,
+)
+from fedpriv.randomness import Stream
+
+from .kernel import Job
+from .per_example import clip_factors
+
+
+class LoopKernel:
+    def __init__(self, network: Network) -> None:
+        self._size = network.size
+        self._module = network.working_copy().train()
+        self._parameters = trained_parameters(self._module)
+        self._first_buffers = {name: kept.clone() for name, kept in self._module.named_buffers()}
+        # BatchNorm raises on a batch of one row.
+        self._least_batch = 2 if network.batch_norm_layers() else 1
+
+    def train(self, job: Job) -> Floats:
+        updates = np.empty((len(job.clients), self._size), dtype=np.float32)
+        for position, client in enumerate(job.clients):
+            with seeded_torch(job.randomness.public("layers", client=client, round=job.round)):
+                updates[position] = self._train_one(job, position).numpy()
+        return updates
+
+    def clipped_sums(
+        self,
+        data: Dataset,
+        weights: torch.Tensor,
+        batches: list[Indices],
+        clip_norm: float,
+        streams: Iterable[Stream],
+    ) -> torch.Tensor:
+        """Passes one example at a time, so that no module can mix them."""
+        sums = torch.zeros_like(weights)
+        for total, own, batch, stream in zip(sums, weights, batches, streams, strict=True):
+            load_weights(self._module, own)
+            with seeded_torch(stream):
+                for row in batch.reshape(-1, 1):
+                    self._reset_buffers()
+                    gradient = flatten(self._gradients(data, row))
+                    if factor := float(clip_factors(gradient.square().sum().double(), clip_norm)):
+                        total.add_(gradient, alpha=factor)
+        return sums
+
+    def _train_one(self, job: Job, position: int) -> torch.Tensor:
+        start = torch.tensor(job.starts[position])
+        load_weights(self._module, start)
+        self._reset_buffers()
+        anchors = start.split([parameter.numel() for parameter in self._parameters])
+        mu = job.proximal_mu[position]
+        for rows in job.batches[position]:
+            if len(rows) < self._least_batch:
+                continue
+            gradients = self._gradients(job.data, rows)
+            with torch.no_grad():
+                for weight, anchor, slope in zip(self._parameters, anchors, gradients, strict=True):
+                    if mu or job.weight_decay:
+                        pull = mu * (weight - anchor.view(weight.shape))
+                        slope = slope + pull + job.weight_decay * weight
+                    weight.sub_(slope, alpha=job.learning_rate)
+        return flat_weights(self._module) - start
+
+    def _gradients(self, data: Dataset, rows: Indices) -> tuple[torch.Tensor, ...]:
+        logits = self._module(torch.from_numpy(data.inputs[rows]))
+        loss = functional.cross_entropy(logits, torch.from_numpy(data.labels[rows]))
+        return torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+
+    def _reset_buffers(self) -> None:
+        """What one client, or one private record, left in them must not reach the next."""
+        for name, first in self._first_buffers.items():
+            self._module.get_buffer(name).detach().copy_(first)

@@ -1,0 +1,1 @@
+"""The simulator: Flower Grids, the ClientApp, the backends and the round."""

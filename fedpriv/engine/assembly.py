@@ -1,0 +1,142 @@
+"""Puts together the parties of a simulated federation, for the way in which its updates travel."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from flwr.serverapp import Grid
+
+from fedpriv.engine import wire
+from fedpriv.engine.chunks import Backend
+from fedpriv.engine.client_app import BatchedClientApp
+from fedpriv.engine.client_half import ClientHalf, Site
+from fedpriv.engine.cohort_grid import CohortGrid, ServerRules
+from fedpriv.engine.dropouts import Dropouts
+from fedpriv.engine.helper_app import HelperApp, ServerTerms
+from fedpriv.engine.masking import CorrelatedUplink
+from fedpriv.engine.poisoned_grid import PoisonedGrid, with_poisoned_labels
+from fedpriv.engine.row_grids import RowGrid, TwoServerGrid
+from fedpriv.engine.row_table import RowTable
+from fedpriv.engine.row_uplink import RowUplink, TwoServerUplink
+from fedpriv.engine.secure_grid import SecureGrid
+from fedpriv.engine.secure_uplink import SecureUplink
+from fedpriv.engine.simulation_grid import SimulationGrid
+from fedpriv.engine.strategy import Strategy
+from fedpriv.engine.summing_grid import SummingGrid
+from fedpriv.engine.uplink import Uplink
+from fedpriv.experiment.schema import Experiment
+from fedpriv.privacy.ledger import Ledger
+from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.policy import ClientPolicy, Masking
+
+
+@dataclass(frozen=True)
+class _Transport:
+    """The two ends of one way to travel, and the second server if it has one."""
+
+    grid: Callable[[Grid, ServerRules], CohortGrid]
+    uplink: Callable[[ClientHalf, ClientPolicy], Uplink] = Uplink
+    helper: HelperApp | None = None
+    # Whether one message can speak for many clients.
+    can_host: bool = False
+
+
+def assemble(
+    experiment: Experiment, site: Site, strategy: Strategy, ledger: Ledger, backend: Backend
+) -> tuple[BatchedClientApp, SimulationGrid, CohortGrid]:
+    """Returns the clients' app, the Grid that hosts them, and the Grid that the strategy sees."""
+    plan, poisoner = experiment.plan, experiment.poisoning and experiment.poisoning.plugin
+    half = experiment.client_half(with_poisoned_labels(site, poisoner) if poisoner else site)
+    policy = client_policy(experiment, site, ledger.run_id)
+    transport = _transport(experiment, site, ledger.run_id)
+    rate = experiment.sampling.plugin.dropout_rate
+    hosts = half.shares_nodes and transport.can_host and not rate and not poisoner
+    per_node = half.chunk_size if hosts else 1
+    app = BatchedClientApp(half, policy, transport.uplink, per_node)
+    nodes = math.ceil(len(site.partition) / per_node)
+    dropouts = Dropouts(rate, site.randomness) if rate else None
+    clients = SimulationGrid(app, nodes, backend, helper=transport.helper, dropouts=dropouts)
+    inner: Grid = clients
+    if poisoner:
+        inner = PoisonedGrid(inner, poisoner, site, strategy.preview, policy.encoding)
+    rules = ServerRules(
+        plan=plan,
+        sampler=experiment.sampling.plugin,
+        randomizer=experiment.randomizer,
+        randomness=site.randomness,
+        ledger=ledger,
+        sizes=site.partition.sizes,
+        pairwise_masks=bool(policy.masking and policy.masking.pairwise),
+        phases=strategy.phases,
+        update_size=policy.update_size,
+        opening_size=policy.opening.update_size if policy.opening else 0,
+        clients_per_node=per_node,
+        helper=nodes,
+    )
+    return app, clients, transport.grid(inner, rules)
+
+
+def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPolicy:
+    """Raises InputError if the model's updates cannot be encoded."""
+    strategy, shapes = experiment.strategy.plugin, site.network.shapes()
+
+    def policy(
+        plan: PrivacyPlan, phases: tuple[str, ...], size: int, opening: ClientPolicy | None
+    ) -> ClientPolicy:
+        masking, records = None, plan.protocol.records
+        if plan.terms.mode == "correlated":
+            masking = Masking(
+                multiplier=plan.correlated_multiplier,
+                min_cohort=plan.terms.min_cohort or 1,
+                pairwise=experiment.privacy.uses_pairwise_masks,
+                run_id=run_id,
+            )
+        return ClientPolicy(
+            randomizer=experiment.randomizer,
+            randomness=site.randomness,
+            phases=phases,
+            update_size=size,
+            clip_norm=plan.clip_norm,
+            noise_multiplier=plan.client_multiplier,
+            max_participations=experiment.plan.terms.max_participations,
+            server_sets_clip_norm=plan.adaptive is not None,
+            allows_momentum=plan.allows_client_momentum,
+            masking=masking,
+            records=records.schedule if records and plan.clip_norm else None,
+            encoding=plan.encoding(size),
+            shared_multiplier=plan.distributed_multiplier if plan.secure_sum else 0.0,
+            opening=opening,
+        )
+
+    plan, opening = experiment.plan, None
+    if plan.opening:
+        size = strategy.update_size(shapes, wire.OPENING_PHASE)
+        opening = policy(plan.opening, (wire.OPENING_PHASE,), size, None)
+    table = row_table_of(experiment, site)
+    size = table.update_size if table else strategy.update_size(shapes, wire.DEFAULT_PHASE)
+    return policy(plan, strategy.phases, size, opening)
+
+
+def row_table_of(experiment: Experiment, site: Site) -> RowTable | None:
+    rows = experiment.plan.protocol.rows
+    return RowTable.of(rows, site.network.shapes()) if rows else None
+
+
+def _transport(experiment: Experiment, site: Site, run_id: str) -> _Transport:
+    plan = experiment.plan
+    if table := row_table_of(experiment, site):
+        terms = ServerTerms(table=table, plan=plan, randomness=site.randomness, run_id=run_id)
+        shared = table.exchange.has_two_servers
+        return _Transport(
+            partial(TwoServerGrid if shared else RowGrid, terms=terms),
+            partial(TwoServerUplink if shared else RowUplink, table=table, run_id=run_id),
+            HelperApp(terms) if shared else None,
+        )
+    if rules := plan.secure_sum:
+        secure = partial(SecureUplink, rules=rules, run_id=run_id)
+        return _Transport(SecureGrid, secure, can_host=rules.skips_masks)
+    grid = CohortGrid if plan.protocol.reads_each_update else SummingGrid
+    if plan.terms.mode == "correlated":
+        return _Transport(grid, CorrelatedUplink)
+    return _Transport(grid, can_host=grid is SummingGrid)

@@ -1,0 +1,136 @@
+"""Chooses where chunks run. Results are the same bytes everywhere, so `auto` may move mid-run."""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from flwr.clientapp import ClientApp
+
+from fedpriv.engine import resources, wire
+from fedpriv.engine.chunks import Backend, Chunk, ChunkResult, LocalBackend, answer_chunk
+from fedpriv.engine.ray_backend import RayBackend
+from fedpriv.engine.resources import RaySize
+from fedpriv.errors import InputError, RunError
+from fedpriv.experiment.tables import EngineSettings
+
+# Measured on two cores: Ray's start with the workers' imports, one call, and moving replies.
+_START_SECONDS = 10.0
+_CALL_SECONDS = 0.004
+_BYTES_PER_SECOND = 400e6
+# Workers share caches and memory with each other, and cores with the server.
+_EFFICIENCY = 0.7
+# The forecast is rough, and Ray costs memory, so it must promise well over its start.
+_SAFETY = 1.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """One exchange, as it ran in this process."""
+
+    seconds: float
+    chunks: int
+    reply_bytes: int
+
+    def saving(self, workers: int) -> float:
+        """Returns the seconds that Ray would have saved."""
+        parallel = self.seconds * math.ceil(self.chunks / workers) / self.chunks / _EFFICIENCY
+        overhead = self.chunks * _CALL_SECONDS + self.reply_bytes / _BYTES_PER_SECOND
+        return self.seconds - parallel - overhead
+
+
+def repays_start(timings: list[Timing], *, workers: int, exchanges_left: int) -> bool:
+    saving = statistics.median(timing.saving(workers) for timing in timings)
+    return saving * exchanges_left > _SAFETY * _START_SECONDS
+
+
+class AutoBackend:
+    """Times exchanges in this process, and moves to Ray once the rest would repay its start."""
+
+    def __init__(
+        self,
+        *,
+        exchanges: int,
+        workers: int | None,
+        size: Callable[[int | None], RaySize],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.name = LocalBackend.name
+        self._exchanges_left = exchanges
+        self._asked_workers = workers
+        self._workers = workers or resources.visible_cpus()
+        self._size = size
+        self._warn = warn
+        self._timings: deque[Timing] = deque(maxlen=5)
+        self._ray: RayBackend | None = None
+
+    def answer(self, app: ClientApp, chunks: list[Chunk]) -> Iterator[ChunkResult]:
+        if self._ray is None and self._is_worth_it():
+            self._try_ray(app)
+        self._exchanges_left -= 1
+        return self._ray.answer(app, chunks) if self._ray else self._timed(app, chunks)
+
+    def close(self) -> None:
+        if self._ray:
+            self._ray.close()
+
+    def _is_worth_it(self) -> bool:
+        # The median of three is not misled by the first exchange, which warms caches up.
+        return len(self._timings) >= 3 and repays_start(
+            list(self._timings), workers=self._workers, exchanges_left=self._exchanges_left
+        )
+
+    def _try_ray(self, app: ClientApp) -> None:
+        try:
+            size = self._size(self._asked_workers)
+            self._workers = size.workers
+            if self._is_worth_it():
+                self._ray = RayBackend(**vars(size))
+                self._ray.load(app)
+                self.name = RayBackend.name
+        except (InputError, RunError) as error:
+            self.close()
+            self._ray, self._workers = None, 1
+            self._warn(f"The run stays in one process. {error}")
+
+    def _timed(self, app: ClientApp, chunks: list[Chunk]) -> Iterator[ChunkResult]:
+        seconds, reply_bytes = 0.0, 0
+        for chunk in chunks:
+            start = time.perf_counter()
+            result = answer_chunk(app, chunk)
+            seconds += time.perf_counter() - start
+            reply_bytes += wire.payload_bytes(result.replies[0]) * len(result.replies)
+            yield result
+        if chunks:
+            self._timings.append(
+                Timing(seconds=seconds, chunks=len(chunks), reply_bytes=reply_bytes)
+            )
+
+
+def choose_backend(
+    engine: EngineSettings,
+    *,
+    exchanges: int,
+    data_bytes: int,
+    model_bytes: int,
+    warn: Callable[[str], None],
+) -> Backend:
+    """Returns a backend that has started nothing yet, or raises InputError."""
+    resources.check_device(engine.device)
+    if engine.backend == "ray" and not resources.ray_is_available():
+        raise InputError(
+            'engine.backend = "ray" needs Ray, on Linux or macOS. Set it to "local" or "auto".'
+        )
+    if engine.backend == "local" or not resources.ray_is_available():
+        return LocalBackend()
+    size = partial(resources.size_ray, data_bytes=data_bytes, model_bytes=model_bytes, warn=warn)
+    if engine.backend == "ray":
+        return RayBackend(**vars(size(engine.workers)))
+    cpus = resources.visible_cpus()
+    if engine.workers and engine.workers > cpus:
+        warn(f"engine.workers = {engine.workers} is more than the {cpus} CPUs, and is capped.")
+    workers = engine.workers and min(engine.workers, cpus)
+    return AutoBackend(exchanges=exchanges, workers=workers, size=size, warn=warn)

@@ -1,0 +1,116 @@
+"""The interface of a strategy's client half: the code that makes updates from private data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from fedpriv.arrays import Doubles, Floats, Indices, State
+from fedpriv.data.dataset import Dataset, Task
+from fedpriv.data.partitions import Partition
+from fedpriv.experiment.tables import TrainingSettings
+from fedpriv.models.heads import Shares, ridge_heads
+from fedpriv.models.network import Network
+from fedpriv.privacy.records import RecordGuard
+from fedpriv.randomness import Randomness
+
+# Larger chunks fall out of the processor's cache, and gain nothing more from batching.
+_LARGEST_CHUNK = 64
+_MOST_CLIENTS_ON_A_NODE = 500
+_WEIGHTS_PER_CHUNK = 750_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """What a process that hosts clients knows for the whole run."""
+
+    data: Dataset
+    partition: Partition
+    network: Network
+    training: TrainingSettings
+    randomness: Randomness
+
+    @property
+    def ridge(self) -> float:
+        """The penalty on a personal head. A run that fits any has it filled in."""
+        assert self.training.ridge is not None
+        return self.training.ridge
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """One phase of one round for k clients. Each list has an entry for each client."""
+
+    phase: str
+    round: int
+    update_size: int
+    clients: list[int]
+    models: list[Floats]
+    # Where a model holds only some rows of a table, which they are. Otherwise the list is empty.
+    table_rows: list[Indices]
+    configs: list[Mapping[str, Any]]
+    # Empty at first. What is put here comes back on the client's next turn.
+    states: list[State]
+    # Under record-level DP, what each step must go through. Otherwise the list is empty.
+    guards: list[RecordGuard]
+
+
+class ClientHalf(ABC):
+    """A plugin that is written once, for k clients at a time. One client is the case k = 1.
+
+    It cannot reply by itself: all that it returns passes through the client's randomizer.
+    """
+
+    tasks: ClassVar[tuple[Task, ...]] = ("classification",)
+    shares: ClassVar[Shares] = "model"
+    # For thousands of tiny clients: one node hosts a chunk of them, and one message carries it.
+    shares_nodes: ClassVar[bool] = False
+    # The keys of `[training]` that it does not read.
+    ignores: ClassVar[tuple[str, ...]] = ()
+    # Claims depend on this, so states are thrown away unless it is set.
+    keeps_state: ClassVar[bool] = False
+    # Record-level DP is refused unless the half takes every step through the turn's guards.
+    runs_dp_sgd: ClassVar[bool] = False
+    takes_one_step: ClassVar[bool] = False
+    # How the half trains, for the run's record.
+    kernel_note: str = "its own"
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        most = _MOST_CLIENTS_ON_A_NODE if self.shares_nodes else _LARGEST_CHUNK
+        # The most clients in one turn. It may depend on the model and the data, and nothing else.
+        self.chunk_size = min(max(_WEIGHTS_PER_CHUNK // site.network.size, 1), most)
+
+    @classmethod  # noqa: B027
+    def check(cls, site: Site) -> None:
+        """Raises InputError if it cannot train this model on this data."""
+
+    @classmethod
+    def final_rows(cls, rows: Indices) -> Indices:
+        """Returns those of k clients' rows, [k, m], on which they fit their last heads."""
+        return rows
+
+    @classmethod
+    def final_heads(cls, features: Doubles, targets: Doubles, ridge: float) -> Doubles:
+        """Returns [k, f, c] heads for [k, m, f] features and [k, m, c] targets."""
+        return ridge_heads(features, targets, ridge)
+
+    def work(self, client: int, round: int) -> tuple[Indices, float]:
+        """Returns the rows behind an update, and its size over their mean gradient's.
+
+        Only the measures of leakage read it.
+        """
+        return self.site.partition.rows_of(client), 1.0
+
+    def table_rows(self, client: int) -> Indices:
+        """Returns the rows that a client trains, for a strategy that exchanges rows."""
+        raise NotImplementedError(f"{type(self).__name__} trains no table.")
+
+    @classmethod
+    def step_size(cls, training: TrainingSettings) -> float:
+        """Returns the factor between a step's mean gradient and its part of the update."""
+        return training.learning_rate
+
+    @abstractmethod
+    def updates(self, turn: Turn) -> Floats:
+        """Returns [k, update_size]. Row i may depend on no client but `turn.clients[i]`."""

@@ -1,0 +1,122 @@
+"""One federation: a strategy, its clients and the Grids between them, played round by round."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+
+from fedpriv.arrays import Doubles, Floats, State
+from fedpriv.engine import flower, wire
+from fedpriv.engine.assembly import assemble
+from fedpriv.engine.chunks import Backend
+from fedpriv.engine.client_half import Site
+from fedpriv.engine.strategy import Facts
+from fedpriv.errors import RunError
+from fedpriv.experiment.schema import Experiment
+from fedpriv.privacy.events import OPENING_ROUND
+from fedpriv.privacy.ledger import Ledger
+
+_Play = Callable[[int, ArrayRecord, Grid], tuple[ArrayRecord | None, MetricRecord | None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundResult:
+    clip_norm: float | None
+    # Before clipping. They are private: no message carries them, and no claim covers them.
+    update_norms: Doubles
+    diverged: bool
+    strategy_metrics: dict[str, Any]
+    warnings: list[str]
+
+
+class Federation:
+    def __init__(
+        self, experiment: Experiment, site: Site, ledger: Ledger, backend: Backend
+    ) -> None:
+        self.round = 0
+        self.weights = site.network.first_weights()
+        facts = Facts(
+            plan=experiment.plan,
+            shapes=site.network.shapes(),
+            learning_rate=site.training.learning_rate,
+            randomness=site.randomness.detached("strategy"),
+        )
+        self.strategy = experiment.strategy.plugin.started(facts)
+        self._ledger = ledger
+        self.app, self.clients, self.grid = assemble(
+            experiment, site, self.strategy, ledger, backend
+        )
+
+    def play_round(self) -> RoundResult:
+        """Plays the next round. If it diverges or raises, the model stays as it was."""
+        if self.grid.round < OPENING_ROUND:
+            self._play(OPENING_ROUND, self.strategy.play_opening)
+            self.clients.update_norms.clear()
+        clip_norm = self.grid.clip_norm
+        diverged, metrics = self._play(self.round + 1, self.strategy.play_round)
+        norms = np.array(self.clients.update_norms)
+        self.clients.update_norms.clear()
+        return RoundResult(
+            clip_norm=clip_norm,
+            update_norms=norms,
+            diverged=diverged,
+            strategy_metrics=dict(metrics or {}),
+            warnings=self.strategy.take_raised_warnings(),
+        )
+
+    def snapshot(self) -> State:
+        """Returns all the state of server and clients. Call it between rounds."""
+        state: State = {"round": np.array(self.round), "weights": self.weights}
+        if self.grid.clip_norm is not None:
+            state["clip_norm"] = np.array(self.grid.clip_norm)
+        state |= {f"strategy/{key}": value for key, value in self.strategy.state.items()}
+        for node, records in self.clients.states.items():
+            for name, record in records.array_records.items():
+                for key, value in wire.unpack_state(record).items():
+                    state[f"client/{flower.client_of(node)}/{name}/{key}"] = value
+        return state
+
+    def restore(self, state: State) -> None:
+        """Takes up a snapshot, in a federation that has not played yet."""
+        self.round = int(state["round"])
+        # A snapshot of round 0 was taken before the opening.
+        self.grid.round = self.round or self.grid.round
+        self.weights = state["weights"]
+        self.grid.clip_norm = float(state["clip_norm"]) if "clip_norm" in state else None
+        for path, value in state.items():
+            owner, _, key = path.partition("/")
+            if owner == "strategy":
+                self.strategy.state[key] = value
+            elif owner == "client":
+                client, name, key = key.split("/", 2)
+                records = self.clients.states.setdefault(flower.node_of(int(client)), RecordDict())
+                held = records.array_records.get(name)
+                records[name] = wire.pack_state(
+                    {**(wire.unpack_state(held) if held else {}), key: value}
+                )
+
+    def _play(self, round: int, play: _Play) -> tuple[bool, MetricRecord | None]:
+        """Returns whether the round diverged, and the strategy's numbers."""
+        self.grid.open_round(round)
+        with np.errstate(over="ignore", invalid="ignore"):
+            arrays, metrics = play(round, wire.pack(self.weights), self.grid)
+        if self.clients.failures:
+            raise RunError(f"Round {round} failed. {self.clients.failures[0]}")
+        weights = self.weights if arrays is None else self._checked(wire.unpack(arrays))
+        diverged = not np.isfinite(weights).all()
+        if not diverged:
+            self._ledger.release(round, hashlib.sha256(weights.data).hexdigest())
+            self.round, self.weights = round, weights
+        return diverged, metrics
+
+    def _checked(self, weights: Floats) -> Floats:
+        if weights.shape != self.weights.shape:
+            raise RunError(
+                f"The strategy returned a model of shape {weights.shape}, not {self.weights.shape}."
+            )
+        with np.errstate(over="ignore"):
+            return weights.astype(np.float32)

@@ -1,0 +1,89 @@
+"""Correlated noise in messages: the clients' keys, the server's directory, and the masks."""
+
+from collections.abc import Iterable
+from typing import cast
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedpriv.arrays import Floats
+from fedpriv.crypto import sealing
+from fedpriv.data.partitions import Partition
+from fedpriv.engine import flower, wire
+from fedpriv.engine.client_half import Turn
+from fedpriv.engine.seats import Seat
+from fedpriv.engine.uplink import Query, Uplink
+from fedpriv.privacy import masks
+from fedpriv.privacy.policy import ClientPolicy
+from fedpriv.randomness import Randomness
+
+_KEY = "key"
+_SECRETS = "secrets"
+
+
+class KeyDirectory:
+    """The server's copy of the public keys. It asks each client once."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._keys: dict[int, bytes] = {}
+
+    def keys_of(self, clients: Iterable[int]) -> dict[int, bytes]:
+        """Leaves out a client that gives no key, since nobody can share a mask with it."""
+        wanted = list(clients)
+        queries = [
+            Message(RecordDict(), flower.node_of(client), wire.query_type(_KEY))
+            for client in wanted
+            if client not in self._keys
+        ]
+        for reply in self._grid.send_and_receive(queries):
+            key = reply.content[wire.CONFIG].get(_KEY) if reply.has_content() else None
+            if isinstance(key, bytes) and len(key) == sealing.KEY_BYTES:
+                self._keys[flower.sender_of(reply)] = key
+        return {client: self._keys[client] for client in wanted if client in self._keys}
+
+
+class CorrelatedUplink(Uplink):
+    def queries(self) -> dict[str, Query]:
+        return {_KEY: self._public_keys}
+
+    def _public_keys(self, seats: list[Seat]) -> list[RecordDict | None]:
+        keys = (sealing.public_key(_private_key(seat, self.policy.randomness)) for seat in seats)
+        return [RecordDict({wire.CONFIG: ConfigRecord({_KEY: key})}) for key in keys]
+
+
+def unit_masks(turn: Turn, seats: list[Seat], policy: ClientPolicy, partition: Partition) -> Floats:
+    """Returns each client's total mask, for pairs of unit variance."""
+    masking, randomness, size = policy.masking, policy.randomness, policy.update_size
+    assert masking is not None
+    if not masking.pairwise:
+        # In the order that makes the chunks, a chunk's clients share most of their draws.
+        cohort = partition.largest_first(turn.configs[0][wire.COHORT])
+        label = f"{turn.round} {turn.phase}"
+        return masks.simulated_masks(turn.clients, cohort, randomness, label=label, size=size)
+    return np.stack(
+        [
+            masks.pairwise_mask(
+                seat.client,
+                _private_key(seat, randomness),
+                dict(zip(seat.config[wire.COHORT], seat.config[wire.PUBLIC_KEYS], strict=True)),
+                label=masking.label(turn.round, turn.phase),
+                size=size,
+            )
+            for seat in seats
+        ]
+    )
+
+
+def private_key_in(state: RecordDict) -> bytes:
+    """Returns a client's key from its own state, as one that colludes would hand it over."""
+    return cast(bytes, state[_SECRETS][_KEY])
+
+
+def _private_key(seat: Seat, randomness: Randomness) -> bytes:
+    secrets = seat.secrets(_SECRETS)
+    if _KEY not in secrets:
+        stream = randomness.secret("private key", client=seat.client)
+        secrets[_KEY] = stream.read(sealing.KEY_BYTES)
+    return secrets[_KEY]

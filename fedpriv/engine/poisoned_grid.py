@@ -1,0 +1,95 @@
+"""The Grid on which some clients are malicious. It sits below the server's own checks."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedpriv.arrays import Flags, Floats, Indices, Words
+from fedpriv.engine import flower, wire
+from fedpriv.engine.client_half import Site
+from fedpriv.privacy.encoding import Encoding
+from fedpriv.robustness.poisoner import Poisoner, Scene
+
+
+def with_poisoned_labels(site: Site, poisoner: Poisoner) -> Site:
+    labels, rows = site.data.labels.copy(), _own_rows(site, poisoner)
+    labels[rows] = poisoner.labels(labels[rows], site.data.classes)
+    return replace(site, data=replace(site.data, labels=labels))
+
+
+class PoisonedGrid(flower.SynchronousGrid):
+    """Lets every client reply, and then lets the poisoner replace its clients' replies."""
+
+    def __init__(
+        self,
+        inner: Grid,
+        poisoner: Poisoner,
+        site: Site,
+        rule: Callable[[Floats], Floats],
+        encoding: Encoding | None,
+    ) -> None:
+        super().__init__()
+        self._inner = inner
+        self._poisoner = poisoner
+        self._site = site
+        self._rule = rule
+        self._encoding = encoding
+        self._rows = _own_rows(site, poisoner)
+        self._nodes = set(map(flower.node_of, poisoner.ids(len(site.partition))))
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self._inner.get_node_ids()
+
+    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
+        replies = list(self._inner.send_and_receive(messages, timeout=timeout))
+        uploads = list(filter(wire.has_vector, replies))
+        malicious = np.array([reply.metadata.src_node_id in self._nodes for reply in uploads])
+        reads = self._poisoner.reads_honest_replies
+        if not (self._poisoner.forges and malicious.any()) or (reads and malicious.all()):
+            return replies
+        rows = np.stack([wire.vector_of(reply) for reply in uploads])
+        if self._encoding:
+            rows = self._encoding.decode(rows.view(self._encoding.word)).astype(np.float32)
+        asked = next(message for message in messages if message.metadata.dst_node_id in self._nodes)
+        data = self._site.data
+        scene = Scene(
+            size=rows.shape[1],
+            attackers=int(malicious.sum()),
+            honest=rows[~malicious] if reads else rows[:0],
+            rule=partial(self._aggregate, rows, malicious) if reads else _no_rule,
+            clean_descent=partial(
+                self._site.network.descent,
+                wire.vector_of(asked),
+                data.inputs,
+                data.labels,
+                self._rows,
+            ),
+        )
+        if (forged := self._poisoner.forge(scene)) is not None:
+            for position in np.flatnonzero(malicious):
+                uploads[position].content[wire.ARRAYS] = wire.pack(self._as_sent(forged))
+        return replies
+
+    def _as_sent(self, forged: Floats) -> Floats | Words:
+        """Behind secure aggregation nobody checks a value, and any word will do."""
+        if self._encoding is None:
+            return forged.astype(np.float32)
+        steps = np.nan_to_num(forged / np.float64(self._encoding.step))
+        return self._encoding.wrap(np.clip(steps, -(2.0**62), 2.0**62).round().astype(np.int64))
+
+    def _aggregate(self, rows: Floats, malicious: Flags, forged: Floats) -> Floats:
+        rows[malicious] = forged
+        return self._rule(rows)
+
+
+def _no_rule(forged: Floats) -> Floats:
+    raise ValueError("The rule's result depends on the honest replies: set reads_honest_replies.")
+
+
+def _own_rows(site: Site, poisoner: Poisoner) -> Indices:
+    held = (site.partition.rows_of(client) for client in poisoner.ids(len(site.partition)))
+    return np.concatenate([site.partition.rows[:0], *held])

@@ -1,0 +1,181 @@
+"""The interface of server strategies: Flower's Strategy, with typed options and explicit state."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp import strategy as flower_strategy
+from pydantic import Field, PrivateAttr
+
+from fedpriv.arrays import Floats, State
+from fedpriv.data.dataset import Task
+from fedpriv.engine import flower, wire
+from fedpriv.engine.cohort_grid import CohortGrid
+from fedpriv.engine.summing_grid import SummingGrid
+from fedpriv.errors import RunError
+from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.protocol import Protocol, Traits
+from fedpriv.randomness import Randomness
+from fedpriv.settings.base import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What a strategy may know about its run. All of it is public."""
+
+    plan: PrivacyPlan
+    # The trained parameters, in the order of the flat vector.
+    shapes: dict[str, tuple[int, ...]]
+    learning_rate: float
+    # For its own public choices. It gives away neither cohorts nor noise.
+    randomness: Randomness
+
+
+def received_updates(replies: Iterable[Message]) -> tuple[list[int], Floats, int]:
+    """Returns the senders by ascending id, their updates as [k, d], and how many were malformed."""
+    ordered = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
+    valid = list(filter(wire.has_vector, ordered))
+    clients = list(map(flower.sender_of, valid))
+    updates = np.array([wire.vector_of(reply) for reply in valid], dtype=np.float32)
+    return clients, updates, len(ordered) - len(valid)
+
+
+def received_mean(replies: Iterable[Message]) -> Floats:
+    """Returns the cohort's mean update, for a strategy that does not read each one."""
+    (reply,) = replies
+    return wire.vector_of(reply)
+
+
+class Strategy(Settings, flower_strategy.Strategy):
+    """A plugin whose fields are the options of the `[strategy]` table."""
+
+    # The name of the client half's entry point.
+    client: ClassVar[str] = "local-sgd"
+    # A round's exchanges, in order. Each one is paid for out of the privacy budget.
+    phases: ClassVar[tuple[str, ...]] = (wire.DEFAULT_PHASE,)
+
+    # The number of malicious clients to allow for. By default, as many as poison the run.
+    malicious: Annotated[int, Field(ge=0, le=10**7)] | None = None
+
+    _state: State = PrivateAttr(default_factory=dict)
+    _facts: Facts = PrivateAttr()
+    _sent: Floats = PrivateAttr()
+    _raised: list[str] = PrivateAttr(default_factory=list)
+
+    @property
+    def state(self) -> State:
+        """All that must outlast a round. It starts empty and goes into the checkpoint."""
+        return self._state
+
+    @property
+    def facts(self) -> Facts:
+        return self._facts
+
+    @property
+    def sent(self) -> Floats:
+        """The model that `instructions` sent last."""
+        return self._sent
+
+    @classmethod
+    def defaults_for(cls, task: Task) -> dict[str, Any]:
+        """Returns the options whose defaults follow from the kind of data."""
+        return {}
+
+    def client_half(self) -> str:
+        """Returns `client`, unless the options choose among several."""
+        return self.client
+
+    def traits(self) -> Traits:
+        return Traits()
+
+    def update_size(self, shapes: Mapping[str, tuple[int, ...]], phase: str) -> int:
+        """Returns how many numbers a client sends in the opening, or in any other phase."""
+        return sum(map(math.prod, shapes.values()))
+
+    def reads_each_update(self) -> bool:
+        """Tells whether it needs a reply from each client, or one that holds their mean."""
+        return False
+
+    def splits_central_noise(self) -> bool:
+        """Tells whether, under central DP, each client must add its share of the noise."""
+        return False
+
+    def check(self, protocol: Protocol) -> None:
+        """Raises InputError if the options cannot work in such a run."""
+
+    def started(self, facts: Facts) -> "Strategy":
+        """Returns a strategy with the same options and no state, ready for one run."""
+        strategy = type(self).model_validate(dict(self))
+        strategy._facts = facts
+        return strategy
+
+    def play_round(
+        self, server_round: int, arrays: ArrayRecord, grid: Grid
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Returns the next model, or None to keep this one, and numbers to record and plot.
+
+        Override it for several exchanges. Numbers named "group/line" share a plot.
+        """
+        instructions = self.configure_train(server_round, arrays, ConfigRecord(), grid)
+        return self.aggregate_train(server_round, grid.send_and_receive(instructions))
+
+    def play_opening(
+        self, server_round: int, arrays: ArrayRecord, grid: Grid
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Like `play_round`, for the one exchange before round 1 that its traits may ask for."""
+        raise NotImplementedError(f"{type(self).__name__} has no opening.")
+
+    def preview(self, updates: Floats) -> Floats:
+        """Returns how it would combine [n, d] updates, and changes nothing. Poisoners try it."""
+        return updates.mean(axis=0)
+
+    def warn(self, sentence: str) -> None:
+        """Tells the user at the end of this round, unless they have been told."""
+        self._raised.append(sentence)
+
+    def take_raised_warnings(self) -> list[str]:
+        raised, self._raised = self._raised, []
+        return raised
+
+    def instructions(
+        self,
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        grid: Grid,
+        phase: str = wire.DEFAULT_PHASE,
+    ) -> list[Message]:
+        """Returns messages that give the same model and config to the round's cohort."""
+        required = CohortGrid if self.reads_each_update() else SummingGrid
+        if not isinstance(grid, required):
+            raise RunError(
+                f"{type(self).__name__} runs only on a {required.__name__}, which adds the noise "
+                "and charges the ledger. Start it with fedpriv.run."
+            )
+        grid.open_round(server_round)
+        self._sent = wire.unpack(arrays)
+        content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: config})
+        return [Message(content, node, wire.message_type(phase)) for node in grid.get_node_ids()]
+
+    def warnings(self) -> list[str]:
+        """Returns a sentence for each option that is valid but likely to disappoint."""
+        return []
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        # Clients' scores would leave them without noise, so the server scores on its test set.
+        return []
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return None
+
+    def summary(self) -> None:
+        logging.getLogger("flwr").info("%r", self)

@@ -1,0 +1,69 @@
+"""A client's side of how models reach it and protected updates leave it: here, in the clear."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
+from numpy.typing import NDArray
+
+from fedpriv.arrays import Floats, Indices
+from fedpriv.engine import wire
+from fedpriv.engine.client_half import ClientHalf
+from fedpriv.engine.seats import Seat
+from fedpriv.privacy.policy import ClientPolicy
+
+# Takes seats, and returns each one's reply, or None for a refusal.
+Query = Callable[[list[Seat]], list[RecordDict | None]]
+
+
+@dataclass(slots=True)
+class Upload:
+    """An update that has been through the client's policy."""
+
+    seat: Seat
+    update: Floats
+    fitted: bool
+
+
+class Uplink:
+    def __init__(self, half: ClientHalf, policy: ClientPolicy) -> None:
+        self.half = half
+        self.policy = policy
+
+    def queries(self) -> dict[str, Query]:
+        """Returns the protocol's exchanges beside training, by action. None may carry data."""
+        return {}
+
+    def admits(self, seat: Seat) -> bool:
+        """Tells whether an update could now be sent as the protocol demands."""
+        return True
+
+    def downloads(self, seats: list[Seat]) -> tuple[list[Floats], list[Indices]]:
+        """Returns each client's model, and the rows in it where it holds only some."""
+        messages = {id(seat.message): seat.message for seat in seats}
+        models = {key: wire.vector_of(message) for key, message in messages.items()}
+        return [models[id(seat.message)] for seat in seats], []
+
+    def content(self, uploads: list[Upload]) -> RecordDict:
+        """Returns one node's reply. It gets several uploads only if the node hosts several."""
+        policy = self.policy.in_round(uploads[0].seat.round)
+        content = carrying(uploads, [upload.update for upload in uploads])
+        if policy.clip_norm is None:
+            rows_of = self.half.site.partition.rows_of
+            key, values = wire.ROWS, [len(rows_of(upload.seat.client)) for upload in uploads]
+        elif policy.server_sets_clip_norm:
+            key, values = wire.FITTED, [int(upload.fitted) for upload in uploads]
+        else:
+            return content
+        content[wire.METRICS] = MetricRecord({key: values if uploads[0].seat.suffix else values[0]})
+        return content
+
+
+def carrying(uploads: list[Upload], vectors: list[NDArray[Any]]) -> RecordDict:
+    """A node that hosts several clients sends a row for each, and says whose they are."""
+    if not uploads[0].seat.suffix:
+        return RecordDict({wire.ARRAYS: wire.pack(vectors[0])})
+    hosted = ConfigRecord({wire.CLIENTS: [upload.seat.client for upload in uploads]})
+    return RecordDict({wire.ARRAYS: wire.pack(np.stack(vectors)), wire.HOSTED: hosted})

@@ -1,0 +1,1 @@
+"""The interfaces of robust rules and of poisoners, and the geometry that both use."""

@@ -1,0 +1,33 @@
+"""The interface of robust rules."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fedpriv.arrays import Doubles, State
+from fedpriv.settings.base import Settings
+
+
+@dataclass(frozen=True)
+class Verdict:
+    update: Doubles
+    # Each row's share of the result. The report shows from it whom the rule kept.
+    weights: Doubles | None = None
+    # The top eigenvalue of the kept rows' covariance, if the rule has found it anyway.
+    spread: float | None = None
+
+
+class Rule(Settings):
+    """A plugin that `strategy.rule` names. Its fields are the `strategy.rule_options`."""
+
+    def check(self, cohort_size: int, malicious: int) -> None:
+        """Raises InputError if the rule cannot serve such cohorts."""
+
+    @abstractmethod
+    def aggregate(self, updates: NDArray[Any], malicious: int, state: State) -> Verdict:
+        """Takes [n, d] finite updates, of which `malicious` < n / 2 may be anything.
+
+        It leaves them as they are, and may put arrays in `state` for the next round.
+        """
