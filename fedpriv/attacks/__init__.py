@@ -1,0 +1,1 @@
+"""Measures of what an observer learns from a run."""

@@ -1,0 +1,182 @@
+"""Active membership inference: a dishonest server asks a client about one record."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from fedpriv.attacks import game_bounds
+from fedpriv.attacks.findings import TAIL, Finding, against_ceiling, mean_interval
+from fedpriv.attacks.games import Arena, Play, Rules, Trap, best_threshold
+from fedpriv.attacks.interface import GameAttack, Sweep
+from fedpriv.attacks.traps import AttentionTrap, FullyConnectedTrap, LikelihoodTest
+from fedpriv.attacks.truths import Truth
+from fedpriv.privacy.ceilings import Ceiling
+from fedpriv.privacy.inputs import InputRandomizer, SymbolRandomizer
+from fedpriv.settings import plugins
+from fedpriv.settings.base import OnlyWith, Positive
+from fedpriv.settings.validation import validate
+
+_ATTENTION = OnlyWith("construction", "attention")
+_INPUT_KEYS = ("input_epsilon", "input_options", "epsilon_sweep")
+_USUAL_SWEEP = (1.0, 2.0, 4.0, 6.0, 8.0)
+# A trap has up to 20 weights for each pair of a record's numbers.
+_Width = Annotated[int, Field(ge=2, le=1024)]
+_MOVES = {
+    "fully-connected": "sends fully connected layers that fire only on one chosen record",
+    "attention": "sends attention heads that disagree only on one chosen record",
+    "likelihood": "reads the client's randomized records, and looks for one chosen record",
+}
+
+
+def _by_construction(attention: Any, others: Any) -> Any:
+    return Field(
+        default_factory=lambda given: (
+            attention if given.get("construction") == "attention" else others
+        )
+    )
+
+
+class ActiveMembership(GameAttack):
+    """A dishonest server asks whether a client holds a record, with a model built around it."""
+
+    construction: Literal["fully-connected", "attention", "likelihood"] = "fully-connected"
+    games: Annotated[int, Field(ge=20, le=10**6)] = _by_construction(400, 2000)
+    records: Annotated[int, Field(ge=1, le=1000)] = 16
+    embedding: Literal["features", "one-hot"] = _by_construction("one-hot", "features")
+    features: _Width = 32
+    symbols: _Width = _by_construction(64, 256)
+    patterns: Annotated[Annotated[int, Field(ge=2)] | None, _ATTENTION] = None
+    beta: Annotated[float, Field(gt=0, le=1e4), _ATTENTION] = 10.0
+    input_randomizer: str | None = None
+    input_epsilon: Positive | None = None
+    input_options: dict[str, Any] | None = None
+    epsilon_sweep: Sweep | None = None
+
+    @model_validator(mode="after")
+    def _can_be_played(self) -> Self:
+        if self.input_randomizer is None:
+            given = [key for key in _INPUT_KEYS if getattr(self, key) is not None]
+            if given or self.construction == "likelihood":
+                asked = given[0] if given else 'construction = "likelihood"'
+                raise ValueError(
+                    f'attacks.{asked} needs attacks.input_randomizer. Set that, to "grr" say.'
+                )
+        elif self.noise_sweep:
+            raise ValueError(
+                "attacks.noise_sweep changes the noise on updates, which a client with an input "
+                "randomizer does not add. Use attacks.epsilon_sweep."
+            )
+        rules = self.rules()
+        if self.construction == "attention" and (
+            rules.per_input < 2 or self.records % rules.per_input
+        ):
+            raise ValueError(
+                f"attacks.records = {self.records} does not make whole inputs of at least two "
+                "patterns. Set it to a multiple of attacks.patterns."
+            )
+        has_symbols = rules.one_hot or isinstance(rules.randomizer, SymbolRandomizer)
+        if has_symbols and self.records >= self.symbols:
+            raise ValueError(
+                f"attacks.records = {self.records} different records and a target need more than "
+                f"attacks.symbols = {self.symbols}. Raise that."
+            )
+        return self
+
+    def view_name(self) -> Literal["client_update", "randomized_records"]:
+        return "randomized_records" if self.construction == "likelihood" else "client_update"
+
+    def description(self) -> str:
+        defence = "The client treats its update as in this run."
+        if self.input_randomizer:
+            defence = (
+                f"Instead of this run's clip and noise, the client applies {self.input_randomizer} "
+                "to each record. So this measures that randomizer, and not the run."
+            )
+        return (
+            f"A dishonest server {_MOVES[self.construction]}, to learn whether it is among a "
+            f"client's {self.records}. {defence}"
+        )
+
+    def undefended(self) -> Self:
+        return self.model_copy(update={"input_randomizer": None})
+
+    def epsilon_variants(self) -> list[Self]:
+        sweep = _USUAL_SWEEP if self.epsilon_sweep is None else self.epsilon_sweep
+        epsilons = sweep if self.input_randomizer else ()
+        return [self.model_copy(update={"input_epsilon": epsilon}) for epsilon in epsilons]
+
+    def rules(self) -> Rules:
+        return Rules(
+            games=self.games,
+            records=self.records,
+            per_input=(self.patterns or self.records) if self.construction == "attention" else 1,
+            features=self.features,
+            symbols=self.symbols,
+            one_hot=self.embedding == "one-hot",
+            randomizer=self._randomizer(),
+        )
+
+    def trap(self, arena: Arena) -> Trap:
+        if self.construction == "attention":
+            return AttentionTrap(arena, self.beta)
+        return (LikelihoodTest if self.construction == "likelihood" else FullyConnectedTrap)(arena)
+
+    def score(self, play: Play, truth: Truth) -> Finding:
+        threshold = play.threshold
+        if threshold is None:
+            threshold = best_threshold(play.scores[self.games :], truth.is_member[self.games :])
+        said_yes, is_member = play.scores[: self.games] > threshold, truth.is_member[: self.games]
+        hits, false_hits = said_yes[is_member], said_yes[~is_member]
+        (least_tpr, most_tpr), (least_fpr, most_fpr) = (
+            mean_interval(side, TAIL / 2) for side in (hits, false_hits)
+        )
+        details: dict[str, Any] = {
+            "games": self.games,
+            "tpr": float(hits.mean()),
+            "fpr": float(false_hits.mean()),
+        }
+        if randomizer := play.arena.rules.randomizer:
+            true_epsilon = randomizer.true_epsilon(play.arena.samples.shape[1])
+            advertised = Ceiling.pure(randomizer.epsilon)
+            details["input_randomizer"] = {
+                "name": self.input_randomizer,
+                "advertised_epsilon": randomizer.epsilon,
+                "true_epsilon": true_epsilon if math.isfinite(true_epsilon) else None,
+                "negative_example": true_epsilon > randomizer.epsilon,
+                "beats_advertised_epsilon": against_ceiling(hits, false_hits, advertised)[1],
+            }
+            details["bounds"] = {"upper": advertised.advantage, **self._bounds(play.arena)}
+        return Finding(
+            metric="advantage",
+            value=float(np.mean(hits) - np.mean(false_hits)),
+            baseline=0.0,
+            interval=(least_tpr - most_fpr, most_tpr - least_fpr),
+            beats_baseline=least_tpr > most_fpr,
+            ceiling=truth.ceiling.advantage if truth.ceiling else None,
+            beats_ceiling=against_ceiling(hits, false_hits, truth.ceiling)[1],
+            details=details,
+        )
+
+    def _randomizer(self) -> InputRandomizer | None:
+        if self.input_randomizer is None:
+            return None
+        key = "attacks.input_randomizer"
+        kind = plugins.find("input_randomizer", self.input_randomizer, key=key)
+        if self.input_epsilon is None or "epsilon" in (self.input_options or {}):
+            raise ValueError(f"{key} takes its epsilon from attacks.input_epsilon alone. Set that.")
+        options = {**(self.input_options or {}), "epsilon": self.input_epsilon}
+        return validate(kind, options, "attacks.input_options")
+
+    def _bounds(self, arena: Arena) -> dict[str, float]:
+        randomizer = arena.rules.randomizer
+        if self.construction == "attention":
+            return {"lower": game_bounds.attention_bound(arena, self.beta)}
+        if not isinstance(randomizer, SymbolRandomizer):
+            return {"lower": 0.0}
+        moved = game_bounds.moved_share(randomizer, arena)
+        bounds = {"lower": game_bounds.fully_connected_bound(moved, self.records, self.symbols)}
+        if channel := randomizer.channel(self.symbols):
+            bounds["exact"] = game_bounds.exact_advantage(*channel, self.records)
+        return bounds

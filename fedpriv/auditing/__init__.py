@@ -1,0 +1,1 @@
+"""Tests a claimed epsilon from below, with canaries."""

@@ -1,0 +1,177 @@
+"""Keeps some of the messages that reach the server, within a limit on their size."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from flwr.app import Message
+
+from fedpriv.arrays import Floats, Indices
+from fedpriv.attacks.views import SHARE_VIEWS, Sighting, Watch
+from fedpriv.engine import flower, wire
+from fedpriv.engine.assembly import row_table_of
+from fedpriv.engine.client_half import ClientHalf, Site
+from fedpriv.engine.federation import Federation, RoundResult
+from fedpriv.experiment.schema import Experiment
+from fedpriv.lab.table_views import ShareReader, whole_update
+from fedpriv.privacy.events import OPENING_ROUND
+from fedpriv.privacy.plan import PrivacyPlan
+
+
+def why_hidden(view: str, plan: PrivacyPlan) -> str | None:
+    """Returns why nobody in such a run holds that view of its messages, if nobody does."""
+    rows = plan.protocol.rows
+    if plan.terms.sends_nothing:
+        return "Nothing leaves a client."
+    if view in SHARE_VIEWS and not (rows and rows.has_two_servers):
+        return "The run sends no shares to two servers."
+    if view == "client_update" and plan.hides_updates:
+        return "No server sees a single client's update. The sum may still give it away."
+    return None
+
+
+def work_of(
+    experiment: Experiment, half: ClientHalf, client: int, round: int
+) -> tuple[Indices, float]:
+    rows, step = half.work(client, round)
+    # The batches of DP-SGD are secret draws from all of a client's rows.
+    return half.site.partition.rows_of(client) if experiment.plan.protocol.records else rows, step
+
+
+@dataclass
+class Transcript:
+    sightings: list[Sighting] = field(default_factory=list)
+    # Whether the limit on size ended it early.
+    is_cut: bool = False
+
+    @property
+    def clients(self) -> set[int]:
+        return {client for sighting in self.sightings for client in sighting.clients}
+
+
+class Recorder:
+    """Plays a federation's rounds, and listens. It changes no message and draws no randomness."""
+
+    def __init__(
+        self, experiment: Experiment, site: Site, federation: Federation, watches: Iterable[Watch]
+    ) -> None:
+        self._experiment, self._site, self._federation = experiment, site, federation
+        self.transcripts = {
+            watch: Transcript() for watch in watches if not why_hidden(watch.view, experiment.plan)
+        }
+        self.bytes_left = experiment.evaluation.view_bytes
+        # One of each round's instructions, in the rounds that are watched.
+        self.instructions: dict[int, Message] = {}
+        self._seen: dict[Watch, set[int]] = {watch: set() for watch in self.transcripts}
+        self._table = row_table_of(experiment, site)
+        self._poisoners = set(experiment.poisoners)
+        self._models_kept: set[int] = set()
+
+    @property
+    def is_done(self) -> bool:
+        return not any(self._wants(watch, self._federation.round + 1) for watch in self.transcripts)
+
+    def play_round(self) -> RoundResult:
+        federation, round = self._federation, self._federation.round + 1
+        self._open = [
+            w for w in self.transcripts if w.first_round <= round and self._wants(w, round)
+        ]
+        if not self._open:
+            return federation.play_round()
+        self._round, self._model = round, federation.weights
+        self._senders: list[int] = []
+        self._sum = np.zeros(0)
+        self._config: Mapping[str, Any] = {}
+        self._shares = None
+        if self._table and any(watch.view in SHARE_VIEWS for watch in self._open):
+            self._shares = ShareReader(self._table, self._experiment.plan, federation.clients)
+        federation.grid.listener = self._hear
+        try:
+            result = federation.play_round()
+        finally:
+            federation.grid.listener = None
+        for watch in self._open:
+            if watch.view == "all_models":
+                self._keep(watch, [], self._model, federation.weights - self._model)
+            elif watch.view == "aggregate":
+                hidden = self._experiment.plan.hides_updates
+                total = federation.grid.revealed_sum if hidden else self._sum
+                if senders := list(filter(self._is_target, self._senders)):
+                    self._keep(watch, senders, self._model, total)
+        return result
+
+    def _wants(self, watch: Watch, round: int) -> bool:
+        is_full = len(self._seen[watch]) >= min(watch.clients, len(self._site.partition))
+        is_over = round >= watch.first_round + watch.rounds or self.transcripts[watch].is_cut
+        return not is_over and (watch.repeats or not is_full)
+
+    def _hear(self, asked: Message, reply: Message) -> None:
+        if self._federation.grid.round == OPENING_ROUND:
+            return
+        if wire.is_query(asked):
+            if self._shares:
+                self._shares.hear(asked, reply)
+            return
+        if wire.phase_of(asked) != self._federation.strategy.phases[-1]:
+            return
+        hosts = wire.HOSTED in reply.content
+        clients = wire.hosted_in(reply) if hosts else [flower.sender_of(reply)]
+        model = self._model_in(asked)
+        self._config = wire.config_of(asked)
+        self.instructions.setdefault(self._round, asked)
+        self._senders += clients
+        updates: list[Floats | None] = [None] * len(clients)
+        if not self._experiment.plan.hides_updates:
+            rows = whole_update(reply, self._table) if self._table else wire.vector_of(reply)
+            updates = list(rows := rows.reshape(len(clients), -1))
+            if any(watch.view == "aggregate" for watch in self._open):
+                total = rows[np.isfinite(rows).all(axis=1)].sum(axis=0, dtype=np.float64)
+                self._sum = self._sum + total if self._sum.size else total
+        for watch in self._open:
+            for client, update in zip(clients, updates, strict=True):
+                if watch.view == "client_update" and self._takes(watch, client):
+                    self._keep(watch, [client], model, update)
+                elif self._shares and watch.view in SHARE_VIEWS and self._takes(watch, client):
+                    self._keep(watch, [client], model, self._shares.update(watch.view, reply))
+
+    def _model_in(self, asked: Message) -> Floats:
+        """A strategy may send each client a model of its own. Most send one, which is kept once."""
+        sent = wire.vector_of(asked)
+        if sent.shape != self._model.shape or np.array_equal(sent, self._model):
+            return self._model
+        if not self._senders:
+            self._model = sent
+        return sent
+
+    def _is_target(self, client: int) -> bool:
+        return client not in self._poisoners and len(self._site.partition.rows_of(client)) > 0
+
+    def _takes(self, watch: Watch, client: int) -> bool:
+        seen = self._seen[watch]
+        has_room = watch.repeats if client in seen else len(seen) < watch.clients
+        return has_room and self._is_target(client) and not self.transcripts[watch].is_cut
+
+    def _keep(self, watch: Watch, clients: list[int], model: Floats, update: Any) -> None:
+        size = 4 * update.size + (0 if id(model) in self._models_kept else model.nbytes)
+        if size > self.bytes_left:
+            self.transcripts[watch].is_cut = True
+            return
+        self.bytes_left -= size
+        self._models_kept.add(id(model))
+        self._seen[watch].update(clients)
+        app, config = self._federation.app, self._config
+        work = [work_of(self._experiment, app.half, client, self._round) for client in clients]
+        damping = 1 - config.get(wire.MOMENTUM, 0) if app.policy.allows_momentum else 1
+        with np.errstate(over="ignore"):
+            finite = np.nan_to_num(update.astype(np.float32))
+        self.transcripts[watch].sightings.append(
+            Sighting(
+                round=self._round,
+                model=model,
+                clients=tuple(clients),
+                update=finite,
+                rows=sum(len(rows) for rows, _ in work),
+                step=damping * float(np.mean([step for _, step in work])) if work else 1.0,
+            )
+        )
