@@ -1,0 +1,63 @@
+"""`fedpriv audit`."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+from fedpriv.auditing.audit import audit_experiment
+from fedpriv.cli.output import print_groups
+from fedpriv.cli.progress import watching
+from fedpriv.errors import RunError
+from fedpriv.experiment.schema import load_experiment
+from fedpriv.report.figures import claim_row
+from fedpriv.report.numbers import rounded_up
+from fedpriv.runs.watcher import Watcher
+
+
+def show_audit(
+    source: str,
+    overrides: Mapping[str, Any],
+    *,
+    trials: int | None,
+    confidence: float,
+    as_json: bool,
+) -> None:
+    experiment = load_experiment(source, overrides)
+    with nullcontext(Watcher()) if as_json else watching() as watcher:
+        result = audit_experiment(experiment, trials, confidence, watcher)
+    if as_json:
+        print(json.dumps(result, indent=2, allow_nan=False))
+    else:
+        print()
+        print_groups(_rows(result))
+    if result["refuted"]:
+        raise RunError(
+            "A lower bound exceeds the claimed epsilon, so the clipping or the noise does not do "
+            "what the claim assumes. Do not rely on the claim. Check the randomizer's norm and the "
+            "deviation of its noise."
+        )
+    if not as_json:
+        print(
+            "\nNo bound exceeds its claim. That is inconclusive: an audit can only refute, and it "
+            "sees neither a wrong sampling claim nor a reused seed."
+        )
+
+
+def _rows(result: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    yield from map(claim_row, result["privacy"])
+    yield "Audit", "Observer", result["observer"]
+    yield (
+        "Audit",
+        "Terms",
+        f"delta {result['delta']:g} (one {result['unit']}, {result['adjacency']}); the bounds hold "
+        f"together at {100 * result['confidence']:g}% confidence",
+    )
+    for check in result["checks"]:
+        bound = math.floor(1000 * check["lower_bound"]) / 1000
+        text = f"epsilon at least {bound:g}, claimed at most {rounded_up(check['claim'])}"
+        text += f" ({check['canaries']:,} canaries){': REFUTED' if check['exceeds_claim'] else ''}"
+        yield check["subject"].capitalize(), check["method"][0].upper() + check["method"][1:], text
+    if reason := result["no_canary_clients_because"]:
+        yield "The whole run", "Canary clients", f"not applicable: {reason}"

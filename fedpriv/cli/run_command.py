@@ -1,0 +1,47 @@
+"""`fedpriv run`."""
+
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedpriv.cli.output import print_groups
+from fedpriv.cli.progress import watching
+from fedpriv.errors import RunError
+from fedpriv.experiment.schema import load_experiment
+from fedpriv.report.figures import figure_rows
+from fedpriv.report.trust import randomness_sentence
+from fedpriv.runs import folder as files
+from fedpriv.runs.folder import RunFolder, unused_path
+
+
+def run_experiment(source: str, out: Path | None, overrides: Mapping[str, Any]) -> None:
+    experiment = load_experiment(source, overrides)
+    folder = RunFolder(out or unused_path(Path("runs"), experiment.title))
+    from fedpriv.runs.runner import carry_out
+
+    # A scheduler's SIGTERM then ends the run as tidily as Ctrl-C does.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with watching() as watcher:
+            summary = carry_out(experiment, folder, watcher).summary
+    except KeyboardInterrupt:
+        kept = f" What was done so far is in {folder.path}." if folder.path.exists() else ""
+        print(f"Interrupted.{kept}", file=sys.stderr)
+        raise
+    except OSError as error:
+        raise RunError(f"The run in {folder.path} could not go on: {error}") from error
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    print()
+    print_groups(figure_rows(summary))
+    if summary["privacy"][0]["epsilon"] is not None and summary["mechanism"]["mode"] != "none":
+        print(f"\n{randomness_sentence(summary)}")
+    print(f"\nReport: {folder.path / files.REPORT}")
+    if summary["status"] == "diverged":
+        raise RunError(
+            f"The run diverged in round {summary['rounds']}: the model was no longer finite. "
+            "The folder holds the model from before that round. Lower the noise, "
+            "privacy.clip_norm or strategy.server_learning_rate."
+        )

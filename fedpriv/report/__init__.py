@@ -1,0 +1,1 @@
+"""A run's results, put into words, tables and plots."""

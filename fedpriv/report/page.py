@@ -1,0 +1,69 @@
+"""Renders `report.html`: one file, which loads nothing from anywhere."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+import jinja2
+import tomli_w
+
+from fedpriv.report import leakage, leakage_plots, numbers, plots, trust
+from fedpriv.report.figures import figure_rows
+
+
+def render_page(
+    summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]], experiment: Mapping[str, Any]
+) -> str:
+    page = _templates().get_template("page.html.jinja")
+    return page.render(_context(summary, metrics, experiment))
+
+
+def render_body(
+    summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]], experiment: Mapping[str, Any]
+) -> str:
+    """Returns the report without a document around it, for a notebook."""
+    body = _templates().get_template("body.html.jinja")
+    return body.render(_context(summary, metrics, experiment))
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("fedpriv.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(epsilon=numbers.epsilon_text, counted=numbers.counted)
+    return environment
+
+
+def _context(
+    summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]], experiment: Mapping[str, Any]
+) -> dict[str, Any]:
+    # A report gets passed around, and the seed would give away a seeded run's noise.
+    settings = {key: value for key, value in experiment.items() if key != "seed"}
+    return {
+        "summary": summary,
+        "groups": [
+            (group, list(rows)) for group, rows in groupby(figure_rows(summary), lambda r: r.group)
+        ],
+        "review": list(leakage.review_sentences(summary)) if summary["leakage"] else [],
+        "protection": list(trust.protection_sentences(summary)),
+        "round_plots": plots.round_plots(summary, metrics),
+        "weights_plot": plots.weights_plot(summary) if "rule_weights" in summary else None,
+        "bytes_plot": plots.bytes_plot(summary) if "per_user" in summary["cost"] else None,
+        "attacks": [
+            {
+                "title": leakage.attack_title(found),
+                "verdict": found["verdict"],
+                "sentences": list(leakage.leakage_sentences(found)),
+                "plots": list(leakage_plots.attack_plots(found, summary["mechanism"])),
+                "galleries": list(leakage_plots.galleries(found)),
+            }
+            for found in summary["leakage"]
+        ],
+        "settings": tomli_w.dumps(settings),
+    }

@@ -1,0 +1,170 @@
+"""Who is protected from whom, in plain words."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedpriv.report.numbers import counted, epsilon_text
+
+_QUESTIONS = {
+    "add-remove": "whether any one {unit} was in the federation at all",
+    "zero-out": "whether any one {unit} contributed its true updates or zeros",
+    "replace": "whether any one {unit} had its own data or any other data",
+}
+_SCOPES = {
+    "client": "This covers all of that client's records together.",
+    "record": "It does not protect a client as a whole, and clients' numbers of rows are public.",
+}
+
+
+def protection_sentences(summary: Mapping[str, Any]) -> Iterator[str]:
+    mechanism, (public, server, *_) = summary["mechanism"], summary["privacy"]
+    if summary["model"].get("shared") == "nothing":
+        yield "Nothing leaves any client, so nobody learns anything: epsilon is 0."
+        return
+    if public["epsilon"] is None:
+        yield from _without_guarantee(summary)
+        return
+    who = "Someone who sees every model"
+    if server["epsilon"] is not None:
+        who = "The server, which sees every message, or anyone who sees the models,"
+        if "layout" in mechanism:
+            who = "Either server alone, or anyone who sees the models,"
+    question = _QUESTIONS[public["adjacency"]].format(unit=public["unit"])
+    yield (
+        f"{who} can learn only so much about {question}: epsilon "
+        f"{epsilon_text(public['epsilon'])} at delta {public['delta']:g}, over the whole run"
+        f"{', its private start included' if 'start' in mechanism else ''}. "
+        f"{_SCOPES[public['unit']]}"
+    )
+    yield from _who_adds_the_noise(mechanism)
+    yield from _how_updates_travel(mechanism)
+    if summary.get("poisoning", {}).get("clients"):
+        yield "The claim is for honest clients. A poisoner may reveal its own data."
+    if mechanism["accounted_as"]["rate"] < 1:
+        secret = "neither who took part in a round nor how many did"
+        if public["unit"] == "record":
+            secret = "nothing of which records were in a batch"
+        yield f"The figure counts on sampling. It holds only while the observer learns {secret}."
+    if summary["model"].get("personal"):
+        yield (
+            "Each client's own head is fitted to its data without noise, and never leaves it. The "
+            "claim covers neither those heads nor the score, which only a simulator can take."
+        )
+    yield (
+        "The claim covers the models. It does not cover this report or the rest of the run's "
+        "folder, nor any choice of settings that was made by looking at the same data."
+    )
+    yield randomness_sentence(summary)
+
+
+def randomness_sentence(summary: Mapping[str, Any]) -> str:
+    mechanism = summary["mechanism"]
+    if mechanism["randomness"] == "seeded":
+        return (
+            "The noise follows the seed, and whoever knows the seed can remove it. So this epsilon "
+            'describes the mechanism; set privacy.randomness = "secure" before releasing a model.'
+        )
+    kind = "The noise is floating-point, while the analysis assumes real numbers."
+    if mechanism["accounted_as"]["law"] == "discrete-gaussian":
+        kind = "The noise is drawn exactly, in whole numbers."
+    return (
+        "The noise and the cohorts came from the operating system's randomness, and no key was "
+        f"kept. {kind}"
+    )
+
+
+def _without_guarantee(summary: Mapping[str, Any]) -> Iterator[str]:
+    mechanism, (_, _, *others) = summary["mechanism"], summary["privacy"]
+    seen = "The server sees each client's update without noise, and the models"
+    if _hides_updates(mechanism):
+        seen = "Hiding the parts of a sum is not DP: the sums and the models"
+    yield f"There is no DP guarantee, against anyone. {seen} may reveal training data."
+    if others:
+        yield (
+            "The poisoners read the honest updates, so one client moves their rows as well as "
+            "its own, which the noise was not sized for."
+        )
+    elif _hides_updates(mechanism) and "layout" in mechanism:
+        yield (
+            "A sum shows which items anyone in the cohort rated, and a row that one user alone "
+            'touched shows that user\'s vector. Set privacy.mode to "distributed" to hide both.'
+        )
+    elif mechanism["clip_norm"] is not None:
+        yield "Clipping limits one client's influence, but without noise it hides nothing."
+    yield from _how_updates_travel(mechanism)
+
+
+def _hides_updates(mechanism: Mapping[str, Any]) -> bool:
+    return "secure_aggregation" in mechanism or mechanism.get("layout", "plain") != "plain"
+
+
+def _who_adds_the_noise(mechanism: Mapping[str, Any]) -> Iterator[str]:
+    if mechanism["max_participations"] is None:
+        seen = "their sum" if _hides_updates(mechanism) else "each clipped update"
+        yield (
+            f"Clients must trust the server. It sees {seen} before it adds the noise, "
+            "so there is no guarantee against it."
+        )
+        return
+    if mechanism["mode"] == "correlated":
+        yield (
+            "Beside noise of its own, each client adds masks that it shares with the others, and "
+            "that cancel in the sum. The figure allows for "
+            f"{counted(mechanism['malicious'], 'malicious client')} "
+            "giving the server every secret they hold, in a cohort of at least "
+            f"{mechanism['min_cohort']}. The server must pass on public keys unchanged."
+        )
+        if mechanism["masks"] == "simulated":
+            yield "This run drew masks with the right joint distribution, without key agreement."
+    elif "layout" in mechanism:
+        yield (
+            "Each server adds the full noise to every row. A server knows its own noise, so the "
+            "figure counts only the other's."
+        )
+    elif mechanism["mode"] == "distributed":
+        yield (
+            "Each client adds a share of the noise, so nobody has to be trusted with a bare sum. "
+            "The figure counts only the shares of clients that neither drop out nor collude, and "
+            "allows for rounding."
+        )
+    elif mechanism["mode"] == "central":
+        yield (
+            "The strategy reads each update, so each client adds its share of the central noise "
+            "in the clear. Only that share protects it, also against the public."
+        )
+    else:
+        yield "Each client adds its own noise, so nobody has to trust the server."
+    yield (
+        "The server sees who takes part. The figure holds for a client that takes part as often "
+        f"as it may: it declines after {counted(mechanism['max_participations'], 'round')}."
+    )
+
+
+def _how_updates_travel(mechanism: Mapping[str, Any]) -> Iterator[str]:
+    if secure := mechanism.get("secure_aggregation"):
+        yield (
+            "Secure aggregation shows the sum alone to a server that follows the protocol and "
+            f"passes on keys unchanged. In a cohort of {secure['typical_cohort']:,}, it allows for "
+            f"{counted(secure['dropouts'], 'dropout')} and "
+            f"{counted(secure['colluders'], 'colluder')}; "
+            f"each client has {counted(secure['neighbours'], 'neighbour')}, and "
+            f"{counted(secure['threshold'], 'share')} give a secret. With more dropouts, nothing "
+            "is unmasked."
+        )
+        if secure["masks"] == "skipped":
+            yield (
+                "This simulation skipped the masks, which cancel exactly: the model has the same "
+                "bits as with them, but nothing was really hidden, and the traffic leaves out keys "
+                'and shares. privacy.masks = "pairwise" runs the whole protocol.'
+            )
+    if mechanism.get("layout", "plain") != "plain":
+        yield (
+            "Two servers each hold a share, and neither learns which items a user rated or what "
+            "one user sent. Both must follow the protocol. If they collude they learn everything, "
+            "and a simulation, having one operator, only models that they do not."
+        )
+    if mechanism.get("layout") == "ideal":
+        yield (
+            'This run used the "ideal" layout: it added the same whole numbers in the clear, so '
+            'nothing was really hidden. Its bytes are those of "bucketed", by formula.'
+        )

@@ -1,0 +1,1 @@
+"""A whole run: carrying it out, storing it and reopening it."""

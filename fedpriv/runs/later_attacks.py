@@ -1,0 +1,190 @@
+"""Attacks a run that has ended, from the views that it recorded or by playing it again."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedpriv.attacks.interface import ModelAttack
+from fedpriv.attacks.views import Watch
+from fedpriv.engine.federation import Federation
+from fedpriv.errors import InputError, RunError
+from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.lab.laboratory import Laboratory, alarms, cautions, watches_of
+from fedpriv.lab.recorder import Transcript, why_hidden
+from fedpriv.lab.stored_views import read_views
+from fedpriv.lab.subject import Kept, Subject
+from fedpriv.models.network import flat_weights, single_thread
+from fedpriv.paths import user_path
+from fedpriv.privacy.ledger import StoredLedger, read_ledger
+from fedpriv.report.page import render_page
+from fedpriv.runs import folder as files
+from fedpriv.runs.folder import AttackFolder
+from fedpriv.runs.preparation import backend_for, prepare_site
+from fedpriv.runs.result import Run, load
+from fedpriv.runs.watcher import Warnings, Watcher
+
+_CHANGEABLE = ("attacks", "engine", "evaluation")
+_USUAL_ATTACKS = {
+    "classification": ("membership", "inversion", "active-membership", "property"),
+    "regression": ("inversion",),
+    "ratings": ("rated-items",),
+}
+
+
+def attack(
+    run_dir: str | os.PathLike[str],
+    attacks: Sequence[str | Mapping[str, Any]] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    replay: bool = False,
+) -> Run:
+    """Measures a finished run, and returns it with the new results as its `summary["leakage"]`.
+
+    `attacks` holds names or tables; by default they are the run's own, or else the usual ones.
+    The run's files stay as they are. `out` is a folder for the results. With `replay`, recorded
+    views are ignored. Raises RunError if an attack disproves the run's claim.
+    """
+    folder = None if out is None else AttackFolder(out)
+    measured = attack_run(run_dir, attacks, {}, folder, Watcher(), replay=replay)
+    for alarm in alarms(measured.summary["leakage"]):
+        raise RunError(alarm)
+    return measured
+
+
+def attack_run(
+    run_dir: str | os.PathLike[str],
+    attacks: Sequence[str | Mapping[str, Any]] | None,
+    overrides: Mapping[str, Any],
+    folder: AttackFolder | None,
+    watcher: Watcher,
+    *,
+    replay: bool,
+) -> Run:
+    run, warnings = load(run_dir), Warnings()
+    path = user_path(run_dir)
+    if run.summary["status"] == "incomplete":
+        raise InputError(f"The run in {path} has not ended. Attack it once it has.")
+    experiment = _experiment(run, attacks, overrides)
+    ledger = read_ledger(path / files.LEDGER)
+    is_recorded = (path / files.VIEWS).exists() and not replay
+    kept = read_views(path / files.VIEWS, ledger.run_id) if is_recorded else Kept()
+    _require_references(experiment, kept)
+    missing = _take_recorded(experiment, kept)
+    if missing and experiment.privacy.randomness == "secure":
+        raise InputError(
+            f"The run did not record {_words(missing[0])}, and its secure noise cannot be played "
+            "again. Ask for what it recorded, or run it again with this attack in [[attacks]]."
+        )
+    with single_thread():
+        site = prepare_site(experiment)
+        if site.data.sha256 != run.summary["data"]["sha256"]:
+            raise InputError(f"The data is no longer that of the run in {path}. Restore it.")
+        weights = flat_weights(run.model).numpy()
+        if folder:
+            folder.create()
+        with closing(backend_for(experiment, site, warnings.tell)) as backend:
+            subject = Subject(
+                experiment=experiment,
+                site=site,
+                backend=backend,
+                watcher=watcher,
+                run_id=ledger.run_id,
+                spending=ledger.spending,
+                weights=weights,
+                kept=kept,
+            )
+            if missing:
+                _replay(subject, missing, ledger, warnings)
+            leakage = list(Laboratory(subject).measure(experiment.attacks))
+    warnings.tell(*alarms(leakage), *cautions(leakage))
+    summary = run.summary | {
+        "leakage": leakage,
+        "warnings": list(dict.fromkeys(warnings.told + run.summary["warnings"])),
+        "views": "replayed" if missing or not is_recorded else "recorded",
+    }
+    content = experiment.content()
+    if folder:
+        folder.write_summary(summary)
+        folder.write(files.REPORT, render_page(summary, run.metrics, content).encode())
+    return Run(summary, run.metrics, content, lambda: run.model)
+
+
+def _experiment(
+    run: Run, attacks: Sequence[str | Mapping[str, Any]] | None, overrides: Mapping[str, Any]
+) -> Experiment:
+    for key in overrides:
+        if key.partition(".")[0] not in _CHANGEABLE:
+            raise InputError(
+                f"{key} would make it another run. Here only the keys under attacks, evaluation "
+                "and engine can change; use fedpriv run for the rest."
+            )
+    if isinstance(attacks, str | Mapping):
+        attacks = [attacks]
+    usual = _USUAL_ATTACKS[run.summary["data"].get("task", "classification")]
+    chosen = attacks or run._experiment.get("attacks") or usual
+    tables = [{"name": table} if isinstance(table, str) else table for table in chosen]
+    experiment = load_experiment(run._experiment | {"attacks": tables}, overrides)
+    return replace(experiment, title=run.summary["title"])
+
+
+def _require_references(experiment: Experiment, kept: Kept) -> None:
+    for named in experiment.attacks:
+        if isinstance(attack := named.plugin, ModelAttack):
+            stored = len(kept.references.get(attack.secret_unit(), ()))
+            if 0 < stored < attack.reference_runs():
+                raise InputError(
+                    f"attacks.references = {attack.reference_runs()} is more than the {stored} "
+                    f"reference models that the run recorded. Set it to at most {stored}, or add "
+                    "--replay to train them all."
+                )
+
+
+def _take_recorded(experiment: Experiment, kept: Kept) -> list[Watch]:
+    """Serves each watch from a recording that is as long or longer, and returns those left."""
+    missing = []
+    for watch in watches_of(experiment.attacks):
+        for recorded, transcript in list(kept.transcripts.items()):
+            if replace(recorded, clients=watch.clients) != watch or watch in kept.transcripts:
+                continue
+            has_all = len(transcript.clients) >= min(watch.clients, experiment.population.clients)
+            if has_all or recorded.clients > watch.clients:
+                kept.transcripts[watch] = _first(transcript, watch.clients)
+        if watch not in kept.transcripts and not why_hidden(watch.view, experiment.plan):
+            missing.append(watch)
+    return missing
+
+
+def _first(transcript: Transcript, clients: int) -> Transcript:
+    shorter, seen = Transcript(), set[int]()
+    for sighting in transcript.sightings:
+        if len(seen) < clients or (
+            seen.issuperset(sighting.clients) and len(sighting.clients) == 1
+        ):
+            shorter.sightings.append(sighting)
+            seen.update(sighting.clients)
+    return replace(shorter, is_cut=transcript.is_cut and len(seen) < clients)
+
+
+def _replay(subject: Subject, watches: list[Watch], ledger: StoredLedger, warn: Warnings) -> None:
+    def compare(federation: Federation) -> None:
+        digest = hashlib.sha256(federation.weights.data).hexdigest()
+        if digest != ledger.models.get(federation.round):
+            warn.tell(
+                "Played again, the run does not give the models in its ledger, so the attacks saw "
+                "messages like the run's, and not the same. Its settings, the machine or the "
+                "packages' versions have changed, or it ended before those rounds."
+            )
+
+    subject.kept.transcripts |= subject.record(subject.site, watches, compare).transcripts
+
+
+def _words(watch: Watch) -> str:
+    return f'the view "{watch.view}" of {watch.clients} clients from round {watch.first_round}'
+
+
+def usual_folder(run_dir: Path) -> Path:
+    return files.unused_path(user_path(run_dir), "attack")

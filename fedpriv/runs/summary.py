@@ -1,0 +1,153 @@
+"""Builds `summary.json`: utility, privacy for each observer, leakage and cost."""
+
+import math
+import platform
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import asdict
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+import fedpriv
+from fedpriv.crypto.neighbours import LOSS_PROBABILITY, degree_and_threshold
+from fedpriv.experiment.schema import Experiment
+from fedpriv.privacy.accountant import Accountant
+from fedpriv.privacy.claims import Spending, Terms, state_claims
+from fedpriv.privacy.events import Release
+from fedpriv.privacy.plan import PrivacyPlan
+
+if TYPE_CHECKING:
+    from fedpriv.engine.client_half import Site
+
+_RECORDED_PACKAGES = ("cryptography", "dp-accounting", "flwr", "numpy", "ray", "scipy", "torch")
+
+
+def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
+    """Returns the parts of the summary that are known before the first round."""
+    plan, sizes = experiment.plan, site.partition.sizes
+    return {
+        "title": experiment.title,
+        "mechanism": {
+            "mode": plan.terms.mode,
+            "randomizer": experiment.privacy.randomizer,
+            "clip_norm": plan.clip_norm,
+            "clipping": experiment.privacy.clipping,
+            "noise_multiplier": plan.noise_multiplier,
+            "accounted_as": None if plan.terms.mode == "none" else asdict(plan.releases[0]),
+            "max_participations": plan.terms.max_participations,
+            "randomness": experiment.privacy.randomness,
+            **_masks(experiment),
+            **_hidden_sum(plan),
+            **_opening(plan),
+        },
+        "strategy": experiment.strategy.table(),
+        "weighting": "equal" if plan.clip_norm or plan.protocol.reads_each_update else "rows",
+        "data": {
+            "name": experiment.data.name,
+            "task": experiment.task,
+            "synthetic": site.data.is_synthetic,
+            "sha256": site.data.sha256,
+            "input_shape": list(site.data.input_shape),
+            "classes": site.data.classes,
+            "train_rows": site.data.train_count,
+            "test_rows": len(site.data.test_rows),
+            "clients": len(sizes),
+            "rows_per_client": {"least": int(sizes.min()), "most": int(sizes.max())},
+        },
+        "model": {
+            "name": experiment.model.name,
+            "parameters": site.network.size,
+            "shared": experiment.client_half.shares,
+            "personal": experiment.is_personal,
+        },
+        "versions": _versions(),
+    }
+
+
+def describe_spending(terms: Terms, spending: Spending) -> dict[str, Any]:
+    """Returns the parts of the summary that follow from the ledger alone."""
+    described: dict[str, Any] = {"privacy": [asdict(c) for c in state_claims(terms, spending)]}
+    if terms.holds_against_server:
+        described["participation"] = _participation(terms, spending)
+    return described
+
+
+def _participation(terms: Terms, spending: Spending) -> list[dict[str, Any]]:
+    """Groups the clients that took part by what they spent, the least first."""
+    groups = defaultdict(list)
+    for client, rounds in sorted(spending.participations.items()):
+        groups[rounds, spending.own_release.get(client)].append(client)
+    described = []
+    for (rounds, own), clients in groups.items():
+        group = {"rounds": rounds, "epsilon": _client_epsilon(terms, spending, rounds, own)}
+        if own:
+            group |= {"batch_rate": own.rate, "steps": own.steps * rounds}
+        described.append(group | {"clients": clients})
+    return sorted(described, key=lambda group: (group["epsilon"] or 0, group["rounds"]))
+
+
+def _client_epsilon(
+    terms: Terms, spending: Spending, rounds: int, own: Release | None
+) -> float | None:
+    if terms.adjacency is None or terms.delta is None:
+        return None
+    # Under record-level DP, a client without a release of its own has no records.
+    releases = [own] if own else [] if terms.unit == "record" else list(spending.releases)
+    counts = Counter(dict.fromkeys(releases, rounds)) + spending.opening
+    epsilon = terms.epsilon_of(Accountant(counts, terms.adjacency))
+    return epsilon if math.isfinite(epsilon) else None
+
+
+def _masks(experiment: Experiment) -> dict[str, Any]:
+    plan = experiment.plan
+    if plan.terms.mode != "correlated":
+        return {}
+    return {
+        "correlated_multiplier": plan.correlated_multiplier,
+        "malicious": plan.protocol.malicious,
+        "min_cohort": plan.terms.min_cohort,
+        "masks": "pairwise" if experiment.privacy.uses_pairwise_masks else "simulated",
+    }
+
+
+def _hidden_sum(plan: PrivacyPlan) -> dict[str, Any]:
+    described: dict[str, Any] = {}
+    if plan.words:
+        described |= {"value_bits": plan.words.value_bits, "modulus_bits": plan.words.modulus_bits}
+    if rows := plan.protocol.rows:
+        described["layout"] = rows.layout
+    if rules := plan.secure_sum:
+        tolerance, cohort = rules.tolerance, max(round(plan.protocol.cohort_size), rules.min_cohort)
+        neighbours, threshold = degree_and_threshold(cohort, tolerance)
+        described["secure_aggregation"] = {
+            "masks": "skipped" if rules.skips_masks else "pairwise",
+            "min_cohort": rules.min_cohort,
+            "typical_cohort": cohort,
+            "dropouts": tolerance.dropouts(cohort),
+            "colluders": tolerance.colluders(cohort),
+            "neighbours": neighbours,
+            "threshold": threshold,
+            "breach_probability": tolerance.breach_probability,
+            "loss_probability": LOSS_PROBABILITY,
+        }
+    return described
+
+
+def _opening(plan: PrivacyPlan) -> dict[str, Any]:
+    if plan.opening is None:
+        return {}
+    start = plan.opening
+    return {"start": {"clip_norm": start.clip_norm, "noise_multiplier": start.noise_multiplier}}
+
+
+def _versions() -> dict[str, str]:
+    versions = {
+        "fedpriv": fedpriv.__version__,
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+    }
+    for package in _RECORDED_PACKAGES:
+        # Windows has no Ray.
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

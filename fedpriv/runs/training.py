@@ -1,0 +1,107 @@
+"""The round loop, with the scores, prices and checkpoints that go with it."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from fedpriv.arrays import Floats
+from fedpriv.engine import wire
+from fedpriv.engine.client_half import Site
+from fedpriv.engine.federation import Federation
+from fedpriv.experiment.schema import Experiment
+from fedpriv.lab.laboratory import watches_of
+from fedpriv.lab.recorder import Recorder
+from fedpriv.privacy.claims import state_claims
+from fedpriv.privacy.ledger import Ledger
+from fedpriv.runs.diagnostics import round_diagnostics
+from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.scorers import Utility, scorer_for
+from fedpriv.runs.standing import Standing
+from fedpriv.runs.watcher import Warnings, Watcher
+
+# Pricing and checkpoints cost as much as a small round, so neither happens in every round.
+_PRICES_PER_RUN = 10
+_SECONDS_BETWEEN_CHECKPOINTS = 30.0
+
+
+class Training:
+    """Keeps what the rounds have yielded so far, also if one of them raises."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        site: Site,
+        federation: Federation,
+        ledger: Ledger,
+        warnings: Warnings,
+    ) -> None:
+        self.recorder = Recorder(experiment, site, federation, watches_of(experiment.attacks))
+        self._experiment = experiment
+        self._score = scorer_for(experiment, site)
+        self._scored: tuple[Floats, Utility] | None = None
+        self._ledger = ledger
+        self._warnings = warnings
+        self.federation = federation
+        self.standing = Standing()
+        self.metrics: list[dict[str, Any]] = []
+        self.diverged = False
+        self.seconds = 0.0
+
+    def play(self, folder: RunFolder | None, watcher: Watcher) -> None:
+        rounds = self._experiment.top.rounds
+        watcher.stage_began("Training", rounds)
+        started, checkpointed = time.perf_counter(), -math.inf
+        while self.federation.round < rounds and not self.diverged:
+            if folder and time.perf_counter() - checkpointed > _SECONDS_BETWEEN_CHECKPOINTS:
+                folder.write_checkpoint(self.federation.snapshot())
+                checkpointed = time.perf_counter()
+            self.metrics.append(self._play_round())
+            if folder:
+                folder.append_metrics(self.metrics[-1])
+            self.seconds = time.perf_counter() - started
+            watcher.round_ended(self.metrics[-1])
+        if skipped := self.federation.grid.rounds_skipped:
+            self._warnings.tell(
+                f"{skipped} of the rounds drew fewer clients than privacy.min_cohort = "
+                f"{self._experiment.privacy.min_cohort}, and were skipped."
+            )
+        if lost := self.federation.grid.sums_lost:
+            rules = self._experiment.plan.secure_sum
+            limit = "privacy.dropout_share" if rules else "strategy.min_cohort"
+            self._warnings.tell(
+                f"{lost} of the sums were never unmasked, because fewer clients were left than "
+                f"{limit} allows. They were charged, and taught the model nothing."
+            )
+        if folder and not self.diverged:
+            folder.write_checkpoint(self.federation.snapshot())
+
+    def utility(self) -> Utility:
+        """Scores the present model, unless that has been done."""
+        weights = self.federation.weights
+        if self._scored is None or self._scored[0] is not weights:
+            self._scored = weights, self._score(weights)
+        return self._scored[1]
+
+    def _play_round(self) -> dict[str, Any]:
+        experiment, round = self._experiment, self.federation.round + 1
+        result = self.recorder.play_round()
+        self.diverged = result.diverged
+        is_last = round == experiment.top.rounds
+        every = experiment.evaluation.every
+        line: dict[str, Any] = {"round": round}
+        if not result.diverged and (is_last or (every and round % every == 0)):
+            line |= self.utility()
+        if is_last or round % math.ceil(experiment.top.rounds / _PRICES_PER_RUN) == 0:
+            public = state_claims(experiment.plan.terms, self._ledger.spending)[0]
+            line["epsilon"] = public.epsilon
+        if result.clip_norm is not None:
+            line["clip_norm"] = result.clip_norm
+        numbers = dict(result.strategy_metrics)
+        self.standing.add(numbers.pop(wire.JUDGED, []), numbers.pop(wire.WEIGHTS, []))
+        if kept := {name: value for name, value in numbers.items() if np.isfinite(value).all()}:
+            line["strategy"] = kept
+        self._warnings.tell(*result.warnings)
+        diagnostics = round_diagnostics(result, clips_updates=experiment.privacy.unit == "client")
+        return line | {"not_private": diagnostics}
