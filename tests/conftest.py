@@ -1,0 +1,68 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from fedpriv.cli.app import main
+from fedpriv.data import idx
+from fedpriv.data.images import FILES, FashionMnist12k
+from fedpriv.models.network import single_thread
+from fedpriv.settings import plugins
+from support import write_idx
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEDPRIV_CACHE", str(tmp_path / "cache"))
+    with single_thread():
+        yield
+
+
+@pytest.fixture(scope="session")
+def small_data(tmp_path_factory):
+    """A folder with the first 300 training and 100 test images."""
+    folder = tmp_path_factory.mktemp("small-data")
+    for name in FILES:
+        values = idx.read(FashionMnist12k().usual_folder(), name)
+        write_idx(folder / f"{name}.gz", values[: 300 if name.startswith("train") else 100])
+    return folder
+
+
+@pytest.fixture
+def tiny(small_data):
+    """An experiment that runs in a fraction of a second."""
+    return {
+        "rounds": 2,
+        "data": {"name": "fashion-mnist", "path": str(small_data), "clients": 5},
+        "privacy": {"mode": "none"},
+    }
+
+
+@pytest.fixture
+def sample_plugins(monkeypatch):
+    """Installs the plugins of sample_plugins.py beside the built-in ones."""
+    from sample_plugins import BY_KIND
+
+    for kind, classes in BY_KIND.items():
+        for name, plugin in classes.items():
+            point = SimpleNamespace(load=lambda plugin=plugin: plugin)
+            monkeypatch.setitem(plugins.installed(kind), name, point)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fedpriv", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        printed = capsys.readouterr()
+        return SimpleNamespace(status=exited.value.code or 0, out=printed.out, err=printed.err)
+
+    return run

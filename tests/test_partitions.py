@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from fedpriv.data.partitions import partition
+from fedpriv.data.pooled import Dealing
+from support import FALSE_ALARM
+
+LABELS = np.arange(6000) % 10
+
+
+def divide(rows, **settings):
+    return partition(rows, LABELS, Dealing(**settings), np.random.default_rng(0))
+
+
+def label_counts(divided):
+    rows = (divided.rows_of(client) for client in range(len(divided)))
+    return np.array([np.bincount(LABELS[held], minlength=10) for held in rows])
+
+
+@given(
+    kind=st.sampled_from(["iid", "dirichlet", "shards"]),
+    count=st.integers(0, 300),
+    clients=st.integers(1, 1000),
+    alpha=st.floats(5e-324, 1e100),
+    shards=st.integers(1, 10**4),
+)
+def test_every_row_goes_to_exactly_one_client(kind, count, clients, alpha, shards):
+    rows = np.arange(count) * 7
+    divided = divide(rows, partition=kind, clients=clients, alpha=alpha, shards_per_client=shards)
+    assert len(divided) == clients
+    held = np.concatenate([divided.rows_of(client) for client in range(clients)])
+    assert sorted(held) == rows.tolist()
+
+
+def test_iid_clients_are_equal_in_size_and_alike_in_labels():
+    divided = divide(np.arange(6000), clients=70)
+    assert set(divided.sizes) == {85, 86}
+    assert stats.chi2_contingency(label_counts(divided)).pvalue > FALSE_ALARM
+
+
+@pytest.mark.parametrize("alpha", [0.3, 3.0])
+def test_a_clients_share_of_a_class_follows_the_dirichlet_marginal(alpha):
+    counts = label_counts(divide(np.arange(6000), clients=10, partition="dirichlet", alpha=alpha))
+    # Shares are rounded to 600ths, so spread each one over its step.
+    shares = (counts.ravel() + np.random.default_rng(0).uniform(-0.5, 0.5, 100)) / 600
+    assert stats.kstest(shares, stats.beta(alpha, 9 * alpha).cdf).pvalue > FALSE_ALARM
+    other = 0.1 if alpha > 1 else 10
+    assert stats.kstest(shares, stats.beta(other, 9 * other).cdf).pvalue < FALSE_ALARM
+
+
+def test_two_shards_give_a_client_at_most_two_labels():
+    divided = divide(np.arange(6000), clients=50, partition="shards")
+    assert set(divided.sizes) == {120}
+    assert np.count_nonzero(label_counts(divided), axis=1).max() == 2
