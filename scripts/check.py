@@ -9,7 +9,7 @@ from pathlib import Path
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
-    selection = ["-m", "not slow"] if parser.parse_args().quick else []
+    selection = ["-m", "not slow and not long"] if parser.parse_args().quick else []
     tools = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["pytest", *selection])
     for tool in tools:
         done = subprocess.run([sys.executable, "-m", *tool], cwd=Path(__file__).parents[1])

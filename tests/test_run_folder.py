@@ -132,7 +132,7 @@ def test_a_killed_run_opens_with_the_epsilon_of_its_ledger(
     tiny, tmp_path, sample_plugins, monkeypatch
 ):
     # Without its last step, the folder is as a kill in round 3 would leave it.
-    monkeypatch.setattr(runner._Conductor, "_finish", lambda *_: None)
+    monkeypatch.setattr(runner.Conductor, "_finish", lambda *_: None)
     monkeypatch.setattr("fedpriv.runs.training._SECONDS_BETWEEN_CHECKPOINTS", 0)
     changes = CENTRAL | {"strategy.name": "interrupting"}
     with pytest.raises(KeyboardInterrupt):

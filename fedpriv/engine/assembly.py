@@ -1,4 +1,4 @@
-"""Puts together the parties of a simulated federation, for the way in which its updates travel."""
+"""Puts together the parties of a federation, for the way in which its updates travel."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from fedpriv.engine.row_table import RowTable
 from fedpriv.engine.row_uplink import RowUplink, TwoServerUplink
 from fedpriv.engine.secure_grid import SecureGrid
 from fedpriv.engine.secure_uplink import SecureUplink
-from fedpriv.engine.simulation_grid import SimulationGrid
+from fedpriv.engine.simulation_grid import ClientGrid, SimulationGrid
 from fedpriv.engine.strategy import Strategy
 from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.engine.uplink import Uplink
@@ -30,9 +30,11 @@ from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.policy import ClientPolicy, Masking
 
+Parties = tuple[BatchedClientApp, ClientGrid, CohortGrid]
+
 
 @dataclass(frozen=True)
-class _Transport:
+class Transport:
     """The two ends of one way to travel, and the second server if it has one."""
 
     grid: Callable[[Grid, ServerRules], CohortGrid]
@@ -44,12 +46,12 @@ class _Transport:
 
 def assemble(
     experiment: Experiment, site: Site, strategy: Strategy, ledger: Ledger, backend: Backend
-) -> tuple[BatchedClientApp, SimulationGrid, CohortGrid]:
+) -> Parties:
     """Returns the clients' app, the Grid that hosts them, and the Grid that the strategy sees."""
-    plan, poisoner = experiment.plan, experiment.poisoning and experiment.poisoning.plugin
+    poisoner = experiment.poisoning and experiment.poisoning.plugin
     half = experiment.client_half(with_poisoned_labels(site, poisoner) if poisoner else site)
     policy = client_policy(experiment, site, ledger.run_id)
-    transport = _transport(experiment, site, ledger.run_id)
+    transport = transport_for(experiment, site, ledger.run_id)
     rate = experiment.sampling.plugin.dropout_rate
     hosts = half.shares_nodes and transport.can_host and not rate and not poisoner
     per_node = half.chunk_size if hosts else 1
@@ -60,21 +62,27 @@ def assemble(
     inner: Grid = clients
     if poisoner:
         inner = PoisonedGrid(inner, poisoner, site, strategy.preview, policy.encoding)
-    rules = ServerRules(
-        plan=plan,
+    rules = server_rules(experiment, site, policy, ledger, per_node)
+    return app, clients, transport.grid(inner, rules)
+
+
+def server_rules(
+    experiment: Experiment, site: Site, policy: ClientPolicy, ledger: Ledger, per_node: int = 1
+) -> ServerRules:
+    return ServerRules(
+        plan=experiment.plan,
         sampler=experiment.sampling.plugin,
         randomizer=experiment.randomizer,
         randomness=site.randomness,
         ledger=ledger,
         sizes=site.partition.sizes,
         pairwise_masks=bool(policy.masking and policy.masking.pairwise),
-        phases=strategy.phases,
+        phases=policy.phases,
         update_size=policy.update_size,
         opening_size=policy.opening.update_size if policy.opening else 0,
         clients_per_node=per_node,
-        helper=nodes,
+        helper=math.ceil(len(site.partition) / per_node),
     )
-    return app, clients, transport.grid(inner, rules)
 
 
 def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPolicy:
@@ -123,20 +131,20 @@ def row_table_of(experiment: Experiment, site: Site) -> RowTable | None:
     return RowTable.of(rows, site.network.shapes()) if rows else None
 
 
-def _transport(experiment: Experiment, site: Site, run_id: str) -> _Transport:
+def transport_for(experiment: Experiment, site: Site, run_id: str) -> Transport:
     plan = experiment.plan
     if table := row_table_of(experiment, site):
         terms = ServerTerms(table=table, plan=plan, randomness=site.randomness, run_id=run_id)
         shared = table.exchange.has_two_servers
-        return _Transport(
+        return Transport(
             partial(TwoServerGrid if shared else RowGrid, terms=terms),
             partial(TwoServerUplink if shared else RowUplink, table=table, run_id=run_id),
             HelperApp(terms) if shared else None,
         )
     if rules := plan.secure_sum:
         secure = partial(SecureUplink, rules=rules, run_id=run_id)
-        return _Transport(SecureGrid, secure, can_host=rules.skips_masks)
+        return Transport(SecureGrid, secure, can_host=rules.skips_masks)
     grid = CohortGrid if plan.protocol.reads_each_update else SummingGrid
     if plan.terms.mode == "correlated":
-        return _Transport(grid, CorrelatedUplink)
-    return _Transport(grid, can_host=grid is SummingGrid)
+        return Transport(grid, CorrelatedUplink)
+    return Transport(grid, can_host=grid is SummingGrid)

@@ -11,10 +11,10 @@ from flwr.serverapp import Grid
 
 from fedpriv.arrays import Doubles, Floats, State
 from fedpriv.engine import flower, wire
-from fedpriv.engine.assembly import assemble
+from fedpriv.engine.assembly import Parties, assemble
 from fedpriv.engine.chunks import Backend
 from fedpriv.engine.client_half import Site
-from fedpriv.engine.strategy import Facts
+from fedpriv.engine.strategy import Facts, Strategy
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.events import OPENING_ROUND
@@ -47,9 +47,13 @@ class Federation:
         )
         self.strategy = experiment.strategy.plugin.started(facts)
         self._ledger = ledger
-        self.app, self.clients, self.grid = assemble(
-            experiment, site, self.strategy, ledger, backend
-        )
+        self.app, self.clients, self.grid = self._parties(experiment, site, self.strategy, backend)
+
+    def _parties(
+        self, experiment: Experiment, site: Site, strategy: Strategy, backend: Backend
+    ) -> Parties:
+        """A deployment has real sites in place of the simulated ones."""
+        return assemble(experiment, site, strategy, self._ledger, backend)
 
     def play_round(self) -> RoundResult:
         """Plays the next round. If it diverges or raises, the model stays as it was."""

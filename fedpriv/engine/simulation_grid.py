@@ -20,7 +20,19 @@ class Traffic:
     bytes_between_servers: int = 0
 
 
-class SimulationGrid(flower.SynchronousGrid):
+class ClientGrid(flower.SynchronousGrid):
+    """The Grid that reaches the clients, whether they are simulated or real."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.traffic = Traffic()
+        # What only a simulator can see. The engine empties the lists after each round.
+        self.states: dict[int, RecordDict] = {}
+        self.update_norms: list[float] = []
+        self.failures: list[str] = []
+
+
+class SimulationGrid(ClientGrid):
     """Runs any ClientApp one message at a time, and ours in chunks."""
 
     def __init__(
@@ -39,11 +51,6 @@ class SimulationGrid(flower.SynchronousGrid):
         self._helper = helper
         self._dropouts = dropouts
         self._backend = backend
-        self.states: dict[int, RecordDict] = {}
-        self.traffic = Traffic()
-        # What only a simulator can see. The engine empties these after each round.
-        self.update_norms: list[float] = []
-        self.failures: list[str] = []
 
     def get_node_ids(self) -> Iterable[int]:
         return range(flower.node_of(0), flower.node_of(self._clients + bool(self._helper)))

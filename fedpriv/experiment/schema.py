@@ -1,6 +1,6 @@
 """An experiment that has been checked, with every default filled in."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -92,8 +92,16 @@ class Experiment:
         }
 
 
-def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) -> Experiment:
-    """Raises InputError about the first fault. It reads the data only if the plan depends on it."""
+def load_experiment(
+    source: Source,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    populate: Callable[[DataSource, Randomness], Population] = Population,
+) -> Experiment:
+    """Raises InputError about the first fault. It reads the data only if the plan depends on it.
+
+    `populate` is for a party of a deployment, which holds only its own part of the data.
+    """
     document = read_document(source)
     content = apply_overrides(document.content, {} if overrides is None else overrides)
     if callable(content.get("model")):
@@ -113,7 +121,7 @@ def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) 
     model = read_model_table(usual_model | read_table("model", content), document.folder)
     data = Named(data.name, data.plugin.suited_to(model.plugin.default_features))
     task = data.plugin.task
-    population = Population(data.plugin, Randomness(top.seed, privacy.randomness == "secure"))
+    population = populate(data.plugin, Randomness(top.seed, privacy.randomness == "secure"))
     poisoners = len(poisoning.plugin.ids(population.clients)) if poisoning else 0
     table = read_table("strategy", content)
     defaults = {"malicious": poisoners} if poisoning else {}

@@ -49,10 +49,12 @@ def run(
 
 def carry_out(experiment: Experiment, folder: RunFolder | None, watcher: Watcher) -> Run:
     with single_thread(), ExitStack() as resources:
-        return _Conductor(experiment, folder, resources).conduct(watcher)
+        return Conductor(experiment, folder, resources).conduct(watcher)
 
 
-class _Conductor:
+class Conductor:
+    """Carries out a simulated run. A deployment's server overrides the parts that differ."""
+
     def __init__(
         self, experiment: Experiment, folder: RunFolder | None, resources: ExitStack
     ) -> None:
@@ -62,14 +64,14 @@ class _Conductor:
         self._warnings = Warnings()
         self._leakage: list[dict[str, Any]] = []
         self._site = site = prepare_site(experiment)
-        self._setup = describe_setup(experiment, site)
+        self._setup = self._describe_setup()
         self._backend = backend_for(experiment, site, self._warnings.tell)
         resources.enter_context(closing(self._backend))
         self._ledger = self._open_ledger(resources)
-        federation = Federation(experiment, site, self._ledger, self._backend)
+        federation = self._federation()
         self._training = Training(experiment, site, federation, self._ledger, self._warnings)
         self._kept = Kept(self._training.recorder.transcripts)
-        self._warnings.tell(*setting_warnings(experiment, site), *federation.strategy.warnings())
+        self._warnings.tell(*self._setting_warnings(), *federation.strategy.warnings())
 
     def conduct(self, watcher: Watcher) -> Run:
         experiment, training = self._experiment, self._training
@@ -89,6 +91,15 @@ class _Conductor:
             self._finish("interrupted")
             raise
         return self._finish("diverged" if training.diverged else "completed")
+
+    def _federation(self) -> Federation:
+        return Federation(self._experiment, self._site, self._ledger, self._backend)
+
+    def _describe_setup(self) -> dict[str, Any]:
+        return describe_setup(self._experiment, self._site)
+
+    def _setting_warnings(self) -> list[str]:
+        return setting_warnings(self._experiment, self._site)
 
     def _measure(self, watcher: Watcher) -> None:
         subject = Subject(
