@@ -52,12 +52,12 @@ def assemble(
     half = experiment.client_half(with_poisoned_labels(site, poisoner) if poisoner else site)
     policy = client_policy(experiment, site, ledger.run_id)
     transport = transport_for(experiment, site, ledger.run_id)
-    rate = experiment.sampling.plugin.dropout_rate
-    hosts = half.shares_nodes and transport.can_host and not rate and not poisoner
+    sampler = experiment.sampling.plugin
+    dropouts = Dropouts.of(sampler, site.randomness) if sampler.loses_updates else None
+    hosts = half.shares_nodes and transport.can_host and not dropouts and not poisoner
     per_node = half.chunk_size if hosts else 1
     app = BatchedClientApp(half, policy, transport.uplink, per_node)
     nodes = math.ceil(len(site.partition) / per_node)
-    dropouts = Dropouts(rate, site.randomness) if rate else None
     clients = SimulationGrid(app, nodes, backend, helper=transport.helper, dropouts=dropouts)
     inner: Grid = clients
     if poisoner:

@@ -19,6 +19,12 @@ class Sampler(Settings):
 
     # The chance that a client of the cohort falls silent before it has uploaded.
     dropout_rate: Decay | None = None
+    # The chance that it uploads, but after the server has stopped waiting.
+    straggler_rate: Decay | None = None
+
+    @property
+    def loses_updates(self) -> bool:
+        return bool(self.dropout_rate or self.straggler_rate)
 
     @abstractmethod
     def inclusion_rate(self, population: int) -> float:
