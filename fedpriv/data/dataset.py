@@ -3,7 +3,9 @@
 import hashlib
 import os
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, Field
 
 from fedpriv.arrays import Indices
+from fedpriv.errors import InputError
 from fedpriv.paths import user_path
 from fedpriv.randomness import Randomness
 from fedpriv.settings.base import Settings
@@ -29,7 +32,7 @@ DataPath = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
-    """Training rows, then test rows, in one array. Every subset is a list of row numbers.
+    """Training rows, test rows, then held-out rows, in one array. A subset is a list of rows.
 
     A label is a class's number, or else a real number, and then `classes` is 1.
     """
@@ -39,8 +42,17 @@ class Dataset:
     train_count: int
     classes: int
     sha256: str
-    # Each row's client, where the data comes with its own.
+    # Each row's client, where the data comes with its own. A test row of no client has -1.
     owners: Indices | None = None
+    # Each row's person, where the data names them. A person has one number at all clients.
+    persons: Indices | None = None
+    held_out_count: int = 0
+    client_names: tuple[str, ...] = ()
+    class_names: tuple[str, ...] = ()
+    # A difference of 1 between two real labels is this much in the user's own unit.
+    label_scale: float = 1.0
+    # How new rows become inputs, as JSON. It is saved with the model.
+    preprocessing: Mapping[str, Any] | None = None
     is_synthetic: bool = False
     warnings: tuple[str, ...] = ()
 
@@ -54,7 +66,19 @@ class Dataset:
 
     @property
     def test_rows(self) -> Indices:
-        return np.arange(self.train_count, len(self.labels))
+        return np.arange(self.train_count, len(self.labels) - self.held_out_count)
+
+    def rearranged(self, rows: Indices, *, train_count: int, held_out_count: int = 0) -> Self:
+        """Returns a set of just these rows, in this order."""
+        return replace(
+            self,
+            inputs=self.inputs[rows],
+            labels=self.labels[rows],
+            owners=None if self.owners is None else self.owners[rows],
+            persons=None if self.persons is None else self.persons[rows],
+            train_count=train_count,
+            held_out_count=held_out_count,
+        )
 
 
 class DataSource(Settings):
@@ -74,6 +98,21 @@ class DataSource(Settings):
     def suited_to(self, features: Features) -> Self:
         """Returns the source with the defaults that follow from the model."""
         return self
+
+    def require_declared(self) -> None:
+        """Raises InputError unless the settings alone decide how a row is encoded."""
+        raise InputError(
+            "This data.name cannot be read one site at a time. Use a table with [data.columns], "
+            "arrays, a folder of images or a named set of images."
+        )
+
+    def read_part(self, path: Path | None, *, test: bool = False) -> Dataset:
+        """Reads one party's file or folder with the declared encoding, and fits nothing.
+
+        All its rows are training rows, or with `test` test rows. None gives a set of no rows.
+        """
+        self.require_declared()
+        raise NotImplementedError(f"{type(self).__name__} reads no part alone.")
 
 
 def digest_of(*arrays: NDArray[Any]) -> str:
