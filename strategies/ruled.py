@@ -14,7 +14,6 @@ from fedpriv.engine.strategy import Strategy, received_mean, received_updates
 from fedpriv.privacy.protocol import Protocol
 from fedpriv.robustness.rule import Rule, Verdict
 from fedpriv.settings import plugins
-from fedpriv.settings.validation import validate
 
 from .covariance_filter import filter_by_covariance
 from .rules import after_mixing
@@ -33,8 +32,7 @@ class RuledStrategy(Strategy):
 
     @model_validator(mode="after")
     def _load_rule(self) -> Self:
-        kind = plugins.find("rule", self.rule, key="strategy.rule")
-        self._rule = validate(kind, self.rule_options or {}, "strategy.rule_options")
+        self._rule = plugins.build("rule", self.rule, self.rule_options, key="strategy.rule")
         return self
 
     def reads_each_update(self) -> bool:

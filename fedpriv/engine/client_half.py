@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from fedpriv.arrays import Doubles, Floats, Indices, State
@@ -53,6 +53,8 @@ class Turn:
     states: list[State]
     # Under record-level DP, what each step must go through. Otherwise the list is empty.
     guards: list[RecordGuard]
+    # The named arrays that the strategy sent beside each model.
+    received: list[State] = field(default_factory=list)
 
 
 class ClientHalf(ABC):

@@ -15,6 +15,7 @@ from pydantic import Field, PrivateAttr
 from fedpriv.arrays import Floats, State
 from fedpriv.data.dataset import Task
 from fedpriv.engine import flower, wire
+from fedpriv.engine.client_half import ClientHalf
 from fedpriv.engine.cohort_grid import CohortGrid
 from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.errors import RunError
@@ -54,8 +55,8 @@ def received_mean(replies: Iterable[Message]) -> Floats:
 class Strategy(Settings, flower_strategy.Strategy):
     """A plugin whose fields are the options of the `[strategy]` table."""
 
-    # The name of the client half's entry point.
-    client: ClassVar[str] = "local-sgd"
+    # The client half: a class, or the name of its entry point.
+    client: ClassVar[str | type[ClientHalf]] = "local-sgd"
     # A round's exchanges, in order. Each one is paid for out of the privacy budget.
     phases: ClassVar[tuple[str, ...]] = (wire.DEFAULT_PHASE,)
 
@@ -86,7 +87,7 @@ class Strategy(Settings, flower_strategy.Strategy):
         """Returns the options whose defaults follow from the kind of data."""
         return {}
 
-    def client_half(self) -> str:
+    def client_half(self) -> str | type[ClientHalf]:
         """Returns `client`, unless the options choose among several."""
         return self.client
 
@@ -155,7 +156,8 @@ class Strategy(Settings, flower_strategy.Strategy):
         if not isinstance(grid, required):
             raise RunError(
                 f"{type(self).__name__} runs only on a {required.__name__}, which adds the noise "
-                "and charges the ledger. Start it with fedpriv.run."
+                "and charges the ledger. Start it with fedpriv.run, or in a Flower app through "
+                "fedpriv.flower.PrivateStrategy."
             )
         grid.open_round(server_round)
         self._sent = wire.unpack(arrays)

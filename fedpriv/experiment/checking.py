@@ -1,5 +1,6 @@
 """Turns each table of an experiment into checked settings, with advice for misplaced keys."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from fedpriv.data.pooled import Dealing
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
 from fedpriv.experiment.tables import TopSettings
-from fedpriv.settings import plugins
+from fedpriv.settings import plugin_files, plugins
 from fedpriv.settings.base import Settings
 from fedpriv.settings.validation import nearest, one_of, show, validate
 
@@ -32,12 +33,16 @@ class Named(Generic[_SettingsT]):
 def read_model_table(table: Mapping[str, Any], folder: Path) -> "Named[Model]":
     """Reads a `[model]` table. `folder` is where a module that it names may lie."""
     name = sections.plugin_name("model", table)
+    if isinstance(name, str) and ":" in name and not plugin_files.split(name):
+        # These stay on the path, for the module's own later imports and for Ray's workers.
+        sys.path += [place for place in (str(folder), str(Path.cwd())) if place not in sys.path]
     if not sections.names_a_factory("model", name):
         return read_named("model", table)
     from fedpriv.models.factory import factory_model
 
+    model = Named(*factory_model(name))
     validate(Settings, _options(table), "model")
-    return Named(*factory_model(name, folder))
+    return model
 
 
 def read_top(content: Mapping[str, Any]) -> TopSettings:

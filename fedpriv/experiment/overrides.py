@@ -2,11 +2,12 @@
 
 import copy
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
+from fedpriv.experiment.parts import Slot, expand_bare_classes, options_class, slots
 from fedpriv.settings.validation import plain, show
 
 
@@ -33,10 +34,16 @@ def apply_overrides(content: Mapping[str, Any], overrides: Mapping[str, Any]) ->
         raise InputError(
             f"overrides = {show(overrides)} is not a dict. Write it like {{'privacy.epsilon': 2}}."
         )
+    content = plain(content)
+    expand_bare_classes(content)
     changed = plain(content)
     assignments = dict(_flatten(overrides))
     for key, value in assignments.items():
         _assign(changed, key, plain(value))
+        expand_bare_classes(changed)
+    for slot in slots(changed):
+        if slot.key in assignments:
+            _drop_outdated_options(slot, assignments)
     for section in sections.NAMES:
         before, after = content.get(section), changed.get(section)
         if isinstance(before, dict) and isinstance(after, dict) and before != after:
@@ -76,6 +83,17 @@ def _assign(content: dict[str, Any], key: str, value: Any) -> None:
         f"{key} = {show(value)} does not name a setting in a table. Write keys like "
         "privacy.epsilon, or like attacks.0.references for the first attack in the list."
     )
+
+
+def _drop_outdated_options(slot: Slot, given: Collection[str]) -> None:
+    """Drops from `<kind>_options` what the newly named part lacks."""
+    options = slot.table.get(f"{slot.field}_options")
+    if isinstance(options, dict) and (kind := options_class(slot)):
+        for key in options.keys() - kind.model_fields.keys():
+            if f"{slot.key}_options.{key}" not in given:
+                del options[key]
+        if not options:
+            del slot.table[f"{slot.field}_options"]
 
 
 def _drop_outdated(

@@ -9,7 +9,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from fedpriv.data.kinds import anchor_paths
 from fedpriv.errors import InputError
+from fedpriv.experiment.parts import anchor_files
 from fedpriv.paths import user_path
 from fedpriv.settings.validation import did_you_mean, one_of, plain, show
 
@@ -56,8 +58,9 @@ def read_document(source: Source) -> Document:
         )
     content, folder = read_toml(path), path.absolute().parent
     data = content.get("data")
-    if isinstance(data, dict) and isinstance(data.get("path"), str) and data["path"]:
-        data["path"] = str(folder / user_path(data["path"]))
+    if isinstance(data, dict):
+        anchor_paths(data, folder)
+    anchor_files(content, folder)
     return Document(title=path.stem, content=content, folder=folder)
 
 

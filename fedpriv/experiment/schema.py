@@ -1,7 +1,8 @@
 """An experiment that has been checked, with every default filled in."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedpriv.data.dataset import DataSource, Task
@@ -17,6 +18,8 @@ from fedpriv.experiment.checking import (
 )
 from fedpriv.experiment.matching import half_of, idle_settings, refuse_mismatches, strategy_defaults
 from fedpriv.experiment.overrides import apply_overrides
+from fedpriv.experiment.parts import anchor_files, fill_in_options, name_classes, named_parts
+from fedpriv.experiment.plugin_code import Code, code_in
 from fedpriv.experiment.reading import Source, read_document
 from fedpriv.experiment.tables import (
     USUAL_RIDGE,
@@ -68,6 +71,8 @@ class Experiment:
     evaluation: EvaluationSettings
     engine: EngineSettings
     warnings: list[str]
+    # By setting, the code of each part that is not fedpriv's own.
+    code: dict[str, Code] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:
@@ -85,11 +90,13 @@ class Experiment:
 
     def content(self) -> dict[str, Any]:
         """Returns the experiment as TOML's tables. Reading them back gives the same run."""
-        return {
+        content = {
             **self.top.table(),
             **{name: part.table() for name in _TABLES if (part := getattr(self, name))},
             "attacks": [attack.table() for attack in self.attacks],
         }
+        fill_in_options(content)
+        return content
 
 
 def load_experiment(
@@ -104,8 +111,8 @@ def load_experiment(
     """
     document = read_document(source)
     content = apply_overrides(document.content, {} if overrides is None else overrides)
-    if callable(content.get("model")):
-        content["model"] = {"name": content["model"]}
+    anchor_files(content, Path.cwd())
+    name_classes(content)
     top = read_top(content)
     data: Named[DataSource] = read_named("data", read_table("data", content))
     training = read_fixed(TrainingSettings, "training", content)
@@ -148,7 +155,7 @@ def load_experiment(
         malicious=max(strategy.plugin.malicious or 0, poisoners),
         poisoners_read_replies=bool(poisoner and poisoner.reads_honest_replies),
         poisoners_forge=bool(poisoner and poisoner.forges),
-        dropouts_can_lose_the_sum=bool(sampling.plugin.dropout_rate and privacy.sums_securely),
+        dropouts_can_lose_the_sum=sampling.plugin.loses_updates and privacy.sums_securely,
         records=_records(privacy, training, population, half),
     )
     strategy.plugin.check(protocol)
@@ -158,6 +165,9 @@ def load_experiment(
         for key in ("max_participations", "client_budget")
         if getattr(privacy, key) and not plan.terms.holds_against_server
     ]
+    named = named_parts(content)
+    if half.__module__ != type(strategy.plugin).__module__:
+        named["strategy.client"] = half, half
     return Experiment(
         title=document.title,
         top=top,
@@ -177,6 +187,7 @@ def load_experiment(
         evaluation=evaluation,
         engine=engine,
         warnings=warnings,
+        code=code_in(named, document.folder),
     )
 
 

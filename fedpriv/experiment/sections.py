@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedpriv.data.kinds import usual_name
+from fedpriv.errors import InputError
 from fedpriv.experiment.tables import EngineSettings, EvaluationSettings, TrainingSettings
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.settings import plugins
@@ -33,12 +35,21 @@ def plugin_name(section: str, table: Mapping[str, Any]) -> Any:
     if section == "sampling":
         if "clients_per_round" in table:
             return "fixed"
-        return "poisson" if table.keys() - {"dropout_rate"} else "all"
+        return "poisson" if table.keys() - {"dropout_rate", "straggler_rate"} else "all"
+    if section == "data":
+        return usual_name(table)
     return {"model": "linear", "strategy": "fedavg"}.get(section)
 
 
 def names_a_factory(section: str, name: Any) -> bool:
-    return section == "model" and (callable(name) or (isinstance(name, str) and ":" in name))
+    """Tells whether a model is given as a function or a module, and not as a plugin."""
+    if section != "model" or not (callable(name) or (isinstance(name, str) and ":" in name)):
+        return False
+    try:
+        found = plugins.lookup("model", name, key="model.name") if isinstance(name, str) else name
+    except InputError:
+        return True
+    return not (isinstance(found, type) and issubclass(found, plugins.interface("model")))
 
 
 def settings_class(section: str, table: Mapping[str, Any]) -> type[Settings]:

@@ -1,34 +1,177 @@
-"""Finds parts by name. Built-in parts are entry points like anyone's: `fedpriv.<kind>`."""
+"""Finds parts by name. Built-in parts are entry points like anyone's: `fedpriv.<kind>`.
 
-from functools import cache
+A name may also be "file.py:Class" or "module:Class". A class that no other process could import,
+such as a notebook's, gets a name that holds in this process alone.
+"""
+
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Mapping
+from functools import cache, reduce
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any
 
 from fedpriv.errors import InputError
-from fedpriv.settings.validation import did_you_mean, one_of, show
+from fedpriv.paths import user_path
+from fedpriv.settings import plugin_files
+from fedpriv.settings.places import file_of, place_of, with_place
+from fedpriv.settings.validation import did_you_mean, one_of, show, validate
 
-KINDS = (
-    "strategy",
-    "rule",
-    "client",
-    "randomizer",
-    "input_randomizer",
-    "sampler",
-    "model",
-    "dataset",
-    "poisoner",
-    "attack",
-)
+# What each kind must subclass. They are imported late, since some need torch.
+INTERFACES = {
+    "strategy": "fedpriv.engine.strategy:Strategy",
+    "rule": "fedpriv.robustness.rule:Rule",
+    "client": "fedpriv.engine.client_half:ClientHalf",
+    "randomizer": "fedpriv.privacy.randomizer:Randomizer",
+    "server_noise": "fedpriv.privacy.server_noise:ServerNoise",
+    "encoder": "fedpriv.privacy.encoder:Encoder",
+    "input_randomizer": "fedpriv.privacy.inputs:InputRandomizer",
+    "sampler": "fedpriv.privacy.samplers:Sampler",
+    "model": "fedpriv.models.networks:Model",
+    "dataset": "fedpriv.data.dataset:DataSource",
+    "poisoner": "fedpriv.robustness.poisoner:Poisoner",
+    "attack": "fedpriv.attacks.interface:Attack",
+}
+KINDS = tuple(INTERFACES)
+
+NOTEBOOK = "<notebook>:"
+_IN_MEMORY: dict[str, type] = {}
 
 
 @cache
 def installed(kind: str) -> dict[str, EntryPoint]:
-    points = sorted(entry_points(group=f"fedpriv.{kind}"), key=lambda point: point.name)
-    return {point.name: point for point in points}
+    return {point.name: point for point in _entry_points(kind)}
+
+
+def interface(kind: str) -> Any:
+    return pkgutil.resolve_name(INTERFACES[kind])
 
 
 def find(kind: str, name: Any, *, key: str) -> Any:
     """Returns the class of that kind and name. `key` is the setting that asked for it."""
+    found, base = lookup(kind, name, key=key), interface(kind)
+    if not isinstance(found, type) or not issubclass(found, base):
+        place = f" ({place_of(found)})" if isinstance(found, type) else ""
+        raise InputError(
+            f"{key} = {show(name)}{place} is not a {kind}. Name a class that subclasses "
+            f"fedpriv.plugins.{base.__name__}."
+        )
+    if inspect.isabstract(found):
+        raise InputError(
+            f"{key} = {show(name)} is not finished: {place_of(found)}: {found.__name__} lacks "
+            f"{' and '.join(sorted(found.__abstractmethods__))}. Define what it lacks."
+        )
+    return found
+
+
+def build(kind: str, name: Any, options: Mapping[str, Any] | None, *, key: str) -> Any:
+    """Returns the part that the setting `key` names, with the checked table `<key>_options`."""
+    return validate(find(kind, name, key=key), options or {}, f"{key}_options")
+
+
+def lookup(kind: str, name: Any, *, key: str) -> Any:
+    """Returns whatever the name stands for, or raises InputError."""
+    if isinstance(name, type):
+        return name
+    if file := plugin_files.split(name):
+        return _from_file(*file, given=f"{key} = {show(name)}")
+    if isinstance(name, str) and name.startswith(NOTEBOOK):
+        if name not in _IN_MEMORY:
+            raise InputError(
+                f"{key} = {show(name)} was a class in a notebook, and its code was not stored. "
+                f'Give the class again, or save it in a file and set {key} to "file.py:Class".'
+            )
+        return _IN_MEMORY[name]
+    if isinstance(name, str) and ":" in name:
+        return _from_module(name, given=f"{key} = {show(name)}")
+    return _from_entry_point(kind, name, key)
+
+
+def name_of(kind: type) -> str:
+    """Returns a name that `find` takes, and that holds in other processes too if any can."""
+    if source := plugin_files.source_of(kind.__module__):
+        if is_importable(kind) and _is_current(source):
+            return f"{source.path}:{kind.__qualname__}"
+    elif is_importable(kind):
+        target = f"{kind.__module__}:{kind.__qualname__}"
+        points = (point for group in KINDS for point in _entry_points(group))
+        return next((point.name for point in points if point.value == target), target)
+    # A cell that is run again makes another class of the same name.
+    name, number = NOTEBOOK + kind.__name__, 1
+    while _IN_MEMORY.setdefault(name, kind) is not kind:
+        number += 1
+        name = f"{NOTEBOOK}{kind.__name__}#{number}"
+    return name
+
+
+def is_importable(part: Any) -> bool:
+    """Tells whether a class or function stands, under its own name, in a module with a file."""
+    path = getattr(part, "__qualname__", "").split(".")
+    found = reduce(
+        lambda home, name: getattr(home, name, None), path, sys.modules.get(part.__module__)
+    )
+    return found is part and part.__module__ != "__main__" and file_of(part) is not None
+
+
+def anchored(name: Any, folder: Path) -> Any:
+    """Makes the path in "file.py:Class" absolute, so that a run's record holds from anywhere."""
+    file = plugin_files.split(name)
+    return f"{os.path.abspath(folder / user_path(file[0]))}:{file[1]}" if file else name  # noqa: PTH100
+
+
+@cache
+def _entry_points(kind: str) -> list[EntryPoint]:
+    return sorted(entry_points(group=f"fedpriv.{kind}"), key=lambda point: point.name)
+
+
+def _is_current(source: plugin_files.SourceFile) -> bool:
+    return source.path.is_file() and source.path.read_bytes() == source.content
+
+
+def _from_file(path: str, attribute: str, *, given: str) -> Any:
+    file = Path(os.path.abspath(user_path(path)))  # noqa: PTH100
+    try:
+        source = plugin_files.SourceFile(file, file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{given} cannot be read: {error}. In an experiment's file the path starts from that "
+            "file's folder, and elsewhere from the working directory."
+        ) from None
+    try:
+        module = plugin_files.load(source)
+    except (Exception, SystemExit) as error:
+        advice = "Repair the file."
+        if isinstance(error, ModuleNotFoundError):
+            advice = "Install that module. For a plugin of several files, use `fedpriv new`."
+        raise InputError(
+            f"{given} cannot be loaded: {with_place(error, [source.module_name])}. {advice}"
+        ) from error
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        own = [
+            n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
+        raise InputError(
+            f"{given} names nothing in that file. {did_you_mean(attribute, own)}"
+            f"It defines {', '.join(own) or 'no class'}."
+        ) from None
+
+
+def _from_module(name: str, *, given: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise InputError(
+            f"{given} cannot be imported: {with_place(error, [name.partition(':')[0]])}. Write it "
+            'as "file.py:Class", or as "module:Class" with the module installed.'
+        ) from error
+
+
+def _from_entry_point(kind: str, name: Any, key: str) -> Any:
     known = installed(kind)
     if not known:
         raise InputError(
@@ -38,14 +181,24 @@ def find(kind: str, name: Any, *, key: str) -> Any:
     if name is None:
         raise InputError(f"{key} is missing. Set it to {one_of(known)}.")
     if not isinstance(name, str) or name not in known:
+        if isinstance(name, str) and name.endswith(".py"):
+            raise InputError(
+                f'{key} = {show(name)} names no class. Write it like "{name}:MyClass".'
+            )
         raise InputError(
             f"{key} = {show(name)} is not a known {kind}. {did_you_mean(name, known)}"
             f"Set it to {one_of(known)}."
+        )
+    if len(rivals := {p.value for p in _entry_points(kind) if p.name == name}) > 1:
+        raise InputError(
+            f"{key} = {show(name)} is a {kind} of several installed packages. Uninstall one, or "
+            f"set it to {one_of(sorted(rivals))}."
         )
     try:
         return known[name].load()
     except Exception as error:
         raise InputError(
-            f"{key} = {show(name)} cannot be loaded from {known[name].value}: {error!r}. "
+            f"{key} = {show(name)} cannot be loaded from {known[name].value}: "
+            f"{with_place(error, [known[name].module])}. "
             "Repair or reinstall the package that provides it."
         ) from error
