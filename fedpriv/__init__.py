@@ -1,7 +1,7 @@
 """Simulate private federated learning: what privacy cost, and what it bought.
 
-The names in `__all__`, here and in `fedpriv.strategies`, are the public interface. Every other
-submodule is internal.
+The names in `__all__`, here and in `fedpriv.strategies`, `fedpriv.plugins` and `fedpriv.flower`, are
+the public interface. Every other submodule is internal.
 """
 
 from importlib import import_module
@@ -13,6 +13,7 @@ from fedpriv.offline import switch_off_outside_calls
 
 if TYPE_CHECKING:
     from fedpriv.auditing.audit import audit
+    from fedpriv.flower.simulation import simulate
     from fedpriv.privacy.budget import correlated_epsilon, epsilon
     from fedpriv.runs.later_attacks import attack
     from fedpriv.runs.result import Run, load
@@ -30,6 +31,7 @@ __all__ = [
     "epsilon",
     "load",
     "run",
+    "simulate",
 ]
 
 # Started in a checkout, Python finds this folder first, and only the installed copy
@@ -47,12 +49,13 @@ _HOMES = {
     "load": "fedpriv.runs.result",
     "Run": "fedpriv.runs.result",
     "run": "fedpriv.runs.runner",
+    "simulate": "fedpriv.flower.simulation",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "strategies":
-        return import_module("fedpriv.strategies")
+    if name in ("flower", "plugins", "strategies"):
+        return import_module(f"fedpriv.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

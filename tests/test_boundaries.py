@@ -36,7 +36,7 @@ def test_a_folder_imports_nothing_from_across_its_boundary(files, forbidden):
     assert [(file, name) for file, name in found if name.startswith(forbidden)] == []
 
 
-def test_one_module_touches_flowers_internals():
+def test_one_module_of_the_engine_and_one_of_the_deployment_touch_flowers_internals():
     public = ("flwr.app.", "flwr.clientapp.", "flwr.serverapp.")
     touching = {
         path.name
@@ -45,7 +45,7 @@ def test_one_module_touches_flowers_internals():
         for name in imports_in(path)
         if name.startswith("flwr") and not name.startswith(public)
     }
-    assert touching == {"flower.py"}
+    assert touching == {"flower.py", "flower_runtime.py"}
 
 
 def test_the_public_names_are_these():
@@ -60,6 +60,7 @@ def test_the_public_names_are_these():
         "epsilon",
         "load",
         "run",
+        "simulate",
     ]
     assert fedpriv.strategies.__all__ == ["caf", "shrink_stack"]
     assert all(hasattr(fedpriv, name) for name in fedpriv.__all__)

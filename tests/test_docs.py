@@ -17,11 +17,15 @@ PAGES = {
     path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
 }
 
+# Their blocks build on each other, so tests of their own run them in order.
+RUN_ELSEWHERE = ("deployment.md", "plugins.md", "tutorial.md")
+
 
 def examples(language):
     return [
         pytest.param(block, id=f"{path.stem}-{number}")
         for path, text in sorted(PAGES.items())
+        if path.name not in RUN_ELSEWHERE
         for number, block in enumerate(re.findall(f"```{language}\n(.*?)```", text, re.DOTALL))
     ]
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import fedpriv
+from fedpriv.cli import plugin_commands
 from fedpriv.errors import InputError, RunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -44,22 +45,27 @@ def _options(
 
 @app.command("run")
 def _run(
-    experiment: Annotated[str, typer.Argument()] = "quickstart",
+    experiment: Annotated[str | None, typer.Argument()] = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The run's folder. By default a new one under runs/."),
     ] = None,
     assignments: _Assignments = None,
     removals: _Removals = None,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="Go on with the folder's run, or start it if there is none."),
+    ] = False,
 ) -> None:
     """Train, account, attack and write a report.
 
-    EXPERIMENT is a TOML file, or the name of a ready experiment.
+    EXPERIMENT is a TOML file, or the name of a ready experiment: by default quickstart.
     """
     from fedpriv.cli.run_command import run_experiment
     from fedpriv.experiment.overrides import parse_overrides
 
-    run_experiment(experiment, out, parse_overrides(assignments or [], removals or []))
+    overrides = parse_overrides(assignments or [], removals or [])
+    run_experiment(experiment, out, overrides, resume=resume)
 
 
 @app.command("attack")
@@ -164,6 +170,10 @@ def _list() -> None:
     from fedpriv.cli.list_command import show_parts
 
     show_parts()
+
+
+app.command("new")(plugin_commands.new)
+app.command("check")(plugin_commands.check)
 
 
 class _WarningHandler(logging.Handler):

@@ -1,0 +1,1 @@
+"""The image and the demo. Only the Dockerfile goes into the wheel."""
