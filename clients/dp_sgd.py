@@ -1,4 +1,6 @@
-"""DP-SGD for k clients at once: Poisson batches, a clip on each record, and noise on each step."""
+"""DP-SGD for k clients at once: Poisson batches, a clip on each unit, and noise on each step."""
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -6,6 +8,7 @@ import torch
 from fedpriv.arrays import Floats
 from fedpriv.privacy.records import RecordGuard
 
+from . import person_sums
 from .kernel import Job, Kernel
 
 
@@ -17,12 +20,9 @@ def train_privately(kernel: Kernel, job: Job, guards: list[RecordGuard]) -> Floa
     for step in range(max(guard.steps for guard in guards)):
         active = [row for row, guard in enumerate(guards) if step < guard.steps]
         weights = (starts + updates)[active]
-        batches = [guards[row].next_batch() for row in active]
-        streams = (
-            job.randomness.public(f"layers {step}", client=job.clients[row], round=job.round)
-            for row in active
-        )
-        sums = kernel.clipped_sums(job.data, weights, batches, guards[0].clip_norm, streams)
+        stepping = {job.clients[row]: guards[row] for row in active}
+        clipped_sums = _sums_of_persons if guards[0].by_person else _sums_of_records
+        sums = clipped_sums(kernel, job, weights, stepping, step)
         for row, total, current in zip(active, sums, weights, strict=True):
             guards[row].add_noise(total.numpy())
             total /= guards[row].expected_batch
@@ -32,3 +32,28 @@ def train_privately(kernel: Kernel, job: Job, guards: list[RecordGuard]) -> Floa
             )
             updates[row].sub_(total, alpha=job.learning_rate)
     return updates.numpy()
+
+
+def _sums_of_records(
+    kernel: Kernel, job: Job, weights: torch.Tensor, guards: dict[int, RecordGuard], step: int
+) -> torch.Tensor:
+    batches = [guard.next_batch() for guard in guards.values()]
+    streams = (job.randomness.public(f"layers {step}", client=c, round=job.round) for c in guards)
+    clip_norm = next(iter(guards.values())).clip_norm
+    return kernel.clipped_sums(job.data, weights, batches, clip_norm, streams)
+
+
+def _sums_of_persons(
+    kernel: Kernel, job: Job, weights: torch.Tensor, guards: dict[int, RecordGuard], step: int
+) -> torch.Tensor:
+    sums = [
+        person_sums.clipped_sum(
+            kernel,
+            replace(job, randomness=job.randomness.detached(f"layers {step} {client}")),
+            own.numpy(),
+            guard.next_persons(),
+            guard.clip_norm,
+        )
+        for own, (client, guard) in zip(weights, guards.items(), strict=True)
+    ]
+    return torch.from_numpy(np.stack(sums))

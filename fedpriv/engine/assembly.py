@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 from flwr.serverapp import Grid
 
 from fedpriv.engine import wire
@@ -26,6 +27,7 @@ from fedpriv.engine.strategy import Strategy
 from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.engine.uplink import Uplink
 from fedpriv.experiment.schema import Experiment
+from fedpriv.privacy.encoder import require_round_trip
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.policy import ClientPolicy, Masking
@@ -61,7 +63,7 @@ def assemble(
     clients = SimulationGrid(app, nodes, backend, helper=transport.helper, dropouts=dropouts)
     inner: Grid = clients
     if poisoner:
-        inner = PoisonedGrid(inner, poisoner, site, strategy.preview, policy.encoding)
+        inner = PoisonedGrid(inner, poisoner, site, strategy.preview, policy)
     rules = server_rules(experiment, site, policy, ledger, per_node)
     return app, clients, transport.grid(inner, rules)
 
@@ -69,13 +71,15 @@ def assemble(
 def server_rules(
     experiment: Experiment, site: Site, policy: ClientPolicy, ledger: Ledger, per_node: int = 1
 ) -> ServerRules:
+    records = experiment.plan.protocol.records
+    persons = np.array(records.persons_at) if records and records.persons_at else None
     return ServerRules(
         plan=experiment.plan,
         sampler=experiment.sampling.plugin,
         randomizer=experiment.randomizer,
         randomness=site.randomness,
         ledger=ledger,
-        sizes=site.partition.sizes,
+        sizes=site.partition.sizes if persons is None else persons,
         pairwise_masks=bool(policy.masking and policy.masking.pairwise),
         phases=policy.phases,
         update_size=policy.update_size,
@@ -100,6 +104,8 @@ def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPoli
                 pairwise=experiment.privacy.uses_pairwise_masks,
                 run_id=run_id,
             )
+        if encoder := experiment.plan.encoder:
+            require_round_trip(encoder, size, experiment.privacy.encoder or "")
         return ClientPolicy(
             randomizer=experiment.randomizer,
             randomness=site.randomness,
@@ -107,6 +113,7 @@ def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPoli
             update_size=size,
             clip_norm=plan.clip_norm,
             noise_multiplier=plan.client_multiplier,
+            exact_noise=plan.draws_exactly,
             max_participations=experiment.plan.terms.max_participations,
             server_sets_clip_norm=plan.adaptive is not None,
             allows_momentum=plan.allows_client_momentum,
@@ -114,6 +121,7 @@ def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPoli
             records=records.schedule if records and plan.clip_norm else None,
             encoding=plan.encoding(size),
             shared_multiplier=plan.distributed_multiplier if plan.secure_sum else 0.0,
+            encoder=encoder,
             opening=opening,
         )
 

@@ -127,8 +127,9 @@ class BatchedClientApp(ClientApp):
     def _turn(self, seats: list[Seat], phase: str, policy: ClientPolicy) -> Turn:
         round, rows_of = seats[0].round, self.half.site.partition.rows_of
         clients = [seat.client for seat in seats]
+        persons = self.half.site.data.persons
         guards = (
-            policy.guard(rows_of(client), client=client, round=round, phase=phase)
+            policy.guard(rows_of(client), client=client, round=round, phase=phase, persons=persons)
             for client in (clients if policy.records else ())
         )
         models, table_rows = self._uplink.downloads(seats)
@@ -141,6 +142,7 @@ class BatchedClientApp(ClientApp):
             table_rows=table_rows,
             configs=[seat.config for seat in seats],
             states=[seat.read(_HALF_STATE) if self.half.keeps_state else {} for seat in seats],
+            received=[wire.beside(seat.message) for seat in seats],
             guards=[guard for guard in guards if guard],
         )
 

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from fedpriv.arrays import Indices
 from fedpriv.engine import flower, wire
+from fedpriv.engine.decoding import updates_in
 from fedpriv.engine.masking import KeyDirectory
 from fedpriv.engine.simulation_grid import SimulationGrid
 from fedpriv.errors import RunError
@@ -30,7 +31,7 @@ class ServerRules:
     randomizer: Randomizer
     randomness: Randomness
     ledger: Ledger
-    # Each client's number of rows. Record-level DP takes them as public; nothing else reads them.
+    # Each client's number of rows, or of persons. DP-SGD takes them as public; nothing else does.
     sizes: Indices
     pairwise_masks: bool
     phases: tuple[str, ...]
@@ -74,9 +75,7 @@ class CohortGrid(flower.SynchronousGrid):
                 f"The strategy asked for round {round} after round {self.round}. The privacy "
                 f"plan covers rounds 1 to {rules.plan.protocol.rounds}, each once and in order."
             )
-        cohort = rules.sampler.draw(
-            len(rules.sizes), rules.randomness.secret("cohort", round=round)
-        )
+        cohort, previous = self._drawn(round), self.round
         if terms.max_participations is not None:
             taken = rules.ledger.spending.participations
             cohort = [client for client in cohort if taken[client] < terms.max_participations]
@@ -89,7 +88,9 @@ class CohortGrid(flower.SynchronousGrid):
             cohort = []
         elif terms.mode != "none" and self._bound is not None:
             named = cohort if terms.holds_against_server else None
-            rules.ledger.charge(round, self._cost(cohort), clip_norm=self._bound, clients=named)
+            rules.ledger.charge(
+                round, self._cost(cohort, previous), clip_norm=self._bound, clients=named
+            )
         self._cohort = cohort
         self._phases_left = (wire.OPENING_PHASE,) if round == OPENING_ROUND else rules.phases
 
@@ -132,10 +133,21 @@ class CohortGrid(flower.SynchronousGrid):
     def _bound_on_replies(self) -> float | None:
         """A reply that carries noise, or sums many records, is rightly past the clip norm."""
         terms = self._rules.plan.terms
-        return None if terms.holds_against_server or terms.unit == "record" else self._bound
+        return None if terms.holds_against_server or terms.unit != "client" else self._bound
 
-    def _cost(self, cohort: list[int]) -> Release | dict[Release, list[int]]:
+    def _drawn(self, round: int) -> list[int]:
+        rules, protocol = self._rules, self._rules.plan.protocol
+        population, stream = len(rules.sizes), rules.randomness.secret("cohort", round=round)
+        if protocol.correlation is None:
+            return rules.sampler.draw(population, stream)
+        size = protocol.cohort_size
+        return protocol.correlation.cohort(round, population=population, size=size, stream=stream)
+
+    def _cost(self, cohort: list[int], previous: int) -> Release | dict[Release, list[int]]:
         plan, sizes = self._plan, self._rules.sizes
+        if plan.protocol.correlation:
+            # The noise of a round that was left out still shows in later ones.
+            return plan.correlated_release(previous, self.round)
         if not (plan.protocol.records and plan.terms.holds_against_server):
             return plan.releases[0]
         # The costliest kinds are always listed, since the promise holds whoever is drawn.
@@ -181,6 +193,9 @@ class CohortGrid(flower.SynchronousGrid):
                 node = reply.metadata.src_node_id
                 if node in awaited and reply.has_content():
                     asked = awaited.pop(node)
+                    if (encoder := self._rules.plan.encoder) and not wire.is_query(asked):
+                        updates = updates_in(reply, encoder, self._update_size)
+                        reply.content[wire.ARRAYS] = wire.pack(updates)
                     if self.listener:
                         self.listener(asked, reply)
                     yield reply

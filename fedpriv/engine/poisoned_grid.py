@@ -8,10 +8,12 @@ import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedpriv.arrays import Flags, Floats, Indices, Words
+from fedpriv.arrays import Flags, Floats, Indices, Octets, Words
 from fedpriv.engine import flower, wire
 from fedpriv.engine.client_half import Site
-from fedpriv.privacy.encoding import Encoding
+from fedpriv.engine.decoding import updates_in
+from fedpriv.privacy.encoder import encoded
+from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.robustness.poisoner import Poisoner, Scene
 
 
@@ -30,14 +32,15 @@ class PoisonedGrid(flower.SynchronousGrid):
         poisoner: Poisoner,
         site: Site,
         rule: Callable[[Floats], Floats],
-        encoding: Encoding | None,
+        policy: ClientPolicy,
     ) -> None:
         super().__init__()
         self._inner = inner
         self._poisoner = poisoner
         self._site = site
         self._rule = rule
-        self._encoding = encoding
+        self._policy = policy
+        self._encoding = policy.encoding
         self._rows = _own_rows(site, poisoner)
         self._nodes = set(map(flower.node_of, poisoner.ids(len(site.partition))))
 
@@ -51,31 +54,34 @@ class PoisonedGrid(flower.SynchronousGrid):
         reads = self._poisoner.reads_honest_replies
         if not (self._poisoner.forges and malicious.any()) or (reads and malicious.all()):
             return replies
-        rows = np.stack([wire.vector_of(reply) for reply in uploads])
+        encoder, size = self._policy.encoder, self._policy.update_size
+        rows = np.stack([updates_in(reply, encoder, size) for reply in uploads])
         if self._encoding:
             rows = self._encoding.decode(rows.view(self._encoding.word)).astype(np.float32)
         asked = next(message for message in messages if message.metadata.dst_node_id in self._nodes)
-        data = self._site.data
         scene = Scene(
             size=rows.shape[1],
             attackers=int(malicious.sum()),
             honest=rows[~malicious] if reads else rows[:0],
             rule=partial(self._aggregate, rows, malicious) if reads else _no_rule,
-            clean_descent=partial(
-                self._site.network.descent,
-                wire.vector_of(asked),
-                data.inputs,
-                data.labels,
-                self._rows,
-            ),
+            clean_descent=partial(self._clean_descent, wire.vector_of(asked), rows.shape[1]),
         )
         if (forged := self._poisoner.forge(scene)) is not None:
             for position in np.flatnonzero(malicious):
                 uploads[position].content[wire.ARRAYS] = wire.pack(self._as_sent(forged))
         return replies
 
-    def _as_sent(self, forged: Floats) -> Floats | Words:
+    def _clean_descent(self, weights: Floats, size: int) -> Floats:
+        """A strategy may have its clients send more after the model's change."""
+        data = self._site.data
+        change = self._site.network.descent(weights, data.inputs, data.labels, self._rows)
+        return np.pad(change, (0, size - change.size))
+
+    def _as_sent(self, forged: Floats) -> Floats | Words | Octets:
         """Behind secure aggregation nobody checks a value, and any word will do."""
+        if encoder := self._policy.encoder:
+            stream = self._site.randomness.public("poisoners' encoder")
+            return encoded(encoder, forged.astype(np.float32), stream)
         if self._encoding is None:
             return forged.astype(np.float32)
         steps = np.nan_to_num(forged / np.float64(self._encoding.step))

@@ -6,6 +6,7 @@ the whole cohort, and gets one reply. So it learns neither who took part nor how
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -17,6 +18,8 @@ from fedpriv.arrays import Doubles
 from fedpriv.engine import flower, wire
 from fedpriv.engine.cohort_grid import CohortGrid
 from fedpriv.errors import RunError
+from fedpriv.privacy import exact
+from fedpriv.privacy.correlation import CorrelatedNoise
 
 COHORT_NODE = 0
 
@@ -32,13 +35,13 @@ class SummingGrid(CohortGrid):
             raise RunError("A strategy that needs the sum must send one message to the cohort.")
         phase = self._use_phase(messages)
         content = self._stamped(messages[0].content)
-        if self._bound is None:
+        # Adaptive clipping moves it while the sum is taken.
+        if (clip_norm := self._bound) is None:
             mean = self._mean_by_rows(self._instructions(content, phase), timeout)
         else:
             # Equal weights and a public divisor, so one client moves the mean by a known amount.
-            noise_std = self._plan.server_multiplier * self._bound * self._plan.update_scale
             total = self.revealed_sum = self._bounded_sum(content, phase, timeout)
-            mean = self._with_noise(total, noise_std, phase) / self._plan.protocol.cohort_size
+            mean = self._with_noise(total, clip_norm, phase) / self._plan.protocol.cohort_size
         with np.errstate(over="ignore"):
             record = wire.pack(mean.astype(np.float32))
         return [Message(RecordDict({wire.ARRAYS: record}), reply_to=messages[0])]
@@ -66,26 +69,48 @@ class SummingGrid(CohortGrid):
                     total += row
                     centred_count += 0.5 if fitted[place : place + 1] == [1] else -0.5
         if plan.adaptive and self.clip_norm:
-            stream = self._rules.randomness.secret(f"count noise {phase}", round=self.round)
-            centred_count += float(stream.normal(1)[0]) * plan.adaptive.count_std
+            count = self._noisy_count(centred_count, plan.adaptive.count_std, phase)
             cohort = plan.protocol.cohort_size
-            self.clip_norm = plan.adaptive.next_clip_norm(self.clip_norm, centred_count, cohort)
+            self.clip_norm = plan.adaptive.next_clip_norm(self.clip_norm, count, cohort)
         return total
+
+    def _noisy_count(self, centred_count: float, std: float, phase: str) -> float:
+        stream = self._rules.randomness.secret(f"count noise {phase}", round=self.round)
+        if not (self._plan.draws_exactly and std):
+            return centred_count + float(stream.normal(1)[0]) * std
+        count = np.array([centred_count])
+        return float(exact.with_noise(count, bound=0.5, multiplier=2 * std, stream=stream)[0])
 
     def _bounded(self, update: Doubles) -> bool:
         """Clips again, in place, what a client should have. Returns False if it is not finite."""
         norm, bound = self._rules.randomizer.norm(update), self._bound_on_replies
         if bound is not None and bound < norm < math.inf:
             update *= bound / norm
+        if bound is not None and self._plan.noise_is_exact:
+            update[:] = exact.on_grid(update, bound)
         return math.isfinite(norm)
 
-    def _with_noise(self, total: Doubles, noise_std: float, phase: str) -> Doubles:
+    def _with_noise(self, total: Doubles, clip_norm: float, phase: str) -> Doubles:
+        plan, randomizer = self._plan, self._rules.randomizer
+        noise_std = np.float64(plan.server_multiplier * clip_norm * plan.update_scale)
         if not noise_std:
             return total
-        randomizer = self._rules.randomizer
         stream = self._rules.randomness.secret(f"server noise {phase}", round=self.round)
-        noise = randomizer.unit_noise(total.size, stream)
-        return randomizer.released(total + noise * np.float64(noise_std))
+        if plan.draws_exactly:
+            bound, multiplier = clip_norm * plan.update_scale, plan.server_multiplier
+            noisy = exact.with_noise(total, bound=bound, multiplier=multiplier, stream=stream)
+        elif correlated := self._correlated_noise:
+            noisy = (
+                total + correlated.unit_noise(total.size, round=self.round, phase=phase) * noise_std
+            )
+        else:
+            noisy = total + randomizer.unit_noise(total.size, stream) * noise_std
+        return randomizer.released(noisy)
+
+    @cached_property
+    def _correlated_noise(self) -> CorrelatedNoise | None:
+        correlation = self._rules.plan.protocol.correlation
+        return CorrelatedNoise(correlation, self._rules.randomness) if correlation else None
 
     def _instructions(self, content: RecordDict, phase: str) -> list[Message]:
         """Returns the same content for each node that hosts a client of the cohort."""

@@ -12,6 +12,7 @@ from fedpriv.arrays import Floats, Indices
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf
 from fedpriv.engine.seats import Seat
+from fedpriv.privacy.encoder import encoded
 from fedpriv.privacy.policy import ClientPolicy
 
 # Takes seats, and returns each one's reply, or None for a refusal.
@@ -49,7 +50,7 @@ class Uplink:
     def content(self, uploads: list[Upload]) -> RecordDict:
         """Returns one node's reply. It gets several uploads only if the node hosts several."""
         policy = self.policy.in_round(uploads[0].seat.round)
-        content = carrying(uploads, [upload.update for upload in uploads])
+        content = carrying(uploads, [_as_sent(upload, policy) for upload in uploads])
         if policy.clip_norm is None:
             rows_of = self.half.site.partition.rows_of
             key, values = wire.ROWS, [len(rows_of(upload.seat.client)) for upload in uploads]
@@ -59,6 +60,15 @@ class Uplink:
             return content
         content[wire.METRICS] = MetricRecord({key: values if uploads[0].seat.suffix else values[0]})
         return content
+
+
+def _as_sent(upload: Upload, policy: ClientPolicy) -> NDArray[Any]:
+    if policy.encoder is None:
+        return upload.update
+    seat = upload.seat
+    purpose = f"encoder {wire.phase_of(seat.message)}"
+    stream = policy.randomness.public(purpose, client=seat.client, round=seat.round)
+    return encoded(policy.encoder, upload.update, stream)
 
 
 def carrying(uploads: list[Upload], vectors: list[NDArray[Any]]) -> RecordDict:

@@ -21,6 +21,8 @@ METRICS = "metrics"
 PROTOCOL = "protocol"
 # Which of a node's clients a message is for, or from
 HOSTED = "hosted"
+# Arrays that a strategy sends beside the model
+BESIDE = "beside"
 # Keys within them
 FLAT = "flat"
 ROUND = "server-round"
@@ -79,6 +81,12 @@ def vector_of(message: Message) -> Floats:
     if not isinstance(record, ArrayRecord):
         raise ValueError(f'The record "{ARRAYS}" holds no arrays.')
     return unpack(record)
+
+
+def beside(message: Message) -> State:
+    """Returns read-only views of the arrays that came beside the model."""
+    record = message.content.get(BESIDE)
+    return {name: _view(a) for name, a in record.items()} if isinstance(record, ArrayRecord) else {}
 
 
 def checked_vector(message: Message, dtype: DTypeLike, *shape: int) -> NDArray[Any] | None:

@@ -15,6 +15,7 @@ from fedpriv.engine import flower, wire
 from fedpriv.engine.assembly import client_policy
 from fedpriv.engine.chunks import LocalBackend
 from fedpriv.engine.client_app import BatchedClientApp
+from fedpriv.engine.decoding import updates_in
 from fedpriv.engine.simulation_grid import SimulationGrid
 from fedpriv.errors import RunError
 from fedpriv.experiment.tables import TrainingSettings
@@ -100,7 +101,9 @@ class _Copies:
         replies = grid.send_and_receive(messages)
         if grid.failures:
             raise RunError(f"A copy of a client failed on an attack's model. {grid.failures[0]}")
-        return list(map(wire.vector_of, replies))
+        encoder, size = app.policy.encoder, app.policy.update_size
+        # The model's change comes first, where a strategy has its clients send more.
+        return [updates_in(reply, encoder, size)[: app.half.site.network.size] for reply in replies]
 
     def _app(self, records: Floats, labels: Indices, network: Network) -> BatchedClientApp:
         experiment, rules = self._subject.experiment, self._arena.rules
@@ -114,6 +117,7 @@ class _Copies:
                 inputs=records.reshape(total, -1),
                 labels=labels[:, :: rules.per_input].reshape(-1),
                 train_count=total,
+                persons=np.arange(total),
             ),
             partition=Partition(np.arange(total), np.arange(0, total + 1, each)),
             network=network,

@@ -88,7 +88,8 @@ class Subject:
     def ceiling(self, view: str, secret: Unit) -> tuple[Ceiling | None, dict[str, Any] | None]:
         """Returns the ceiling for whoever holds the view, and the claim that it comes from."""
         for claim in self._claims:
-            covers = claim.epsilon is not None and claim.unit in ("client", secret)
+            # A record is one person's, and a client may hold many persons.
+            covers = claim.epsilon is not None and (claim.unit == "client" or secret == "record")
             if claim.observer == OBSERVERS[view] and covers and self._ceiling:
                 return self._ceiling, vars(claim)
         return None, None

@@ -13,12 +13,14 @@ def undefended(experiment: Experiment, *, keeps_clip: bool) -> Experiment:
     plan, privacy = experiment.plan, experiment.privacy
     # A table's rows are always clipped.
     keeps_clip = keeps_clip or plan.protocol.rows is not None
-    if privacy.mode == "none" and not plan.hides_updates and (keeps_clip or not plan.clip_norm):
+    is_bare = privacy.mode == "none" and not (plan.hides_updates or plan.encoder)
+    if is_bare and (keeps_clip or not plan.clip_norm):
         return experiment
     bare = PrivacySettings(
         mode="none",
         unit=privacy.unit if keeps_clip else "client",
         randomizer=privacy.randomizer,
+        randomizer_options=privacy.randomizer_options,
         clip_norm=plan.clip_norm if keeps_clip else None,
     )
     protocol = replace(
@@ -44,6 +46,8 @@ def with_noise(experiment: Experiment, multiplier: float, observer: str) -> Expe
         mode = "distributed" if plan.hides_updates else "local"
         noise |= {"mode": "central" if observer == "public" else mode}
         noise |= {"adjacency": None, "clipping": "fixed", "min_cohort": None}
+        if plan.protocol.correlation:
+            noise |= {"server_noise": None, "max_participations": None}
     return _under(experiment, privacy.model_copy(update=noise), plan.protocol)
 
 

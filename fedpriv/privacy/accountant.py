@@ -17,6 +17,10 @@ from fedpriv.privacy.events import Adjacency, NoiseLaw, Release
 _LARGEST_PRICED_LOSS = 500.0
 # Under the exponential mechanism the winner's score can fall while all the others rise.
 _PURE_LOSS_PER_SHIFT = {"laplace": 1, "gumbel": 2}
+# An envelope is drawn until delta is this small. The rest counts as an infinite loss.
+_ENVELOPE_TAIL = 1e-13
+_ENVELOPE_POINTS = 1000
+_ENVELOPE_LEAST_REACH = 1e-3
 
 
 class Accountant:
@@ -32,10 +36,11 @@ class Accountant:
         if not self._counts:
             return 0.0
         bound = self._pure_epsilon
-        if self._mu > 0:
-            bound += curves.gaussian_epsilon(delta, self._mu)
         if self._rho > 0:
-            bound += curves.concentrated_epsilon(delta, self._rho)
+            # As one figure, since two would each spend the whole of delta.
+            bound += curves.concentrated_epsilon(delta, self._rho + self._mu * self._mu / 2)
+        elif self._mu > 0:
+            bound += curves.gaussian_epsilon(delta, self._mu)
         if delta > 0 and self._distribution is not None:
             return _tightened(bound, self._distribution, delta)
         return bound
@@ -125,7 +130,38 @@ class WorstOf:
         return reduce(np.maximum, curves, np.zeros_like(epsilons))
 
 
-PrivacyCurve = Accountant | WorstOf
+class SeveralOf:
+    """The curve of a unit that is in `count` groups, each of which `worst` covers.
+
+    Different groups may be the worst at different epsilons, so it composes their envelope.
+    """
+
+    def __init__(self, worst: WorstOf, count: int) -> None:
+        self._worst = worst
+        self._count = count
+
+    def epsilon(self, delta: float) -> float:
+        bound = self._count * self._worst.epsilon(delta / self._count)
+        if self._distribution is None or not math.isfinite(bound):
+            return bound
+        return _tightened(bound, self._distribution, delta)
+
+    def deltas(self, epsilons: Doubles) -> Doubles:
+        if self._distribution is None:
+            return np.minimum(self._count * self._worst.deltas(epsilons / self._count), 1.0)
+        return np.clip(self._distribution.get_delta_for_epsilon(list(epsilons)), 0.0, 1.0)
+
+    @cached_property
+    def _distribution(self) -> PrivacyLossDistribution | None:
+        reach = self._worst.epsilon(_ENVELOPE_TAIL)
+        if not _ENVELOPE_LEAST_REACH < reach < _LARGEST_PRICED_LOSS:
+            return None
+        grid = reach / _ENVELOPE_POINTS
+        deltas = self._worst.deltas(np.arange(_ENVELOPE_POINTS + 1) * grid)
+        return distributions.symmetric(deltas, grid).self_compose(self._count)
+
+
+PrivacyCurve = Accountant | WorstOf | SeveralOf
 
 
 def _tightened(bound: float, distribution: PrivacyLossDistribution, delta: float) -> float:

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from fedpriv.errors import InputError
-from fedpriv.privacy.accountant import Accountant, PrivacyCurve, WorstOf
+from fedpriv.privacy.accountant import Accountant, PrivacyCurve, SeveralOf, WorstOf
 from fedpriv.privacy.events import Adjacency, NoiseLaw, Release, costliest, stacking_factor
 from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.refusals import refuse_unsound
@@ -38,10 +38,17 @@ class Terms:
     breach_probability: float = 0.0
     # The strategy has no exchanges, and the Grid allows it none.
     sends_nothing: bool = False
+    # The claim is for a person who is found at no more clients than this.
+    clients_per_person: int = 1
 
     @property
     def holds_against_server(self) -> bool:
         return self.max_participations is not None
+
+    @property
+    def clients_run_apart(self) -> bool:
+        """Tells whether each client is hidden by noise of its own, and not by that on a sum."""
+        return self.holds_against_server and self.mode != "distributed"
 
     def epsilon_of(self, curve: PrivacyCurve) -> float:
         return curve.epsilon(self.delta - self.breach_probability if self.delta else 0)
@@ -87,11 +94,13 @@ def decide_terms(privacy: PrivacySettings, protocol: Protocol) -> Terms:
         max_participations=_cap(privacy, protocol) if against_server else None,
         min_cohort=_least_cohort(privacy, protocol) if privacy.mode == "correlated" else None,
         voided_by_poisoners=protocol.poisoners_read_replies and rests_on_the_sum,
+        clients_per_person=privacy.clients_per_person
+        or (protocol.records.clients_per_person if protocol.records else 1),
     )
 
 
 def charged_release(terms: Terms, protocol: Protocol, multiplier: float, rows: int) -> Release:
-    """Returns what a round costs a client with that many rows, or one of its records.
+    """Returns what a round costs a client, or one of the `rows` records or persons that it has.
 
     `multiplier` is that of the noise which hides the unit in one exchange.
     """
@@ -99,17 +108,20 @@ def charged_release(terms: Terms, protocol: Protocol, multiplier: float, rows: i
     law: NoiseLaw = protocol.law
     if terms.mode == "distributed" and not protocol.rows:
         law = "discrete-gaussian"
+    # Where one noise covers all of a person's clients, they all move the same sum.
+    sharing = 1 if terms.clients_run_apart else terms.clients_per_person
     if protocol.records and law != "discrete-gaussian":
-        # One draw of a client covers all of its steps, so only the batches amplify.
+        # One draw of a client covers all of its steps, so only the batches amplify. Each of a
+        # person's clients is priced as if it were released apart, with its part of the variance.
         schedule = protocol.records.schedule
         return Release(
             law=law,
-            noise_multiplier=multiplier,
+            noise_multiplier=multiplier / math.sqrt(sharing),
             sampling="poisson",
             rate=schedule.rate(rows),
-            steps=schedule.steps_for(rows) * exchanges,
+            steps=schedule.steps_for(rows) * exchanges * sharing,
         )
-    stacked = multiplier / stacking_factor(law, exchanges)
+    stacked = multiplier / (stacking_factor(law, exchanges) * sharing)
     release = Release(law=law, noise_multiplier=stacked)
     # When clients add the noise, the server sees the cohort and the variance shows its size.
     if terms.holds_against_server or _why_sampling_shows(protocol):
@@ -131,10 +143,14 @@ def privacy_curve(terms: Terms, spending: Spending, factor: float = 1.0) -> Priv
     for release in spending.opening.elements():
         scaled = replace(release, noise_multiplier=factor * release.noise_multiplier)
         counts[scaled] = counts.get(scaled, 0) + 1
-    if terms.unit == "record" and terms.holds_against_server:
-        # A record lives at one client, so the clients' releases do not add up.
-        return WorstOf([Accountant({r: counts[r]}, terms.adjacency) for r in costliest(counts)])
-    return Accountant(counts, terms.adjacency)
+    if terms.unit == "client" or not terms.holds_against_server:
+        return Accountant(counts, terms.adjacency)
+    # Only the releases of a unit's own clients add up, and any client may be one of those.
+    kinds, clients = costliest(counts), terms.clients_per_person if terms.clients_run_apart else 1
+    if len(kinds) == 1:
+        return Accountant({kinds[0]: counts[kinds[0]] * clients}, terms.adjacency)
+    worst = WorstOf([Accountant({kind: counts[kind]}, terms.adjacency) for kind in kinds])
+    return worst if clients == 1 else SeveralOf(worst, clients)
 
 
 def state_claims(terms: Terms, spending: Spending) -> list[Claim]:
@@ -165,6 +181,10 @@ def state_claims(terms: Terms, spending: Spending) -> list[Claim]:
 
 def _why_sampling_shows(protocol: Protocol) -> str | None:
     """Returns how drawing one client can change what the others contribute, if it can."""
+    if protocol.correlation:
+        return "with this privacy.server_noise, clients take turns in fixed groups"
+    if protocol.sampling_is_unanalysed:
+        return "the sampler follows no analysed scheme, so an added client may displace others"
     if protocol.sampling == "fixed" and protocol.clients_keep_state:
         return "in a fixed-size cohort an added client changes the state of those it displaces"
     if protocol.dropouts_can_lose_the_sum:
@@ -174,8 +194,9 @@ def _why_sampling_shows(protocol: Protocol) -> str | None:
 
 def _adjacency(privacy: PrivacySettings, protocol: Protocol, against_server: bool) -> Adjacency:
     default: Adjacency = "zero-out"
-    if against_server and privacy.unit == "record":
-        reason = "each client's number of rows sets its batches, and is public"
+    if against_server and privacy.unit != "client":
+        counted = "rows" if privacy.unit == "record" else "persons"
+        reason = f"each client's number of {counted} sets its batches, and is public"
     elif against_server and protocol.rows:
         reason = "each of the two servers sees who takes part"
     elif against_server:

@@ -13,6 +13,7 @@ from dp_accounting import NeighboringRelation
 from dp_accounting.pld import pld_pmf, privacy_loss_distribution
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 
+from fedpriv.arrays import Doubles
 from fedpriv.privacy import curves
 from fedpriv.privacy.events import Adjacency, Release
 
@@ -79,13 +80,23 @@ def _sampled_and_replaced(
     """Returns the bound for any mechanism that sees a replaced client with probability q.
 
     For e >= 0, delta(e) = q delta_1(ln(1 + (e^e - 1) / q)), where delta_1 is the unsampled
-    curve. The relation is symmetric, so delta(-e) = 1 - e^-e (1 - delta(e)).
+    curve.
     """
     rate = release.rate
     points = math.ceil(curves.amplified_epsilon(largest_loss(release, adjacency), rate) / grid)
     epsilons = np.arange(points + 1) * grid
     unsampled = curves.gaussian_delta if release.law == "gaussian" else curves.laplace_delta
     upper = rate * unsampled(np.log1p(np.expm1(epsilons) / rate), shift(release, adjacency))
+    return symmetric(upper, grid)
+
+
+def symmetric(upper: Doubles, grid: float) -> PrivacyLossDistribution:
+    """Takes delta at 0, grid, 2 grid and so on, for neighbours in either order.
+
+    The relation is then symmetric, so delta(-e) = 1 - e^-e (1 - delta(e)).
+    """
+    points = len(upper) - 1
+    epsilons = np.arange(points + 1) * grid
     lower = -np.expm1(-epsilons) + np.exp(-epsilons) * upper
     deltas = np.minimum(np.concatenate([lower[:0:-1], upper]), 1.0)
     return PrivacyLossDistribution(

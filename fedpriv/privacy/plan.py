@@ -7,17 +7,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fedpriv.errors import InputError
-from fedpriv.privacy import adaptive, correlated
+from fedpriv.privacy import adaptive, correlated, exact
 from fedpriv.privacy.adaptive import AdaptiveClipping
 from fedpriv.privacy.calibration import calibrate
 from fedpriv.privacy.claims import Spending, Terms, charged_release, decide_terms, privacy_curve
+from fedpriv.privacy.correlation import Correlation, usual_separation
+from fedpriv.privacy.encoder import Encoder
 from fedpriv.privacy.encoding import Encoding, WordSize
 from fedpriv.privacy.events import OPENING_ROUND, Release, costliest
 from fedpriv.privacy.hidden_sums import SecureSum, plan_secure_sum, plan_words
 from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.settings import PrivacySettings
+from fedpriv.settings import plugins
 
 DEFAULT_CLIP_NORM = 0.3
+_ENCODER, _SERVER_NOISE = "privacy.encoder", "privacy.server_noise"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,9 @@ class PrivacyPlan:
     secure_sum: SecureSum | None = None
     words: WordSize | None = None
     opening: "PrivacyPlan | None" = None
+    # Noise that would be floating-point is drawn by `fedpriv.privacy.exact`.
+    draws_exactly: bool = False
+    encoder: Encoder | None = None
 
     def in_round(self, round: int) -> "PrivacyPlan":
         return self.opening if self.opening and round == OPENING_ROUND else self
@@ -46,6 +53,12 @@ class PrivacyPlan:
         if self.words is None or self.clip_norm is None:
             return None
         return self.words.encoding(self.clip_norm * self.update_scale, size)
+
+    @property
+    def noise_is_exact(self) -> bool:
+        """Tells whether there is noise, and all of it is drawn and added in whole numbers."""
+        shares = self.terms.mode == "distributed" and self.secure_sum is not None
+        return bool(self.noise_multiplier) and (self.draws_exactly or shares)
 
     @property
     def hides_updates(self) -> bool:
@@ -65,7 +78,7 @@ class PrivacyPlan:
 
     @property
     def client_multiplier(self) -> float:
-        """The independent noise that each client adds, in floating point."""
+        """The independent noise that each client adds to an update or a step."""
         if not self.terms.holds_against_server or self.terms.mode == "distributed":
             return 0.0
         shares = self.protocol.cohort_size if self.terms.mode == "central" else 1
@@ -118,6 +131,12 @@ class PrivacyPlan:
         sizes = self.protocol.records.sizes if self.protocol.records else (1,)
         return costliest(self.release_for(rows) for rows in sizes if rows)
 
+    def correlated_release(self, after: int, until: int | None) -> Release:
+        """Returns what the rounds `after` + 1 to `until` cost under correlated server noise."""
+        assert self.protocol.correlation is not None
+        first, sensitivity = self.releases[0], self.protocol.correlation.sensitivity(after, until)
+        return replace(first, noise_multiplier=first.noise_multiplier / sensitivity)
+
     def masked_multiplier(self, *, colluding: int) -> float:
         return correlated.effective_std(
             clients=self.terms.min_cohort or 1,
@@ -129,6 +148,8 @@ class PrivacyPlan:
 
     def forecast(self, rounds: int | None = None) -> Spending:
         """Returns what the run will have been charged after some rounds, by default all."""
+        if self.protocol.correlation:
+            return Spending(Counter([self.correlated_release(0, rounds)]))
         return Spending(
             Counter(dict.fromkeys(self.releases, rounds or self.protocol.rounds)),
             opening=Counter(self.opening.releases if self.opening else ()),
@@ -139,13 +160,16 @@ class PrivacyPlan:
         if self.terms.sends_nothing:
             return privacy
         tolerance = self.secure_sum and self.secure_sum.tolerance
+        turns = self.protocol.correlation and self.protocol.correlation.max_participations
+        counts_persons = privacy.unit == "person" and privacy.mode != "none"
         return privacy.model_copy(
             update={
                 "dropout_share": tolerance and tolerance.dropout_share,
                 "colluding_share": tolerance and tolerance.colluding_share,
                 "adjacency": self.terms.adjacency,
                 "delta": self.terms.delta,
-                "max_participations": self.terms.max_participations,
+                "max_participations": turns or self.terms.max_participations,
+                "clients_per_person": self.terms.clients_per_person if counts_persons else None,
                 "min_cohort": self.terms.min_cohort,
                 "clip_norm": self.clip_norm,
                 "clip_count_std": (self.adaptive and self.adaptive.count_std) or None,
@@ -159,6 +183,16 @@ class PrivacyPlan:
 
 def plan_privacy(privacy: PrivacySettings, protocol: Protocol) -> PrivacyPlan:
     """Calibrates the noise if there is a target. Raises InputError for unsound settings."""
+    plan = _plan(privacy, replace(protocol, correlation=_correlation(privacy, protocol)))
+    if plan.draws_exactly:
+        _require_room_for_exact_noise(plan)
+    if privacy.encoder is None:
+        return plan
+    options = privacy.encoder_options
+    return replace(plan, encoder=plugins.build("encoder", privacy.encoder, options, key=_ENCODER))
+
+
+def _plan(privacy: PrivacySettings, protocol: Protocol) -> PrivacyPlan:
     terms = decide_terms(privacy, protocol)
     if terms.sends_nothing:
         return PrivacyPlan(terms=terms, protocol=protocol, clip_norm=None)
@@ -181,6 +215,7 @@ def plan_privacy(privacy: PrivacySettings, protocol: Protocol) -> PrivacyPlan:
             noise_multiplier=float(noise),
             correlated_multiplier=masks if terms.mode == "correlated" else 0.0,
             secure_sum=secure_sum,
+            draws_exactly=_draws_exactly(privacy, protocol),
         )
         return _with_opening(plan)
 
@@ -195,6 +230,39 @@ def plan_privacy(privacy: PrivacySettings, protocol: Protocol) -> PrivacyPlan:
     if terms.mode == "correlated":
         return _with_side_claims(plan, privacy.colluding)
     return _with_adaptive_clipping(plan, privacy) if privacy.clipping == "adaptive" else plan
+
+
+def _correlation(privacy: PrivacySettings, protocol: Protocol) -> Correlation | None:
+    name, rounds = privacy.server_noise, max(protocol.rounds, 1)
+    if name is None or privacy.mode != "central":
+        return None
+    noise = plugins.build("server_noise", name, privacy.server_noise_options, key=_SERVER_NOISE)
+    separation = usual_separation(
+        rounds=rounds, rate=protocol.rate, max_participations=privacy.max_participations
+    )
+    return Correlation.of(noise, name, rounds=rounds, separation=separation)
+
+
+def _draws_exactly(privacy: PrivacySettings, protocol: Protocol) -> bool:
+    """The analyses of masks, and of noise across rounds, need weighted sums of real draws."""
+    if privacy.randomness != "secure" or protocol.law != "gaussian" or protocol.correlation:
+        return False
+    two_servers = privacy.mode == "distributed" and protocol.rows is not None
+    return privacy.mode in ("local", "central") or two_servers
+
+
+def _require_room_for_exact_noise(plan: PrivacyPlan) -> None:
+    multipliers = (
+        plan.noise_multiplier,
+        plan.opening.noise_multiplier if plan.opening else 0,
+        2 * plan.adaptive.count_std if plan.adaptive else 0,
+    )
+    if max(multipliers) > exact.MOST_MULTIPLIER:
+        raise InputError(
+            f'privacy.randomness = "secure" draws noise in whole numbers, which reach '
+            f"{exact.MOST_MULTIPLIER:g} times the bound, and this run needs {max(multipliers):g}. "
+            "Lower privacy.noise_multiplier or privacy.clip_count_std."
+        )
 
 
 def _price(plan: PrivacyPlan, rounds: int | None = None) -> float:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedpriv.arrays import Floats, Indices, State, Words
+from fedpriv.privacy import exact
 from fedpriv.privacy.discrete_gaussian import discrete_gaussian
+from fedpriv.privacy.encoder import Encoder
 from fedpriv.privacy.encoding import Encoding
 from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.privacy.randomizer import Randomizer
@@ -39,6 +41,8 @@ class ClientPolicy:
     update_size: int
     clip_norm: float | None
     noise_multiplier: float = 0.0
+    # That noise is then drawn in whole numbers, in place of the randomizer's own.
+    exact_noise: bool = False
     max_participations: int | None = None
     # Only adaptive clipping, under a trusted server, lets the server choose the clip norm.
     server_sets_clip_norm: bool = False
@@ -50,6 +54,8 @@ class ClientPolicy:
     encoding: Encoding | None = None
     # The noise that the shares of a cohort's honest survivors must add up to.
     shared_multiplier: float = 0.0
+    # It compresses what is sent in the clear, after all else.
+    encoder: Encoder | None = None
     opening: "ClientPolicy | None" = None
 
     def in_round(self, round: int) -> "ClientPolicy":
@@ -71,7 +77,10 @@ class ClientPolicy:
         record["turns"] = np.array([taken, *turn], dtype=np.int64)
         return True
 
-    def guard(self, rows: Indices, *, client: int, round: int, phase: str) -> RecordGuard | None:
+    def guard(
+        self, rows: Indices, *, client: int, round: int, phase: str, persons: Indices | None = None
+    ) -> RecordGuard | None:
+        """`persons` names the person of every row of the data, where it has any."""
         if self.records is None or self.clip_norm is None:
             return None
         return RecordGuard(
@@ -81,6 +90,8 @@ class ClientPolicy:
             clip_norm=self.clip_norm,
             noise_multiplier=self.noise_multiplier,
             stream=self.randomness.secret(f"dp-sgd {phase}", client=client, round=round),
+            persons=persons[rows] if self.records.by_person and persons is not None else None,
+            exact_noise=self.exact_noise,
         )
 
     def protect(
@@ -90,8 +101,14 @@ class ClientPolicy:
         if self.records:
             clip_norm = None
         norm = self.randomizer.clip(update, clip_norm)
-        if clip_norm is not None and self.noise_multiplier > 0:
-            stream = self.randomness.secret(f"client noise {phase}", client=client, round=round)
+        if clip_norm is None or not self.noise_multiplier:
+            return norm
+        stream = self.randomness.secret(f"client noise {phase}", client=client, round=round)
+        if self.exact_noise:
+            bounded, multiplier = exact.on_grid(update, clip_norm), self.noise_multiplier
+            noisy = exact.with_noise(bounded, bound=clip_norm, multiplier=multiplier, stream=stream)
+            update[:] = exact.as_sent(noisy)
+        else:
             self.randomizer.add_noise(update, self.noise_multiplier * clip_norm, stream)
         return norm
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedpriv.errors import InputError
+from fedpriv.privacy.correlation import Correlation
 from fedpriv.privacy.events import Adjacency, NoiseLaw, Scheme
 from fedpriv.privacy.records import RecordSchedule
 
@@ -13,14 +14,17 @@ Layout = Literal["bucketed", "flat", "ideal", "plain"]
 
 @dataclass(frozen=True, kw_only=True)
 class Records:
-    """What record-level DP needs to know about the data and the training."""
+    """What DP-SGD needs to know about the data and the training. A unit is a row or a person."""
 
     schedule: RecordSchedule
-    # The clients' distinct numbers of rows, and all their rows together.
+    # The clients' distinct numbers of units, and how many there are in all.
     sizes: tuple[int, ...]
     total: int
     # What a client multiplies a mean gradient by to make its update.
     step_size: float
+    # Where the unit is a person: how many each client has, and the most clients that one is at.
+    persons_at: tuple[int, ...] = ()
+    clients_per_person: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +74,8 @@ class Protocol(Traits):
     rate: float
     rounds: int
     population: int | None = None
+    # The sampler follows no analysed scheme, and `sampling` serves only to size the cohorts.
+    sampling_is_unanalysed: bool = False
     exchanges_per_round: int = 1
     reads_each_update: bool = False
     # Under central DP, the strategy has each client add its share of the noise, in the clear.
@@ -81,6 +87,8 @@ class Protocol(Traits):
     poisoners_forge: bool = False
     dropouts_can_lose_the_sum: bool = False
     records: Records | None = None
+    # Set where the server's noise in one round depends on that in earlier ones.
+    correlation: Correlation | None = None
 
     @property
     def cohort_size(self) -> float:
@@ -91,6 +99,8 @@ class Protocol(Traits):
     @property
     def largest_cohort(self) -> int:
         """A size that a Poisson cohort passes less than once in 10^19 rounds, by Bernstein."""
+        if self.sampling_is_unanalysed:
+            return self.population or 1
         mean = self.cohort_size
         if self.sampling == "poisson":
             mean += 10 * math.sqrt(mean) + 30

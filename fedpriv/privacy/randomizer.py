@@ -1,7 +1,7 @@
 """The randomizer interface: a norm to bound an update in, and the noise that goes with it."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import ClassVar
 
 import numpy as np
@@ -9,14 +9,19 @@ import numpy as np
 from fedpriv.arrays import Doubles, Floats
 from fedpriv.privacy.events import NoiseLaw
 from fedpriv.randomness import Stream
+from fedpriv.settings.base import Settings
 
 # Scaling in float32 can lengthen a vector by two parts in ten million.
 _ROUNDING_MARGIN = 1 - 1e-6
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-class Randomizer(ABC):
-    """A plugin that clients use on their updates, and that a trusted server uses on the sum."""
+class Randomizer(Settings):
+    """A plugin that clients use on their updates, and that a trusted server uses on the sum.
+
+    Its fields are `privacy.randomizer_options`. Under secure randomness the engine draws Gaussian
+    noise itself, in whole numbers, and so calls neither `unit_noise` nor `add_noise`.
+    """
 
     law: ClassVar[NoiseLaw]
 

@@ -1,22 +1,26 @@
-"""Record-level DP: each client's schedule of DP-SGD, and the guard that its steps go through."""
+"""DP-SGD over records or persons: a client's schedule, and the guard that its steps go through."""
 
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedpriv.arrays import Floats, Indices
+from fedpriv.privacy import exact
 from fedpriv.privacy.randomizer import Randomizer
 from fedpriv.randomness import Stream
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecordSchedule:
-    """It follows from a client's number of rows, which is public."""
+    """It follows from a client's number of rows, which is public. `by_person` counts persons."""
 
     batch_size: int
     epochs: int | None
     steps: int | None
     # Central noise needs one rate for all, so there every client is taken to have this many rows.
     common_rows: float | None = None
+    by_person: bool = False
 
     def rate(self, rows: int) -> float:
         return min(self.batch_size / (self.common_rows or max(rows, 1)), 1.0)
@@ -34,7 +38,8 @@ class RecordGuard:
     """Draws one client's batches and noise in one turn, and counts the draws.
 
     The client half clips each record's gradient to `clip_norm` and sums; it divides the noisy sum
-    by `expected_batch`, never by the batch's real size.
+    by `expected_batch`, never by the batch's real size. With `by_person` it asks for
+    `next_persons`, and clips one gradient for each. `persons` then names each of `rows`' own.
     """
 
     def __init__(
@@ -46,26 +51,46 @@ class RecordGuard:
         clip_norm: float,
         noise_multiplier: float,
         stream: Stream,
+        persons: Indices | None = None,
+        exact_noise: bool = False,
     ) -> None:
+        self.by_person = schedule.by_person
+        self._persons = _rows_by_person(rows, persons) if self.by_person else []
+        units = len(self._persons) if self.by_person else len(rows)
         self.clip_norm = clip_norm
-        self.steps = schedule.steps_for(len(rows))
-        self.expected_batch = schedule.expected_batch(len(rows))
+        self.steps = schedule.steps_for(units)
+        self.expected_batch = schedule.expected_batch(units)
         self.batches_drawn = self.noises_drawn = 0
         self._rows = rows
-        self._rate = schedule.rate(len(rows))
+        self._rate = schedule.rate(units)
         self._randomizer = randomizer
-        self._noise_std = noise_multiplier * clip_norm
+        self._multiplier = noise_multiplier
+        self._exact_noise = exact_noise
         self._stream = stream
 
     def next_batch(self) -> Indices:
         """Returns the rows that a coin of their own picked. There may be none."""
-        self.batches_drawn += 1
-        return self._rows[self._stream.uniform(len(self._rows)) <= self._rate]
+        if self.by_person:
+            raise ValueError(
+                'The client half clips single records, and privacy.unit = "person" needs each '
+                "person's rows clipped together. It must call next_persons."
+            )
+        return self._rows[self._drawn(len(self._rows))]
+
+    def next_persons(self) -> dict[int, Indices]:
+        """Returns all the rows of each person that a coin of their own picked."""
+        if not self.by_person:
+            raise ValueError('The client half asked for persons, and privacy.unit is "record".')
+        return dict(self._persons[place] for place in self._drawn(len(self._persons)))
 
     def add_noise(self, clipped_sum: Floats) -> None:
         self.noises_drawn += 1
-        if self._noise_std:
-            self._randomizer.add_noise(clipped_sum, self._noise_std, self._stream)
+        multiplier, bound, stream = self._multiplier, self.clip_norm, self._stream
+        if multiplier and self._exact_noise:
+            noisy = exact.with_noise(clipped_sum, bound=bound, multiplier=multiplier, stream=stream)
+            clipped_sum[:] = exact.as_sent(noisy)
+        elif multiplier:
+            self._randomizer.add_noise(clipped_sum, multiplier * bound, stream)
 
     def confirm(self) -> None:
         """Raises unless the half took exactly the steps that the ledger was charged for."""
@@ -74,3 +99,15 @@ class RecordGuard:
                 f"The client half drew {self.batches_drawn} batches and {self.noises_drawn} "
                 f"noises, and the ledger was charged for {self.steps} steps."
             )
+
+    def _drawn(self, units: int) -> Indices:
+        self.batches_drawn += 1
+        return np.flatnonzero(self._stream.uniform(units) <= self._rate)
+
+
+def _rows_by_person(rows: Indices, persons: Indices | None) -> list[tuple[int, Indices]]:
+    if persons is None:
+        raise ValueError('privacy.unit = "person", but this client\'s data names no persons.')
+    order = np.argsort(persons, kind="stable")
+    found, starts = np.unique(persons[order], return_index=True)
+    return list(zip(found.tolist(), np.split(rows[order], starts)[1:], strict=True))

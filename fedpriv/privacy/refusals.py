@@ -6,8 +6,12 @@ from fedpriv.privacy.settings import SECURE_SUM_KEYS, PrivacySettings
 
 
 def refuse_unsound(privacy: PrivacySettings, protocol: Protocol) -> None:
-    if privacy.unit == "record":
+    if privacy.unit != "client":
         _refuse_unsound_records(privacy, protocol)
+    if privacy.encoder:
+        _refuse_unsound_encoders(privacy, protocol)
+    if protocol.correlation:
+        _refuse_unsound_server_noise(privacy, protocol)
     if protocol.rows:
         _refuse_unsound_rows(privacy, protocol)
     elif privacy.sums_securely:
@@ -89,10 +93,10 @@ def _refuse_unsound_secure_sums(privacy: PrivacySettings, protocol: Protocol) ->
             f"{asked} adds whole numbers, whose range follows from the clip norm. Without one the "
             "sum could overflow. Set privacy.clip_norm."
         )
-    if privacy.unit == "record" and privacy.mode in ("none", "local"):
+    if privacy.unit != "client" and privacy.mode in ("none", "local"):
         raise InputError(
-            f'{asked} needs a bound on the whole update, which privacy.unit = "record" gives only '
-            'for one step a round. Set privacy.mode to "distributed", or remove it.'
+            f'{asked} needs a bound on the whole update, which privacy.unit = "{privacy.unit}" '
+            'gives only for one step a round. Set privacy.mode to "distributed", or remove it.'
         )
 
 
@@ -134,10 +138,17 @@ def _refuse_unsound_masks(privacy: PrivacySettings, protocol: Protocol) -> None:
 
 
 def _refuse_unsound_records(privacy: PrivacySettings, protocol: Protocol) -> None:
+    unit = f'privacy.unit = "{privacy.unit}"'
     if protocol.records is None:
         raise InputError(
-            'privacy.unit = "record" needs a strategy whose clients can run DP-SGD, and this '
+            f"{unit} needs a strategy whose clients can run DP-SGD, and this "
             'one\'s cannot. Set it to "client".'
+        )
+    found = protocol.records.clients_per_person
+    if found > (privacy.clients_per_person or found):
+        raise InputError(
+            f"privacy.clients_per_person = {privacy.clients_per_person}, but a person is found at "
+            f"{found} clients, and would be charged for too few. Set it to at least {found}."
         )
     refusals = {
         'privacy.mode = "correlated"': privacy.mode == "correlated",
@@ -146,7 +157,7 @@ def _refuse_unsound_records(privacy: PrivacySettings, protocol: Protocol) -> Non
     }
     for setting in (setting for setting, applies in refusals.items() if applies):
         raise InputError(
-            f'privacy.unit = "record" has no analysis with {setting}: DP-SGD needs each client\'s '
+            f"{unit} has no analysis with {setting}: DP-SGD needs each client's "
             'full Gaussian noise on every step. Change that setting, or set the unit to "client".'
         )
     schedule = protocol.records.schedule
@@ -154,7 +165,39 @@ def _refuse_unsound_records(privacy: PrivacySettings, protocol: Protocol) -> Non
     if privacy.noise_is_on_the_sum and schedule.steps != 1 and not one_full_batch:
         given = f"steps = {schedule.steps}" if schedule.steps else f"epochs = {schedule.epochs}"
         raise InputError(
-            f'training.{given} takes several local steps, but with privacy.unit = "record" '
-            f"{privacy.mode} noise covers only one: a record would shift every later step. Set "
+            f"training.{given} takes several local steps, but with {unit} {privacy.mode} noise "
+            f"covers only one: a {privacy.unit} would shift every later step. Set "
             'training.steps to 1, or privacy.mode to "local".'
+        )
+
+
+def _refuse_unsound_encoders(privacy: PrivacySettings, protocol: Protocol) -> None:
+    given = f'privacy.encoder = "{privacy.encoder}"'
+    if privacy.sums_securely or protocol.rows:
+        raise InputError(
+            f"{given} needs a server that decodes each update, and here updates travel as whole "
+            "numbers or rows that are only added up. Remove it; value_bits sets their width."
+        )
+    server_adds_noise = privacy.mode == "central" and not protocol.splits_central_noise
+    if privacy.unit != "client" and server_adds_noise:
+        raise InputError(
+            f"{given} would come before the noise, and could let one {privacy.unit} move an "
+            "update by more than the server can check. Remove it, or set privacy.mode to "
+            '"local".'
+        )
+
+
+def _refuse_unsound_server_noise(privacy: PrivacySettings, protocol: Protocol) -> None:
+    obstacles = {
+        f'privacy.unit = "{privacy.unit}"': privacy.unit != "client",
+        'privacy.clipping = "adaptive"': privacy.clipping == "adaptive",
+        f'privacy.randomizer = "{privacy.randomizer}"': protocol.law != "gaussian",
+        "a strategy whose clients add the central noise": protocol.splits_central_noise,
+        "a strategy that has a private start": protocol.opening is not None,
+    }
+    for obstacle in (obstacle for obstacle, applies in obstacles.items() if applies):
+        raise InputError(
+            f'privacy.server_noise = "{privacy.server_noise}" has no analysis with {obstacle}: it '
+            "needs the server to add Gaussian noise, at one clip norm, to a sum of whole clients. "
+            'Change that, or set it to "independent".'
         )

@@ -15,7 +15,8 @@ from fedpriv.settings.base import Count, Decay, Rate, Settings
 class Sampler(Settings):
     """A plugin whose fields are the options of the `[sampling]` table."""
 
-    scheme: ClassVar[Scheme]
+    # None for any other way of drawing, which earns no credit for sampling.
+    scheme: ClassVar[Scheme | None] = None
 
     # The chance that a client of the cohort falls silent before it has uploaded.
     dropout_rate: Decay | None = None

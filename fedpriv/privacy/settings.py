@@ -19,6 +19,7 @@ SMALLEST_CLIP_NORM = 1e-20
 MOST_ROUNDS = 10**6
 
 _PRIVATE = OnlyWith("mode", "central", "local", "distributed", "correlated")
+_CENTRAL = OnlyWith("mode", "central")
 _CORRELATED = OnlyWith("mode", "correlated")
 _ADAPTIVE = OnlyWith("clipping", "adaptive")
 _MASKED_KEYS = ("min_cohort", "masks")
@@ -34,12 +35,18 @@ class PrivacySettings(Settings):
     alternatives = (("epsilon", "noise_multiplier"),)
 
     mode: Mode
-    unit: Literal["client", "record"] = "client"
+    unit: Literal["client", "record", "person"] = "client"
+    clients_per_person: Annotated[Count | None, OnlyWith("unit", "person")] = None
     adjacency: Annotated[Adjacency | None, _PRIVATE] = None
     epsilon: Annotated[Positive | None, _PRIVATE] = None
     noise_multiplier: Annotated[NonNegative | None, _PRIVATE] = None
     delta: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, _PRIVATE] = None
     randomizer: str = "gaussian"
+    randomizer_options: dict[str, Any] | None = None
+    server_noise: Annotated[str | None, _CENTRAL] = None
+    server_noise_options: Annotated[dict[str, Any] | None, _CENTRAL] = None
+    encoder: str | None = None
+    encoder_options: dict[str, Any] | None = None
     clip_norm: ClipNorm | None = None
     clipping: Annotated[Literal["fixed", "adaptive"], _PRIVATE] = "fixed"
     clip_quantile: Annotated[float, Field(gt=0, lt=1), _ADAPTIVE] = 0.5
@@ -89,6 +96,16 @@ class PrivacySettings(Settings):
                 f"is too small for the accountant to price. Set it to at least {SMALLEST_DELTA}."
             )
         return delta
+
+    @model_validator(mode="after")
+    def _options_have_their_part(self) -> Self:
+        for key in ("server_noise", "encoder"):
+            if getattr(self, f"{key}_options") and not getattr(self, key):
+                raise ValueError(
+                    f"privacy.{key}_options has no effect without privacy.{key}. Set that, or "
+                    "remove the options."
+                )
+        return self
 
     @model_validator(mode="after")
     def _noise_is_chosen(self) -> Self:

@@ -33,6 +33,27 @@ def plan_warnings(plan: PrivacyPlan) -> list[str]:
                 'hundred a second. In a seeded run, privacy.masks = "simulated" gives the same '
                 "bits sooner."
             )
+    if correlation := plan.protocol.correlation:
+        if correlation.separation == 1:
+            warnings.append(
+                "privacy.server_noise gains nothing when a client may take part in every round. "
+                'Sample at most half of the clients, or set it to "independent".'
+            )
+        if round(correlation.separation * plan.protocol.rate, 9) > 1:
+            warnings.append(
+                f"A cap of {correlation.max_participations} rounds a client leaves too few clients "
+                "to fill the cohorts. Raise privacy.max_participations, or sample fewer."
+            )
+    if plan.encoder and terms.mode == "correlated":
+        warnings.append(
+            "privacy.encoder changes each upload after its masks, so they no longer cancel "
+            "exactly. Privacy is unaffected, but the sum is noisier."
+        )
+    if terms.clients_per_person > 1:
+        warnings.append(
+            f"A person may be found at {terms.clients_per_person} clients, and is charged for "
+            "each. Keeping each person's rows at one client would need less noise."
+        )
     if terms.voided_by_poisoners:
         warnings.append(
             "The poisoners read the honest updates, so one client can move the sum by more than "

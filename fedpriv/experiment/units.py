@@ -1,0 +1,83 @@
+"""What DP-SGD must know about the data: how many records or persons there are, and where."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+import numpy as np
+
+from fedpriv.arrays import Indices
+from fedpriv.data.partitions import Partition
+from fedpriv.data.population import Population
+from fedpriv.errors import InputError
+from fedpriv.experiment.tables import TrainingSettings
+from fedpriv.privacy.protocol import Records
+from fedpriv.privacy.records import RecordSchedule
+from fedpriv.privacy.settings import PrivacySettings
+
+if TYPE_CHECKING:
+    from fedpriv.engine.client_half import ClientHalf
+
+
+@dataclass(frozen=True)
+class PersonCounts:
+    at_each_client: Indices
+    total: int
+    # The most clients at which one person is found.
+    most_clients: int
+
+
+@runtime_checkable
+class KnowsPersons(Protocol):
+    """A population that is told the counts, since it does not hold every client's rows."""
+
+    @property
+    def person_counts(self) -> PersonCounts: ...
+
+
+def count_persons(persons: Indices | None, partition: Partition) -> PersonCounts:
+    if persons is None:
+        raise InputError(
+            'privacy.unit = "person" needs to know whose each row is. Set data.person_column to '
+            'the column of a table that names them, or set the unit to "record".'
+        )
+    found, numbers = np.unique(persons[partition.rows], return_inverse=True)
+    pairs = np.unique(numbers * len(partition) + partition.owners)
+    person, client = np.divmod(pairs, len(partition))
+    return PersonCounts(
+        at_each_client=np.bincount(client, minlength=len(partition)),
+        total=len(found),
+        most_clients=int(np.bincount(person).max(initial=1)),
+    )
+
+
+def records_of(
+    privacy: PrivacySettings,
+    training: TrainingSettings,
+    population: Population,
+    half: "type[ClientHalf]",
+) -> Records | None:
+    """Returns None where the unit is a client, or the clients cannot run DP-SGD."""
+    if privacy.unit == "client" or not half.runs_dp_sgd:
+        return None
+    sizes, persons = population.partition.sizes, None
+    if privacy.unit == "person":
+        if isinstance(population, KnowsPersons):
+            persons = population.person_counts
+        else:
+            persons = count_persons(population.data.persons, population.partition)
+        sizes = persons.at_each_client
+    schedule = RecordSchedule(
+        batch_size=training.batch_size,
+        epochs=training.epochs,
+        steps=training.steps,
+        common_rows=float(sizes.mean()) if privacy.noise_is_on_the_sum else None,
+        by_person=persons is not None,
+    )
+    return Records(
+        schedule=schedule,
+        sizes=tuple(sorted(set(sizes.tolist()))),
+        total=persons.total if persons else int(sizes.sum()),
+        step_size=half.step_size(training),
+        persons_at=tuple(sizes.tolist()) if persons else (),
+        clients_per_person=persons.most_clients if persons else 1,
+    )

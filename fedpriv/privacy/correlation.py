@@ -1,0 +1,112 @@
+"""Central noise that is correlated across rounds: its schedule, its draws and its sensitivity.
+
+The noise is W z, for a lower-triangular Toeplitz matrix W and independent draws z. So the noisy
+sums x + W z say just what W^-1 x + z does, which is one ordinary Gaussian release in each round.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpriv.arrays import Doubles
+from fedpriv.errors import InputError
+from fedpriv.privacy.server_noise import ServerNoise
+from fedpriv.randomness import Randomness, Stream
+
+# A round that adds nothing is still entered in the ledger, with finite noise.
+_LEAST_SQUARED_SHIFT = 1e-12
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Correlation:
+    """Clients form `separation` groups by their ids, and the groups take turns."""
+
+    weights: Doubles
+    separation: int
+    # For each round, the square of how far a client can move that row of W^-1 x, in clip norms.
+    squared_shifts: Doubles
+
+    @classmethod
+    def of(
+        cls, noise: ServerNoise, name: str, *, rounds: int, separation: int
+    ) -> "Correlation | None":
+        """Returns None for independent noise. Raises InputError for weights with no analysis."""
+        weights = _checked_weights(noise, name, rounds=rounds, separation=separation)
+        if len(weights) == 1:
+            return None
+        inverse = _inverse(weights, rounds + -rounds % separation)
+        # The first group's turns come earliest, so it bounds the others at every round.
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares = np.abs(inverse).reshape(-1, separation).cumsum(axis=0).ravel()[:rounds] ** 2
+            if not np.isfinite(squares.sum()):
+                raise InputError(
+                    f'privacy.server_noise = "{name}" takes back so much noise that one update '
+                    "could be read from later rounds. Make its later weights smaller."
+                )
+        return cls(weights=weights, separation=separation, squared_shifts=squares)
+
+    @property
+    def max_participations(self) -> int:
+        return math.ceil(len(self.squared_shifts) / self.separation)
+
+    def sensitivity(self, after: int = 0, until: int | None = None) -> float:
+        """Returns that of the rounds `after` + 1 to `until` together, in clip norms."""
+        return math.sqrt(max(self.squared_shifts[after:until].sum(), _LEAST_SQUARED_SHIFT))
+
+    def cohort(self, round: int, *, population: int, size: float, stream: Stream) -> list[int]:
+        """Returns about `size` clients, as far as the round's group has them."""
+        group = np.arange((round - 1) % self.separation, population, self.separation)
+        chosen = stream.permutation(len(group))[: max(math.floor(size + 0.5), 1)]
+        return sorted(group[chosen].tolist())
+
+
+class CorrelatedNoise:
+    """Makes each draw again from a key whenever a round needs it, so no noise is ever stored.
+
+    A secure key lives in this object alone. A run that goes on with a new one loses the draws
+    that were still to be taken back. That removes entries from W^-1, so the claim stands.
+    """
+
+    def __init__(self, correlation: Correlation, randomness: Randomness) -> None:
+        self._weights = correlation.weights
+        self._draws = Randomness(randomness.secret("key of the server's noise").below(2**192))
+        self._first_round: int | None = None if randomness.secure else 1
+
+    def unit_noise(self, size: int, *, round: int, phase: str) -> Doubles:
+        self._first_round = self._first_round or round
+        noise = np.zeros(size)
+        for lag, weight in enumerate(self._weights[: round - self._first_round + 1]):
+            noise += weight * self._draws.public(phase, round=round - lag).normal(size)
+        return noise
+
+
+def usual_separation(*, rounds: int, rate: float, max_participations: int | None) -> int:
+    """Returns as many groups as can each fill a cohort, or more if the cap needs them."""
+    # Without the rounding, 1 / (1 / 49) would give 48.
+    fitting = math.floor(round(min(1 / rate, rounds), 9))
+    return max(fitting, math.ceil(rounds / (max_participations or rounds)))
+
+
+def _checked_weights(noise: ServerNoise, name: str, *, rounds: int, separation: int) -> Doubles:
+    given = f'privacy.server_noise = "{name}"'
+    try:
+        weights = np.array(noise.weights(rounds=rounds, separation=separation), dtype=np.float64)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{given} gave no weights: {error!r}. Repair it.") from error
+    if weights.ndim != 1 or not weights.size or weights[0] != 1 or not np.isfinite(weights).all():
+        raise InputError(
+            f"{given} must give one list of finite weights that starts with 1, so that "
+            "privacy.noise_multiplier is the deviation of each fresh draw. Repair it."
+        )
+    return np.trim_zeros(weights[:rounds], "b")
+
+
+def _inverse(weights: Doubles, length: int) -> Doubles:
+    """Returns the first column of W^-1."""
+    # It takes half a second to import, and few runs need it.
+    from scipy import signal
+
+    return np.asarray(signal.lfilter([1.0], weights, signal.unit_impulse(length)))
