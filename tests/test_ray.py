@@ -14,6 +14,10 @@ import tomli_w
 import fedpriv
 from fedpriv.engine import resources
 from fedpriv.engine.ray_runtime import ray_runtime
+from fedpriv.experiment.schema import load_experiment
+from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.runner import carry_out
+from fedpriv.runs.watcher import Watcher
 from support import CENTRAL, LOCAL
 
 pytestmark = [
@@ -91,6 +95,41 @@ def test_one_seed_gives_the_same_bytes_on_any_workers_with_attacks_or_not(
                 tmp_path / "local" / name
             ).read_bytes()
         assert living(set(psutil.Process().children(recursive=True)) - before) == []
+
+
+class WorkerKiller(Watcher):
+    def round_ended(self, metrics):
+        if metrics["round"] == 1:
+            children = living(psutil.Process().children(recursive=True))
+            self.victim = next(p for p in children if "ray::_Worker" in " ".join(p.cmdline()))
+            self.victim.kill()
+
+
+DIES_ONCE = """
+import os, signal, pathlib
+from fedpriv.clients.randomizers import Gaussian
+
+class DiesOnce(Gaussian):
+    def unit_noise(self, size, stream):
+        if os.getpid() != {driver} and (mark := pathlib.Path({mark!r})).exists():
+            mark.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().unit_noise(size, stream)
+"""
+
+
+def test_a_worker_killed_in_a_chunk_or_between_two_is_replaced(tiny, tmp_path, caplog):
+    (mark := tmp_path / "mark").touch()
+    (tmp_path / "mine.py").write_text(DIES_ONCE.format(driver=os.getpid(), mark=str(mark)))
+    changes = LOCAL | {"rounds": 3, "data.clients": 150, "strategy.name": "cafcor"}
+    changes |= {"privacy.randomizer": "mine.py:DiesOnce"}
+    fedpriv.run(tiny, overrides=changes | {"engine.backend": "local"}, out="local")
+    on_ray = load_experiment(tiny, changes | {"engine": {"backend": "ray", "workers": 1}})
+    carry_out(on_ray, RunFolder("ray"), killer := WorkerKiller())
+    assert not mark.exists() and living([killer.victim]) == []
+    assert caplog.text.count("died and was replaced") == 2
+    for name in RESULTS:
+        assert (tmp_path / "ray" / name).read_bytes() == (tmp_path / "local" / name).read_bytes()
 
 
 def test_a_callers_ray_listens_on_loopback_outlives_failures_and_is_left_running(

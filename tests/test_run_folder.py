@@ -54,7 +54,7 @@ def test_the_reported_accuracy_is_the_returned_models(tiny, small_data):
     run = fedpriv.run(tiny, overrides={"model.name": "cnn", "training.learning_rate": 0.3})
     data = FashionMnist().read(small_data, "pixels")
     logits, labels = run.model(torch.tensor(data.inputs[300:])), torch.tensor(data.labels[300:])
-    assert run.summary["utility"] == pytest.approx(
+    assert {name: run.summary["utility"][name] for name in ("accuracy", "loss")} == pytest.approx(
         {
             "accuracy": (logits.argmax(dim=1) == labels).float().mean().item(),
             "loss": nn.functional.cross_entropy(logits, labels).item(),

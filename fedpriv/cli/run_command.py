@@ -9,16 +9,17 @@ from typing import Any
 from fedpriv.cli.output import print_groups
 from fedpriv.cli.progress import watching
 from fedpriv.errors import RunError
-from fedpriv.experiment.schema import load_experiment
 from fedpriv.report.figures import figure_rows
 from fedpriv.report.trust import randomness_sentence
 from fedpriv.runs import folder as files
-from fedpriv.runs.folder import RunFolder, unused_path
+from fedpriv.runs.resuming import locate
 
 
-def run_experiment(source: str, out: Path | None, overrides: Mapping[str, Any]) -> None:
-    experiment = load_experiment(source, overrides)
-    folder = RunFolder(out or unused_path(Path("runs"), experiment.title))
+def run_experiment(
+    source: str | None, out: Path | None, overrides: Mapping[str, Any], *, resume: bool = False
+) -> None:
+    experiment, folder = locate(source, out, overrides, resume=resume, parent=Path("runs"))
+    assert folder is not None
     from fedpriv.runs.runner import carry_out
 
     # A scheduler's SIGTERM then ends the run as tidily as Ctrl-C does.
@@ -27,8 +28,8 @@ def run_experiment(source: str, out: Path | None, overrides: Mapping[str, Any]) 
         with watching() as watcher:
             summary = carry_out(experiment, folder, watcher).summary
     except KeyboardInterrupt:
-        kept = f" What was done so far is in {folder.path}." if folder.path.exists() else ""
-        print(f"Interrupted.{kept}", file=sys.stderr)
+        kept = f" What was done so far is in {folder.path}. To go on, add --resume."
+        print(f"Interrupted.{kept if folder.path.exists() else ''}", file=sys.stderr)
         raise
     except OSError as error:
         raise RunError(f"The run in {folder.path} could not go on: {error}") from error

@@ -31,6 +31,8 @@ class RoundResult:
     diverged: bool
     strategy_metrics: dict[str, Any]
     warnings: list[str]
+    # It was sent before a kill, and its result was not kept.
+    is_lost: bool = False
 
 
 class Federation:
@@ -47,6 +49,8 @@ class Federation:
         )
         self.strategy = experiment.strategy.plugin.started(facts)
         self._ledger = ledger
+        self._is_secure = site.randomness.secure
+        self._last_lost = 0
         self.app, self.clients, self.grid = self._parties(experiment, site, self.strategy, backend)
 
     def _parties(
@@ -55,13 +59,24 @@ class Federation:
         """A deployment has real sites in place of the simulated ones."""
         return assemble(experiment, site, strategy, self._ledger, backend)
 
+    @property
+    def awaits_opening(self) -> bool:
+        return self.grid.round < OPENING_ROUND
+
+    def play_opening(self) -> None:
+        self._play(OPENING_ROUND, self.strategy.play_opening)
+        self.clients.update_norms.clear()
+
     def play_round(self) -> RoundResult:
         """Plays the next round. If it diverges or raises, the model stays as it was."""
-        if self.grid.round < OPENING_ROUND:
-            self._play(OPENING_ROUND, self.strategy.play_opening)
-            self.clients.update_norms.clear()
-        clip_norm = self.grid.clip_norm
-        diverged, metrics = self._play(self.round + 1, self.strategy.play_round)
+        if self.awaits_opening:
+            self.play_opening()
+        clip_norm, is_lost = self.grid.clip_norm, self.round < self._last_lost
+        if is_lost:
+            self.round += 1
+            diverged, metrics = False, None
+        else:
+            diverged, metrics = self._play(self.round + 1, self.strategy.play_round)
         norms = np.array(self.clients.update_norms)
         self.clients.update_norms.clear()
         return RoundResult(
@@ -70,11 +85,18 @@ class Federation:
             diverged=diverged,
             strategy_metrics=dict(metrics or {}),
             warnings=self.strategy.take_raised_warnings(),
+            is_lost=is_lost,
         )
+
+    def give_up_rounds(self, last: int) -> None:
+        """Sends no round up to `last` again. Each will pass with the model as it is."""
+        self._last_lost, self.grid.round = last, max(self.grid.round, last)
 
     def snapshot(self) -> State:
         """Returns all the state of server and clients. Call it between rounds."""
         state: State = {"round": np.array(self.round), "weights": self.weights}
+        if self.round == 0 and self._ledger.last_round >= OPENING_ROUND:
+            state["opened"] = np.array(not self.awaits_opening)
         if self.grid.clip_norm is not None:
             state["clip_norm"] = np.array(self.grid.clip_norm)
         state |= {f"strategy/{key}": value for key, value in self.strategy.state.items()}
@@ -87,8 +109,8 @@ class Federation:
     def restore(self, state: State) -> None:
         """Takes up a snapshot, in a federation that has not played yet."""
         self.round = int(state["round"])
-        # A snapshot of round 0 was taken before the opening.
-        self.grid.round = self.round or self.grid.round
+        if self.round or state.get("opened"):
+            self.grid.round = self.round
         self.weights = state["weights"]
         self.grid.clip_norm = float(state["clip_norm"]) if "clip_norm" in state else None
         for path, value in state.items():
@@ -106,6 +128,8 @@ class Federation:
     def _play(self, round: int, play: _Play) -> tuple[bool, MetricRecord | None]:
         """Returns whether the round diverged, and the strategy's numbers."""
         self.grid.open_round(round)
+        if self._is_secure:
+            self._ledger.open(round)
         with np.errstate(over="ignore", invalid="ignore"):
             arrays, metrics = play(round, wire.pack(self.weights), self.grid)
         if self.clients.failures:

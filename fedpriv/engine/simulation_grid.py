@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedpriv.engine import flower, wire
+from fedpriv.engine import flower, row_table, wire
 from fedpriv.engine.chunks import Backend, Chunk, answer_chunk
 from fedpriv.engine.client_app import BatchedClientApp
 from fedpriv.engine.dropouts import Dropouts
@@ -18,6 +18,9 @@ class Traffic:
     bytes_up: int = 0
     bytes_down: int = 0
     bytes_between_servers: int = 0
+    # Simulated failures: how often a client fell silent, and how many updates came too late.
+    dropouts: int = 0
+    late_updates: int = 0
 
 
 class ClientGrid(flower.SynchronousGrid):
@@ -78,21 +81,33 @@ class SimulationGrid(ClientGrid):
             if result.failure:
                 clients = [flower.client_of(context.node_id) for context in chunk.contexts]
                 self.failures.append(f"Training clients {clients} raised:\n{result.failure}")
-            yield result.replies
+            late = self._late_nodes(chunk.messages)
+            for reply in result.replies:
+                if reply.metadata.src_node_id in late:
+                    self.traffic.late_updates += wire.update_count(reply)
+            yield [reply for reply in result.replies if reply.metadata.src_node_id not in late]
+
+    def _late_nodes(self, messages: list[Message]) -> set[int]:
+        late = filter(self._dropouts.delays, messages) if self._dropouts else ()
+        return {message.metadata.dst_node_id for message in late}
 
     def _reaches_client(self, message: Message, helper_node: int | None) -> bool:
         if message.metadata.dst_node_id == helper_node:
             return False
-        return not (self._dropouts and self._dropouts.silences(message))
+        is_silent = bool(self._dropouts and self._dropouts.silences(message))
+        self.traffic.dropouts += is_silent
+        return not is_silent
 
     def _helpers_reply(self, message: Message) -> list[Message]:
         assert self._helper is not None
         context = self._context(self._clients)
         result = answer_chunk(self._helper, Chunk([message], [context]))
         self.states[context.node_id] = result.states[0]
-        self.traffic.bytes_between_servers += sum(
-            map(wire.payload_bytes, [message, *result.replies])
-        )
+        # Like the clients' public keys it is not counted: a resumed run asks for it again.
+        if wire.phase_of(message) != row_table.HELPER_KEY:
+            self.traffic.bytes_between_servers += sum(
+                map(wire.payload_bytes, [message, *result.replies])
+            )
         if result.failure:
             self.failures.append(f"The second server raised:\n{result.failure}")
         return result.replies

@@ -1,7 +1,8 @@
 """Keeps some of the messages that reach the server, within a limit on their size."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,21 @@ class Recorder:
         self._seen: dict[Watch, set[int]] = {watch: set() for watch in self.transcripts}
         self._table = row_table_of(experiment, site)
         self._poisoners = set(experiment.poisoners)
-        self._models_kept: set[int] = set()
+        # By their hashes, so that each is kept once.
+        self._models: dict[bytes, Floats] = {}
 
     @property
     def is_done(self) -> bool:
         return not any(self._wants(watch, self._federation.round + 1) for watch in self.transcripts)
+
+    def restore(self, transcripts: Mapping[Watch, Transcript], cut: Iterable[Watch]) -> None:
+        """Takes up what was recorded until the federation's present round."""
+        for watch in self.transcripts.keys() & transcripts.keys():
+            for seen in transcripts[watch].sightings:
+                if seen.round <= self._federation.round:
+                    self._add(watch, seen)
+        for watch in self.transcripts.keys() & cut:
+            self.transcripts[watch].is_cut = True
 
     def play_round(self) -> RoundResult:
         federation, round = self._federation, self._federation.round + 1
@@ -91,7 +102,7 @@ class Recorder:
             result = federation.play_round()
         finally:
             federation.grid.listener = None
-        for watch in self._open:
+        for watch in () if result.is_lost else self._open:
             if watch.view == "all_models":
                 self._keep(watch, [], self._model, federation.weights - self._model)
             elif watch.view == "aggregate":
@@ -153,19 +164,17 @@ class Recorder:
         return has_room and self._is_target(client) and not self.transcripts[watch].is_cut
 
     def _keep(self, watch: Watch, clients: list[int], model: Floats, update: Any) -> None:
-        size = 4 * update.size + (0 if id(model) in self._models_kept else model.nbytes)
+        size = 4 * update.size + (0 if _key(model) in self._models else model.nbytes)
         if size > self.bytes_left:
             self.transcripts[watch].is_cut = True
             return
-        self.bytes_left -= size
-        self._models_kept.add(id(model))
-        self._seen[watch].update(clients)
         app, config = self._federation.app, self._config
         work = [work_of(self._experiment, app.half, client, self._round) for client in clients]
         damping = 1 - config.get(wire.MOMENTUM, 0) if app.policy.allows_momentum else 1
         with np.errstate(over="ignore"):
             finite = np.nan_to_num(update.astype(np.float32))
-        self.transcripts[watch].sightings.append(
+        self._add(
+            watch,
             Sighting(
                 round=self._round,
                 model=model,
@@ -173,5 +182,16 @@ class Recorder:
                 update=finite,
                 rows=sum(len(rows) for rows, _ in work),
                 step=damping * float(np.mean([step for _, step in work])) if work else 1.0,
-            )
+            ),
         )
+
+    def _add(self, watch: Watch, seen: Sighting) -> None:
+        key = _key(seen.model)
+        self.bytes_left -= seen.update.nbytes + (0 if key in self._models else seen.model.nbytes)
+        model = self._models.setdefault(key, seen.model)
+        self._seen[watch].update(seen.clients)
+        self.transcripts[watch].sightings.append(replace(seen, model=model))
+
+
+def _key(model: Floats) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(model).data).digest()

@@ -7,17 +7,20 @@ strings, so that the bytes, and with them the hashes, do not depend on a JSON li
 import hashlib
 import json
 import os
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fedpriv.errors import InputError
+from fedpriv.errors import InputError, RunError
 from fedpriv.privacy.claims import Spending, Terms
 from fedpriv.privacy.events import OPENING_ROUND, Release
 
 FORMAT = 1
 _NO_PREVIOUS = "0" * 64
+# The entries that show a round to have been sent.
+_OF_A_ROUND = ("open", "charge", "release")
 
 
 def canonical(value: Any) -> bytes:
@@ -37,9 +40,56 @@ class Ledger:
     def __init__(self, run_id: str, file: BinaryIO | None = None) -> None:
         self.run_id = run_id
         self.spending = Spending()
+        # The newest round that may have been sent.
+        self.last_round = OPENING_ROUND - 1
         self._file = file
         self._previous = _NO_PREVIOUS
         self._entries = 0
+        # In a reopened ledger, the stored lines that the run has not reached again.
+        self._ahead: deque[bytes] = deque()
+        self._is_torn = False
+
+    @classmethod
+    def reopened(cls, stored: "StoredLedger", file: BinaryIO) -> "Ledger":
+        """Returns the ledger as it was after `admit`. It leaves the file as it is.
+
+        No charge is ever taken out. The run must skip the later entries, or repeat them exactly.
+        """
+        ledger = cls(stored.run_id, file)
+        ledger._ahead.extend(stored.lines)
+        file.seek(stored.open_end)
+        ledger.skip(1)
+        return ledger
+
+    @property
+    def place(self) -> tuple[int, str]:
+        """How many entries the run has made, and the last one's hash."""
+        return self._entries, self._previous
+
+    @property
+    def is_ahead(self) -> bool:
+        return bool(self._ahead)
+
+    def reaches(self, entries: int, last_hash: str) -> bool:
+        """Tells whether a reopened ledger has that place, here or further on."""
+        further = entries - self._entries
+        if not 0 <= further <= len(self._ahead):
+            return False
+        return last_hash == (leaf_hash(self._ahead[further - 1]) if further else self._previous)
+
+    def skip(self, entries: int | None = None) -> None:
+        """Takes stored entries as made and their charges as spent, up to that many or all."""
+        while self._ahead and self._entries != entries:
+            line = self._ahead.popleft()
+            entry = json.loads(line)
+            if entry["type"] == "charge":
+                _spend(self.spending, entry["round"], entry["body"])
+            self._count(line, entry["type"], entry["round"])
+
+    def drop_ending(self) -> None:
+        """Removes a half-written line, and the `final` entry of a run that now goes on."""
+        if self._file:
+            self._file.truncate()
 
     def admit(self, terms: Terms, manifest: Mapping[str, Any]) -> None:
         """Opens the ledger. The manifest must not hold the seed, which would give the noise."""
@@ -65,16 +115,29 @@ class Ledger:
             body["groups"] = [{"release": asdict(r), "clients": ids} for r, ids in release.items()]
         if clients is not None:
             body["clients"] = clients
-        _spend(self.spending, round, body)
-        self.append("charge", round, body)
-        self._sync()
+        entries = self._entries
+        try:
+            self.append("charge", round, body)
+        finally:
+            if self._entries > entries:
+                _spend(self.spending, round, body)
+        self.sync()
+
+    def open(self, round: int) -> None:
+        """Notes on the disk that a round is about to be sent, unless its charge shows that."""
+        if round > self.last_round:
+            self.append("open", round, {})
+            self.sync()
 
     def release(self, round: int, weights_sha256: str) -> None:
         self.append("release", round, {"weights_sha256": weights_sha256})
 
     def finish(self, round: int, *, status: str, model_sha256: str) -> None:
-        self.append("final", round, {"status": status, "model_sha256": model_sha256})
-        self._sync()
+        self.skip()
+        # Nothing may follow a line that a full disk or an interrupt has cut short.
+        if not self._is_torn:
+            self.append("final", round, {"status": status, "model_sha256": model_sha256})
+            self.sync()
 
     def append(self, type: str, round: int, body: Mapping[str, Any]) -> None:
         line = canonical(
@@ -87,15 +150,29 @@ class Ledger:
                 "type": type,
             }
         )
-        previous = leaf_hash(line)
-        if self._file:
+        if self._ahead and line != self._ahead[0]:
+            raise RunError(
+                f"Played again, round {round} does not give what the ledger holds, and its noise "
+                "must not be used on two different updates. Resume with the code, the packages' "
+                "versions and the kind of machine that the run began with."
+            )
+        self._is_torn = True
+        if self._ahead:
+            self._ahead.popleft()
+        elif self._file:
             self._file.write(line + b"\n")
             self._file.flush()
-        self._previous, self._entries = previous, self._entries + 1
+        self._count(line, type, round)
+        self._is_torn = False
 
-    def _sync(self) -> None:
+    def sync(self) -> None:
         if self._file:
             os.fsync(self._file.fileno())
+
+    def _count(self, line: bytes, type: str, round: int) -> None:
+        self._previous, self._entries = leaf_hash(line), self._entries + 1
+        if type in _OF_A_ROUND:
+            self.last_round = round
 
 
 @dataclass(frozen=True)
@@ -107,14 +184,19 @@ class StoredLedger:
     run_id: str
     # The SHA-256 of the weights after each round.
     models: dict[int, str]
+    manifest: dict[str, Any]
+    # The entries without a `final` one, and the place in the file at which they end.
+    lines: list[bytes]
+    open_end: int
 
 
 def read_ledger(path: Path) -> StoredLedger:
     """Reads a ledger and checks its chain. Raises InputError if it is damaged."""
     try:
         # A kill can leave half a line after the last line break. Its round was never sent.
-        *lines, _ = path.read_bytes().split(b"\n")
-        admit, *later = _chained_entries(line.removesuffix(b"\r") for line in lines)
+        *written, _ = path.read_bytes().split(b"\n")
+        lines = [line.removesuffix(b"\r") for line in written]
+        admit, *later = _chained_entries(lines)
         if admit["body"]["format"] != FORMAT:
             raise ValueError(f"it has format {admit['body']['format']}, not {FORMAT}")
         spending = Spending()
@@ -124,11 +206,15 @@ def read_ledger(path: Path) -> StoredLedger:
         terms["breach_probability"] = float(terms.get("breach_probability", 0))
         sides = terms.pop("side_claims", {})
         released = (entry for entry in later if entry["type"] == "release")
+        kept = len(lines) - bool(later and later[-1]["type"] == "final")
         return StoredLedger(
             Terms(**terms, side_claims=_with_reals(sides, *sides)),
             spending,
             run_id=admit["run"],
             models={entry["round"]: entry["body"]["weights_sha256"] for entry in released},
+            manifest=admit["body"]["manifest"],
+            lines=lines[:kept],
+            open_end=sum(len(line) + 1 for line in written[:kept]),
         )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(

@@ -1,19 +1,21 @@
 """The run folder: its files' names, and how each is written."""
 
+import errno
 import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import filelock
 import numpy as np
 import tomli_w
 from safetensors import numpy as safetensors_numpy
 
 from fedpriv.arrays import State
-from fedpriv.errors import InputError
+from fedpriv.errors import InputError, RunError
 from fedpriv.paths import user_path
 from fedpriv.settings.validation import show
 
@@ -28,7 +30,10 @@ MODEL = "model.safetensors"
 REPORT = "report.html"
 CHECKPOINT = "checkpoint.safetensors"
 VIEWS = "views.safetensors"
-_FILES = (EXPERIMENT, SUMMARY, METRICS, LEDGER, MODEL, REPORT, CHECKPOINT, VIEWS)
+PREPROCESSING = "preprocessing.json"
+_FILES = (EXPERIMENT, SUMMARY, METRICS, LEDGER, MODEL, REPORT, CHECKPOINT, VIEWS, PREPROCESSING)
+_LOCK = "run.lock"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def unused_path(parent: Path, title: str) -> Path:
@@ -36,31 +41,42 @@ def unused_path(parent: Path, title: str) -> Path:
     return next(parent / name for name in names if not os.path.lexists(parent / name))
 
 
-class _NewFolder:
+def read_metrics(path: Path, most: int | None = None) -> list[dict[str, Any]]:
+    # A kill can leave half a line after the last line break.
+    *lines, _ = path.read_bytes().split(b"\n")
+    return [json.loads(line) for line in lines[:most]]
+
+
+class _Folder:
     """Nothing is written before `create`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"out = {show(path)} is not a path. Give a folder's path, or None.")
         self.path = user_path(path)
-        for name in _FILES:
-            if os.path.lexists(self.path / name):
-                raise InputError(
-                    f"{self.path} already holds {name}, and a run never overwrites a file. "
-                    "Choose another folder with --out, or with `out` in Python."
-                )
 
     def write(self, name: str, content: bytes) -> None:
         """Replaces a file in one step, so that a kill leaves the old one or the new one."""
         partial = self.path / f"{name}.partial"
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write(SUMMARY, f"{json.dumps(summary, indent=2, allow_nan=False)}\n".encode())
+
+    def _require_unused(self, other_way: str = "") -> None:
+        for name in _FILES:
+            if os.path.lexists(self.path / name):
+                raise InputError(
+                    f"{self.path} already holds {name}, and a run never overwrites a file. "
+                    f"Choose another folder with --out, or with `out` in Python.{other_way}"
+                )
 
     @contextmanager
     def _made(self) -> Iterator[None]:
@@ -74,21 +90,73 @@ class _NewFolder:
             ) from error
 
 
-class AttackFolder(_NewFolder):
+class AttackFolder(_Folder):
     """For the summary and the report of attacks on a run that has ended."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self._require_unused()
 
     def create(self) -> None:
         with self._made():
             (self.path / REPORT).touch(exist_ok=False)
 
 
-class RunFolder(_NewFolder):
-    def create(self) -> BinaryIO:
-        """Returns the open ledger. Of two runs that want one folder, only one can create it."""
-        with self._made():
-            ledger = (self.path / LEDGER).open("xb")
-            (self.path / METRICS).touch()
-        return ledger
+class RunFolder(_Folder):
+    """With `resume`, it may hold a run already. The ledger is a run's first file."""
+
+    def __init__(self, path: str | os.PathLike[str], *, resume: bool = False) -> None:
+        super().__init__(path)
+        self._resumes = resume
+        if not os.path.lexists(self.path / LEDGER):
+            self._require_unused()
+        elif not resume:
+            self._require_unused(" To go on with that run, add --resume, or resume=True.")
+
+    @contextmanager
+    def create(self) -> Iterator[BinaryIO]:
+        """Yields the open ledger, and keeps every other run out of the folder meanwhile."""
+        path = self.path / LEDGER
+        with ExitStack() as stack:
+            with self._made():
+                stack.enter_context(self._locked())
+                ledger = path.open("r+b" if self._resumes and path.exists() else "xb")
+            # Each line is flushed at once, so closing can only repeat an error that was raised.
+            stack.callback(_close_quietly, ledger)
+            yield ledger
+
+    def has_begun(self) -> bool:
+        """Tells whether a run has written more here than a part of its ledger's first line."""
+        with (self.path / LEDGER).open("rb") as ledger:
+            is_admitted = ledger.readline().endswith(b"\n")
+        return is_admitted or any((self.path / name).exists() for name in _FILES if name != LEDGER)
+
+    def stored_summary(self) -> dict[str, Any]:
+        """Returns nothing if it is missing or damaged: a run that goes on writes it again."""
+        with suppress(OSError, ValueError):
+            if isinstance(summary := json.loads((self.path / SUMMARY).read_bytes()), dict):
+                return summary
+        return {}
+
+    def rewind(self, rounds: int) -> None:
+        """Drops the metrics of later rounds, and what was written for a run that had stopped."""
+        for name in (MODEL, REPORT, *(f"{name}.partial" for name in _FILES)):
+            (self.path / name).unlink(missing_ok=True)
+        with (self.path / METRICS).open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(map(len, itertools.islice(file, rounds))))
+
+    @contextmanager
+    def explaining_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not is_full_disk(error):
+                raise
+            raise RunError(
+                f"There is no room to write the run in {self.path}: {error.strerror}. Free some "
+                "space, or move the folder, and go on with --resume, or resume=True."
+            ) from error
 
     def write_experiment(self, content: Mapping[str, Any]) -> None:
         self.write(EXPERIMENT, tomli_w.dumps(content).encode())
@@ -97,6 +165,45 @@ class RunFolder(_NewFolder):
         arrays = {name: np.asarray(values, order="C") for name, values in state.items()}
         self.write(CHECKPOINT, safetensors_numpy.save(arrays, metadata={"format": str(FORMAT)}))
 
+    def write_views(self, content: bytes | None) -> None:
+        if content:
+            self.write(VIEWS, content)
+        else:
+            (self.path / VIEWS).unlink(missing_ok=True)
+
+    def write_preprocessing(self, content: Mapping[str, Any]) -> None:
+        self.write(PREPROCESSING, json.dumps(content, indent=2, allow_nan=False).encode())
+
     def append_metrics(self, line: Mapping[str, Any]) -> None:
         with (self.path / METRICS).open("ab") as file:
             file.write(f"{json.dumps(line, allow_nan=False)}\n".encode())
+
+    def sync_metrics(self) -> None:
+        with (self.path / METRICS).open("ab") as file:
+            os.fsync(file.fileno())
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The operating system holds the lock, so it ends with the process, however that ends."""
+        try:
+            with filelock.FileLock(self.path / _LOCK, blocking=False):
+                try:
+                    yield
+                finally:
+                    # Windows cannot remove an open file, and there the library does it afterwards.
+                    with suppress(OSError):
+                        (self.path / _LOCK).unlink()
+        except filelock.Timeout:
+            raise InputError(
+                f"Another run is writing to {self.path} now. Wait for it or stop it, or choose "
+                "another folder with --out, or with `out` in Python."
+            ) from None
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _NO_ROOM
+
+
+def _close_quietly(file: BinaryIO) -> None:
+    with suppress(OSError):
+        file.close()

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from fedpriv.runs import folder as files
 from fedpriv.settings.validation import show
 
 if TYPE_CHECKING:
+    import pandas as pd
     from torch import nn
 
 
@@ -29,16 +30,24 @@ class Run:
         metrics: list[dict[str, Any]],
         experiment: dict[str, Any],
         make_model: "Callable[[], nn.Module]",
+        preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
         self.summary = summary
         self.metrics = metrics
         self._experiment = experiment
         self._make_model = make_model
+        self._preprocessing = preprocessing
 
     @cached_property
     def model(self) -> "nn.Module":
         """The final model, in evaluation mode."""
         return self._make_model()
+
+    def predict(self, rows: Any) -> "pd.DataFrame":
+        """Applies the run's preprocessing and model to a file, folder, DataFrame or array."""
+        from fedpriv.runs.prediction import predict
+
+        return predict(self, rows)
 
     def personalize(self, inputs: Any, labels: Any) -> "nn.Module":
         """Returns one user's own model: the run's body, under a head fitted to that user's rows.
@@ -73,9 +82,9 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
     try:
         summary = json.loads((folder / files.SUMMARY).read_bytes())
         version, status = summary["format"], summary["status"]
-        # A kill can leave half a line after the last line break.
-        *lines, _ = (folder / files.METRICS).read_bytes().split(b"\n")
-        metrics = [json.loads(line) for line in lines]
+        metrics = files.read_metrics(folder / files.METRICS)
+        steps = folder / files.PREPROCESSING
+        preprocessing = json.loads(steps.read_bytes()) if steps.exists() else None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{folder} does not hold a whole run: {error!r}. Give the folder that a run wrote, "
@@ -95,7 +104,7 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
 
         return read_model(folder, experiment, summary)
 
-    return Run(summary, metrics, experiment, make_model)
+    return Run(summary, metrics, experiment, make_model, preprocessing)
 
 
 def _spending_in(folder: Path) -> dict[str, Any]:

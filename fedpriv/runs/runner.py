@@ -1,27 +1,32 @@
 """Carries out a run from start to end, and records it however it ends."""
 
 import hashlib
+import logging
 import os
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 from fedpriv.engine.federation import Federation
 from fedpriv.errors import RunError
 from fedpriv.experiment.reading import Source
-from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.experiment.schema import Experiment
 from fedpriv.lab.laboratory import Laboratory, alarms, cautions
 from fedpriv.lab.stored_views import views_bytes
 from fedpriv.lab.subject import Kept, Subject
 from fedpriv.models.network import single_thread
-from fedpriv.privacy.ledger import Ledger, canonical
+from fedpriv.privacy.ledger import Ledger, canonical, read_ledger
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
 from fedpriv.runs.diagnostics import diagnostic_warnings, overall_diagnostics
 from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.keeper import Keeper
+from fedpriv.runs.per_client import describe_clients
 from fedpriv.runs.preparation import backend_for, prepare_site, setting_warnings
-from fedpriv.runs.result import Run
+from fedpriv.runs.result import Run, load
+from fedpriv.runs.resuming import locate
+from fedpriv.runs.sameness import manifest_of, require_same_run
 from fedpriv.runs.standing import describe_poisoning
 from fedpriv.runs.stored_model import model_bytes
 from fedpriv.runs.summary import describe_setup, describe_spending
@@ -29,12 +34,17 @@ from fedpriv.runs.traffic import describe_traffic
 from fedpriv.runs.training import Training
 from fedpriv.runs.watcher import Warnings, Watcher
 
+_ENDINGS = ("completed", "diverged")
+# Writing the summary takes a pricing, so it is not done for each of a secure run's checkpoints.
+_SECONDS_BETWEEN_SUMMARIES = 30.0
+
 
 def run(
-    experiment: Source = "quickstart",
+    experiment: Source | None = None,
     *,
     out: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
+    resume: bool = False,
 ) -> Run:
     """Runs a ready experiment's name, a TOML file's path, or a dict with the same tables.
 
@@ -42,9 +52,11 @@ def run(
     values, and None removes a key. Bad input raises InputError before any work. A client that
     fails raises RunError, as does an attack that disproves the run's claim. A run that diverges
     returns, with that status in its summary.
+
+    With `resume` it goes on with the run in `out`, or starts it if there is none. The experiment
+    is by default that run's own, and otherwise "quickstart".
     """
-    folder = None if out is None else RunFolder(out)
-    return carry_out(load_experiment(experiment, overrides), folder, Watcher())
+    return carry_out(*locate(experiment, out, overrides, resume=resume), Watcher())
 
 
 def carry_out(experiment: Experiment, folder: RunFolder | None, watcher: Watcher) -> Run:
@@ -67,25 +79,37 @@ class Conductor:
         self._setup = self._describe_setup()
         self._backend = backend_for(experiment, site, self._warnings.tell)
         resources.enter_context(closing(self._backend))
+        self._is_resumed = False
+        resources.enter_context(folder.explaining_a_full_disk() if folder else nullcontext())
         self._ledger = self._open_ledger(resources)
         federation = self._federation()
         self._training = Training(experiment, site, federation, self._ledger, self._warnings)
         self._kept = Kept(self._training.recorder.transcripts)
         self._warnings.tell(*self._setting_warnings(), *federation.strategy.warnings())
+        self._keeper = folder and Keeper(folder, site, self._training, self._ledger)
 
     def conduct(self, watcher: Watcher) -> Run:
-        experiment, training = self._experiment, self._training
+        experiment, training, folder = self._experiment, self._training, self._folder
+        if folder and self._is_resumed:
+            stored = folder.stored_summary()
+            if stored.get("status") in _ENDINGS:
+                logging.getLogger("fedpriv").warning(
+                    "The run in %s had ended already, and stays as it is.", folder.path
+                )
+                return load(folder.path)
+            self._restore(stored.get("cost", {}))
         try:
-            if self._folder:
-                self._folder.write_experiment(experiment.content())
-                self._folder.write_summary(self._summary("incomplete", utility={}))
-            training.play(self._folder, watcher)
+            if folder:
+                self._begin(folder)
+            training.play(folder, watcher, self._save)
             adds_noise = experiment.plan.noise_multiplier > 0
             self._warnings.tell(*diagnostic_warnings(training.metrics, adds_noise=adds_noise))
             if experiment.attacks and not training.diverged:
                 self._measure(watcher)
-        except Exception:
-            self._finish("failed")
+        except Exception as error:
+            # On a full disk the run stays "incomplete", as after a kill.
+            if not files.is_full_disk(error):
+                self._finish("failed")
             raise
         except (KeyboardInterrupt, SystemExit):
             self._finish("interrupted")
@@ -98,8 +122,41 @@ class Conductor:
     def _describe_setup(self) -> dict[str, Any]:
         return describe_setup(self._experiment, self._site)
 
+    def _describe_clients(self) -> dict[str, Any]:
+        return describe_clients(self._experiment, self._site, self._training.federation.weights)
+
     def _setting_warnings(self) -> list[str]:
         return setting_warnings(self._experiment, self._site)
+
+    def _manifest(self) -> dict[str, Any]:
+        return manifest_of(self._experiment, self._site)
+
+    def _run_id(self, manifest: Mapping[str, Any]) -> str:
+        return self._site.randomness.secret(f"id of {canonical(manifest).hex()}").read(16).hex()
+
+    def _restore(self, cost: Mapping[str, float]) -> None:
+        assert self._keeper is not None
+        self._keeper.restore()
+        self._started -= cost.get("seconds", 0)
+        self._training.seconds = cost.get("training_seconds", 0)
+
+    def _begin(self, folder: RunFolder) -> None:
+        folder.write_experiment(self._experiment.content())
+        if self._site.data.preprocessing:
+            folder.write_preprocessing(self._site.data.preprocessing)
+        (folder.path / files.METRICS).touch()
+        self._write_summary_so_far(folder)
+        folder.rewind(len(self._training.metrics))
+
+    def _save(self) -> None:
+        if self._folder and self._keeper:
+            self._keeper.save()
+            if time.perf_counter() - self._summarised > _SECONDS_BETWEEN_SUMMARIES:
+                self._write_summary_so_far(self._folder)
+
+    def _write_summary_so_far(self, folder: RunFolder) -> None:
+        folder.write_summary(self._summary("incomplete", utility={}))
+        self._summarised = time.perf_counter()
 
     def _measure(self, watcher: Watcher) -> None:
         subject = Subject(
@@ -118,15 +175,16 @@ class Conductor:
             raise RunError(raised[0])
 
     def _open_ledger(self, resources: ExitStack) -> Ledger:
-        # The seed would give away the noise. The rest that is left out cannot change the model.
-        left_out = ("seed", "engine", "evaluation", "attacks")
-        content = self._experiment.content()
-        settings = {key: value for key, value in content.items() if key not in left_out}
-        manifest = {"experiment": settings, "data_sha256": self._site.data.sha256}
-        run_id = self._site.randomness.secret(f"id of {canonical(manifest).hex()}").read(16).hex()
-        file = resources.enter_context(self._folder.create()) if self._folder else None
-        ledger = Ledger(run_id, file)
+        folder, manifest = self._folder, self._manifest()
+        file = resources.enter_context(folder.create()) if folder else None
+        if folder and file and folder.has_begun():
+            stored = read_ledger(folder.path / files.LEDGER)
+            require_same_run(folder.path, stored.manifest, manifest, self._experiment.top.seed)
+            self._is_resumed = True
+            return Ledger.reopened(stored, file)
+        ledger = Ledger(self._run_id(manifest), file)
         ledger.admit(self._experiment.plan.terms, manifest)
+        ledger.sync()
         return ledger
 
     def _finish(self, status: str) -> Run:
@@ -137,14 +195,22 @@ class Conductor:
             folder.write(files.MODEL, stored)
             digest = hashlib.sha256(stored).hexdigest()
             self._ledger.finish(len(training.metrics), status=status, model_sha256=digest)
-            if views := views_bytes(self._kept, self._ledger.run_id, training.recorder.bytes_left):
-                folder.write(files.VIEWS, views)
+            room = training.recorder.bytes_left
+            folder.write_views(views_bytes(self._kept, self._ledger.run_id, room))
         summary = self._summary(status, training.utility())
         content = self._experiment.content()
         if folder:
+            try:
+                folder.write(files.REPORT, render_page(summary, training.metrics, content).encode())
+            except Exception as error:
+                # A report that cannot be drawn must not cost the results.
+                if not files.is_full_disk(error):
+                    folder.write_summary(summary)
+                raise
+            # It comes last, since its status says that the folder is whole.
             folder.write_summary(summary)
-            folder.write(files.REPORT, render_page(summary, training.metrics, content).encode())
-        return Run(summary, training.metrics, content, lambda: module)
+        preprocessing = self._site.data.preprocessing
+        return Run(summary, training.metrics, content, lambda: module, preprocessing)
 
     def _summary(self, status: str, utility: Mapping[str, Any]) -> dict[str, Any]:
         training = self._training
@@ -153,6 +219,7 @@ class Conductor:
             "status": status,
             "rounds": len(training.metrics),
             "utility": utility,
+            **(self._describe_clients() if status == "completed" else {}),
             **describe_spending(self._experiment.plan.terms, self._ledger.spending),
             "leakage": self._leakage,
             "cost": {

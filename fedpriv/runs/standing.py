@@ -18,6 +18,13 @@ class Standing:
         for client, weight in zip(clients, weights, strict=True):
             self._shares[client] += weight * len(clients)
 
+    def snapshot(self) -> list[tuple[int, int, float]]:
+        return [(client, rounds, self._shares[client]) for client, rounds in self._rounds.items()]
+
+    def restore(self, snapshot: list[tuple[int, int, float]]) -> None:
+        for client, rounds, share in snapshot:
+            self._rounds[client], self._shares[client] = rounds, share
+
     def means(self) -> dict[int, float]:
         return {
             client: self._shares[client] / self._rounds[client] for client in sorted(self._rounds)

@@ -13,6 +13,11 @@ _WORD_BYTES = 4
 
 def describe_traffic(experiment: Experiment, site: Site, traffic: Traffic) -> dict[str, Any]:
     described, table = asdict(traffic), row_table_of(experiment, site)
+    sampler = experiment.sampling.plugin
+    if not sampler.dropout_rate:
+        del described["dropouts"]
+    if not sampler.straggler_rate:
+        del described["late_updates"]
     if table is None:
         del described["bytes_between_servers"]
         return described

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,17 +47,25 @@ class Training:
         self.federation = federation
         self.standing = Standing()
         self.metrics: list[dict[str, Any]] = []
+        # The warnings that the rounds have given.
+        self.raised: list[str] = []
         self.diverged = False
         self.seconds = 0.0
 
-    def play(self, folder: RunFolder | None, watcher: Watcher) -> None:
+    def play(self, folder: RunFolder | None, watcher: Watcher, save: Callable[[], None]) -> None:
+        """Plays the rounds that are left. `save` writes a checkpoint."""
         rounds = self._experiment.top.rounds
         watcher.stage_began("Training", rounds)
-        started, checkpointed = time.perf_counter(), -math.inf
+        # A secure round cannot be played again, so its budget is lost unless it is saved at once.
+        is_secure = self._experiment.privacy.randomness == "secure"
+        if is_secure and self.federation.awaits_opening:
+            save()
+            self.federation.play_opening()
+        started, saved = time.perf_counter() - self.seconds, -math.inf
         while self.federation.round < rounds and not self.diverged:
-            if folder and time.perf_counter() - checkpointed > _SECONDS_BETWEEN_CHECKPOINTS:
-                folder.write_checkpoint(self.federation.snapshot())
-                checkpointed = time.perf_counter()
+            if is_secure or time.perf_counter() - saved > _SECONDS_BETWEEN_CHECKPOINTS:
+                save()
+                saved = time.perf_counter()
             self.metrics.append(self._play_round())
             if folder:
                 folder.append_metrics(self.metrics[-1])
@@ -74,8 +83,12 @@ class Training:
                 f"{lost} of the sums were never unmasked, because fewer clients were left than "
                 f"{limit} allows. They were charged, and taught the model nothing."
             )
-        if folder and not self.diverged:
-            folder.write_checkpoint(self.federation.snapshot())
+        if not self.diverged:
+            save()
+
+    def warn(self, *sentences: str) -> None:
+        self.raised = list(dict.fromkeys([*self.raised, *sentences]))
+        self._warnings.tell(*sentences)
 
     def utility(self) -> Utility:
         """Scores the present model, unless that has been done."""
@@ -91,6 +104,12 @@ class Training:
         is_last = round == experiment.top.rounds
         every = experiment.evaluation.every
         line: dict[str, Any] = {"round": round}
+        if result.is_lost:
+            line["lost"] = True
+            self.warn(
+                f"Round {round} was under way when the run stopped. A secure round is never sent "
+                "twice, so it stays charged, and taught the model nothing."
+            )
         if not result.diverged and (is_last or (every and round % every == 0)):
             line |= self.utility()
         if is_last or round % math.ceil(experiment.top.rounds / _PRICES_PER_RUN) == 0:
@@ -102,6 +121,6 @@ class Training:
         self.standing.add(numbers.pop(wire.JUDGED, []), numbers.pop(wire.WEIGHTS, []))
         if kept := {name: value for name, value in numbers.items() if np.isfinite(value).all()}:
             line["strategy"] = kept
-        self._warnings.tell(*result.warnings)
+        self.warn(*result.warnings)
         diagnostics = round_diagnostics(result, clips_updates=experiment.privacy.unit == "client")
         return line | {"not_private": diagnostics}

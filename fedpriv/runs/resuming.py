@@ -1,0 +1,77 @@
+"""Finds the experiment and the folder that a user means, with or without `resume`."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedpriv.errors import InputError
+from fedpriv.experiment.reading import Source, read_toml
+from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.paths import user_path
+from fedpriv.runs import folder as files
+from fedpriv.runs.folder import RunFolder, unused_path
+
+_USUAL_EXPERIMENT = "quickstart"
+
+
+def locate(
+    source: Source | None,
+    out: str | os.PathLike[str] | None,
+    overrides: Mapping[str, Any] | None,
+    *,
+    resume: bool,
+    parent: Path | None = None,
+) -> tuple[Experiment, RunFolder | None]:
+    """Without `out`, the folder is one under `parent`, or none. Raises InputError."""
+    if resume and (named := _run_named_by(source)) and (out is None or _is_same(named, out)):
+        source, out = None, named
+    folder = None if out is None else RunFolder(out, resume=resume)
+    if folder and resume and source is None:
+        return _stored_experiment(folder, overrides), folder
+    if resume and not (folder or parent):
+        raise InputError("resume=True needs the run's folder. Give it as `out`.")
+    experiment = load_experiment(_USUAL_EXPERIMENT if source is None else source, overrides)
+    if parent and not folder:
+        earlier = _earlier_run(parent, experiment) if resume else None
+        folder = RunFolder(earlier or unused_path(parent, experiment.title), resume=resume)
+    return experiment, folder
+
+
+def _run_named_by(source: Source | None) -> Path | None:
+    """A run's folder, or the experiment file in it, stands for that run."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = user_path(source)
+    folder = path.parent if path.name == files.EXPERIMENT else path
+    return folder if os.path.lexists(folder / files.LEDGER) else None
+
+
+def _is_same(folder: Path, out: Any) -> bool:
+    return isinstance(out, str | os.PathLike) and folder.resolve() == user_path(out).resolve()
+
+
+def _stored_experiment(folder: RunFolder, overrides: Mapping[str, Any] | None) -> Experiment:
+    path = folder.path / files.EXPERIMENT
+    if not os.path.lexists(path):
+        raise InputError(
+            f"{folder.path} holds no {files.EXPERIMENT}, so there is no run to resume. Check the "
+            "folder's name, or name the experiment as well to start it there."
+        )
+    experiment = load_experiment(path, overrides)
+    return replace(experiment, title=folder.stored_summary().get("title", experiment.title))
+
+
+def _earlier_run(parent: Path, experiment: Experiment) -> Path | None:
+    """Returns the newest folder that this command made, or else the newest of that title."""
+    pattern = re.compile(rf"{re.escape(experiment.title)}(?:-(\d+))?")
+    matches = (pattern.fullmatch(path.parent.name) for path in parent.glob(f"*/{files.LEDGER}"))
+    newest_first = sorted(filter(None, matches), key=lambda match: -int(match[1] or 1))
+    folders = [parent / match[0] for match in newest_first]
+    content = experiment.content()
+    for folder in folders:
+        if (folder / files.EXPERIMENT).exists() and read_toml(folder / files.EXPERIMENT) == content:
+            return folder
+    return folders[0] if folders else None

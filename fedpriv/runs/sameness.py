@@ -1,0 +1,88 @@
+"""Refuses to resume a run as another one: its noise would meet other updates."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedpriv.data.dataset import digest_of
+from fedpriv.engine.client_half import Site
+from fedpriv.errors import InputError
+from fedpriv.experiment.plugin_code import code_digests
+from fedpriv.experiment.reading import read_toml
+from fedpriv.experiment.schema import Experiment
+from fedpriv.privacy.ledger import canonical
+from fedpriv.runs import folder as files
+from fedpriv.runs.stored_model import model_bytes
+
+# The seed would give away the noise. The rest cannot change the model.
+_NOT_IN_THE_MANIFEST = ("seed", "engine", "evaluation", "attacks")
+# The data's hash speaks for these, so the files may move.
+_MAY_MOVE = ("data.path", "data.test_path")
+_OR_ANEW = "or start a new run in another folder, without resuming."
+
+
+def manifest_of(experiment: Experiment, site: Site) -> dict[str, Any]:
+    """Returns all that the updates depend on but the seed, for the ledger's first entry."""
+    content = experiment.content()
+    settings = {key: value for key, value in content.items() if key not in _NOT_IN_THE_MANIFEST}
+    manifest = {"experiment": settings, "data_sha256": site.data.sha256}
+    return manifest | ({"code": code} if (code := code_digests(experiment)) else {})
+
+
+def start_of(site: Site) -> str:
+    """Returns a digest of what follows from the seed, and of a model's pretrained weights."""
+    division = digest_of(site.partition.rows, site.partition.offsets)
+    digest = hashlib.sha256(f"{site.randomness.seed} {division}".encode())
+    digest.update(model_bytes(site.network.module()))
+    return digest.hexdigest()
+
+
+def require_same_run(
+    folder: Path, stored: Mapping[str, Any], manifest: Mapping[str, Any], seed: int
+) -> None:
+    """Raises InputError about the first difference between the two manifests."""
+    now = json.loads(canonical(manifest))
+    before, after = (dict(_flat(one.get("experiment", {}))) for one in (stored, now))
+    if (folder / files.EXPERIMENT).exists():
+        before["seed"], after["seed"] = read_toml(folder / files.EXPERIMENT).get("seed"), seed
+    code = now.get("code", {})
+    for key in sorted(code.keys() & stored.get("code", {}).keys()):
+        if code[key] != stored["code"][key]:
+            raise InputError(
+                f"The code behind {key} has changed since the run in {folder} began, and that "
+                f"would change its updates. Put it back as it was, {_OR_ANEW}"
+            )
+    changes = [
+        f"{key} was {before.get(key, 'not set')} and is now {after.get(key, 'not set')}"
+        for key in after | before
+        if before.get(key) != after.get(key) and key not in _MAY_MOVE
+    ]
+    if changes:
+        raise InputError(
+            f"The run in {folder} has other settings: {'; '.join(changes[:4])}. Only evaluation, "
+            f"attacks and engine may change when it resumes. Set them as they were, {_OR_ANEW}"
+        )
+    for key in sorted((now.keys() | stored.keys()) - {"experiment"}):
+        if now.get(key) != stored.get(key):
+            what = "data" if key == "data_sha256" else key
+            raise InputError(
+                f"The {what} is no longer that of the run in {folder}. Restore it, {_OR_ANEW}"
+            )
+
+
+def require_same_start(folder: Path, stored: str, start: str) -> None:
+    if stored != start:
+        raise InputError(
+            f"The seed, the clients' rows or the first model are no longer those of the run in "
+            f"{folder}. Restore them, {_OR_ANEW}"
+        )
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
