@@ -13,7 +13,7 @@ from fedpriv.randomness import Randomness, Stream
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """Plain SGD on the mean cross-entropy, for k clients.
+    """Plain SGD on the mean of the network's loss, for k clients.
 
     With a `proximal_mu`, each loss gains mu/2 times the squared distance from the start.
     With a `weight_decay`, likewise from zero.
@@ -25,6 +25,8 @@ class Job:
     learning_rate: float
     proximal_mu: list[float]
     weight_decay: float = 0.0
+    # [k, d], added to the gradient in every step.
+    corrections: Floats | None = None
     # These three key the randomness of layers such as dropout.
     randomness: Randomness
     clients: list[int]

@@ -1,5 +1,7 @@
 """The client halves that train by SGD."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fedpriv.arrays import Floats, Indices
@@ -17,34 +19,50 @@ from .stacked_layers import NotStackableError
 class LocalSgd(ClientHalf):
     """Runs SGD from the server's model and answers with the change in the weights."""
 
+    tasks = ("classification", "regression")
     runs_dp_sgd = True
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
+        network, self._data = site.network, site.data
+        if behind := network.behind_front(site.data.inputs, site.partition.rows):
+            network, self._data = behind[0], replace(site.data, inputs=behind[1])
         self._kernel: Kernel
         try:
-            stacked = StackedKernel(site.network, site.data.input_shape)
+            stacked = StackedKernel(network, self._data.input_shape)
         except NotStackableError as reason:
-            self._kernel = LoopKernel(site.network)
+            self._kernel = LoopKernel(network)
             self.kernel_note = f"loop, because {reason}"
         else:
             self._kernel, self.kernel_note = stacked, "stacked"
             batch_size = min(site.training.batch_size, int(site.partition.sizes.max()))
             self.chunk_size = min(self.chunk_size, stacked.clients_that_fit(batch_size))
+        if behind:
+            self.kernel_note += "; the frozen first layers ran once for each row"
 
     def work(self, client: int, round: int) -> tuple[Indices, float]:
         batches = self._batches(client, round)
         return np.unique(np.concatenate(batches)), self.step_size(self.site.training) * len(batches)
 
     def updates(self, turn: Turn) -> Floats:
+        return self.train(turn)
+
+    def steps(self, client: int, round: int) -> int:
+        return len(self._batches(client, round))
+
+    def train(self, turn: Turn, corrections: Floats | None = None) -> Floats:
+        """`corrections`, [k, d], is added to each client's gradient in every step."""
+        if turn.guards and corrections is not None:
+            raise ValueError("DP-SGD takes no corrections. Set `runs_dp_sgd = False` in this half.")
         site = self.site
         batches = [self._batches(c, turn.round) for c in ([] if turn.guards else turn.clients)]
         job = Job(
-            data=site.data,
+            data=self._data,
             starts=turn.models,
             batches=batches,
             learning_rate=self.step_size(site.training),
             weight_decay=site.training.weight_decay,
+            corrections=None if corrections is None else np.asarray(corrections, np.float32),
             proximal_mu=[float(config.get("proximal-mu", 0)) for config in turn.configs],
             randomness=site.randomness,
             clients=turn.clients,

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from fedpriv.arrays import Floats, Indices
 from fedpriv.data.dataset import Dataset
+from fedpriv.models.frozen import for_training
 from fedpriv.models.network import (
     Network,
     flat_weights,
@@ -25,9 +25,12 @@ from .per_example import clip_factors
 class LoopKernel:
     def __init__(self, network: Network) -> None:
         self._size = network.size
-        self._module = network.working_copy().train()
+        self._module = for_training(network.working_copy())
+        self._loss = network.loss
         self._parameters = trained_parameters(self._module)
         self._first_buffers = {name: kept.clone() for name, kept in self._module.named_buffers()}
+        self._frozen = [(p, p.clone()) for p in self._module.parameters() if not p.requires_grad]
+        self._versions = self._parameter_versions()
         # BatchNorm raises on a batch of one row.
         self._least_batch = 2 if network.batch_norm_layers() else 1
 
@@ -49,20 +52,29 @@ class LoopKernel:
         """Passes one example at a time, so that no module can mix them."""
         sums = torch.zeros_like(weights)
         for total, own, batch, stream in zip(sums, weights, batches, streams, strict=True):
-            load_weights(self._module, own)
-            with seeded_torch(stream):
-                for row in batch.reshape(-1, 1):
-                    self._reset_buffers()
+            self._load(own)
+            shares = self._loss.clip_shares(torch.from_numpy(data.labels[batch]))
+            for row, share in zip(batch.reshape(-1, 1), shares, strict=True):
+                if self._parameter_versions() != self._versions:
+                    self._load(own)
+                self._reset_buffers()
+                # With a seed of its own, a record cannot shift the others' dropout masks.
+                with seeded_torch(stream):
                     gradient = flatten(self._gradients(data, row))
-                    if factor := float(clip_factors(gradient.square().sum().double(), clip_norm)):
-                        total.add_(gradient, alpha=factor)
+                squared_norm = gradient.square().sum().double() / share**2
+                if factor := float(clip_factors(squared_norm, clip_norm)):
+                    total.add_(gradient, alpha=factor)
         return sums
 
     def _train_one(self, job: Job, position: int) -> torch.Tensor:
         start = torch.tensor(job.starts[position])
-        load_weights(self._module, start)
+        self._load(start)
         self._reset_buffers()
-        anchors = start.split([parameter.numel() for parameter in self._parameters])
+        sizes = [parameter.numel() for parameter in self._parameters]
+        anchors = start.split(sizes)
+        drifts = (
+            () if job.corrections is None else torch.tensor(job.corrections[position]).split(sizes)
+        )
         mu = job.proximal_mu[position]
         for rows in job.batches[position]:
             if len(rows) < self._least_batch:
@@ -74,12 +86,25 @@ class LoopKernel:
                         pull = mu * (weight - anchor.view(weight.shape))
                         slope = slope + pull + job.weight_decay * weight
                     weight.sub_(slope, alpha=job.learning_rate)
+                for weight, drift in zip(self._parameters, drifts, strict=False):
+                    weight.sub_(drift.view(weight.shape), alpha=job.learning_rate)
         return flat_weights(self._module) - start
 
     def _gradients(self, data: Dataset, rows: Indices) -> tuple[torch.Tensor, ...]:
-        logits = self._module(torch.from_numpy(data.inputs[rows]))
-        loss = functional.cross_entropy(logits, torch.from_numpy(data.labels[rows]))
+        outputs = self._module(torch.from_numpy(data.inputs[rows]))
+        loss = self._loss.mean(outputs, torch.from_numpy(data.labels[rows]))
         return torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+
+    def _load(self, weights: torch.Tensor) -> None:
+        load_weights(self._module, weights)
+        for parameter, first in self._frozen:
+            if not torch.equal(parameter, first):
+                parameter.copy_(first)
+        self._versions = self._parameter_versions()
+
+    def _parameter_versions(self) -> list[int]:
+        """They show a forward pass that wrote to its weights, as Embedding's max_norm does."""
+        return [parameter._version for parameter in self._module.parameters()]
 
     def _reset_buffers(self) -> None:
         """What one client, or one private record, left in them must not reach the next."""

@@ -16,7 +16,7 @@ class PersonalHalf(ClientHalf):
     shares = "body"
     shares_nodes = True
     takes_one_step = True
-    ignores = ("learning_rate", "weight_decay", "batch_size")
+    ignores = ("learning_rate", "weight_decay", "batch_size", "class_weights", "loss")
     kernel_note = "closed-form heads, for many clients at once"
 
     def updates(self, turn: Turn) -> Floats:

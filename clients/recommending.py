@@ -14,7 +14,7 @@ class Recommending(ClientHalf):
 
     tasks = ("ratings",)
     takes_one_step = True
-    ignores = ("learning_rate", "batch_size")
+    ignores = ("learning_rate", "batch_size", "class_weights", "loss")
     kernel_note = "closed-form user vectors"
 
     def __init__(self, site: Site) -> None:

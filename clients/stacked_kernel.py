@@ -8,13 +8,21 @@ from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.data.dataset import Dataset
+from fedpriv.models.losses import Loss
 from fedpriv.models.network import Network
 from fedpriv.randomness import Stream
 
 from .batches import pad
 from .kernel import Job
 from .per_example import ExampleConv, ExampleLinear, clip_factors
-from .stacked_layers import StackedConv, StackedLinear, as_images, as_vectors, stackable_layers
+from .stacked_layers import (
+    NotStackableError,
+    StackedConv,
+    StackedLinear,
+    as_images,
+    as_vectors,
+    stackable_layers,
+)
 
 _Stacked = StackedLinear | StackedConv
 
@@ -25,7 +33,10 @@ _ACTIVATIONS_PER_LAYER = 1_200_000
 class StackedKernel:
     def __init__(self, network: Network, input_shape: tuple[int, ...]) -> None:
         """Raises NotStackableError for a module that needs the loop."""
+        if network.loss.custom:
+            raise NotStackableError("training.loss has no stacked form")
         self._layers = stackable_layers(network.module(), input_shape)
+        self._loss = network.loss
         self._size = network.size
         values = torch.zeros(1, *input_shape)
         self._widest = values.numel()
@@ -46,18 +57,21 @@ class StackedKernel:
             matrix[row] = job.starts[position]
         pulls = torch.tensor([[job.learning_rate * job.proximal_mu[i]] for i in order])
         anchors = weights.clone() if pulls.any() else None
+        drifts = None if job.corrections is None else torch.from_numpy(job.corrections[order])
         layers = self._stack(weights, StackedLinear, StackedConv)
         for step in range(len(job.batches[order[0]])):
             batches = [job.batches[i][step] for i in order if step < len(job.batches[i])]
             active = len(batches)
             rows, lengths = pad(batches)
             shares = _is_real(rows, lengths) * (-job.learning_rate / lengths[:, None])
-            gradients = iter(_gradients(layers, job.data, rows, shares))
+            gradients = iter(_gradients(layers, self._loss, job.data, rows, shares))
             pulled = None if anchors is None else (anchors - weights)[:active] * pulls[:active]
             if job.weight_decay:
                 weights[:active] *= 1 - job.learning_rate * job.weight_decay
             if pulled is not None:
                 weights[:active] += pulled
+            if drifts is not None:
+                weights[:active].sub_(drifts[:active], alpha=job.learning_rate)
             for layer in layers:
                 if isinstance(layer, _Stacked):
                     layer.step(gradients, active)
@@ -80,12 +94,13 @@ class StackedKernel:
             return sums
         layers = self._stack(weights[filled], ExampleLinear, ExampleConv)
         rows, lengths = pad([batches[position] for position in filled])
-        gradients = _gradients(layers, data, rows, _is_real(rows, lengths))
+        gradients = _gradients(layers, self._loss, data, rows, _is_real(rows, lengths))
         trained = [layer for layer in layers if isinstance(layer, ExampleLinear | ExampleConv)]
         norms = [
             layer.squared_norms(slope) for layer, slope in zip(trained, gradients, strict=True)
         ]
-        factors = clip_factors(torch.stack(norms).sum(dim=0), clip_norm)
+        shares = self._loss.clip_shares(torch.from_numpy(data.labels[rows]))
+        factors = clip_factors(torch.stack(norms).sum(dim=0) / shares.square(), clip_norm)
         parts = [part.flatten(1) for layer in trained for part in layer.clipped_sums(factors)]
         sums[filled] = torch.cat(parts, dim=1)
         return sums
@@ -118,7 +133,7 @@ def _is_real(rows: Indices, lengths: Indices) -> Doubles:
 
 
 def _gradients(
-    layers: list[_Stacked | nn.Module], data: Dataset, rows: Indices, shares: Doubles
+    layers: list[_Stacked | nn.Module], loss: Loss, data: Dataset, rows: Indices, shares: Doubles
 ) -> tuple[Tensor, ...]:
     """Returns what each stacked layer asked for, in order, for the losses weighted by `shares`."""
     active = len(rows)
@@ -134,10 +149,7 @@ def _gradients(
             values = layer(values)
         elif values.dim() == 4:
             values = as_vectors(values, active)
-    # The gradient of cross-entropy at the logits is the softmax minus the one-hot label.
-    errors = values.detach().softmax(dim=2)
-    labels = torch.from_numpy(data.labels[rows]).unsqueeze(2)
-    errors.scatter_add_(2, labels, torch.full(labels.shape, -1.0))
+    errors = loss.slopes(values.detach(), torch.from_numpy(data.labels[rows]))
     errors *= torch.from_numpy(shares).float().unsqueeze(2)
     # Handing `errors` to autograd directly would make it import SymPy, which takes a second.
     return torch.autograd.grad((values * errors).sum(), wanted)

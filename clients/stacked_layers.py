@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedpriv.models.frozen import has_hooks
+
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
 
@@ -25,7 +27,7 @@ def stackable_layers(module: nn.Module, input_shape: tuple[int, ...]) -> list[nn
     """
     layers = list(_unnest(module))
     is_image = len(input_shape) == 3
-    if not is_image and len(input_shape) != 1:
+    if not is_image and len(input_shape) != 1 and type(layers[0]) is not nn.Flatten:
         raise NotStackableError("its inputs are neither vectors nor images")
     for layer in layers:
         if not _has_stacked_form(layer, is_image):
@@ -38,8 +40,7 @@ def stackable_layers(module: nn.Module, input_shape: tuple[int, ...]) -> list[nn
 
 
 def _unnest(module: nn.Module) -> Iterator[nn.Module]:
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
-    if any(hooks) or "forward" in vars(module):
+    if has_hooks(module) and type(module) not in (nn.Embedding, nn.EmbeddingBag):
         raise NotStackableError(f"a {type(module).__name__} has hooks")
     if type(module) is nn.Sequential:
         for child in module:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,9 @@ from torch import nn
 
 from fedpriv.arrays import Floats, Indices
 from fedpriv.errors import InputError
+from fedpriv.models.frozen import FrozenFront, for_training, front_length
 from fedpriv.models.heads import body_of
+from fedpriv.models.losses import Loss
 from fedpriv.models.networks import Model
 from fedpriv.randomness import Randomness, Stream
 
@@ -29,10 +31,30 @@ class Network:
     the update they would escape the clip and the noise.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, loss: Loss | None = None) -> None:
+        self.loss = loss or Loss()
         self._first = module
+        self._front: FrozenFront | None = None
+        self._rest: Network | None = None
         self._scorer: nn.Module | None = None
         self.size = sum(parameter.numel() for parameter in trained_parameters(module))
+
+    def with_loss(self, loss: Loss) -> "Network":
+        return Network(self._first, loss)
+
+    def behind_front(self, inputs: Floats, rows: Indices) -> "tuple[Network, Floats] | None":
+        """Returns what follows the frozen first layers, and its inputs, which are right in `rows`.
+
+        That network has the same flat weights. None means that nothing can be saved this way.
+        """
+        if not (length := front_length(self._first)):
+            return None
+        layers = list(cast(nn.Sequential, self._first))
+        if self._front is None or self._front.inputs is not inputs:
+            self._front = FrozenFront(nn.Sequential(*layers[:length]), inputs)
+        self._rest = self._rest or Network(nn.Sequential(*layers[length:]), self.loss)
+        features = self._front.features(rows)
+        return None if features is None else (self._rest, features)
 
     def first_weights(self) -> Floats:
         return flat_weights(self._first).numpy()
@@ -55,10 +77,14 @@ class Network:
         return module
 
     def logits(self, weights: Floats, inputs: Floats, rows: Indices) -> Floats:
+        """Returns [len(rows), classes]."""
+        if behind := self.behind_front(inputs, rows):
+            return behind[0].logits(weights, behind[1], rows)
         if self._scorer is None:
             self._scorer = self.working_copy()
         load_weights(self._scorer, torch.tensor(weights))
-        return outputs_of(self._scorer, inputs, rows)
+        outputs = outputs_of(self._scorer, inputs, rows)
+        return outputs[:, None] if outputs.ndim == 1 else outputs
 
     def descent(self, weights: Floats, inputs: Floats, labels: Indices, rows: Indices) -> Floats:
         """Returns minus the gradient of the summed loss on `rows`."""
@@ -66,7 +92,7 @@ class Network:
         for start in range(0, len(rows), _SCORED_AT_ONCE):
             block = rows[start : start + _SCORED_AT_ONCE]
             logits, truth = module(torch.from_numpy(inputs[block])), torch.from_numpy(labels[block])
-            loss = nn.functional.cross_entropy(logits, truth, reduction="sum")
+            loss = self.loss.mean(logits, truth) * len(block)
             parts = torch.autograd.grad(loss, trained_parameters(module), materialize_grads=True)
             total -= flatten(parts)
         return total.numpy()
@@ -76,11 +102,12 @@ class Network:
         return {name: tuple(weight.shape) for name, weight in named if weight.requires_grad}
 
     def batch_norm_layers(self) -> list[str]:
-        """Returns each as the user would know it: its name, and its type in brackets."""
+        """Returns each that uses its batch's statistics: its name, and its type in brackets."""
         return [
             f'"{name}" ({type(layer).__name__})'
-            for name, layer in self._first.named_modules()
+            for name, layer in for_training(self.module()).named_modules()
             if isinstance(layer, nn.modules.batchnorm._BatchNorm)
+            and (layer.training or not layer.track_running_stats)
         ]
 
     def warnings(self) -> list[str]:
@@ -88,8 +115,8 @@ class Network:
             f'The running statistics of the model\'s layer "{name}" ({type(layer).__name__}) '
             "never leave a client, so the global model is scored without them and may score "
             "badly. Use GroupNorm or LayerNorm."
-            for name, layer in self._first.named_modules()
-            if getattr(layer, "track_running_stats", False)
+            for name, layer in for_training(self.module()).named_modules()
+            if layer.training and getattr(layer, "track_running_stats", False)
         ]
 
 
@@ -103,13 +130,14 @@ def build_network(
     batch = torch.zeros(2, *input_shape)
     advice = (
         f"It must be a float32 torch.nn.Module that maps inputs of shape {list(batch.shape)} to "
-        f"logits of shape {[2, classes]}."
+        f"{'logits' if classes > 1 else 'predictions'} of shape {[2, classes]}."
     )
     with seeded_torch(randomness.public("first weights")):
         try:
             module = model.build(input_shape, classes)
             if not isinstance(module, nn.Module):
                 raise TypeError(f"it gave a {type(module).__name__}")
+            _adapt_embeddings(module)
             # This pass also gives lazy layers their shapes.
             with torch.no_grad():
                 shape = list(module.eval()(batch).shape)
@@ -117,11 +145,27 @@ def build_network(
             raise
         except Exception as error:
             raise InputError(f'model.name = "{name}" does not work: {error!r}. {advice}') from error
-    if shape != [2, classes]:
+    if shape != [2, classes] and (shape, classes) != ([2], 1):
         raise InputError(f'model.name = "{name}" gives outputs of shape {shape}. {advice}')
+    if not trained_parameters(module):
+        raise InputError(
+            f'model.name = "{name}" has no parameter to train. Set requires_grad on at least one.'
+        )
     if {parameter.dtype for parameter in trained_parameters(module)} != {torch.float32}:
         raise InputError(f'model.name = "{name}" must train float32 parameters only. {advice}')
     return Network(module)
+
+
+def _adapt_embeddings(module: nn.Module) -> None:
+    """All inputs are float32, which holds ids exactly up to 2^24, and all updates are dense."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            layer.sparse = False
+            layer.register_forward_pre_hook(_as_ids)
+
+
+def _as_ids(layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (arguments[0].long(), *arguments[1:]) if arguments else arguments
 
 
 def without_head(network: Network, name: str, input_shape: tuple[int, ...]) -> Network:

@@ -17,16 +17,19 @@ from fedpriv.settings.base import Settings
 class Model(Settings):
     """A plugin whose fields are the options of the `[model]` table."""
 
-    tasks: ClassVar[tuple[Task, ...]] = ("classification",)
+    tasks: ClassVar[tuple[Task, ...]] = ("classification", "regression")
     default_features: ClassVar[Features] = "pixels"
 
     @abstractmethod
     def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
-        """Returns a module from a batch of inputs to logits. torch's generator is seeded."""
+        """Returns a module from a batch of inputs to `classes` outputs, 1 for regression.
+
+        torch's generator is seeded.
+        """
 
 
 class Linear(Model):
-    """Softmax regression, starting from zero."""
+    """Softmax or linear regression, starting from zero."""
 
     default_features = "normalised"
 
@@ -40,7 +43,6 @@ class Linear(Model):
 class Subspace(Model):
     """A linear map to a few features, with orthonormal rows at first, and a linear head."""
 
-    tasks = ("classification", "regression")
     default_features = "normalised"
 
     rank: Annotated[int, Field(ge=1, le=2**14)] = 2

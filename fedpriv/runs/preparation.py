@@ -13,6 +13,7 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.lab.laboratory import check_attacks, whole_federations
 from fedpriv.models.network import build_network, without_head
 from fedpriv.privacy.warnings import plan_warnings
+from fedpriv.runs.objective import loss_for, loss_warnings
 
 _NOTABLE_ROUNDING = 0.02
 
@@ -25,7 +26,7 @@ def prepare_site(experiment: Experiment) -> Site:
         input_shape=population.data.input_shape,
         classes=population.data.classes,
         randomness=population.randomness,
-    )
+    ).with_loss(loss_for(experiment))
     shares = experiment.client_half.shares
     if experiment.task != "ratings" and experiment.is_personal and shares != "nothing":
         body = without_head(network, model.name, population.data.input_shape)
@@ -35,10 +36,11 @@ def prepare_site(experiment: Experiment) -> Site:
                 'Set it to a model with a hidden layer, such as "mlp".'
             )
         network = body if shares == "body" else network
-    if experiment.privacy.unit == "record" and (layers := network.batch_norm_layers()):
+    if experiment.privacy.unit != "client" and (layers := network.batch_norm_layers()):
         raise InputError(
             f"The model's layer {layers[0]} mixes the records of a batch, so none can be clipped "
-            'alone, as privacy.unit = "record" needs. Replace it with GroupNorm or LayerNorm.'
+            f'alone, as privacy.unit = "{experiment.privacy.unit}" needs. Replace it with '
+            "GroupNorm or LayerNorm, or freeze it if it is pretrained."
         )
     site = Site(
         data=population.data,
@@ -69,6 +71,7 @@ def setting_warnings(experiment: Experiment, site: Site) -> list[str]:
         *plan_warnings(experiment.plan),
         *site.data.warnings,
         *site.network.warnings(),
+        *loss_warnings(experiment),
         *experiment.warnings,
     ]
     words, size = experiment.plan.words, client_policy(experiment, site, run_id="").update_size
@@ -79,8 +82,11 @@ def setting_warnings(experiment: Experiment, site: Site) -> list[str]:
         )
     if experiment.training.learning_rate == 0:
         warnings.append("training.learning_rate = 0 makes every update zero, so nothing is learnt.")
-    if empty := int(np.sum(site.partition.sizes == 0)):
+    held_out = len(experiment.population.held_out_clients)
+    if empty := int(np.sum(site.partition.sizes == 0)) - held_out:
         remedy = "Fewer data.clients, or a more even partition,"
+        if site.data.client_names:
+            remedy = "More rows for each client"
         if experiment.task == "ratings":
             remedy = "A higher data.min_ratings"
         warnings.append(
