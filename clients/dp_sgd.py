@@ -7,6 +7,7 @@ import torch
 
 from fedpriv.arrays import Floats
 from fedpriv.privacy.records import RecordGuard
+from fedpriv.randomness import Randomness
 
 from . import person_sums
 from .kernel import Job, Kernel
@@ -17,6 +18,9 @@ def train_privately(kernel: Kernel, job: Job, guards: list[RecordGuard]) -> Floa
     starts = torch.from_numpy(np.stack(job.starts))
     # Kept apart from the start, so that a small step is not lost to rounding.
     updates = torch.zeros_like(starts)
+    if job.randomness.secure:
+        # Who is in a batch shifts the others' dropout masks, so nobody may know those.
+        job = replace(job, randomness=Randomness(job.randomness.secret("layers").below(2**192)))
     for step in range(max(guard.steps for guard in guards)):
         active = [row for row, guard in enumerate(guards) if step < guard.steps]
         weights = (starts + updates)[active]

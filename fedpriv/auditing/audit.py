@@ -12,6 +12,7 @@ from scipy import special
 from fedpriv.arrays import Doubles, Flags
 from fedpriv.auditing import bounds, in_training
 from fedpriv.auditing.bench import Bench
+from fedpriv.auditing.noise_bench import NoiseBench
 from fedpriv.auditing.observers import observer_words, readings
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
@@ -98,6 +99,7 @@ def audit_experiment(
         "format": FORMAT,
         "privacy": [asdict(claim) for claim in state_claims(plan.terms, plan.forecast())],
         "mode": plan.terms.mode,
+        "exact_noise": plan.noise_is_exact,
         "observer": observer_words(plan),
         "unit": plan.terms.unit,
         "adjacency": plan.terms.adjacency,
@@ -115,10 +117,14 @@ def _is_slow(plan: PrivacyPlan) -> bool:
     return two_servers or plan.terms.mode == "correlated" or plan.protocol.law == "gumbel"
 
 
-def _benches(experiment: Experiment) -> Iterator[tuple[str, Bench]]:
+def _benches(experiment: Experiment) -> Iterator[tuple[str, Bench | NoiseBench]]:
     plan = experiment.plan
     subject = "one step" if plan.protocol.records else "one exchange"
+    if plan.terms.clients_per_person > 1:
+        subject += " at one client"
     yield subject, Bench(experiment, plan, _WIDTH)
+    if plan.protocol.correlation:
+        yield "the noise of all rounds", NoiseBench(plan, experiment.top.seed)
     if plan.protocol.law == "laplace":
         # Laplace noise hides a canary least when it lies along one axis.
         yield f"{subject}, along an axis", Bench(experiment, plan, 1)
@@ -127,7 +133,7 @@ def _benches(experiment: Experiment) -> Iterator[tuple[str, Bench]]:
 
 
 def _bench_checks(
-    subject: str, bench: Bench, scores: Doubles, is_in: Flags, tail: float
+    subject: str, bench: Bench | NoiseBench, scores: Doubles, is_in: Flags, tail: float
 ) -> list[_Check]:
     terms, release = bench.plan.terms, bench.release
     assert terms.adjacency is not None and terms.delta is not None

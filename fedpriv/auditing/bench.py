@@ -25,7 +25,6 @@ from fedpriv.privacy.events import Release
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.protocol import Records
-from fedpriv.privacy.records import RecordSchedule
 from fedpriv.privacy.samplers import Everyone
 from fedpriv.privacy.settings import MOST_ROUNDS
 from fedpriv.randomness import Randomness
@@ -111,10 +110,14 @@ class Bench:
 
 def _for_trials(plan: PrivacyPlan) -> PrivacyPlan:
     """Keeps every multiplier, bound and word size. It lifts the limits on rounds alone."""
-    protocol = replace(plan.protocol, rounds=MOST_ROUNDS, exchanges_per_round=1, opening=None)
+    # The first round of correlated server noise is one independent draw.
+    protocol = replace(
+        plan.protocol, rounds=MOST_ROUNDS, exchanges_per_round=1, opening=None, correlation=None
+    )
     if protocol.records:
-        on_sum = protocol.records.schedule.common_rows
-        one_row = RecordSchedule(batch_size=1, epochs=None, steps=1, common_rows=on_sum and 1.0)
+        schedule = protocol.records.schedule
+        on_sum = schedule.common_rows and 1.0
+        one_row = replace(schedule, batch_size=1, epochs=None, steps=1, common_rows=on_sum)
         records = Records(schedule=one_row, sizes=(1,), total=1, step_size=1.0)
         protocol = replace(protocol, records=records)
     if protocol.rows:
@@ -123,7 +126,7 @@ def _for_trials(plan: PrivacyPlan) -> PrivacyPlan:
     return replace(
         plan,
         protocol=protocol,
-        terms=replace(plan.terms, max_participations=cap),
+        terms=replace(plan.terms, max_participations=cap, clients_per_person=1),
         # The masks of a secure sum cancel exactly, and the colluders' words must be told apart.
         secure_sum=plan.secure_sum and replace(plan.secure_sum, skips_masks=True),
         opening=None,

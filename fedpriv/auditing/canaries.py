@@ -15,6 +15,8 @@ from fedpriv.randomness import Randomness
 
 # In clip norms. With a canary of one clip norm, a clip that was skipped would change nothing.
 CANARY_NORM = 10.0
+# With one row to a person, a clip of each row alone would not show.
+_ROWS_OF_A_PERSON = 3
 
 
 class CanaryHalf(ClientHalf):
@@ -41,10 +43,12 @@ def canary_site(plan: PrivacyPlan, clients: int, width: int, randomness: Randomn
         train_count=clients,
         classes=2,
         sha256="",
+        persons=np.arange(clients),
     )
+    copies = _ROWS_OF_A_PERSON if plan.terms.unit == "person" else 1
     return Site(
         data=data,
-        partition=Partition(np.arange(clients), np.arange(clients + 1)),
+        partition=Partition(np.arange(clients).repeat(copies), copies * np.arange(clients + 1)),
         network=Network(nn.Sequential(layer)),
         training=TrainingSettings(learning_rate=1.0, batch_size=1, steps=1),
         randomness=randomness,

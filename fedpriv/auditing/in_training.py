@@ -31,7 +31,7 @@ def obstacle(experiment: Experiment, site: Site) -> str | None:
     """Returns why canary clients would say nothing in this run, if they would not."""
     protocol, strategy = experiment.plan.protocol, experiment.strategy.plugin
     if protocol.records:
-        return "the claim is about records, and a canary is a client"
+        return f"the claim is about {experiment.plan.terms.unit}s, and a canary is a client"
     size = strategy.update_size(site.network.shapes(), wire.DEFAULT_PHASE)
     if protocol.rows or protocol.law == "gumbel" or size != site.network.size:
         return "an update is not a direction in the whole model"

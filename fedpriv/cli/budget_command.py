@@ -73,10 +73,12 @@ def _answer(plan: PrivacyPlan) -> dict[str, Any]:
         any_mechanism = advantage_bound(public.epsilon, public.delta)
         this_one = Ceiling.of(curve).advantage if curve else 1.0
         advantage = {"this_mechanism": min(this_one, any_mechanism), "any_mechanism": any_mechanism}
+    correlation, cap = plan.protocol.correlation, terms.max_participations
     return {
         "noise_multiplier": plan.noise_multiplier,
         "correlated_multiplier": plan.correlated_multiplier,
-        "max_participations": terms.max_participations,
+        "max_participations": correlation.max_participations if correlation else cap,
+        "exact_noise": plan.noise_is_exact,
         "privacy": [asdict(claim) for claim in claims],
         "advantage": advantage,
     }
@@ -91,14 +93,23 @@ def _rows(plan: PrivacyPlan, answer: Mapping[str, Any]) -> Iterator[Row]:
     if plan.terms.mode != "none":
         each = "each step" if protocol.records else "each message"
         where = "the sum" if plan.terms.mode in ("central", "distributed") else each
-        noise = f"{plan.noise_multiplier:.6g} ({plan.releases[0].law} noise on {where})"
+        law = "discrete-gaussian" if plan.noise_is_exact else plan.releases[0].law
+        noise = f"{plan.noise_multiplier:.6g} ({law} noise on {where})"
         yield Row("Run", "Noise multiplier", noise)
         if plan.opening:
             yield Row("Run", "For the start", f"{plan.opening.noise_multiplier:.6g}")
     if plan.correlated_multiplier:
         yield Row("Run", "Correlated multiplier", f"{plan.correlated_multiplier:.6g} for each pair")
-    if plan.terms.max_participations:
-        yield Row("Run", "Cap", f"{counted(plan.terms.max_participations, 'round')} a client")
+    if correlation := protocol.correlation:
+        turns = f"{counted(correlation.separation, 'group')} take turns"
+        sensitivity = f"the whole run has the sensitivity {correlation.sensitivity():.4g}"
+        yield Row("Run", "Noise across rounds", f"{turns}; {sensitivity}")
+    if cap := answer["max_participations"]:
+        yield Row("Run", "Cap", f"{counted(cap, 'round')} a client")
+    if plan.terms.unit == "person":
+        yield Row(
+            "Run", "A person is at", f"{counted(plan.terms.clients_per_person, 'client')} or fewer"
+        )
     for claim in answer["privacy"]:
         yield claim_row(claim)
     if advantage := answer["advantage"]:
