@@ -4,10 +4,11 @@ import hashlib
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
+from fedpriv.arrays import Floats
 from fedpriv.engine.federation import Federation
 from fedpriv.errors import RunError
 from fedpriv.experiment.reading import Source
@@ -27,6 +28,7 @@ from fedpriv.runs.preparation import backend_for, prepare_site, setting_warnings
 from fedpriv.runs.result import Run, load
 from fedpriv.runs.resuming import locate
 from fedpriv.runs.sameness import manifest_of, require_same_run
+from fedpriv.runs.scorers import Utility, scorer_for
 from fedpriv.runs.standing import describe_poisoning
 from fedpriv.runs.stored_model import model_bytes
 from fedpriv.runs.summary import describe_setup, describe_spending
@@ -83,7 +85,9 @@ class Conductor:
         resources.enter_context(folder.explaining_a_full_disk() if folder else nullcontext())
         self._ledger = self._open_ledger(resources)
         federation = self._federation()
-        self._training = Training(experiment, site, federation, self._ledger, self._warnings)
+        self._training = Training(
+            experiment, site, federation, self._ledger, self._warnings, self._scorer()
+        )
         self._kept = Kept(self._training.recorder.transcripts)
         self._warnings.tell(*self._setting_warnings(), *federation.strategy.warnings())
         self._keeper = folder and Keeper(folder, site, self._training, self._ledger)
@@ -124,6 +128,9 @@ class Conductor:
 
     def _describe_clients(self) -> dict[str, Any]:
         return describe_clients(self._experiment, self._site, self._training.federation.weights)
+
+    def _scorer(self) -> Callable[[Floats], Utility]:
+        return scorer_for(self._experiment, self._site)
 
     def _setting_warnings(self) -> list[str]:
         return setting_warnings(self._experiment, self._site)

@@ -18,7 +18,7 @@ from fedpriv.privacy.claims import state_claims
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.runs.diagnostics import round_diagnostics
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.scorers import Utility, scorer_for
+from fedpriv.runs.scorers import Utility
 from fedpriv.runs.standing import Standing
 from fedpriv.runs.watcher import Warnings, Watcher
 
@@ -37,10 +37,11 @@ class Training:
         federation: Federation,
         ledger: Ledger,
         warnings: Warnings,
+        score: Callable[[Floats], Utility],
     ) -> None:
         self.recorder = Recorder(experiment, site, federation, watches_of(experiment.attacks))
         self._experiment = experiment
-        self._score = scorer_for(experiment, site)
+        self._score = score
         self._scored: tuple[Floats, Utility] | None = None
         self._ledger = ledger
         self._warnings = warnings
