@@ -1,7 +1,7 @@
 """Gaussian noise in whole numbers, whose lowest bits say nothing of what it was added to.
 
 A discrete Gaussian of scale hypot(s, 4) is, within a factor of 1 + 1e-136 on each outcome's
-chance, a continuous one of deviation s that is then rounded at random (Peikert, CRYPTO 2010).
+chance, a continuous one of deviation s that is then rounded at random; see docs/privacy.md.
 Rounding is post-processing, so it earns every claim of the continuous one, with sampling too.
 """
 

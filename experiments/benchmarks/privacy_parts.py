@@ -1,0 +1,78 @@
+"""`quickstart` under each server noise and encoder, and the time that exact noise takes.
+
+docs/server-noise.md, docs/encoders.md and docs/privacy.md have the method and the results.
+"""
+
+import statistics
+import timeit
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import fedpriv
+from fedpriv.clients.randomizers import Gaussian
+from fedpriv.privacy.policy import ClientPolicy
+from fedpriv.randomness import Randomness
+
+SEEDS = range(5)
+COMMON = {"attacks": [], "evaluation.every": 0, "privacy.adjacency": "zero-out"}
+TURNS = {"sampling.rate": 0.1, "privacy.epsilon": 2.0}
+# Four releases with no credit for sampling: what a client with four turns costs.
+CAPPED = {"rounds": 4, "sampling": {"name": "all"}, "privacy.epsilon": 2.0}
+
+
+def row(name: str, changes: dict[str, Any]) -> None:
+    summaries = [
+        fedpriv.run("quickstart", overrides=COMMON | changes | {"seed": seed}).summary
+        for seed in SEEDS
+    ]
+    scores = [100 * summary["utility"]["accuracy"] for summary in summaries]
+    cost, noise = summaries[0]["cost"], summaries[0]["mechanism"]["noise_multiplier"]
+    print(
+        f"| {name} | {noise:.3g} | {statistics.mean(scores):.1f} ({statistics.stdev(scores):.1f}) "
+        f"| {cost['bytes_up'] // cost['client_updates']:,} |",
+        flush=True,
+    )
+
+
+def protecting_seconds(exact_noise: bool) -> float:
+    update = np.ones(100_000, dtype=np.float32)
+    policy = ClientPolicy(
+        randomizer=Gaussian(),
+        randomness=Randomness(0, secure=True),
+        phases=("train",),
+        update_size=update.size,
+        clip_norm=1.0,
+        noise_multiplier=1.0,
+        exact_noise=exact_noise,
+    )
+    protect = partial(policy.protect, update, clip_norm=1.0, client=0, round=1, phase="train")
+    return min(timeit.repeat(protect, number=1, repeat=50))
+
+
+def main() -> None:
+    print("| Run | Noise multiplier | Accuracy | Bytes an update |")
+    capped = fedpriv.run("quickstart", overrides=COMMON | CAPPED).summary["mechanism"]
+    fixed = {"name": "fixed", "clients_per_round": 20}
+    row("independent, amplified", TURNS)
+    row("square-root", TURNS | {"privacy.server_noise": "square-root"})
+    row(
+        "independent, at the noise of four turns",
+        {"sampling": fixed, "privacy.noise_multiplier": capped["noise_multiplier"]},
+    )
+    row("no encoder", {})
+    for encoder, options in (
+        ("quantise", {"bits": 8}),
+        ("quantise", {"bits": 4}),
+        ("top-k", {"share": 0.1}),
+    ):
+        row(
+            f"{encoder} {options}", {"privacy.encoder": encoder, "privacy.encoder_options": options}
+        )
+    exact, floating = protecting_seconds(True), protecting_seconds(False)
+    print(f"Exact noise: {1000 * exact:.1f} ms, {exact / floating:.1f} times floating point's.")
+
+
+if __name__ == "__main__":
+    main()
