@@ -11,9 +11,11 @@ from pydantic import PrivateAttr, model_validator
 from fedpriv.arrays import Floats, State
 from fedpriv.engine import wire
 from fedpriv.engine.strategy import Strategy, received_mean, received_updates
+from fedpriv.errors import RunError
 from fedpriv.privacy.protocol import Protocol
-from fedpriv.robustness.rule import Rule, Verdict
+from fedpriv.robustness.rule import Rule, Verdict, verdict_fault
 from fedpriv.settings import plugins
+from fedpriv.settings.places import place_of
 
 from .covariance_filter import filter_by_covariance
 from .rules import after_mixing
@@ -82,7 +84,10 @@ class RuledStrategy(Strategy):
     def _judge(self, updates: Floats, malicious: int, state: State) -> Verdict:
         if self.mix_neighbours:
             return after_mixing(self._rule, updates, malicious, state)
-        return self._rule.aggregate(updates, malicious, state)
+        verdict = self._rule.aggregate(updates, malicious, state)
+        if fault := verdict_fault(verdict, *updates.shape):
+            raise RunError(f"{place_of(type(self._rule), 'aggregate')}: {fault}")
+        return verdict
 
     def _room(self, updates: Floats, malicious: int, spread: float | None) -> float:
         """Returns how far attackers can move the mean while staying inside the noise's spread."""

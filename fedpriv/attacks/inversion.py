@@ -144,7 +144,9 @@ def _starts_fully_connected(background: Background) -> bool:
 
 
 def _flat_gradient(sighting: Sighting) -> Doubles:
-    return sighting.update.astype(np.float64) / -((sighting.step or 1) * len(sighting.clients))
+    # A strategy may have its clients send more after the model's change.
+    change = sighting.update[: sighting.model.size]
+    return change.astype(np.float64) / -((sighting.step or 1) * len(sighting.clients))
 
 
 def _gradients(sighting: Sighting, module: nn.Module) -> list[Doubles]:

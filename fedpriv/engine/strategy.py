@@ -36,6 +36,11 @@ class Facts:
     # For its own public choices. It gives away neither cohorts nor noise.
     randomness: Randomness
 
+    @property
+    def sampling_rate(self) -> float:
+        """The expected share of the clients that is in a cohort."""
+        return self.plan.protocol.rate
+
 
 def received_updates(replies: Iterable[Message]) -> tuple[list[int], Floats, int]:
     """Returns the senders by ascending id, their updates as [k, d], and how many were malformed."""
@@ -59,6 +64,8 @@ class Strategy(Settings, flower_strategy.Strategy):
     client: ClassVar[str | type[ClientHalf]] = "local-sgd"
     # A round's exchanges, in order. Each one is paid for out of the privacy budget.
     phases: ClassVar[tuple[str, ...]] = (wire.DEFAULT_PHASE,)
+    # False if it remembers anything outside `state`. It is then resumed by playing it from round 1.
+    state_is_complete: ClassVar[bool] = True
 
     # The number of malicious clients to allow for. By default, as many as poison the run.
     malicious: Annotated[int, Field(ge=0, le=10**7)] | None = None
@@ -150,8 +157,13 @@ class Strategy(Settings, flower_strategy.Strategy):
         config: ConfigRecord,
         grid: Grid,
         phase: str = wire.DEFAULT_PHASE,
+        *,
+        beside: State | None = None,
     ) -> list[Message]:
-        """Returns messages that give the same model and config to the round's cohort."""
+        """Returns messages that give the same model and config to the round's cohort.
+
+        `beside` holds further arrays, which the half finds in `Turn.received`.
+        """
         required = CohortGrid if self.reads_each_update() else SummingGrid
         if not isinstance(grid, required):
             raise RunError(
@@ -162,6 +174,8 @@ class Strategy(Settings, flower_strategy.Strategy):
         grid.open_round(server_round)
         self._sent = wire.unpack(arrays)
         content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: config})
+        if beside:
+            content[wire.BESIDE] = wire.pack_state(beside)
         return [Message(content, node, wire.message_type(phase)) for node in grid.get_node_ids()]
 
     def warnings(self) -> list[str]:

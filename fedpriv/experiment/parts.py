@@ -72,8 +72,8 @@ def name_classes(content: dict[str, Any]) -> None:
                 f"and its options {options}."
             )
         if isinstance(slot.name, type) and not sections.names_a_factory(slot.home, slot.name):
-            plugins.find(slot.kind, slot.name, key=slot.key)
-            slot.table[slot.field] = plugins.name_of(slot.name)
+            found = plugins.find(slot.kind, slot.name, key=slot.key)
+            slot.table[slot.field] = plugins.name_of(found)
 
 
 def options_class(slot: Slot) -> type[Settings] | None:
@@ -102,4 +102,5 @@ def named_parts(content: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
 
 
 def _found(slot: Slot) -> Any:
-    return plugins.lookup(slot.kind, slot.name, key=slot.key)
+    load = plugins.lookup if slot.kind == "model" else plugins.find
+    return load(slot.kind, slot.name, key=slot.key)

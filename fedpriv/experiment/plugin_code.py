@@ -1,7 +1,6 @@
 """Which code from outside fedpriv an experiment runs: to record it, and to take it elsewhere."""
 
 import hashlib
-import secrets
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from fedpriv.errors import InputError
 from fedpriv.experiment.parts import slots
+from fedpriv.fingerprint import fingerprint
+from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.settings import plugin_files as files
 from fedpriv.settings import plugins
 from fedpriv.settings.places import package_of
 
 if TYPE_CHECKING:
     from fedpriv.experiment.schema import Experiment
-
-_MARKS: dict[int, tuple[Any, str]] = {}
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Code:
 
     qualname: str
     path: Path | None
-    # "sha256:" and its file's digest, or a mark that no other class or process ever gets.
+    # "sha256:" and its file's digest, or "bytecode:" and one of its compiled code.
     digest: str
     # No package provides it, so its file must go wherever the experiment does.
     stands_alone: bool = False
@@ -36,6 +35,21 @@ def code_in(named: Mapping[str, tuple[Any, Any]], folder: Path) -> dict[str, Cod
     """Takes each setting's name and what it stands for, and leaves out what is fedpriv's own."""
     found = {key: _code_of(name, part, folder) for key, (name, part) in named.items()}
     return {key: code for key, code in found.items() if code}
+
+
+def taken_on_trust(code: Mapping[str, Code], plan: PrivacyPlan) -> list[str]:
+    """Returns a warning for each plugin on whose own word a privacy claim rests."""
+    if not plan.noise_multiplier:
+        return []
+    words = {"privacy.randomizer": f"that its bound and noise are {plan.protocol.law}"}
+    if any(release.sampling != "all" for release in plan.releases) and not plan.protocol.records:
+        words["sampling.name"] = f"that it draws by the {plan.protocol.sampling} scheme"
+    return [
+        f"The epsilon rests on the word of the plugin {code[key].qualname} ({key}) {promise}. "
+        "`fedpriv check` tests that."
+        for key, promise in words.items()
+        if key in code
+    ]
 
 
 def code_digests(experiment: "Experiment") -> dict[str, str]:
@@ -78,11 +92,11 @@ def _code_of(name: Any, part: Any, folder: Path) -> Code | None:
     if isinstance(name, str) and ":" in name and not name.startswith(plugins.NOTEBOOK):
         module, _, qualname = name.partition(":")
     elif not plugins.is_importable(part):
-        return Code(qualname, None, _mark_of(part))
+        return Code(qualname, None, f"bytecode:{fingerprint(part)}")
     if source := files.source_of(module):
         return Code(qualname, source.path, _digest(source.content), stands_alone=True)
     if module == "__main__" or not (given := getattr(sys.modules.get(module), "__file__", None)):
-        return Code(qualname, None, _mark_of(part))
+        return Code(qualname, None, f"bytecode:{fingerprint(part)}")
     path = Path(given).absolute()
     is_beside = path.parent in (folder, Path.cwd()) and path.stem == module
     return Code(qualname, path, _digest(path.read_bytes()), stands_alone=is_beside)
@@ -90,9 +104,3 @@ def _code_of(name: Any, part: Any, folder: Path) -> Code | None:
 
 def _digest(content: bytes) -> str:
     return f"sha256:{hashlib.sha256(content).hexdigest()}"
-
-
-def _mark_of(part: Any) -> str:
-    # The part is kept, so that no other object can get its id.
-    _, mark = _MARKS.setdefault(id(part), (part, secrets.token_hex(8)))
-    return f"in memory, code not recorded:{mark}"

@@ -19,7 +19,7 @@ from fedpriv.experiment.checking import (
 from fedpriv.experiment.matching import half_of, idle_settings, refuse_mismatches, strategy_defaults
 from fedpriv.experiment.overrides import apply_overrides
 from fedpriv.experiment.parts import anchor_files, fill_in_options, name_classes, named_parts
-from fedpriv.experiment.plugin_code import Code, code_in
+from fedpriv.experiment.plugin_code import Code, code_in, taken_on_trust
 from fedpriv.experiment.reading import Source, read_document
 from fedpriv.experiment.tables import (
     USUAL_RIDGE,
@@ -28,10 +28,10 @@ from fedpriv.experiment.tables import (
     TopSettings,
     TrainingSettings,
 )
+from fedpriv.experiment.units import records_of
 from fedpriv.privacy.plan import PrivacyPlan, plan_privacy
-from fedpriv.privacy.protocol import Protocol, Records
+from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.randomizer import Randomizer
-from fedpriv.privacy.records import RecordSchedule
 from fedpriv.privacy.samplers import Sampler
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.randomness import Randomness
@@ -133,7 +133,9 @@ def load_experiment(
     table = read_table("strategy", content)
     defaults = {"malicious": poisoners} if poisoning else {}
     strategy = read_named("strategy", defaults | strategy_defaults(table, task) | table)
-    randomizer = plugins.find("randomizer", privacy.randomizer, key="privacy.randomizer")()
+    randomizer = plugins.build(
+        "randomizer", privacy.randomizer, privacy.randomizer_options, key="privacy.randomizer"
+    )
     half = half_of(strategy.plugin)
     refuse_mismatches(data, model, strategy, is_poisoned=bool(poisoning))
 
@@ -144,7 +146,8 @@ def load_experiment(
     protocol = Protocol(
         **vars(strategy.plugin.traits()),
         law=randomizer.law,
-        sampling=sampling.plugin.scheme,
+        sampling=sampling.plugin.scheme or "poisson",
+        sampling_is_unanalysed=sampling.plugin.scheme is None,
         rate=sampling.plugin.inclusion_rate(population.clients),
         rounds=top.rounds,
         population=population.clients,
@@ -156,18 +159,22 @@ def load_experiment(
         poisoners_read_replies=bool(poisoner and poisoner.reads_honest_replies),
         poisoners_forge=bool(poisoner and poisoner.forges),
         dropouts_can_lose_the_sum=sampling.plugin.loses_updates and privacy.sums_securely,
-        records=_records(privacy, training, population, half),
+        records=records_of(privacy, training, population, half),
     )
     strategy.plugin.check(protocol)
     plan = plan_privacy(privacy, protocol)
     warnings += [
         f"privacy.{key} has no effect where the server adds the noise."
         for key in ("max_participations", "client_budget")
-        if getattr(privacy, key) and not plan.terms.holds_against_server
+        if getattr(privacy, key)
+        and not plan.terms.holds_against_server
+        and not (key == "max_participations" and plan.protocol.correlation)
     ]
     named = named_parts(content)
     if half.__module__ != type(strategy.plugin).__module__:
         named["strategy.client"] = half, half
+    code = code_in(named, document.folder)
+    warnings += taken_on_trust(code, plan)
     return Experiment(
         title=document.title,
         top=top,
@@ -187,7 +194,7 @@ def load_experiment(
         evaluation=evaluation,
         engine=engine,
         warnings=warnings,
-        code=code_in(named, document.folder),
+        code=code,
     )
 
 
@@ -198,26 +205,3 @@ def _resolved_training(
     epochs = None if steps else training.epochs or 1
     ridge = training.ridge or (heads_for and USUAL_RIDGE[heads_for])
     return training.model_copy(update={"steps": steps, "epochs": epochs, "ridge": ridge})
-
-
-def _records(
-    privacy: PrivacySettings,
-    training: TrainingSettings,
-    population: Population,
-    half: "type[ClientHalf]",
-) -> Records | None:
-    if privacy.unit != "record" or not half.runs_dp_sgd:
-        return None
-    sizes = population.partition.sizes
-    schedule = RecordSchedule(
-        batch_size=training.batch_size,
-        epochs=training.epochs,
-        steps=training.steps,
-        common_rows=float(sizes.mean()) if privacy.noise_is_on_the_sum else None,
-    )
-    return Records(
-        schedule=schedule,
-        sizes=tuple(sorted(set(sizes.tolist()))),
-        total=int(sizes.sum()),
-        step_size=half.step_size(training),
-    )

@@ -83,5 +83,6 @@ def _updates(
         configs=[wire.config_of(asked)] * len(clients),
         states=[{} for _ in clients],
         guards=[],
+        received=[wire.beside(asked)] * len(clients),
     )
     return np.asarray(half.updates(turn), dtype=np.float32)

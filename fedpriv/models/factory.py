@@ -8,6 +8,7 @@ from pydantic import PrivateAttr
 from torch import nn
 
 from fedpriv.errors import InputError
+from fedpriv.models.given import given_model, refuse_stored_object
 from fedpriv.models.networks import Model
 from fedpriv.settings import plugins
 from fedpriv.settings.validation import show
@@ -15,8 +16,6 @@ from fedpriv.settings.validation import show
 
 class FactoryModel(Model):
     """Calls a function, with `input_shape` and `classes` if it has parameters of those names."""
-
-    tasks = ("classification", "regression")
 
     _make: Callable[..., nn.Module] = PrivateAttr()
 
@@ -26,8 +25,12 @@ class FactoryModel(Model):
         return self._make(**{name: value for name, value in offered.items() if name in wanted})
 
 
-def factory_model(source: str | Callable[..., Any]) -> tuple[str, FactoryModel]:
-    """Takes a function or its name. Returns the name to record, and the model."""
+def factory_model(source: str | Callable[..., Any]) -> tuple[str, Model]:
+    """Takes a function, its name or a module. Returns the name to record, and the model."""
+    if isinstance(source, nn.Module):
+        return given_model(source)
+    if isinstance(source, str):
+        refuse_stored_object(source)
     make = plugins.lookup("model", source, key="model.name") if isinstance(source, str) else source
     if isinstance(make, nn.Module) or not callable(make):
         raise InputError(

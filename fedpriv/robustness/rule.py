@@ -4,6 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.arrays import Doubles, State
@@ -31,3 +32,15 @@ class Rule(Settings):
 
         It leaves them as they are, and may put arrays in `state` for the next round.
         """
+
+
+def verdict_fault(verdict: Any, count: int, size: int) -> str | None:
+    """Returns what is wrong with a rule's answer to `count` updates of `size` numbers."""
+    if not isinstance(verdict, Verdict):
+        return f"aggregate returned a {type(verdict).__name__}. Return Verdict(update)."
+    given = {"update": (verdict.update, size), "weights": (verdict.weights, count)}
+    for name, (array, length) in given.items():
+        shape = array.shape if isinstance(array, np.ndarray) else type(array).__name__
+        if shape != (length,) and (array is not None or name == "update"):
+            return f"The verdict's {name} must be a NumPy array of shape {(length,)}, not {shape}."
+    return None

@@ -41,6 +41,10 @@ NOTEBOOK = "<notebook>:"
 _IN_MEMORY: dict[str, type] = {}
 
 
+class BrokenPluginError(InputError):
+    """The name is right, and the fault is in the plugin's own code."""
+
+
 @cache
 def installed(kind: str) -> dict[str, EntryPoint]:
     return {point.name: point for point in _entry_points(kind)}
@@ -52,7 +56,11 @@ def interface(kind: str) -> Any:
 
 def find(kind: str, name: Any, *, key: str) -> Any:
     """Returns the class of that kind and name. `key` is the setting that asked for it."""
+    if kind == "strategy" and isinstance(name, str) and ":" not in name:
+        name = name if name in installed(kind) else _stock_name(name) or name
     found, base = lookup(kind, name, key=key), interface(kind)
+    if kind == "strategy" and (stock := _stock_name(found)):
+        found = lookup(kind, stock, key=key)
     if not isinstance(found, type) or not issubclass(found, base):
         place = f" ({place_of(found)})" if isinstance(found, type) else ""
         raise InputError(
@@ -60,7 +68,7 @@ def find(kind: str, name: Any, *, key: str) -> Any:
             f"fedpriv.plugins.{base.__name__}."
         )
     if inspect.isabstract(found):
-        raise InputError(
+        raise BrokenPluginError(
             f"{key} = {show(name)} is not finished: {place_of(found)}: {found.__name__} lacks "
             f"{' and '.join(sorted(found.__abstractmethods__))}. Define what it lacks."
         )
@@ -127,6 +135,13 @@ def _entry_points(kind: str) -> list[EntryPoint]:
     return sorted(entry_points(group=f"fedpriv.{kind}"), key=lambda point: point.name)
 
 
+def _stock_name(given: Any) -> str | None:
+    """Returns the entry point that stands for one of Flower's own strategies."""
+    from fedpriv.engine.stock_names import stock_entry_point
+
+    return stock_entry_point(given)
+
+
 def _is_current(source: plugin_files.SourceFile) -> bool:
     return source.path.is_file() and source.path.read_bytes() == source.content
 
@@ -146,7 +161,7 @@ def _from_file(path: str, attribute: str, *, given: str) -> Any:
         advice = "Repair the file."
         if isinstance(error, ModuleNotFoundError):
             advice = "Install that module. For a plugin of several files, use `fedpriv new`."
-        raise InputError(
+        raise BrokenPluginError(
             f"{given} cannot be loaded: {with_place(error, [source.module_name])}. {advice}"
         ) from error
     try:
@@ -197,7 +212,7 @@ def _from_entry_point(kind: str, name: Any, key: str) -> Any:
     try:
         return known[name].load()
     except Exception as error:
-        raise InputError(
+        raise BrokenPluginError(
             f"{key} = {show(name)} cannot be loaded from {known[name].value}: "
             f"{with_place(error, [known[name].module])}. "
             "Repair or reinstall the package that provides it."

@@ -1,0 +1,1 @@
+"""The checks that every plugin must pass, built in or not."""

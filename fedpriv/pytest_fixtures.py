@@ -1,0 +1,40 @@
+"""Fixtures for the authors of plugins. pytest loads this everywhere, so the imports are late."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from fedpriv.randomness import Stream
+    from fedpriv.runs.result import Run
+
+
+@pytest.fixture
+def fedpriv_check() -> Callable[..., None]:
+    """Takes a plugin's class or name, and its options. Fails the test if `fedpriv check` would."""
+    from fedpriv.contract.suite import check
+
+    def require(plugin: Any, options: dict[str, Any] | None = None, **more: Any) -> None:
+        report = check(plugin, options, **more)
+        if not report.passed:
+            pytest.fail(str(report), pytrace=False)
+
+    return require
+
+
+@pytest.fixture
+def fedpriv_run() -> "Callable[..., Run]":
+    """Runs a tiny experiment on synthetic data, with the overrides that it is given."""
+    from fedpriv.contract.small_data import small_experiment
+    from fedpriv.runs.runner import run
+
+    return lambda overrides=None: run(small_experiment(), overrides=overrides)
+
+
+@pytest.fixture
+def fedpriv_stream() -> "Callable[..., Stream]":
+    """Returns the random stream of a seed, as samplers, randomizers and encoders are given."""
+    from fedpriv.randomness import Randomness
+
+    return lambda seed=0: Randomness(seed).public("test")

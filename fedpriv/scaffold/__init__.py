@@ -1,0 +1,1 @@
+"""Writes a new plugin as an installable package."""
