@@ -8,23 +8,11 @@ from typing import Annotated
 import typer
 
 import fedpriv
-from fedpriv.cli import plugin_commands
+from fedpriv.cli import data_commands, deploy_commands, plugin_commands
+from fedpriv.cli.options import AsJson, Assignments, Removals
 from fedpriv.errors import InputError, RunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-_Assignments = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set",
-        metavar="KEY=VALUE",
-        help="Change a setting, such as privacy.epsilon=2. VALUE is TOML, or else a bare string.",
-    ),
-]
-_Removals = Annotated[
-    list[str] | None,
-    typer.Option("--unset", metavar="KEY", help="Remove a setting, so that its default applies."),
-]
 
 
 def _show_version(asked: bool) -> None:
@@ -50,8 +38,8 @@ def _run(
         Path | None,
         typer.Option(metavar="DIR", help="The run's folder. By default a new one under runs/."),
     ] = None,
-    assignments: _Assignments = None,
-    removals: _Removals = None,
+    assignments: Assignments = None,
+    removals: Removals = None,
     resume: Annotated[
         bool,
         typer.Option("--resume", help="Go on with the folder's run, or start it if there is none."),
@@ -86,8 +74,8 @@ def _attack(
     replay: Annotated[
         bool, typer.Option("--replay", help="Ignore the recorded views, and play the run again.")
     ] = False,
-    assignments: _Assignments = None,
-    removals: _Removals = None,
+    assignments: Assignments = None,
+    removals: Removals = None,
 ) -> None:
     """Measure what a finished run leaks. Its own files stay as they are."""
     from fedpriv.cli.attack_command import attack_folder
@@ -105,9 +93,9 @@ def _audit(
         typer.Option(help="Trials on each side. By default 30,000, or 3,000 where each is slow."),
     ] = None,
     confidence: Annotated[float, typer.Option(help="Of all the bounds together.")] = 0.99,
-    assignments: _Assignments = None,
-    removals: _Removals = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+    assignments: Assignments = None,
+    removals: Removals = None,
+    as_json: AsJson = False,
 ) -> None:
     """Test a claimed epsilon with canaries. Exit with 1 if a lower bound exceeds it."""
     from fedpriv.cli.audit_command import show_audit
@@ -137,9 +125,9 @@ def _budget(
     randomizer: Annotated[
         str | None, typer.Option(help="gaussian (the default) or laplace.")
     ] = None,
-    assignments: _Assignments = None,
-    removals: _Removals = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+    assignments: Assignments = None,
+    removals: Removals = None,
+    as_json: AsJson = False,
 ) -> None:
     """Find epsilon from noise, or noise from epsilon, without training.
 
@@ -172,8 +160,11 @@ def _list() -> None:
     show_parts()
 
 
+app.command("predict")(data_commands.predict)
+app.add_typer(data_commands.app, name="data")
 app.command("new")(plugin_commands.new)
 app.command("check")(plugin_commands.check)
+app.add_typer(deploy_commands.app, name="deploy")
 
 
 class _WarningHandler(logging.Handler):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from flwr.app import Context, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedpriv.arrays import State, Words
@@ -19,11 +19,13 @@ from fedpriv.crypto.table_shares import ServerKeys
 from fedpriv.engine import flower, row_table, wire
 from fedpriv.engine.row_table import BOX_BYTES, SEED_BYTES, RowTable
 from fedpriv.engine.seats import secrets_of
+from fedpriv.privacy.exact import whole_noise
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.randomness import Randomness
 
 _Memory = MutableMapping[str, Any]
 _MEMORY = "helper"
+KEY_QUERY = wire.query_type(row_table.HELPER_KEY)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,8 @@ class ServerTerms:
             return share
         stream = self.randomness.secret(f"noise of server {server}", round=round)
         std = self.plan.distributed_multiplier * encoding.sensitivity
+        if self.plan.draws_exactly:
+            return share + encoding.wrap(whole_noise(std, share.size, stream))
         return share + encoding.wrap(np.rint(std * stream.fine_normal(share.size)).astype(np.int64))
 
 
@@ -127,6 +131,11 @@ class HelperApp(ClientApp):
     def _require_cohort(self, clients: int) -> None:
         if clients < self._terms.min_cohort:
             raise RefusalError(f"A sum needs {self._terms.min_cohort} clients, and has {clients}.")
+
+
+def give_key(state: RecordDict, private_key: bytes) -> None:
+    """Has the helper use a key that the clients have pinned, and not make one."""
+    state[_MEMORY] = ConfigRecord({"key": private_key})
 
 
 def seeds_in(state: RecordDict) -> dict[int, bytes]:

@@ -20,6 +20,7 @@ from fedpriv.randomness import Randomness
 
 _KEY = "key"
 _SECRETS = "secrets"
+KEY_QUERY = wire.query_type(_KEY)
 
 
 class KeyDirectory:
@@ -33,7 +34,7 @@ class KeyDirectory:
         """Leaves out a client that gives no key, since nobody can share a mask with it."""
         wanted = list(clients)
         queries = [
-            Message(RecordDict(), flower.node_of(client), wire.query_type(_KEY))
+            Message(RecordDict(), flower.node_of(client), KEY_QUERY)
             for client in wanted
             if client not in self._keys
         ]
@@ -74,6 +75,11 @@ def unit_masks(turn: Turn, seats: list[Seat], policy: ClientPolicy, partition: P
             for seat in seats
         ]
     )
+
+
+def give_key(state: RecordDict, private_key: bytes) -> None:
+    """Has a client use a key that its peers have pinned, and not make one."""
+    state[_SECRETS] = ConfigRecord({_KEY: private_key})
 
 
 def private_key_in(state: RecordDict) -> bytes:

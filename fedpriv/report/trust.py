@@ -13,11 +13,18 @@ _QUESTIONS = {
 _SCOPES = {
     "client": "This covers all of that client's records together.",
     "record": "It does not protect a client as a whole, and clients' numbers of rows are public.",
+    "person": (
+        "This covers all of that person's rows together. It does not protect a client as a whole, "
+        "and clients' numbers of persons are public."
+    ),
 }
+_ONE_OPERATOR = "and a simulation, having one operator, only models that they do not"
+_TWO_OPERATORS = "so each needs an operator of its own"
 
 
 def protection_sentences(summary: Mapping[str, Any]) -> Iterator[str]:
     mechanism, (public, server, *_) = summary["mechanism"], summary["privacy"]
+    is_deployed = "deployment" in summary
     if summary["model"].get("shared") == "nothing":
         yield "Nothing leaves any client, so nobody learns anything: epsilon is 0."
         return
@@ -36,19 +43,30 @@ def protection_sentences(summary: Mapping[str, Any]) -> Iterator[str]:
         f"{', its private start included' if 'start' in mechanism else ''}. "
         f"{_SCOPES[public['unit']]}"
     )
-    yield from _who_adds_the_noise(mechanism)
-    yield from _how_updates_travel(mechanism)
+    if clients := mechanism.get("clients_per_person"):
+        yield f"The figure is for a person found at no more than {counted(clients, 'client')}."
+    yield from _who_adds_the_noise(mechanism, is_deployed=is_deployed)
+    yield from _how_updates_travel(mechanism, is_deployed=is_deployed)
     if summary.get("poisoning", {}).get("clients"):
         yield "The claim is for honest clients. A poisoner may reveal its own data."
     if mechanism["accounted_as"]["rate"] < 1:
         secret = "neither who took part in a round nor how many did"
-        if public["unit"] == "record":
-            secret = "nothing of which records were in a batch"
+        if public["unit"] != "client":
+            secret = f"nothing of which {public['unit']}s were in a batch"
         yield f"The figure counts on sampling. It holds only while the observer learns {secret}."
     if summary["model"].get("personal"):
+        score = "which only a simulator can take"
+        if is_deployed:
+            score = "for which the server fits heads to half of its own test rows"
         yield (
             "Each client's own head is fitted to its data without noise, and never leaves it. The "
-            "claim covers neither those heads nor the score, which only a simulator can take."
+            f"claim covers neither those heads nor the score, {score}."
+        )
+    if is_deployed:
+        yield (
+            "This was a deployment. Each site ran the code that it had pinned, checked its peers' "
+            "keys, and kept a ledger of its own. The claim covers neither the server's test rows "
+            "nor how long a site took to answer."
         )
     yield (
         "The claim covers the models. It does not cover this report or the rest of the run's "
@@ -65,7 +83,7 @@ def randomness_sentence(summary: Mapping[str, Any]) -> str:
             'describes the mechanism; set privacy.randomness = "secure" before releasing a model.'
         )
     kind = "The noise is floating-point, while the analysis assumes real numbers."
-    if mechanism["accounted_as"]["law"] == "discrete-gaussian":
+    if mechanism.get("exact_noise") or mechanism["accounted_as"]["law"] == "discrete-gaussian":
         kind = "The noise is drawn exactly, in whole numbers."
     return (
         "The noise and the cohorts came from the operating system's randomness, and no key was "
@@ -91,20 +109,27 @@ def _without_guarantee(summary: Mapping[str, Any]) -> Iterator[str]:
         )
     elif mechanism["clip_norm"] is not None:
         yield "Clipping limits one client's influence, but without noise it hides nothing."
-    yield from _how_updates_travel(mechanism)
+    yield from _how_updates_travel(mechanism, is_deployed="deployment" in summary)
 
 
 def _hides_updates(mechanism: Mapping[str, Any]) -> bool:
     return "secure_aggregation" in mechanism or mechanism.get("layout", "plain") != "plain"
 
 
-def _who_adds_the_noise(mechanism: Mapping[str, Any]) -> Iterator[str]:
+def _who_adds_the_noise(mechanism: Mapping[str, Any], *, is_deployed: bool) -> Iterator[str]:
     if mechanism["max_participations"] is None:
         seen = "their sum" if _hides_updates(mechanism) else "each clipped update"
         yield (
             f"Clients must trust the server. It sees {seen} before it adds the noise, "
             "so there is no guarantee against it."
         )
+        if noise := mechanism.get("server_noise"):
+            yield (
+                "The server's noise is correlated across rounds. Clients take turns in "
+                f"{counted(noise['groups'], 'group')}, each client in at most "
+                f"{counted(noise['max_participations'], 'round')}, and the figure does not count "
+                "on sampling."
+            )
         return
     if mechanism["mode"] == "correlated":
         yield (
@@ -112,7 +137,8 @@ def _who_adds_the_noise(mechanism: Mapping[str, Any]) -> Iterator[str]:
             "that cancel in the sum. The figure allows for "
             f"{counted(mechanism['malicious'], 'malicious client')} "
             "giving the server every secret they hold, in a cohort of at least "
-            f"{mechanism['min_cohort']}. The server must pass on public keys unchanged."
+            f"{mechanism['min_cohort']}."
+            f"{'' if is_deployed else ' The server must pass on public keys unchanged.'}"
         )
         if mechanism["masks"] == "simulated":
             yield "This run drew masks with the right joint distribution, without key agreement."
@@ -140,11 +166,17 @@ def _who_adds_the_noise(mechanism: Mapping[str, Any]) -> Iterator[str]:
     )
 
 
-def _how_updates_travel(mechanism: Mapping[str, Any]) -> Iterator[str]:
+def _how_updates_travel(mechanism: Mapping[str, Any], *, is_deployed: bool) -> Iterator[str]:
+    if encoder := mechanism.get("encoder"):
+        yield (
+            f'Clients compress what they send with "{encoder["name"]}", after any noise of their '
+            "own. That changes no claim, and is no protection by itself."
+        )
     if secure := mechanism.get("secure_aggregation"):
         yield (
-            "Secure aggregation shows the sum alone to a server that follows the protocol and "
-            f"passes on keys unchanged. In a cohort of {secure['typical_cohort']:,}, it allows for "
+            "Secure aggregation shows the sum alone to a server that follows the protocol"
+            f"{'' if is_deployed else ' and passes on keys unchanged'}. "
+            f"In a cohort of {secure['typical_cohort']:,}, it allows for "
             f"{counted(secure['dropouts'], 'dropout')} and "
             f"{counted(secure['colluders'], 'colluder')}; "
             f"each client has {counted(secure['neighbours'], 'neighbour')}, and "
@@ -161,7 +193,7 @@ def _how_updates_travel(mechanism: Mapping[str, Any]) -> Iterator[str]:
         yield (
             "Two servers each hold a share, and neither learns which items a user rated or what "
             "one user sent. Both must follow the protocol. If they collude they learn everything, "
-            "and a simulation, having one operator, only models that they do not."
+            f"{_TWO_OPERATORS if is_deployed else _ONE_OPERATOR}."
         )
     if mechanism.get("layout") == "ideal":
         yield (

@@ -1,0 +1,118 @@
+# A demo federation of three sites. `docker compose up` runs it, and leaves the run in ./runs.
+# `docker compose down --volumes` removes its keys and ledgers, so that it can run afresh.
+# For an experiment of your own, `fedpriv deploy init` writes a project like this one.
+name: fedpriv-demo
+
+x-image: &image
+  build: {context: .., dockerfile: docker/Dockerfile}
+
+x-party: &party
+  user: "10001:10001"
+  init: true
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  restart: on-failure:5
+  healthcheck: &health
+    test: [CMD, test, -f, state/online]
+    interval: 5s
+    timeout: 5s
+    start_period: 300s
+
+x-site: &site
+  <<: [*image, *party]
+  command: [fedpriv, deploy, serve, ., --address, "proxy:8443"]
+  networks: [sites]
+  depends_on: {proxy: {condition: service_healthy}}
+
+services:
+  # Makes the keys on the first start, and hands each volume to the image's user.
+  init:
+    <<: *image
+    user: "0:0"
+    command: [fedpriv, deploy, init, deployment, --out, /deployment, --keep]
+    network_mode: none
+    restart: "no"
+    volumes:
+      - superlink:/deployment/superlink
+      - proxy:/deployment/proxy
+      - server:/deployment/server
+      - site-0:/deployment/site-0
+      - site-1:/deployment/site-1
+      - site-2:/deployment/site-2
+      - ./runs:/deployment/runs
+
+  superlink:
+    <<: [*image, *party]
+    working_dir: /deployment/superlink
+    volumes: ["superlink:/deployment/superlink"]
+    command: [
+      flower-superlink, --host, 0.0.0.0, --port, "8000",
+      --ssl-ca-certfile, ca.crt, --ssl-certfile, tls.crt, --ssl-keyfile, tls.key,
+      --enable-supernode-auth, --database, state/superlink.db,
+      --isolation, process, --superexec-auth-secret-file, executor.secret,
+      --disable-runtime-dependency-installation,
+    ]
+    environment:
+      FLWR_TELEMETRY_ENABLED: "0"
+      FLWR_DISABLE_UPDATE_CHECK: "1"
+      FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION: "1"
+      FLWR_HOME: state/flower
+      FLWR_LOG_LEVEL: WARNING
+    networks: [control]
+    depends_on: {init: {condition: service_completed_successfully}}
+    restart: unless-stopped
+    healthcheck:
+      <<: *health
+      test:
+        - CMD
+        - python
+        - -c
+        - >-
+          import ssl, urllib.request; urllib.request.urlopen('https://localhost:8000/health',
+          timeout=4, context=ssl.create_default_context(cafile='ca.crt'))
+
+  proxy:
+    <<: *party
+    image: nginx:1.28-alpine
+    entrypoint: []
+    working_dir: /deployment/proxy
+    volumes: ["proxy:/deployment/proxy"]
+    command: [nginx, -e, stderr, -p, ., -c, nginx.conf]
+    networks: [control, sites]
+    depends_on: {superlink: {condition: service_healthy}}
+    restart: unless-stopped
+    healthcheck:
+      <<: *health
+      test: [CMD, nc, -z, 127.0.0.1, "8443"]
+
+  server:
+    <<: [*image, *party]
+    working_dir: /deployment/server
+    volumes: ["server:/deployment/server", "./runs:/deployment/runs"]
+    command: [fedpriv, deploy, serve, ., --address, "superlink:8000"]
+    networks: [control]
+    depends_on: {superlink: {condition: service_healthy}}
+
+  site-0:
+    <<: *site
+    working_dir: /deployment/site-0
+    volumes: ["site-0:/deployment/site-0"]
+
+  site-1:
+    <<: *site
+    working_dir: /deployment/site-1
+    volumes: ["site-1:/deployment/site-1"]
+
+  site-2:
+    <<: *site
+    working_dir: /deployment/site-2
+    volumes: ["site-2:/deployment/site-2"]
+
+# Sites share a network with the proxy alone, so they cannot reach the SuperLink's control routes.
+networks:
+  control: {internal: true}
+  sites: {internal: true}
+
+volumes: {superlink: {}, proxy: {}, server: {}, site-0: {}, site-1: {}, site-2: {}}

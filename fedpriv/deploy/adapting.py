@@ -1,0 +1,156 @@
+"""Turns a simulated experiment into one that real sites can run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedpriv.data.dataset import Dataset, DataSource
+from fedpriv.data.population import Population
+from fedpriv.deploy.agreement import PLUGINS, DataFacts
+from fedpriv.deploy.holdings import SERVER, facts_of, populate_party, rows_bytes
+from fedpriv.errors import InputError
+from fedpriv.experiment import plugin_code
+from fedpriv.experiment.overrides import apply_overrides
+from fedpriv.experiment.reading import Source, read_document
+from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.randomness import Randomness
+from fedpriv.runs.preparation import prepare_site
+
+MOST_SITES = 500
+_SITES_PER_PERSON = "privacy.clients_per_person"
+_ALWAYS = {"privacy.randomness": "secure", "privacy.masks": None, "attacks": [], "engine": None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnData:
+    """Each site brings a file of its own, which whoever writes the deployment never sees."""
+
+    rows: list[int] | None
+    test: Path | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapted:
+    experiment: Experiment
+    content: dict[str, Any]
+    plugins: dict[str, bytes]
+    facts: DataFacts
+    skipped: list[str]
+    # The server's, as a file
+    test_rows: bytes
+    is_dealt: bool
+
+    def rows_of(self, client: int) -> bytes:
+        population = self.experiment.population
+        return rows_bytes(population.data, population.partition.rows_of(client))
+
+
+def adapt(source: Source, overrides: Mapping[str, Any], own: OwnData | None) -> Adapted:
+    """Raises InputError for what cannot be deployed."""
+    asked = apply_overrides(read_document(source).content, overrides)
+    populate = partial(_absent_population, own.rows) if own else Population
+    changes = {key: new for key, new in _ALWAYS.items() if new or _is_set(asked, key)}
+    experiment = load_experiment(source, {**overrides, **changes}, populate=populate)
+    skipped = list(filter(None, [_skipped_attacks(asked), _skipped_poisoning(experiment)]))
+    if experiment.poisoning:
+        malicious = experiment.strategy.plugin.malicious
+        changes |= {"poisoning": None, "strategy.malicious": malicious}
+        experiment = load_experiment(source, {**overrides, **changes}, populate=populate)
+    if experiment.sampling.plugin.loses_updates:
+        skipped.append("Simulated dropouts and stragglers are left out: the sites have real ones.")
+    if own and experiment.privacy.unit == "person" and not _is_set(asked, _SITES_PER_PERSON):
+        raise InputError(
+            f"{_SITES_PER_PERSON} is missing, and nobody sees all the sites' rows to count it. Set "
+            "it to the most sites at which one person may be found."
+        )
+    _refuse_impossible(experiment, own)
+    prepare_site(experiment)
+    files = plugin_code.plugin_files(experiment)
+    moved = {path: f"{PLUGINS}/{number}/{path.name}" for number, path in enumerate(files)}
+    content = plugin_code.content_with_files(experiment, moved) | {"engine": {"backend": "local"}}
+    population = experiment.population
+    records = experiment.plan.protocol.records
+    sizes = records and (list(records.persons_at) or population.partition.sizes.tolist())
+    by_person = experiment.privacy.clients_per_person if records and records.persons_at else None
+    tests = _test_set(experiment.data.plugin, own) if own else population.data
+    return Adapted(
+        experiment=experiment,
+        content=content,
+        plugins={name: path.read_bytes() for path, name in moved.items()},
+        facts=facts_of(tests, sizes, by_person),
+        skipped=skipped,
+        test_rows=rows_bytes(tests, tests.test_rows),
+        is_dealt=own is None,
+    )
+
+
+def _is_set(content: Mapping[str, Any], key: str) -> bool:
+    table, _, field = key.rpartition(".")
+    holder = content.get(table) if table else content
+    return isinstance(holder, Mapping) and field in holder
+
+
+def _skipped_attacks(content: Mapping[str, Any]) -> str | None:
+    if not content.get("attacks"):
+        return None
+    return "The attacks are left out, since scoring them takes the sites' data. Simulate them."
+
+
+def _skipped_poisoning(experiment: Experiment) -> str | None:
+    if not experiment.poisoners:
+        return None
+    return (
+        f"The poisoners are left out, so sites {experiment.poisoners} are honest. The run still "
+        f"allows for {experiment.strategy.plugin.malicious} malicious ones."
+    )
+
+
+def _refuse_impossible(experiment: Experiment, own: OwnData | None) -> None:
+    plan, sites = experiment.plan, experiment.population.clients
+    if sites > MOST_SITES:
+        raise InputError(
+            f"The experiment has {sites:,} clients, and each would be a site with processes of its "
+            f"own. Deploy at most {MOST_SITES}, as with --set data.clients=3."
+        )
+    if plan.terms.sends_nothing:
+        raise InputError(
+            f'strategy.name = "{experiment.strategy.name}" sends nothing, so there is nothing to '
+            "deploy. Choose another."
+        )
+    is_amplified = not plan.terms.holds_against_server and plan.terms.mode == "central"
+    if is_amplified and plan.secure_sum and plan.releases[0].rate < 1:
+        raise InputError(
+            "This epsilon counts on sampling, which real dropouts would give away by losing a "
+            "secure sum. Set sampling.dropout_rate to the rate that you expect, so that it is "
+            "priced without."
+        )
+    if experiment.training.class_weights == "balanced":
+        raise InputError(
+            'training.class_weights = "balanced" is fitted to all the sites\' labels, which nobody '
+            "sees in a deployment. Give the weights as a list."
+        )
+    if own and experiment.privacy.unit != "client" and not own.rows:
+        raise InputError(
+            f'privacy.unit = "{experiment.privacy.unit}" sizes the noise by each site\'s number of '
+            "them. Give those with --rows, as in --rows 300,120,200."
+        )
+    # A rating file's catalogue of items cannot be declared. The report flags it as fitted.
+    if (experiment.population.data.preprocessing or {}).get("fitted") and not plan.protocol.rows:
+        experiment.data.plugin.require_declared()
+
+
+def _absent_population(
+    rows: list[int] | None, source: DataSource, randomness: Randomness
+) -> Population:
+    source.require_declared()
+    if not (sites := len(rows) if rows else source.client_count()):
+        raise InputError("The number of sites is unknown. Set data.clients, or give --rows.")
+    facts = facts_of(source.read_part(None), rows, None)
+    return populate_party(facts, sites, SERVER, None, source, randomness)
+
+
+def _test_set(source: DataSource, own: OwnData) -> Dataset:
+    path = own.test or getattr(source, "test_path", None)
+    return source.read_part(Path(path) if path else None, test=True)

@@ -1,0 +1,137 @@
+"""What all parties agree on for one run: the experiment, its plugins' code, and who takes part.
+
+It is a party's `app` folder, and it is the Flower bundle that the server sends. It holds nothing
+private. A site pins its digest.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedpriv.deploy import layout
+from fedpriv.errors import InputError
+
+EXPERIMENT = "experiment.toml"
+PLUGINS = "plugins"
+_TERMS = "federation.json"
+# Flower wants a bundle to name two apps. No party loads them, so a stock executor fails at once.
+_FLOWER_PROJECT = {
+    "project": {"name": "fedpriv-run", "version": f"{layout.FORMAT}.0.0", "dependencies": []},
+    "tool": {
+        "flwr": {
+            "app": {
+                "publisher": "fedpriv",
+                "components": {"serverapp": "pinned:only", "clientapp": "pinned:only"},
+            }
+        }
+    },
+}
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Member(_Record):
+    """A node's public keys."""
+
+    node_key: str
+    exchange_key: str
+    signing_key: str
+
+
+class DataFacts(_Record):
+    """What every party may know about the data."""
+
+    input_shape: tuple[int, ...]
+    classes: int
+    class_names: tuple[str, ...] = ()
+    label_scale: float = 1.0
+    preprocessing: dict[str, Any] | None = None
+    is_synthetic: bool = False
+    # Each site's number of records or persons, only where the privacy unit makes it public.
+    sizes: list[int] | None = None
+    # Set where the unit is a person: the most sites at which one is found.
+    clients_per_person: int | None = None
+
+
+class Terms(_Record):
+    format: int = layout.FORMAT
+    run_id: str
+    title: str
+    data: DataFacts
+    # By client id
+    sites: list[Member]
+    helper: Member | None = None
+    # A sentence for each part of the experiment that only a simulation can do
+    skipped: list[str] = []
+
+    @property
+    def members(self) -> dict[str, Member]:
+        """Every node by its name, in the order of the engine's node numbers."""
+        named = {layout.site_name(client): site for client, site in enumerate(self.sites)}
+        return named | ({layout.HELPER: self.helper} if self.helper else {})
+
+
+@dataclass(frozen=True)
+class Agreement:
+    files: dict[str, bytes]
+
+    @classmethod
+    def of(
+        cls, terms: Terms, experiment: Mapping[str, Any], plugins: Mapping[str, bytes]
+    ) -> "Agreement":
+        return cls(
+            {
+                "pyproject.toml": tomli_w.dumps(_FLOWER_PROJECT).encode(),
+                _TERMS: f"{terms.model_dump_json(indent=2)}\n".encode(),
+                EXPERIMENT: tomli_w.dumps(experiment).encode(),
+                **plugins,
+            }
+        )
+
+    @classmethod
+    def read(cls, party: Path) -> "Agreement":
+        folder = party / layout.APP
+        if not (folder / _TERMS).is_file():
+            raise InputError(f"{folder / _TERMS} is missing. Copy the whole bundle again.")
+        paths = (path for path in folder.rglob("*") if path.suffix in (".py", ".toml", ".json"))
+        return cls({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
+
+    def write(self, party: Path) -> None:
+        for name, content in self.files.items():
+            path = party / layout.APP / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of what `sha256sum` prints for the files, in the order of their names."""
+        lines = (
+            f"{hashlib.sha256(self.files[name]).hexdigest()}  {name}\n"
+            for name in sorted(self.files)
+        )
+        return hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()
+
+    @cached_property
+    def terms(self) -> Terms:
+        try:
+            terms = Terms.model_validate_json(self.files[_TERMS])
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise InputError(
+                f"{layout.APP}/{_TERMS} is damaged, or is from a later fedpriv: "
+                f"{'.'.join(map(str, fault['loc']))} {fault['msg']}. Copy the bundle again."
+            ) from None
+        if terms.format != layout.FORMAT:
+            raise InputError(
+                f"This bundle has format {terms.format}, and this fedpriv reads format "
+                f"{layout.FORMAT}. Install the fedpriv that wrote it."
+            )
+        return terms

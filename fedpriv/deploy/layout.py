@@ -1,0 +1,63 @@
+"""Where things are in a deployment's folder. Each party has a folder, and reads no other."""
+
+import os
+import re
+from pathlib import Path
+
+# The version of all that a deployment stores. Each of its files repeats it.
+FORMAT = 1
+
+COMPOSE = "compose.yaml"
+IMAGE = "image"
+RUNS = "runs"
+# The parties. A party's folder, and its service, have its name.
+SERVER = "server"
+SUPERLINK = "superlink"
+PROXY = "proxy"
+HELPER = "helper"
+
+# In a party's folder
+APP = "app"
+AUTHORITY = "ca.crt"
+CERTIFICATE = "tls.crt"
+CERTIFICATE_KEY = "tls.key"
+EXECUTOR_SECRET = "executor.secret"
+NODE_KEY = "node.key"
+IDENTITY_KEY = "identity.key"
+ROWS = "data.safetensors"
+SERVER_SETTINGS = "server.toml"
+SITE_SETTINGS = "site.toml"
+# All that a party writes
+STATE = "state"
+# Holds the node's id while it is connected.
+ONLINE = f"{STATE}/online"
+LOG = f"{STATE}/log.txt"
+
+
+def site_name(client: int) -> str:
+    return f"site-{client}"
+
+
+def nodes_in(folder: Path) -> list[Path]:
+    """Returns the bundles of sites and of the second server that are in a deployment's folder."""
+    found = (path.parent for path in folder.glob(f"*/{SITE_SETTINGS}"))
+    named = (path for path in found if re.fullmatch(rf"site-\d+|{HELPER}", path.name))
+    return sorted(named, key=lambda path: (path.name == HELPER, len(path.name), path.name))
+
+
+def write_privately(path: Path, content: bytes) -> None:
+    """Replaces a file in one step, and returns once it is on the disk. Only its owner reads it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.partial")
+    with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+    if os.name == "posix":
+        # Otherwise a power cut could bring back the old file, and a budget that has been spent.
+        parent = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(parent)
+        finally:
+            os.close(parent)

@@ -1,0 +1,171 @@
+"""Runs a deployment's services as processes of this machine, where there is no Docker."""
+
+import json
+import logging
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from fedpriv.deploy import layout, services
+from fedpriv.deploy.party_settings import read_server_settings
+from fedpriv.errors import InputError, RunError
+
+_RECORD = f"{layout.STATE}/process.json"
+# A site has torch in one process and a SuperNode in another.
+_BYTES_PER_SITE = 600 * 2**20
+_SECONDS_TO_STOP = 15
+_SECONDS_BETWEEN_LOOKS = 0.2
+
+
+class LocalDriver:
+    name = "local processes"
+
+    def __init__(self, parties: dict[str, Path]) -> None:
+        self._parties = parties
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._log_starts: dict[str, int] = {}
+
+    def running(self) -> set[str]:
+        return {name for name, party in self._parties.items() if _process_of(party)}
+
+    def start(self) -> None:
+        """Starts each service that is not running."""
+        running = self.running()
+        commands = {name: c for name, c in self._commands().items() if name not in running}
+        self._check_room(set(commands))
+        for name, command in commands.items():
+            party = self._parties[name]
+            (party / layout.STATE).mkdir(exist_ok=True)
+            (party / layout.ONLINE).unlink(missing_ok=True)
+            with (party / layout.LOG).open("ab") as log:
+                self._log_starts[name] = log.tell()
+                child = self._children[name] = subprocess.Popen(
+                    services.installed(command),
+                    cwd=party,
+                    env=services.environment(),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                )
+            # The start time tells this process from a later one with the same id.
+            started = psutil.Process(child.pid).create_time()
+            record = {"format": layout.FORMAT, "pid": child.pid, "started": started}
+            layout.write_privately(party / _RECORD, json.dumps(record).encode())
+
+    def follow(self, name: str) -> int:
+        """Prints a service's log until it ends, and returns its exit status."""
+        party, child = self._parties[name], self._children.get(name)
+        with (party / layout.LOG).open(encoding="utf-8", errors="replace") as log:
+            log.seek(self._log_starts.get(name, 0))
+            while True:
+                has_ended = child.poll() is not None if child else not _process_of(party)
+                print(log.read(), end="", flush=True)
+                if has_ended:
+                    return child.returncode if child else 0
+                if not (party / layout.ONLINE).exists():
+                    self._require_the_rest(name)
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def stop(self) -> None:
+        """The server goes first, so that it can record how far it got, and the SuperLink last."""
+        last = (layout.PROXY, layout.SUPERLINK)
+        nodes = [name for name in self._parties if name not in (layout.SERVER, *last)]
+        for names in ([layout.SERVER], nodes, last):
+            parties = [self._parties[name] for name in names if name in self._parties]
+            _end(list(filter(None, map(_process_of, parties))))
+            for party in parties:
+                (party / _RECORD).unlink(missing_ok=True)
+                (party / layout.ONLINE).unlink(missing_ok=True)
+        for child in self._children.values():
+            child.poll()
+
+    def _commands(self) -> dict[str, list[str]]:
+        if layout.SERVER not in self._parties:
+            return {name: services.party() for name in self._parties}
+        settings = read_server_settings(self._parties[layout.SERVER])
+        host, _, port = settings.superlink.rpartition(":")
+        commands = {layout.SUPERLINK: services.superlink(host, int(port))}
+        detour = None
+        if services.find_program("nginx"):
+            commands[layout.PROXY] = services.proxy(services.LOCAL_PROXY_CONFIG)
+        elif settings.hosts_sites:
+            detour = settings.superlink
+            logging.getLogger("fedpriv").warning(
+                "nginx is not installed, so the sites talk to the SuperLink directly, on loopback. "
+                "Any process of this machine can reach that port in either case."
+            )
+        else:
+            raise InputError("Sites on other machines join through nginx. Install it, or Docker.")
+        nodes = self._parties.keys() - {layout.SUPERLINK, layout.PROXY, layout.SERVER}
+        commands[layout.SERVER] = services.party()
+        return commands | {name: services.party(detour) for name in sorted(nodes)}
+
+    def _check_room(self, names: set[str]) -> None:
+        free = psutil.virtual_memory().available
+        if len(names) * _BYTES_PER_SITE > free:
+            raise InputError(
+                f"{len(names)} services need about {len(names) * _BYTES_PER_SITE / 2**30:.0f} GB, "
+                f"and {free / 2**30:.0f} GB are free. Deploy fewer sites, as with "
+                "--set data.clients=3, or put them on other machines with --host."
+            )
+        if layout.SERVER not in self._parties:
+            return
+        settings = read_server_settings(self._parties[layout.SERVER])
+        for name, at in ((layout.SUPERLINK, settings.superlink), (layout.PROXY, settings.address)):
+            try:
+                if name in names:
+                    socket.create_server(("127.0.0.1", int(at.rpartition(":")[2]))).close()
+            except OSError as error:
+                raise InputError(
+                    f"The {name} cannot listen at {at}: {error.strerror}. Stop what uses that "
+                    "port, or write the deployment again with another --port."
+                ) from None
+
+    def _require_the_rest(self, followed: str) -> None:
+        """A service that fails before the run starts would otherwise be waited for in vain."""
+        for name, child in self._children.items():
+            if name != followed and child.poll():
+                path = self._parties[name] / layout.LOG
+                *_, last = ["", *path.read_text(errors="replace").strip().splitlines()]
+                raise RunError(f"{name} has stopped. {last.removeprefix('Error: ')} See {path}.")
+
+
+def _record_of(party: Path) -> tuple[int, float] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads((party / _RECORD).read_bytes())
+        return record["pid"], record["started"]
+    return None
+
+
+def _process_of(party: Path) -> psutil.Process | None:
+    if record := _record_of(party):
+        with suppress(psutil.Error):
+            process = psutil.Process(record[0])
+            if abs(process.create_time() - record[1]) < 1 and _is_alive(process):
+                return process
+    return None
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    family = list(processes)
+    for process in processes:
+        with suppress(psutil.Error):
+            family += process.children(recursive=True)
+            process.terminate()
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    while any(map(_is_alive, family)) and time.monotonic() < deadline:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    for process in filter(_is_alive, family):
+        with suppress(psutil.Error):
+            process.kill()

@@ -1,0 +1,159 @@
+"""A deployed node's ClientApp: the simulation's, behind the site's own checks."""
+
+import logging
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedpriv.arrays import Floats
+from fedpriv.deploy import layout
+from fedpriv.deploy.agreement import Agreement
+from fedpriv.deploy.holdings import PartyPopulation, load_party
+from fedpriv.deploy.keys import Identity
+from fedpriv.deploy.party_settings import SiteSettings, read_party_file
+from fedpriv.deploy.peers import Peers
+from fedpriv.deploy.refusals import Refusal, RefusedError
+from fedpriv.deploy.site_budget import SiteBudget
+from fedpriv.deploy.site_store import SiteStore
+from fedpriv.engine import flower, helper_app, masking, wire
+from fedpriv.engine.assembly import client_policy, transport_for
+from fedpriv.engine.client_app import BatchedClientApp
+from fedpriv.engine.client_half import ClientHalf, Turn
+from fedpriv.errors import InputError
+from fedpriv.privacy.events import OPENING_ROUND
+from fedpriv.runs.preparation import prepare_site
+
+ROLL_CALL = wire.query_type("roll_call")
+_log = logging.getLogger("fedpriv.deploy")
+
+
+class NodeApp:
+    """All that it does follows from the pinned folder and `site.toml`, and not from a message."""
+
+    def __init__(self, party: Path, settings: SiteSettings) -> None:
+        self._agreement = agreement = pinned_agreement(party, settings)
+        terms = agreement.terms
+        identity = Identity(read_party_file(party, layout.IDENTITY_KEY))
+        member = terms.members.get(settings.name)
+        if member is None or identity.public_keys()["signing_key"] != member.signing_key:
+            raise InputError(
+                f"{party / layout.IDENTITY_KEY} is not the key of {settings.name} in this "
+                "deployment. Set name as it was, or copy the bundle again."
+            )
+        self._number = list(terms.members).index(settings.name)
+        self._is_helper = settings.name == layout.HELPER
+        own = None if self._is_helper else party / settings.data
+        experiment = load_party(party, terms, own, client=self._number)
+        site, self._plan = prepare_site(experiment), experiment.plan
+        self._store = SiteStore(party, terms.run_id)
+        self._peers = Peers(terms, identity, self._number)
+        self._budget = SiteBudget(
+            settings,
+            party / settings.ledger,
+            experiment.plan,
+            run_id=terms.run_id,
+            title=terms.title,
+            units=cast(PartyPopulation, experiment.population).own_units,
+        )
+        if objection := self._budget.objection():
+            _log.warning("%s This site will refuse the run.", objection)
+        transport = transport_for(experiment, site, terms.run_id)
+        self._app: ClientApp
+        if self._is_helper and transport.helper:
+            self._app = transport.helper
+            helper_app.give_key(self._store.state, identity.exchange_key)
+        else:
+            half = _never_failing(experiment.client_half(site))
+            policy = client_policy(experiment, site, terms.run_id)
+            self._app = BatchedClientApp(half, policy, transport.uplink)
+            masking.give_key(self._store.state, identity.exchange_key)
+
+    def answer(self, message: Message, bundle: Agreement) -> Message:
+        """Never raises, since Flower would send the error's text to the server."""
+        try:
+            return self._answer(message, bundle)
+        except RefusedError as error:
+            _log.warning("Refused %r: %s", message.metadata.message_type, error)
+            refusal = error.refusal
+        except Exception:
+            _log.exception("Could not answer %r.", message.metadata.message_type)
+            refusal = Refusal.FAILED
+        return flower.error_reply(message, flower.CLIENT_DECLINED, refusal.name)
+
+    def _answer(self, message: Message, bundle: Agreement) -> Message:
+        kind = message.metadata.message_type
+        if bundle.digest != self._agreement.digest:
+            raise RefusedError(Refusal.NOT_PINNED, f"Its digest is {bundle.digest}.")
+        self._budget.join()
+        if kind == ROLL_CALL:
+            return Message(RecordDict(), reply_to=message)
+        if kind in (masking.KEY_QUERY, helper_app.KEY_QUERY):
+            return self._reply(message)
+        round, carries_data = self._round_of(message), not wire.is_query(message)
+        self._peers.check(message, round)
+        if carries_data:
+            self._budget.charge(round, only_check=True)
+        # A secure sum asks the same questions for each of a round's phases.
+        phase = "" if carries_data else wire.config_of(message).get(wire.PHASE, "")
+        self._store.take_turn(round, f"{wire.phase_of(message)} {phase}".strip())
+        reply = self._reply(message)
+        self._peers.sign(message, round, reply)
+        if carries_data:
+            self._budget.charge(round)
+            _log.info("Answered round %d.", round)
+        self._store.save()
+        return reply
+
+    def _round_of(self, message: Message) -> int:
+        round = wire.config_of(message).get(wire.ROUND)
+        if self._is_helper:
+            round = int(wire.part(message, "round", np.int32))
+        first = OPENING_ROUND if self._plan.opening else 1
+        if not (isinstance(round, int) and first <= round <= self._plan.protocol.rounds):
+            raise RefusedError(Refusal.REPEATED, "The round is not in the plan.")
+        return round
+
+    def _reply(self, message: Message) -> Message:
+        context = Context(
+            run_id=message.metadata.run_id,
+            node_id=message.metadata.dst_node_id,
+            node_config={"partition-id": self._number},
+            state=self._store.state,
+            run_config={},
+        )
+        reply = self._app(message, context)
+        if reply.has_error():
+            raise RefusedError(Refusal.DECLINED, reply.error.reason or "")
+        return reply
+
+
+def pinned_agreement(party: Path, settings: SiteSettings) -> Agreement:
+    """Raises InputError before any of the folder's code is loaded."""
+    agreement = Agreement.read(party)
+    if agreement.digest != settings.pinned:
+        raise InputError(
+            f"{party / layout.APP} is not what {layout.SITE_SETTINGS} pins. Read its files, and "
+            f'if you agree to run them, set pinned = "{agreement.digest}".'
+        )
+    return agreement
+
+
+def _never_failing(half: ClientHalf) -> ClientHalf:
+    """Whether training raises can depend on the data. A zero update under noise does not tell."""
+    train = half.updates
+
+    def updates(turn: Turn) -> Floats:
+        try:
+            return train(turn)
+        except Exception:
+            if turn.guards:
+                # DP-SGD adds its noise in the steps, which were not all taken.
+                raise
+            _log.exception("Training raised in round %d, so the update is zero.", turn.round)
+            return np.zeros((len(turn.clients), turn.update_size), dtype=np.float32)
+
+    half.updates = updates  # type: ignore[method-assign]
+    return half

@@ -1,0 +1,98 @@
+"""`site.toml` and `server.toml`: what each party decides for itself."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, Field, model_validator
+
+from fedpriv.deploy import layout
+from fedpriv.errors import InputError
+from fedpriv.experiment.reading import read_toml
+from fedpriv.privacy.events import Adjacency
+from fedpriv.settings.base import Count, NonNegative, OnlyWith, Positive, Settings
+from fedpriv.settings.validation import validate
+
+_SettingsT = TypeVar("_SettingsT", bound=Settings)
+_GUARDED = OnlyWith("protect_against", "server", "public")
+
+
+def checked_address(address: str) -> str:
+    found = re.fullmatch(r"(?:\w[\w.-]*|\[[\da-fA-F:.]+\]):(\d{1,5})", address, re.ASCII)
+    if not found or not 0 < int(found[1]) < 2**16:
+        raise ValueError('is not a host and a port. Write it like "fl.example.org:8443".')
+    return address
+
+
+Address = Annotated[str, AfterValidator(checked_address)]
+Seconds = Annotated[float, Field(gt=0, le=10**6)]
+
+
+class SiteSettings(Settings):
+    """The second server has these too, without data or a policy."""
+
+    format: Literal[1]
+    name: Annotated[str, Field(pattern=rf"^(site-\d+|{layout.HELPER})$")]
+    server: Address
+    connect_seconds: Seconds = 300.0
+    pinned: str
+    data: str = layout.ROWS
+    ledger: str = f"{layout.STATE}/ledger.json"
+    protect_against: Literal["server", "public", "nobody"] = "server"
+    max_epsilon: Annotated[Positive | None, _GUARDED] = None
+    delta: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, _GUARDED] = None
+    unit: Annotated[Literal["client", "record", "person"] | None, _GUARDED] = None
+    adjacency: Annotated[Adjacency | None, _GUARDED] = None
+    min_noise_multiplier: Annotated[NonNegative, _GUARDED] = 0.0
+
+    @property
+    def has_budget(self) -> bool:
+        return self.protect_against != "nobody" and self.name != layout.HELPER
+
+    @model_validator(mode="after")
+    def _budget_is_whole(self) -> Self:
+        for key in ("max_epsilon", "delta", "unit", "adjacency"):
+            if self.has_budget and getattr(self, key) is None:
+                raise ValueError(
+                    f"{key} is missing. A budget needs max_epsilon, delta, unit and adjacency."
+                )
+        return self
+
+
+class ServerSettings(Settings):
+    format: Literal[1]
+    # Where sites find the proxy
+    address: Address
+    superlink: Address
+    # Whether `deploy up` also starts the sites
+    hosts_sites: bool
+    run: str
+    min_sites: Count | None = None
+    join_seconds: Seconds = 300.0
+    reply_seconds: Seconds = 600.0
+
+
+def read_site_settings(party: Path) -> SiteSettings:
+    return _read(SiteSettings, party / layout.SITE_SETTINGS)
+
+
+def read_server_settings(party: Path) -> ServerSettings:
+    return _read(ServerSettings, party / layout.SERVER_SETTINGS)
+
+
+def read_party_file(party: Path, name: str) -> bytes:
+    try:
+        return (party / name).read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"{party / name} cannot be read: {error.strerror}. Copy the whole bundle again, and "
+            "let the user who runs it own its files."
+        ) from None
+
+
+def _read(kind: type[_SettingsT], path: Path) -> _SettingsT:
+    table = read_toml(path)
+    try:
+        return validate(kind, table)
+    except InputError as error:
+        raise InputError(f"In {path}, {error}") from None

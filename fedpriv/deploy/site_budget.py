@@ -1,0 +1,163 @@
+"""A site's own policy, and its ledger of every run on its data."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedpriv.deploy import layout
+from fedpriv.deploy.party_settings import SiteSettings
+from fedpriv.deploy.refusals import Refusal, RefusedError
+from fedpriv.errors import InputError
+from fedpriv.privacy.accountant import Accountant
+from fedpriv.privacy.events import Release
+from fedpriv.privacy.plan import PrivacyPlan
+
+
+class RunEntry(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    title: str
+    unit: str
+    # The observers against whom `releases` hold
+    holds_against: list[str]
+    allows_add_remove: bool
+    breach_probability: float
+    rounds: list[int] = []
+    releases: list[tuple[Release, int]] = []
+
+    def covers(self, policy: SiteSettings) -> bool:
+        return (
+            policy.protect_against in self.holds_against
+            and policy.unit == self.unit
+            and (policy.adjacency != "add-remove" or self.allows_add_remove)
+        )
+
+    def add(self, releases: Counter[Release]) -> None:
+        self.releases = list((Counter(dict(self.releases)) + releases).items())
+
+
+class SiteLedger(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: Literal[1] = 1
+    runs: dict[str, RunEntry] = {}
+
+    @classmethod
+    def read(cls, path: Path) -> "SiteLedger":
+        try:
+            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
+        except (OSError, ValidationError):
+            raise InputError(
+                f"{path} cannot be read as a site's ledger. Restore it from a copy: a new one "
+                "would forget what has been spent."
+            ) from None
+
+    def epsilon(self, policy: SiteSettings) -> float:
+        """Prices all runs together. One that the policy's terms do not cover has no bound."""
+        runs = [run for run in self.runs.values() if run.rounds or run.releases]
+        if policy.adjacency is None or not all(run.covers(policy) for run in runs):
+            return math.inf
+        delta = (policy.delta or 0) - sum(run.breach_probability for run in runs)
+        releases: Counter[Release] = sum((Counter(dict(run.releases)) for run in runs), Counter())
+        return math.inf if delta < 0 else Accountant(releases, policy.adjacency).epsilon(delta)
+
+
+def terms_of(plan: PrivacyPlan, title: str) -> RunEntry:
+    """Returns a run's entry, with nothing spent."""
+    terms, observers = plan.terms, []
+    if terms.mode != "none" and plan.noise_multiplier + plan.correlated_multiplier > 0:
+        observers = ["public", "server"] if terms.holds_against_server else ["public"]
+    return RunEntry(
+        title=title,
+        unit=terms.unit,
+        holds_against=observers,
+        allows_add_remove=terms.adjacency == "add-remove",
+        breach_probability=terms.breach_probability,
+    )
+
+
+class SiteBudget:
+    """Holds one run to the site's policy. It prices what the site's own code will do."""
+
+    def __init__(
+        self,
+        policy: SiteSettings,
+        path: Path,
+        plan: PrivacyPlan,
+        *,
+        run_id: str,
+        title: str,
+        units: int,
+    ) -> None:
+        self._policy = policy
+        self._path = path
+        self._plan = plan
+        self._run_id = run_id
+        self._terms = terms_of(plan, title)
+        self._units = units
+        SiteLedger.read(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def objection(self) -> str | None:
+        """Returns why no round of this run is allowed, if none is."""
+        policy, plan = self._policy, self._plan
+        if not policy.has_budget:
+            return None
+        if not self._terms.covers(policy):
+            return (
+                f'The run, with privacy.mode = "{plan.terms.mode}", has no guarantee against the '
+                f"{policy.protect_against} for a {policy.unit} under {policy.adjacency}, which "
+                f"{layout.SITE_SETTINGS} demands."
+            )
+        if plan.noise_multiplier < policy.min_noise_multiplier:
+            return (
+                f"The run's noise multiplier is {plan.noise_multiplier:.6g}, and "
+                f"{layout.SITE_SETTINGS} demands at least {policy.min_noise_multiplier:g}."
+            )
+        return None
+
+    def join(self) -> None:
+        """Where the server adds the noise, the whole run is charged on joining.
+
+        Sampling hides a site also in the rounds that it sits out, and it never hears of those.
+        """
+        if objection := self.objection():
+            raise RefusedError(Refusal.AGAINST_POLICY, objection)
+        with self._entry() as run:
+            if run.holds_against == ["public"] and not run.releases:
+                whole = self._plan.forecast()
+                run.add(whole.releases + whole.opening)
+
+    def charge(self, round: int, *, only_check: bool = False) -> None:
+        """Returns once the round is on the disk, or refuses it. A round is charged once."""
+        with self._entry(keep=not only_check) as run:
+            if round not in run.rounds:
+                run.rounds.append(round)
+                has_units = self._units or run.unit == "client"
+                if "server" in run.holds_against and has_units:
+                    run.add(Counter([self._plan.in_round(round).release_for(self._units)]))
+
+    @contextmanager
+    def _entry(self, *, keep: bool = True) -> Iterator[RunEntry]:
+        # Deployments that run at the same time may share one ledger.
+        with FileLock(f"{self._path}.lock"):
+            ledger, policy = SiteLedger.read(self._path), self._policy
+            run = ledger.runs.setdefault(self._run_id, self._terms.model_copy(deep=True))
+            before = run.model_copy(deep=True)
+            yield run
+            if run == before:
+                return
+            if policy.max_epsilon and (epsilon := ledger.epsilon(policy)) > policy.max_epsilon:
+                raise RefusedError(
+                    Refusal.OVER_BUDGET,
+                    f"All runs together would cost epsilon {epsilon:.6g}, and max_epsilon is "
+                    f"{policy.max_epsilon:g}.",
+                )
+            if keep:
+                layout.write_privately(self._path, ledger.model_dump_json(indent=2).encode())
