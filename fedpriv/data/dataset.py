@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, Field
 
 from fedpriv.arrays import Indices
+from fedpriv.data.splits import HoldoutSetting
 from fedpriv.errors import InputError
 from fedpriv.paths import user_path
 from fedpriv.randomness import Randomness
@@ -86,6 +87,8 @@ class DataSource(Settings):
 
     task: ClassVar[Task] = "classification"
     usual_model: ClassVar[str] = "linear"
+
+    holdout: HoldoutSetting | None = None
 
     @abstractmethod
     def load(self, randomness: Randomness) -> Dataset:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import platformdirs
@@ -17,15 +17,34 @@ _log = logging.getLogger("fedpriv")
 _TIMEOUT_SECONDS = 30
 
 
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("FEDPRIV_CACHE") or platformdirs.user_cache_dir("fedpriv"), name)
+
+
+def cached_archive(name: str, url: str, checksum: str) -> Path:
+    target = cache_folder(name) / url.rpartition("/")[2]
+    if not target.is_file():
+        _log.warning("Downloading %s from %s into %s.", name, url, target.parent)
+        try:
+            _fetch(url, target, checksum, Path.read_bytes)
+        except (OSError, InputError) as error:
+            raise InputError(
+                f'data.name = "{name}" could not be downloaded from {url} ({error}). '
+                "Set data.path to a copy of that file, or to the folder that it unpacks to."
+            ) from error
+    return target
+
+
 def cached_folder(name: str, url: str, checksums: Mapping[str, str]) -> Path:
     """Returns a folder with `<file>.gz` for each checksum, first downloading any that it lacks."""
-    folder = Path(os.environ.get("FEDPRIV_CACHE") or platformdirs.user_cache_dir("fedpriv"), name)
+    folder = cache_folder(name)
     missing = [file for file in checksums if not (folder / f"{file}.gz").is_file()]
     if missing:
         _log.warning("Downloading %s from %s into %s.", name, url, folder)
     for file in missing:
         try:
-            _fetch(f"{url}{file}.gz", folder / f"{file}.gz", checksums[file])
+            # Mirrors compress differently, so the checksum is that of the content.
+            _fetch(f"{url}{file}.gz", folder / f"{file}.gz", checksums[file], idx.read_content)
         except (OSError, InputError) as error:
             raise InputError(
                 f'data.name = "{name}" could not be downloaded from {url}{file}.gz ({error}). '
@@ -35,7 +54,7 @@ def cached_folder(name: str, url: str, checksums: Mapping[str, str]) -> Path:
     return folder
 
 
-def _fetch(url: str, target: Path, checksum: str) -> None:
+def _fetch(url: str, target: Path, checksum: str, checked: Callable[[Path], bytes]) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         partial = Path(scratch, target.name)
@@ -48,8 +67,7 @@ def _fetch(url: str, target: Path, checksum: str) -> None:
                 file.write(block)
                 if file.tell() > idx.LARGEST_FILE:
                     raise InputError("it is larger than 1 GiB")
-        # Mirrors compress differently, so the checksum is that of the content.
-        found = hashlib.sha256(idx.read_content(partial)).hexdigest()
+        found = hashlib.sha256(checked(partial)).hexdigest()
         if found != checksum:
             raise InputError(f"its SHA-256 checksum is {found}, not {checksum}")
         partial.replace(target)

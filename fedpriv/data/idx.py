@@ -1,18 +1,16 @@
 """Reads and writes the idx files in which MNIST and Fashion-MNIST are published."""
 
-import gzip
 import math
-import zlib
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedpriv.data import limits
 from fedpriv.errors import InputError
 
 _UNSIGNED_BYTES = b"\x00\x00\x08"
-# Twenty times Fashion-MNIST. A small compressed file could otherwise fill the memory.
-LARGEST_FILE = 2**30
+LARGEST_FILE = limits.LARGEST_FILE
 
 
 def find(folder: Path, name: str) -> Path:
@@ -34,15 +32,7 @@ def find(folder: Path, name: str) -> Path:
 
 
 def read_content(path: Path) -> bytes:
-    """Returns a file's bytes, decompressed if its name ends in .gz."""
-    try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} cannot be read: {error}. Fetch it again.") from error
-    if len(content) > LARGEST_FILE:
-        raise InputError(f"{path} holds more than 1 GiB, the limit for one idx file. Use a part.")
-    return content
+    return limits.read_content(path, LARGEST_FILE)
 
 
 def parse(content: bytes, *, dimensions: int, path: Path) -> NDArray[np.uint8]:

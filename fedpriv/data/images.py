@@ -1,18 +1,22 @@
-"""The named sets of grey images, and the features made from them."""
+"""The named sets of images, and those of them that are published as idx files."""
 
 import hashlib
+from abc import abstractmethod
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedpriv.arrays import Floats
+from fedpriv.arrays import Octets
 from fedpriv.data import idx
-from fedpriv.data.dataset import DataPath, Dataset, Features
+from fedpriv.data.array_files import LABEL, are_images, joined, read_npz
+from fedpriv.data.dataset import DataPath, Dataset, Features, digest_of
 from fedpriv.data.download import cached_folder
 from fedpriv.data.pooled import PooledSource
+from fedpriv.data.preprocessing import Pictures, Preprocessing
+from fedpriv.data.preprocessing import to_features as to_features
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness
 
@@ -23,21 +27,37 @@ FILES = (
     "t10k-labels-idx1-ubyte",
 )
 _CLASSES = 10
-_NORMALISED_LENGTH = 10
-_BLOCK_ROWS = 256
 
 
-class IdxImages(PooledSource):
-    """A set that is published as four idx files."""
+class Shelf(NamedTuple):
+    """The training or the test images of a set, as [n, channels, height, width]."""
 
+    origin: Path
+    images: Octets
+    labels: NDArray[Any]
+    digests: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+
+class NamedImages(PooledSource):
     name: ClassVar[str]
-    url: ClassVar[str]
-    # SHA-256 of each of FILES, decompressed.
-    checksums: ClassVar[tuple[str, ...]]
+    image_shape: ClassVar[tuple[int, int, int]] = (1, 28, 28)
 
     path: DataPath | None = None
     features: Features | None = None
-    downscale: Annotated[int, Field(ge=1, le=28)] | None = None
+    downscale: Annotated[int, Field(ge=1, le=32)] | None = None
+
+    @abstractmethod
+    def usual_folder(self) -> Path:
+        """Returns where the set is when no `path` is given, and downloads it if it must."""
+
+    @abstractmethod
+    def read_shelf(self, source: Path, *, test: bool) -> Shelf: ...
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """Is empty where the classes are known by their numbers."""
+        return ()
 
     def suited_to(self, features: Features) -> Self:
         return self.model_copy(update={"features": self.features or features})
@@ -46,38 +66,91 @@ class IdxImages(PooledSource):
         folder = Path(self.path) if self.path else None
         return self.thinned(self.read(folder, self.features or "pixels"), randomness)
 
+    def read(self, folder: Path | None, features: Features) -> Dataset:
+        source = folder or self.usual_folder()
+        train, test = (self.read_shelf(source, test=side) for side in (False, True))
+        notes = self.check_published(source, train.digests + test.digests, is_own=bool(folder))
+        if train.images.shape[1:] != test.images.shape[1:]:
+            raise InputError(
+                f"{train.origin} and {test.origin} hold images of different sizes. "
+                "Use files of one set."
+            )
+        return self._dataset([train, test], len(train.labels), features, notes)
+
+    def check_published(self, source: Path, digests: tuple[str, ...], *, is_own: bool) -> list[str]:
+        """Returns a warning if the user's own files are not the published ones."""
+        return []
+
+    def require_declared(self) -> None:
+        """Each image is encoded alone."""
+
+    def read_part(self, path: Path | None, *, test: bool = False) -> Dataset:
+        if path is None:
+            shelf = Shelf(Path(), np.zeros((0, *self.image_shape), np.uint8), np.arange(0), ())
+        elif Path(path).suffix.lower() == ".npz":
+            shelf = _shelf_of_arrays(Path(path), test=test)
+        else:
+            shelf = self.read_shelf(Path(path), test=test)
+        if shelf.images.shape[1:] != self.image_shape:
+            raise InputError(
+                f"{shelf.origin} holds images of shape {list(shelf.images.shape[1:])}, and those "
+                f"of {self.name} have {list(self.image_shape)}. Check data.name and the path."
+            )
+        count = 0 if test else len(shelf.labels)
+        return self._dataset([shelf], count, self.features or "pixels", [])
+
+    def _dataset(
+        self, shelves: list[Shelf], train_count: int, features: Features, notes: list[str]
+    ) -> Dataset:
+        classes = len(self.class_names) or _CLASSES
+        for shelf in shelves:
+            if len(strays := np.setdiff1d(shelf.labels, np.arange(classes))):
+                raise InputError(
+                    f"{shelf.origin} holds the label {strays[-1]}, and this set's labels are 0 to "
+                    f"{classes - 1}. Check data.name and data.path."
+                )
+        images = np.concatenate([shelf.images for shelf in shelves])
+        shape, downscale = list(images.shape[1:]), self.downscale or 1
+        pictures = Pictures(shape=shape, features=features, downscale=downscale)
+        digests = "".join(digest for shelf in shelves for digest in shelf.digests)
+        return Dataset(
+            inputs=pictures.inputs(images),
+            labels=np.concatenate([shelf.labels for shelf in shelves]).astype(np.int64),
+            train_count=train_count,
+            classes=classes,
+            sha256=hashlib.sha256(digests.encode()).hexdigest(),
+            class_names=self.class_names,
+            preprocessing=Preprocessing(pictures=pictures).saved(),
+            warnings=(*notes, *(note for shelf in shelves for note in shelf.notes)),
+        )
+
+
+class IdxImages(NamedImages):
+    """A set that is published as four idx files."""
+
+    url: ClassVar[str]
+    # SHA-256 of each of FILES, decompressed.
+    checksums: ClassVar[tuple[str, ...]]
+
     def usual_folder(self) -> Path:
         return cached_folder(self.name, self.url, dict(zip(FILES, self.checksums, strict=True)))
 
-    def read(self, folder: Path | None, features: Features) -> Dataset:
-        source = folder or self.usual_folder()
-        paths = [idx.find(source, file) for file in FILES]
-        contents = [idx.read_content(path) for path in paths]
-        digests = tuple(hashlib.sha256(content).hexdigest() for content in contents)
-        if digests != self.checksums and folder is None:
+    def read_shelf(self, source: Path, *, test: bool) -> Shelf:
+        paths = [idx.find(source, file) for file in (FILES[2:] if test else FILES[:2])]
+        return pair_of(paths, list(map(idx.read_content, paths)))
+
+    def check_published(self, source: Path, digests: tuple[str, ...], *, is_own: bool) -> list[str]:
+        if digests == self.checksums:
+            return []
+        if not is_own:
             raise InputError(
                 f"The copy of {self.name} in {source} fails its checksum. "
                 "Delete the download, or reinstall fedpriv if the set came with it."
             )
-        train_images, train_labels = _read_pair(paths[:2], contents[:2])
-        test_images, test_labels = _read_pair(paths[2:], contents[2:])
-        if train_images.shape[1:] != test_images.shape[1:]:
-            raise InputError(
-                f"{paths[0]} and {paths[2]} hold images of different sizes. Use files of one set."
-            )
-        differs = (
+        return [
             f'The files in data.path = "{source}" are not the published {self.name}: '
             "their checksums differ. The results describe these files."
-        )
-        images = np.concatenate([train_images, test_images])
-        return Dataset(
-            inputs=to_features(_downscaled(images, self.downscale or 1), features),
-            labels=np.concatenate([train_labels, test_labels]).astype(np.int64),
-            train_count=len(train_labels),
-            classes=_CLASSES,
-            sha256=hashlib.sha256("".join(digests).encode()).hexdigest(),
-            warnings=() if digests == self.checksums else (differs,),
-        )
+        ]
 
 
 class FashionMnist(IdxImages):
@@ -121,39 +194,8 @@ class Mnist(IdxImages):
     )
 
 
-def to_features(images: NDArray[Any], features: Features) -> Floats:
-    """Returns [n, 1, height, width]. Each image is treated alone, so this costs no privacy."""
-    pixels = images.reshape(len(images), -1)
-    rows = np.empty(pixels.shape, dtype=np.float32)
-    length = _NORMALISED_LENGTH if features == "normalised" else rows.shape[1] ** 0.5
-    # Blocks stay in the cache, and no step makes a second copy of the whole set.
-    for start in range(0, len(rows), _BLOCK_ROWS):
-        block = rows[start : start + _BLOCK_ROWS]
-        block[:] = pixels[start : start + _BLOCK_ROWS]
-        if features == "pixels":
-            block /= 255
-        else:
-            block -= block.mean(axis=1, keepdims=True)
-            lengths = np.linalg.norm(block, axis=1, keepdims=True)
-            block *= length / np.where(lengths > 0, lengths, 1)
-    return rows.reshape(len(images), 1, *images.shape[1:])
-
-
-def _downscaled(images: NDArray[np.uint8], factor: int) -> NDArray[Any]:
-    """Returns the mean of each square of pixels."""
-    count, height, width = images.shape
-    if height % factor or width % factor:
-        raise InputError(
-            f"data.downscale = {factor} does not divide images of {height} x {width} pixels. "
-            "Set it to a number that does."
-        )
-    squares = images.reshape(count, height // factor, factor, width // factor, factor)
-    return images if factor == 1 else squares.mean(axis=(2, 4), dtype=np.float32)
-
-
-def _read_pair(
-    paths: list[Path], contents: list[bytes]
-) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+def pair_of(paths: list[Path], contents: list[bytes]) -> Shelf:
+    """Takes an idx file of images, and one of their labels."""
     images = idx.parse(contents[0], dimensions=3, path=paths[0])
     labels = idx.parse(contents[1], dimensions=1, path=paths[1])
     if len(images) != len(labels):
@@ -161,9 +203,15 @@ def _read_pair(
             f"{paths[0]} holds {len(images)} images, but {paths[1]} holds {len(labels)} labels. "
             "Use files of one set."
         )
-    if labels.max() >= _CLASSES:
-        raise InputError(
-            f"{paths[1]} holds the label {labels.max()}, and this set's labels are 0 to "
-            f"{_CLASSES - 1}. Check data.name and data.path."
-        )
-    return images, labels
+    digests = tuple(hashlib.sha256(content).hexdigest() for content in contents)
+    return Shelf(paths[1], images[:, None], labels, digests)
+
+
+def _shelf_of_arrays(path: Path, *, test: bool) -> Shelf:
+    sides = read_npz(path)
+    table = sides.get("test" if test else "train") or next(iter(sides.values()))
+    images, cells = joined([table]), table.column(LABEL, "a set of images")
+    if not are_images(images):
+        raise InputError(f"{path} holds {images.dtype} inputs. Save the images as uint8 pixels.")
+    labels = cells.numbers[cells.codes, 0]
+    return Shelf(path, images, labels, (digest_of(images, labels),))

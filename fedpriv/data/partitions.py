@@ -2,11 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedpriv.arrays import Indices
 from fedpriv.data.pooled import Dealing
+
+_BANDS = 10
+_ROWS_FOR_AN_AXIS = 1000
+_POWER_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,23 @@ def partition(
     return Partition.by_owner(shuffled, owners, settings.clients)
 
 
+def bands_of(values: NDArray[Any]) -> Indices:
+    """Returns each value's tenth, by rank. It stands in for a class where rows have none."""
+    return np.searchsorted(np.quantile(values, np.arange(1, _BANDS) / _BANDS), values)
+
+
+def main_axis_positions(inputs: NDArray[Any]) -> NDArray[Any]:
+    """Returns where each row lies along the direction in which the inputs vary most."""
+    flat = inputs.reshape(len(inputs), -1)
+    sample = flat[:: max(len(flat) // _ROWS_FOR_AN_AXIS, 1)].astype(np.float64)
+    sample -= sample.mean(axis=0)
+    axis = sample[np.square(sample).sum(axis=1).argmax()]
+    for _ in range(_POWER_STEPS):
+        axis = sample.T @ (sample @ axis)
+        axis /= np.linalg.norm(axis) or 1
+    return flat @ axis.astype(np.float32)
+
+
 def _iid(labels: Indices, settings: Dealing, generator: np.random.Generator) -> Indices:
     return np.arange(len(labels)) % settings.clients
 
@@ -77,6 +100,11 @@ def _dirichlet(labels: Indices, settings: Dealing, generator: np.random.Generato
     return owners
 
 
+def _quantity(labels: Indices, settings: Dealing, generator: np.random.Generator) -> Indices:
+    """Draws the clients' sizes from Dirichlet(alpha), whatever the labels."""
+    return _dirichlet(np.zeros_like(labels), settings, generator)
+
+
 def _shards(labels: Indices, settings: Dealing, generator: np.random.Generator) -> Indices:
     """Cuts the rows, sorted by label, into equal shards, and deals those out."""
     shards = settings.clients * settings.shards_per_client
@@ -89,4 +117,11 @@ def _shards(labels: Indices, settings: Dealing, generator: np.random.Generator) 
     return owners
 
 
-_OWNERS = {"iid": _iid, "dirichlet": _dirichlet, "shards": _shards}
+# For "feature", the caller passes bands of the inputs in place of the labels.
+_OWNERS = {
+    "iid": _iid,
+    "dirichlet": _dirichlet,
+    "shards": _shards,
+    "quantity": _quantity,
+    "feature": _dirichlet,
+}

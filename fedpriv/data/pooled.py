@@ -1,6 +1,5 @@
 """The options of data sets that come as one pool of rows, which is then dealt out to clients."""
 
-from dataclasses import replace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -14,8 +13,8 @@ from fedpriv.settings.base import Count, OnlyWith, Positive, Settings
 
 class Dealing(Settings):
     clients: ClientCount = 200
-    partition: Literal["iid", "dirichlet", "shards"] = "iid"
-    alpha: Annotated[Positive, OnlyWith("partition", "dirichlet")] = 0.5
+    partition: Literal["iid", "dirichlet", "shards", "quantity", "feature"] = "iid"
+    alpha: Annotated[Positive, OnlyWith("partition", "dirichlet", "quantity", "feature")] = 0.5
     shards_per_client: Annotated[int, Field(ge=1, le=10**4), OnlyWith("partition", "shards")] = 2
 
 
@@ -24,7 +23,7 @@ class PooledSource(Dealing, DataSource):
     # Each client calls the classes by names of its own.
     relabel: bool | None = None
 
-    def client_count(self) -> int:
+    def client_count(self) -> int | None:
         return self.clients
 
     def thinned(self, data: Dataset, randomness: Randomness) -> Dataset:
@@ -39,4 +38,4 @@ class PooledSource(Dealing, DataSource):
             )
         kept = randomness.public("rows in use").permutation(data.train_count)[:count]
         rows = np.concatenate([np.sort(kept), data.test_rows])
-        return replace(data, inputs=data.inputs[rows], labels=data.labels[rows], train_count=count)
+        return data.rearranged(rows, train_count=count)

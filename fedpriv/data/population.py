@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 from fedpriv.arrays import Indices
 from fedpriv.data.dataset import Dataset, DataSource
-from fedpriv.data.partitions import Partition, partition
-from fedpriv.data.pooled import PooledSource
+from fedpriv.data.partitions import Partition, bands_of, main_axis_positions, partition
+from fedpriv.data.pooled import Dealing, PooledSource
+from fedpriv.data.splits import set_aside
+from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness
 
 
@@ -33,7 +35,7 @@ class Population:
         if count := self.source.client_count():
             return count
         assert self._loaded.owners is not None
-        return int(self._loaded.owners.max()) + 1
+        return len(self._loaded.client_names) or int(self._loaded.owners.max()) + 1
 
     @property
     def relabels(self) -> bool:
@@ -41,58 +43,116 @@ class Population:
 
     @cached_property
     def data(self) -> Dataset:
-        """The training rows carry their clients' labels, and the test rows the published ones."""
+        """The clients' rows carry their own labels, and the test rows the published ones."""
+        data = self._arranged[0]
         if not self.relabels:
-            return self._loaded
-        labels, rows = self._loaded.labels.copy(), self.partition.rows
-        labels[rows] = self._own_labels(self.partition.owners, labels[rows])
-        return replace(self._loaded, labels=labels)
+            return data
+        labels = data.labels.copy()
+        for part in (self.partition, self.held_out):
+            labels[part.rows] = self._own_labels(part.owners, labels[part.rows])
+        return replace(data, labels=labels)
 
     @cached_property
     def partition(self) -> Partition:
-        return self.divide(self._loaded.train_rows, self.randomness)
+        """The rows on which each client trains."""
+        return self._arranged[1]
+
+    @cached_property
+    def held_out(self) -> Partition:
+        """The rows that `data.holdout` keeps from each client's training."""
+        return self._arranged[2]
+
+    @cached_property
+    def held_out_clients(self) -> list[int]:
+        """The clients all of whose rows are held out. They keep their ids, and send zeros."""
+        holdout, stream = self.source.holdout, self.randomness.public("held-out clients")
+        return holdout.client_ids(self.clients, stream) if holdout else []
 
     def divide(self, rows: Indices, randomness: Randomness) -> Partition:
-        data = self._loaded
-        if data.owners is not None:
-            return Partition.by_owner(rows, data.owners[rows], self.clients)
-        assert isinstance(self.source, PooledSource)
-        generator = randomness.public("partition").numpy_generator()
-        return partition(rows, data.labels, self.source, generator)
+        return self._divide(self._arranged[0], rows, randomness)
 
     def absent_clients(self) -> Partition | None:
         """Deals the test rows to clients like those that train, if the data comes as a pool."""
-        data, size = self._loaded, self._loaded.train_count / self.clients
+        data = self._arranged[0]
+        size = data.train_count / (self.clients - len(self.held_out_clients))
         count = min(int(len(data.test_rows) / size), self.clients)
         if not count or data.owners is not None or not isinstance(self.source, PooledSource):
             return None
         generator = self.randomness.public("absent clients").numpy_generator()
         rows = generator.permutation(data.test_rows)[: round(count * size)]
-        dealing = self.source.model_copy(update={"clients": count})
-        return partition(rows, data.labels, dealing, generator)
+        return _deal(data, rows, self.source.model_copy(update={"clients": count}), generator)
 
     @cached_property
     def personal_tests(self) -> PersonalTests:
-        """In a pooled set, a client gets a test row of the same class for each row it trains on."""
-        data, tests = self._loaded, self._loaded.test_rows
-        if data.owners is not None:
-            return PersonalTests(tests, data.owners[tests], data.labels[tests])
-        by_class = Partition.by_owner(tests, data.labels[tests], data.classes)
-        classes = data.labels[self.partition.rows]
-        testable = by_class.sizes[classes] > 0
-        classes, owners = classes[testable], self.partition.owners[testable]
+        """Where test rows have no client, each gets one like each row that it trains on."""
+        data = self._arranged[0]
+        tests = data.test_rows
+        if data.owners is not None and not (len(tests) and data.owners[tests].max() < 0):
+            owned = tests[data.owners[tests] >= 0]
+            return PersonalTests(owned, data.owners[owned], data.labels[owned])
+        kinds = _kinds_of_label(data)
+        by_kind = Partition.by_owner(tests, kinds[tests], int(kinds.max()) + 1)
+        wanted = kinds[self.partition.rows]
+        testable = by_kind.sizes[wanted] > 0
+        wanted, owners = wanted[testable], self.partition.owners[testable]
         generator = self.randomness.public("personal tests").numpy_generator()
-        rows = by_class.rows[
-            by_class.offsets[classes] + generator.integers(by_class.sizes[classes])
-        ]
-        labels = self._own_labels(owners, classes) if self.relabels else classes
+        rows = by_kind.rows[by_kind.offsets[wanted] + generator.integers(by_kind.sizes[wanted])]
+        labels = self._own_labels(owners, wanted) if self.relabels else data.labels[rows]
         return PersonalTests(rows, owners, labels)
 
     @cached_property
     def _loaded(self) -> Dataset:
         return self.source.load(self.randomness)
 
+    @cached_property
+    def _arranged(self) -> tuple[Dataset, Partition, Partition]:
+        """Returns the data with its held-out rows last, the training rows, and the held-out."""
+        data, holdout = self._loaded, self.source.holdout
+        if self.relabels and data.classes == 1:
+            raise InputError("data.relabel permutes classes, and this label has none. Remove it.")
+        dealt = self._divide(data, data.train_rows, self.randomness)
+        if holdout is None:
+            return data, dealt, Partition(dealt.rows[:0], np.zeros_like(dealt.offsets))
+        rows, owners = dealt.rows, dealt.owners
+        persons = None if data.persons is None else data.persons[rows]
+        held = set_aside(owners, persons, holdout.rows, self.randomness.public("held-out rows"))
+        held |= np.isin(owners, self.held_out_clients)
+        if held.all():
+            raise InputError("data.holdout leaves no row to train on. Lower it.")
+        order = np.concatenate([np.sort(rows[~held]), data.test_rows, np.sort(rows[held])])
+        places = np.argsort(order)[rows]
+        return (
+            data.rearranged(order, train_count=int(np.sum(~held)), held_out_count=int(held.sum())),
+            Partition.by_owner(places[~held], owners[~held], self.clients),
+            Partition.by_owner(places[held], owners[held], self.clients),
+        )
+
+    def _divide(self, data: Dataset, rows: Indices, randomness: Randomness) -> Partition:
+        generator = randomness.public("partition").numpy_generator()
+        if data.owners is None:
+            assert isinstance(self.source, PooledSource)
+            return _deal(data, rows, self.source, generator)
+        owners = data.owners[rows]
+        # An attack's reference models also train on test rows, which may have no client.
+        owners[owners < 0] = generator.integers(self.clients, size=np.sum(owners < 0))
+        return Partition.by_owner(rows, owners, self.clients)
+
     def _own_labels(self, owners: Indices, classes: Indices) -> Indices:
         names = np.tile(np.arange(self._loaded.classes), (self.clients, 1))
         generator = self.randomness.public("own labels").numpy_generator()
         return generator.permuted(names, axis=1)[owners, classes]
+
+
+def _deal(data: Dataset, rows: Indices, how: Dealing, generator: np.random.Generator) -> Partition:
+    """A person goes, with all their rows, where their first row does."""
+    by_feature = how.partition == "feature"
+    kinds = bands_of(main_axis_positions(data.inputs)) if by_feature else _kinds_of_label(data)
+    if data.persons is None:
+        return partition(rows, kinds, how, generator)
+    _, first, persons = np.unique(data.persons[rows], return_index=True, return_inverse=True)
+    dealt = partition(np.arange(len(first)), kinds[rows[first]], how, generator)
+    return Partition.by_owner(rows, dealt.owners[np.argsort(dealt.rows)][persons], how.clients)
+
+
+def _kinds_of_label(data: Dataset) -> Indices:
+    return data.labels if data.classes > 1 else bands_of(data.labels)

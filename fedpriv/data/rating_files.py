@@ -1,16 +1,17 @@
-"""Reads user, item and rating from files laid out as MovieLens's and MovieTweetings's are."""
+"""Reads user, item and rating from tables laid out as MovieLens's and MovieTweetings's are."""
 
-import math
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedpriv.arrays import Doubles, Indices
-from fedpriv.data.tables import read_rows
+from fedpriv.data.spellings import BLANKS, natural_order, spelled
+from fedpriv.data.table_files import Reading
+from fedpriv.data.tables import Cells, Table
 from fedpriv.errors import InputError
 from fedpriv.settings.validation import one_of, show
 
@@ -21,118 +22,149 @@ _NAMES = {
     "item": ("item", "iid", "movie", "film", "product", "book", "isbn", "asin", "business"),
     "rating": ("rating", "score", "stars", "overall"),
 }
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-_WHOLE_NUMBER = re.compile(r"0*(\d{1,30})(?:[.,]0+)?")
 _LARGEST_RATING = 1e6
 _LAYOUT = "Each row must hold a user, an item and a rating."
 
-_Row = tuple[int, list[str]]
+
+@dataclass(frozen=True, kw_only=True)
+class RatingRows:
+    """The rows of some files, in order. Users and items are numbered by ascending id."""
+
+    tables: list[Table]
+    users: Indices
+    items: Indices
+    ratings: Doubles
+    user_ids: list[str]
+    item_ids: list[str]
+
+    def sorted_rows(self) -> Indices:
+        """Returns the order by user and item, or raises InputError if a pair comes twice."""
+        order = np.lexsort((self.items, self.users))
+        repeats = (np.diff(self.users[order]) == 0) & (np.diff(self.items[order]) == 0)
+        if repeats.any():
+            numbers = np.concatenate([table.row_numbers for table in self.tables])
+            first, second = numbers[order[repeats.argmax() :][:2]]
+            raise InputError(
+                f"{' and '.join(table.origin for table in self.tables)}, rows {first} and "
+                f"{second}: one user rates one item twice, and it is not clear which counts. Keep "
+                "one rating for each user and item."
+            )
+        return order
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        public = (
+            "The items, and the number of users, were read from the ratings. They count as public, "
+            "and no guarantee covers them: an item that one user alone rated shows that user's "
+            "interest."
+        )
+        return (public, *(note for table in self.tables for note in table.notes))
 
 
 def read_ratings(
     path: Path, encoding: str | None
 ) -> tuple[Indices, Indices, Doubles, tuple[str, ...]]:
-    """Returns users, items and ratings, sorted, and warnings. Both are numbered by ascending id."""
-    path = _file_in(path) if path.is_dir() else path
-    rows, columns, titles = _body(path, read_rows(path, encoding))
-    for number, cells in rows:
-        for role, column in zip(_NAMES, columns, strict=True):
-            if column >= len(cells) or not cells[column]:
-                raise InputError(f"{path}, row {number}: the {role} is missing. {_LAYOUT}")
-    users, items = (_numbered([cells[column] for _, cells in rows]) for column in columns[:2])
-    ratings = _ratings(path, rows, columns[2])
-    order = np.lexsort((items, users))
-    repeats = np.flatnonzero((np.diff(users[order]) == 0) & (np.diff(items[order]) == 0))
-    if len(repeats):
-        first, second = (rows[place][0] for place in order[repeats[0] : repeats[0] + 2])
-        raise InputError(
-            f"{path}, rows {first} and {second}: one user rates one item twice, and it is not "
-            "clear which counts. Keep one rating for each user and item."
-        )
-    warnings = [
-        "The items, and the number of users, were read from the ratings. They count as public, and "
-        "no guarantee covers them: an item that one user alone rated shows that user's interest."
+    """Returns users, items and ratings, sorted, and warnings."""
+    found = rating_rows([path], Reading(encoding=encoding))
+    order = found.sorted_rows()
+    return found.users[order], found.items[order], found.ratings[order], found.warnings
+
+
+def rating_rows(sources: Sequence[Any], reading: Reading, *, gaps: bool = False) -> RatingRows:
+    """Takes files, folders or DataFrames. With `gaps`, a missing rating is NaN and no fault."""
+    tables = [
+        reading.read_table(_file_in(source), skips=not place)
+        for place, source in enumerate(sources)
     ]
-    if titles:
-        warnings.append(f"{path} was read from row {rows[0][0]}. Above it is {show(titles)}.")
-    return users[order], items[order], ratings[order], tuple(warnings)
-
-
-def _file_in(folder: Path) -> Path:
-    for name in _USUAL_FILES:
-        if (folder / name).is_file():
-            return folder / name
-    raise InputError(
-        f"{folder} holds no {one_of(_USUAL_FILES)}. Set data.path to the file of ratings itself."
+    columns = [_columns_of(table, gaps=gaps) for table in tables]
+    users, user_ids = _numbered([own[0] for own in columns])
+    items, item_ids = _numbered([own[1] for own in columns])
+    ratings = [_ratings(table, own[2]) for table, own in zip(tables, columns, strict=True)]
+    return RatingRows(
+        tables=tables,
+        users=users,
+        items=items,
+        ratings=np.concatenate(ratings),
+        user_ids=user_ids,
+        item_ids=item_ids,
     )
 
 
-def _body(path: Path, rows: list[_Row]) -> tuple[list[_Row], list[int], list[str]]:
-    """Returns the rows of ratings, the three columns' places, and any titles that came first."""
-    start = next((i for i, (_, cells) in enumerate(rows) if _is_table_row(cells)), len(rows))
-    titles = [" ".join(filter(None, cells)) for _, cells in rows[:start]]
-    rows = rows[start:]
-    if not rows:
-        raise InputError(f"{path} has no row of three columns. {_LAYOUT}")
-    number, first = rows[0]
-    # The separator "::" reads as two with an empty column between them.
-    columns = sorted({place for _, cells in rows for place, cell in enumerate(cells) if cell})[:3]
-    if not any(map(_NUMBER.fullmatch, first)):
-        columns, rows = _named_columns(path, number, first), rows[1:]
-    if not rows:
-        raise InputError(f"{path} has a header and no ratings. {_LAYOUT}")
-    usual = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
-    for number, cells in rows:
-        if any(cells[max(usual, len(first)) :]):
-            raise InputError(
-                f"{path}, row {number}: it has more columns than the other rows. Put a value that "
-                "holds the separator, such as a decimal comma, in quotes."
-            )
-    return rows, columns, titles
+def holds_ratings(table: Table) -> bool:
+    """Goes by the columns' names, or for a file without a header by its own name or separator."""
+    if table.has_header:
+        return all(len(_columns_for(table, role)) == 1 for role in _NAMES)
+    is_named = table.separator == "::" or Path(table.origin).name in _USUAL_FILES
+    return is_named and len(table.columns) in (3, 4)
 
 
-def _is_table_row(cells: list[str]) -> bool:
-    filled = list(filter(None, cells))
-    # A short row of numbers is a damaged rating, which must not pass for a title.
-    return len(filled) >= 3 or (len(filled) == 2 and all(map(_NUMBER.fullmatch, filled)))
+def _columns_for(table: Table, role: str) -> list[Cells]:
+    """Returns the columns whose names suit a user, an item or a rating."""
+    names = [re.sub("[^a-z]", "", c.name.partition(":")[0].lower()) for c in table.columns]
+    pairs, beginnings = list(zip(table.columns, names, strict=True)), _NAMES[role]
+    exact = [cells for cells, name in pairs if name.removesuffix("id") in beginnings]
+    return exact or [cells for cells, name in pairs if name.startswith(beginnings)]
 
 
-def _named_columns(path: Path, number: int, header: list[str]) -> list[int]:
-    names = [re.sub("[^a-z]", "", cell.partition(":")[0].lower()) for cell in header]
+def _file_in(source: Any) -> Any:
+    if not isinstance(source, Path) or not source.is_dir():
+        return source
+    for name in _USUAL_FILES:
+        if (source / name).is_file():
+            return source / name
+    raise InputError(
+        f"{source} holds no {one_of(_USUAL_FILES)}. Set data.path to the file of ratings itself."
+    )
+
+
+def _columns_of(table: Table, *, gaps: bool) -> list[Cells]:
+    if table.doubts:
+        raise InputError(table.doubts[0])
+    if len(table.columns) < len(_NAMES):
+        raise InputError(f"{table.origin} has no row of three columns. {_LAYOUT}")
+    if not len(table):
+        raise InputError(f"{table.origin} has a header and no ratings. {_LAYOUT}")
     columns = []
-    for role, beginnings in _NAMES.items():
-        exact = [p for p, name in enumerate(names) if name.removesuffix("id") in beginnings]
-        found = exact or [p for p, name in enumerate(names) if name.startswith(beginnings)]
+    for role, unnamed in zip(_NAMES, table.columns, strict=False):
+        found = _columns_for(table, role) if table.has_header else [unnamed]
         if len(found) != 1:
             raise InputError(
-                f"{path}, row {number}: the header {show(header)} has {len(found)} columns that "
-                f'could be the {role}. Name one column "{role}", and no other like it.'
+                f"{table.origin}: the header {show([cells.name for cells in table.columns])} has "
+                f'{len(found)} columns that could be the {role}. Name one column "{role}", and no '
+                "other like it."
             )
+        if (blank := found[0].gaps(BLANKS)).any() and not (gaps and role == "rating"):
+            row = table.row_numbers[blank[found[0].codes].argmax()]
+            raise InputError(f"{table.origin}, row {row}: the {role} is missing. {_LAYOUT}")
         columns += found
     return columns
 
 
-def _numbered(ids: Sequence[str]) -> Indices:
-    """Ids that are all whole numbers compare as numbers, so 007, 7 and 7.0 are one."""
-    distinct = set(ids)
-    numbers = {id: int(match[1]) for id in distinct if (match := _WHOLE_NUMBER.fullmatch(id))}
-    keys: Mapping[str, Any] = (
-        numbers if len(numbers) == len(distinct) else {id: id for id in distinct}
-    )
-    ranks = {key: rank for rank, key in enumerate(sorted(set(keys.values())))}
-    return np.array([ranks[keys[id]] for id in ids], dtype=np.int64)
+def _numbered(columns: Sequence[Cells]) -> tuple[Indices, list[str]]:
+    """Ids that are numbers compare as such, so 007, 7 and 7.0 are one. Others keep their case."""
+    keys = [
+        [
+            key if key.isdecimal() else spelled(cell)
+            for key, cell in zip(c.keys, c.distinct, strict=True)
+        ]
+        for c in columns
+    ]
+    ids = sorted(set[str]().union(*keys), key=natural_order)
+    ranks = {key: rank for rank, key in enumerate(ids)}
+    numbers = [np.array([ranks[key] for key in own], dtype=np.int64) for own in keys]
+    return np.concatenate([n[c.codes] for n, c in zip(numbers, columns, strict=True)]), ids
 
 
-def _ratings(path: Path, rows: list[_Row], column: int) -> Doubles:
-    """A rating is never in the thousands, so a comma in one is a decimal comma."""
-    values = {}
-    for number, cells in rows:
-        if (text := cells[column]) not in values:
-            values[text] = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
-            if not abs(values[text]) <= _LARGEST_RATING:
-                raise InputError(
-                    f"{path}, row {number}: the rating {show(text)} is not a number of ordinary "
-                    "size. Correct it, or remove the row. Without a header, the columns are read "
-                    "as user, item, rating."
-                )
-    return np.array([values[cells[column]] for _, cells in rows])
+def _ratings(table: Table, cells: Cells) -> Doubles:
+    """A rating is never in the thousands, so of two readings the smaller is meant."""
+    point, comma = cells.numbers.T
+    values = np.where(np.isnan(point) | (np.abs(comma) < np.abs(point)), comma, point)
+    if (unread := ~(np.abs(values) <= _LARGEST_RATING) & ~cells.gaps(BLANKS)).any():
+        row = unread[cells.codes].argmax()
+        raise InputError(
+            f"{table.origin}, row {table.row_numbers[row]}: the rating "
+            f"{show(cells.distinct[cells.codes[row]])} is not a number of ordinary size. Correct "
+            "it, or add the row to data.skip_rows. Without a header, the columns are read as "
+            "user, item, rating."
+        )
+    return values[cells.codes]

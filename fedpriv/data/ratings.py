@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
 from fedpriv.arrays import Doubles, Indices
 from fedpriv.data.dataset import ClientCount, DataPath, Dataset, DataSource, digest_of
-from fedpriv.data.rating_files import read_ratings
-from fedpriv.data.tables import TextEncoding
+from fedpriv.data.in_memory import Held, InMemory, value_of
+from fedpriv.data.preprocessing import Preprocessing
+from fedpriv.data.rating_files import rating_rows
+from fedpriv.data.splits import TestShare
+from fedpriv.data.table_files import Reading
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness, Stream
 from fedpriv.settings.base import Count, OnlyWith
@@ -34,29 +37,38 @@ class RatedItems(Dataset):
         return (self.items,)
 
 
-class Ratings(DataSource):
+class Ratings(DataSource, Reading):
     """A MovieLens-style file of user, item and rating. Without a path it is synthetic."""
 
     task = "ratings"
     usual_model = "matrix-factorisation"
+    alternatives = (("path", "frame"), ("test_path", "test_share"))
 
     path: DataPath | None = None
-    encoding: TextEncoding | None = None
+    frame: InMemory | None = None
+    test_path: DataPath | None = None
     clients: Annotated[ClientCount, Field(le=_MOST_SYNTHETIC_USERS), _SYNTHETIC] = 943
     items: Annotated[int, Field(ge=1, le=10**7), _SYNTHETIC] = 1682
     min_ratings: Count = 1
-    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    test_share: Annotated[TestShare, OnlyWith("test_path", None)] = 0.2
 
     def client_count(self) -> int | None:
         return None
 
+    def table(self) -> dict[str, Any]:
+        return super().table() | {key: value for key, value in self if isinstance(value, Held)}
+
     def load(self, randomness: Randomness) -> Dataset:
-        warnings: tuple[str, ...] = ()
-        if self.path:
-            users, items, ratings, warnings = read_ratings(Path(self.path), self.encoding)
+        source, found = Path(self.path) if self.path else value_of(self.frame), None
+        if source is not None:
+            found = rating_rows([source, *map(Path, filter(None, [self.test_path]))], self)
+            rows = found.sorted_rows()
+            users, items, ratings = found.users[rows], found.items[rows], found.ratings[rows]
+        elif self.test_path:
+            raise InputError("data.test_path is set and data.path is not. Set both, or neither.")
         else:
             users, items, ratings = self._made_up(randomness.public("synthetic data"))
-        catalogue = int(items.max()) + 1 if self.path else self.items
+        ids = found.item_ids if found else list(map(str, range(self.items)))
         kept = np.bincount(users)[users] >= self.min_ratings
         users, items, ratings = (
             np.unique(users[kept], return_inverse=True)[1],
@@ -64,6 +76,8 @@ class Ratings(DataSource):
             ratings[kept],
         )
         tested = randomness.public("test ratings").uniform(len(users)) <= self.test_share
+        if found and self.test_path:
+            tested = rows[kept] >= len(found.tables[0])
         if tested.all() or not tested.any():
             raise InputError(
                 f"data.min_ratings = {self.min_ratings} and data.test_share = {self.test_share} "
@@ -76,11 +90,12 @@ class Ratings(DataSource):
             labels=ratings[order],
             train_count=int(np.sum(~tested)),
             classes=1,
-            sha256=digest_of(users, items, ratings),
+            sha256=digest_of(users, items, ratings, *([tested] if self.test_path else [])),
             owners=users[order],
-            is_synthetic=not self.path,
-            warnings=warnings,
-            items=catalogue,
+            is_synthetic=not found,
+            warnings=found.warnings if found else (),
+            preprocessing=Preprocessing(items=ids, fitted=bool(found)).saved(),
+            items=len(ids),
         )
 
     def _made_up(self, stream: Stream) -> tuple[Indices, Indices, Doubles]:

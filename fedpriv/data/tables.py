@@ -1,47 +1,200 @@
-"""Turns a delimited text file into rows of cells, each with its number for messages."""
+"""A table as it was read: named columns of cells that are not yet numbers or categories."""
 
-import codecs
-from pathlib import Path
-from typing import Annotated
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from pydantic import AfterValidator
+import numpy as np
+from numpy.typing import NDArray
 
+from fedpriv.arrays import Doubles, Flags, Indices
+from fedpriv.data import spellings
+from fedpriv.data.limits import require_shape
+from fedpriv.data.spellings import Cell, Readings, as_cell, name_key
 from fedpriv.errors import InputError
+from fedpriv.settings.validation import nearest, show
 
-LARGEST_FILE = 2**30
-# The separator shows within the first lines, and finding it is slow on more.
-_CHARACTERS_EXAMINED = 20_000
+if TYPE_CHECKING:
+    import pandas as pd
 
-
-def _known_codec(name: str) -> str:
-    try:
-        "".encode(codecs.lookup(name).name)
-    except LookupError:
-        raise ValueError('is not a text encoding. Set it to one such as "utf-8".') from None
-    return name
+# A row's number, as a spreadsheet shows it, and its cells.
+Row = tuple[int, list[Any]]
 
 
-TextEncoding = Annotated[str, AfterValidator(_known_codec)]
+@dataclass(kw_only=True)
+class Grid:
+    """A file's rows, with its titles and its header still among them."""
+
+    origin: str
+    rows: Iterator[Row]
+    # None for a workbook, whose rows end at their last value.
+    separator: str | None
+    # How it was read; what was left out; and what a run must be told before it starts.
+    guesses: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
-def read_rows(path: Path, encoding: str | None) -> list[tuple[int, list[str]]]:
-    """Returns the rows that are not empty, with their cells stripped of spaces."""
-    import clevercsv
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """A column. Row i holds `distinct[codes[i]]`, so each spelling is worked out once."""
 
-    try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise InputError(f"{path} is larger than 1 GiB, the limit. Give a part of it.")
-        rows = clevercsv.read_table(str(path), encoding=encoding, num_chars=_CHARACTERS_EXAMINED)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check data.path.") from None
-    except UnicodeError as error:
+    name: str
+    codes: NDArray[np.integer[Any]]
+    distinct: list[Cell]
+    # The header has a gap above it, as above a DataFrame's index or a remark in the margin.
+    is_unnamed: bool = False
+
+    @cached_property
+    def counts(self) -> Indices:
+        return np.bincount(self.codes, minlength=len(self.distinct))
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(map(spellings.category_key, self.distinct))
+
+    @cached_property
+    def numbers(self) -> Doubles:
+        """Both readings of each spelling."""
+        return self._readings(spellings.number_readings, np.arange(len(self.distinct)))
+
+    @cached_property
+    def dates(self) -> Doubles:
+        return self._readings(spellings.date_readings, self._not_numbers)
+
+    def gaps(self, known: frozenset[str]) -> Flags:
+        """Marks the spellings that are among the `known` ones for a missing value."""
+        marks = np.zeros(len(self.distinct), dtype=bool)
+        others = self._not_numbers.tolist()
+        marks[others] = [spellings.is_gap(self.distinct[place], known) for place in others]
+        return marks
+
+    @property
+    def is_empty(self) -> bool:
+        return all(cell == "" for cell in self.distinct)
+
+    @cached_property
+    def _not_numbers(self) -> Indices:
+        return np.flatnonzero(np.isnan(self.numbers).all(axis=1))
+
+    def _readings(self, read: Callable[[Cell], Readings], places: Indices) -> Doubles:
+        found = np.full((len(self.distinct), 2), np.nan)
+        cells = map(self.distinct.__getitem__, places.tolist())
+        found[places] = np.fromiter(map(read, cells), dtype=(float, 2), count=len(places))
+        return found
+
+
+@dataclass(kw_only=True, eq=False)
+class Table:
+    origin: str
+    row_numbers: Indices
+    columns: list[Cells]
+    has_header: bool = True
+    separator: str | None = None
+    # The settings that say which reading of numbers and dates is meant.
+    decimal: str | None = None
+    date_order: str | None = None
+    # An image or an array for each row. The columns then hold only labels, clients and persons.
+    tensor: NDArray[Any] | None = None
+    # The client that holds the rows, where each has a file.
+    site: str = ""
+    guesses: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.row_numbers)
+
+    def require_rows(self) -> None:
+        """Raises InputError unless there are rows, and no doubt about which they are."""
+        if self.doubts:
+            raise InputError(self.doubts[0])
+        if not len(self):
+            raise InputError(f"{self.origin} has a header and no rows. Give a file with rows.")
+
+    def find(self, name: str) -> Cells | None:
+        """Letter case, spaces and underscores count only where two columns differ in no more."""
+        alike = self._by_key.get(name_key(name), [])
+        same = alike if len(alike) == 1 else [cells for cells in alike if cells.name == name]
+        return same[0] if same else None
+
+    def column(self, name: str, setting: str) -> Cells:
+        if cells := self.find(name):
+            return cells
+        names = {cells.name.lower(): cells.name for cells in self.columns}
+        hint = f" Did you mean {show(names[match])}?" if (match := nearest(name, names)) else ""
+        if not self.has_header:
+            hint += " It seems to have no header: set data.names, or data.header to its row."
         raise InputError(
-            f"{path} cannot be read as text ({error}). Set data.encoding to the file's encoding."
-        ) from None
-    except (clevercsv.exceptions.NoDetectionResult, clevercsv.exceptions.Error) as error:
-        raise InputError(
-            f"{path} is not a table of delimited text ({error!r}). Save it as CSV, or if it is, "
-            "set data.encoding to its encoding."
-        ) from None
-    stripped = ([cell.strip() for cell in row] for row in rows)
-    return [(number, cells) for number, cells in enumerate(stripped, start=1) if any(cells)]
+            f"{self.origin} has no column {show(name)}, which {setting} needs.{hint} "
+            f"Its columns are {listed(cells.name for cells in self.columns)}."
+        )
+
+    def place_of(self, cells: Cells, marked: Flags) -> tuple[str, str]:
+        """Returns where the first of the `marked` spellings stands, and that spelling."""
+        row = int(marked[cells.codes].argmax())
+        place = f"{self.origin}, row {self.row_numbers[row]}, column {show(cells.name)}"
+        return place, show(cells.distinct[cells.codes[row]])
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[Cells]]:
+        found: dict[str, list[Cells]] = {}
+        for cells in self.columns:
+            found.setdefault(name_key(cells.name), []).append(cells)
+        return found
+
+
+def table_of_frame(frame: "pd.DataFrame", origin: str) -> Table:
+    import pandas as pd
+
+    require_shape(origin, rows=len(frame), columns=frame.shape[1])
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    table = Table(origin=origin, row_numbers=np.arange(1, len(frame) + 1), columns=[])
+    names = distinct_names([str(name) for name in frame.columns], origin, table.notes)
+    for name, (_, series) in zip(names, frame.items(), strict=True):
+        try:
+            codes, found = pd.factorize(series)
+        except (TypeError, NotImplementedError):
+            table.notes.append(
+                f"{origin}: the column {show(name)} was left out, as its cells hold lists or "
+                "tables, and a cell may hold one value. Spread it over several columns to use it."
+            )
+            continue
+        distinct = [as_cell(v.item() if isinstance(v, np.generic) else v) for v in found.tolist()]
+        if (codes < 0).any():
+            codes, distinct = np.where(codes < 0, len(distinct), codes), [*distinct, ""]
+        # This is what pandas calls a column that had no name in its file.
+        is_unnamed = bool(re.fullmatch(r"Unnamed: \d+", name))
+        table.columns.append(Cells(name, codes, distinct, is_unnamed))
+    return table
+
+
+def distinct_names(names: list[str], origin: str, notes: list[str]) -> list[str]:
+    seen, distinct = Counter[str](), []
+    for name in map(spellings.tidy, names):
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+        if seen[name] > 1:
+            notes.append(f"{origin} repeats a name, so one column is called {show(distinct[-1])}.")
+    return distinct
+
+
+def toml_key(name: str) -> str:
+    if re.fullmatch("[A-Za-z0-9_-]+", name):
+        return name
+    return json.dumps(name, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def setting_of(column: str, key: str = "") -> str:
+    return f"data.columns.{toml_key(column)}{key and '.'}{key}"
+
+
+def listed(values: Iterable[Any], most: int = 12) -> str:
+    shown = list(values)
+    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(map(show, shown[:most])) + more

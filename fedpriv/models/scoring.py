@@ -1,21 +1,64 @@
-"""How well a classifier's logits fit the labels."""
+"""How well a model's outputs fit the labels."""
+
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import special
 
-from fedpriv.arrays import Doubles, Floats, Indices
+from fedpriv.arrays import Doubles, Flags, Floats, Indices
 
 
 def label_log_probabilities(logits: Floats, labels: Indices) -> Doubles:
-    with np.errstate(invalid="ignore"):
-        logs = special.log_softmax(logits.astype(np.float64), axis=1)
-    return logs[np.arange(len(labels)), labels]
+    return _log_probabilities(logits)[np.arange(len(labels)), labels]
 
 
 def utility(logits: Floats, labels: Indices) -> dict[str, float | None]:
-    """Returns the accuracy, and the mean cross-entropy, which is None if it overflowed."""
-    loss = -label_log_probabilities(logits, labels).mean()
+    """Returns the scores of a classifier. The mean cross-entropy is None if it overflowed."""
+    logs, right = _log_probabilities(logits), logits.argmax(axis=1) == labels
+    loss = -logs[np.arange(len(labels)), labels].mean()
     return {
-        "accuracy": float(np.mean(logits.argmax(axis=1) == labels)),
+        "accuracy": float(np.mean(right)),
+        "balanced_accuracy": balanced_accuracy(right, labels),
+        "auc": mean_auc(logs, labels),
         "loss": float(loss) if np.isfinite(loss) else None,
     }
+
+
+def balanced_accuracy(right: Flags, labels: Indices) -> float | None:
+    """Returns the mean recall of the classes that occur."""
+    counts = np.bincount(labels)
+    recalls = np.bincount(labels, weights=right)[counts > 0] / counts[counts > 0]
+    return float(recalls.mean()) if len(recalls) else None
+
+
+def mean_auc(scores: NDArray[Any], labels: Indices) -> float | None:
+    """Returns the mean, over the classes that occur, of the AUC of each against the rest."""
+    classes = np.unique(labels)
+    if len(classes) < 2 or np.isnan(scores).any():
+        return None
+    areas = []
+    for label in classes:
+        own, rest = np.sort(scores[labels == label, label]), np.sort(scores[labels != label, label])
+        # A tie counts half.
+        beaten = np.searchsorted(rest, own, "left") + np.searchsorted(rest, own, "right")
+        areas.append(beaten.mean() / (2 * len(rest)))
+    return float(np.mean(areas))
+
+
+def regression_utility(
+    outputs: NDArray[Any], labels: NDArray[Any], scale: float
+) -> dict[str, float | None]:
+    """Returns errors in the label's own unit, of which a difference of 1 here is `scale`."""
+    truth = labels.astype(np.float64)
+    error, variance = float(np.mean(np.square(outputs.reshape(-1) - truth))), float(truth.var())
+    return {
+        "mse": error * scale * scale,
+        "rmse": error**0.5 * scale,
+        "r2": 1 - error / variance if variance else None,
+    }
+
+
+def _log_probabilities(logits: Floats) -> Doubles:
+    with np.errstate(invalid="ignore"):
+        return special.log_softmax(logits.astype(np.float64), axis=1)

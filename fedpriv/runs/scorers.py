@@ -7,20 +7,17 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
 
 from fedpriv.arrays import Doubles, Floats
-from fedpriv.data.partitions import Partition
 from fedpriv.data.subspaces import KnownRegression
 from fedpriv.engine.client_half import Site
 from fedpriv.experiment.schema import Experiment
-from fedpriv.models.heads import as_targets, under_the_head
 from fedpriv.models.network import outputs_of
-from fedpriv.models.recommenders import fit_user
-from fedpriv.models.scoring import utility
+from fedpriv.models.scoring import balanced_accuracy, mean_auc, regression_utility, utility
+from fedpriv.runs.own_models import own_heads, own_outputs, shared_body
 
 Utility = dict[str, float | None]
-_NUMBERS_AT_ONCE = 2**22
+_FRESH_ROWS = 10_000
 
 
 def scorer_for(experiment: Experiment, site: Site) -> Callable[[Floats], Utility]:
@@ -41,16 +38,13 @@ def _accuracy(experiment: Experiment, site: Site, weights: Floats) -> Utility:
             logits = site.network.logits(weights, data.inputs, data.test_rows)
             return utility(logits, data.labels[data.test_rows])
         return _global_utility(experiment, site, weights)
-    features = outputs_of(
-        _body(experiment, site, weights), data.inputs, np.arange(len(data.labels))
-    )
-    tests, heads = population.personal_tests, _heads(experiment, site, features)
-    by_owner = Partition.by_owner(np.arange(len(tests.rows)), tests.owners, len(heads))
-    right = 0
-    for clients, places in by_owner.groups(range(len(heads)), _rows_at_once(features)):
-        scores = features[tests.rows[places]] @ heads[clients]
-        right += np.sum(scores.argmax(axis=2) == tests.labels[places])
-    found: Utility = {"accuracy": float(right / max(len(tests.rows), 1))}
+    scores, labels = _personal_outputs(experiment, site, weights)
+    right = scores.argmax(axis=1) == labels
+    found: Utility = {
+        "accuracy": float(right.sum() / max(len(right), 1)),
+        "balanced_accuracy": balanced_accuracy(right, labels),
+        "auc": mean_auc(scores, labels),
+    }
     if experiment.client_half.shares == "model":
         found["global_accuracy"] = _global_utility(experiment, site, weights)["accuracy"]
     return found
@@ -63,13 +57,38 @@ def _global_utility(experiment: Experiment, site: Site, weights: Floats) -> Util
     return utility(logits[tests.rows - data.train_count], tests.labels)
 
 
+def _personal_outputs(
+    experiment: Experiment, site: Site, weights: Floats
+) -> tuple[Doubles, NDArray[Any]]:
+    """Returns what the clients' own models make of their test rows, and those rows' labels."""
+    population = experiment.population
+    tests = population.personal_tests
+    # A client that is held out has no rows to fit its model on.
+    kept = ~np.isin(tests.owners, population.held_out_clients)
+    outputs = own_outputs(experiment, site, weights, tests.rows[kept], tests.owners[kept])
+    return outputs, tests.labels[kept]
+
+
 def _mse(experiment: Experiment, site: Site, weights: Floats) -> Utility:
+    data = site.data
+    if isinstance(data, KnownRegression):
+        return _known_mse(experiment, site, data, weights)
+    if experiment.is_personal:
+        return regression_utility(*_personal_outputs(experiment, site, weights), data.label_scale)
+    shared = site.network.logits(weights, data.inputs, data.test_rows)
+    return regression_utility(shared, data.labels[data.test_rows], data.label_scale)
+
+
+def _known_mse(
+    experiment: Experiment, site: Site, data: KnownRegression, weights: Floats
+) -> Utility:
     """The inputs' covariance is the identity, so the error is the distance between two rules."""
-    data, body = site.data, _body(experiment, site, weights)
-    assert isinstance(data, KnownRegression)
+    if not experiment.is_personal:
+        return {"mse": _shared_mse(site, data, weights)}
+    body = shared_body(experiment, site, weights)
     axes = np.eye(data.input_shape[0], dtype=np.float32)
     basis = outputs_of(body, axes, np.arange(len(axes)))
-    rules = _heads(experiment, site, data.inputs @ basis)[..., 0] @ basis.T
+    rules = own_heads(experiment, site, data.inputs @ basis)[..., 0] @ basis.T
     errors = np.square(rules - data.true_weights).sum(axis=1)
     found: Utility = {"mse": float(errors.mean() + data.label_noise**2)}
     if experiment.client_half.shares == "body":
@@ -78,38 +97,15 @@ def _mse(experiment: Experiment, site: Site, weights: Floats) -> Utility:
     return found
 
 
+def _shared_mse(site: Site, data: KnownRegression, weights: Floats) -> float:
+    """One model, which need not be linear, is scored on new inputs against every user's rule."""
+    generator = site.randomness.public("synthetic tests").numpy_generator()
+    inputs = generator.standard_normal((_FRESH_ROWS, *data.input_shape), dtype=np.float32)
+    rules = data.true_weights[generator.integers(len(data.true_weights), size=_FRESH_ROWS)]
+    outputs = site.network.logits(weights, inputs, np.arange(_FRESH_ROWS))[:, 0]
+    return float(np.square(outputs - np.sum(inputs * rules, axis=1)).mean() + data.label_noise**2)
+
+
 def _rmse(experiment: Experiment, site: Site, weights: Floats) -> Utility:
-    data, tests = site.data, experiment.population.personal_tests
-    items = np.arange(data.input_shape[0])
-    vectors = outputs_of(site.network.module(weights), items, items).astype(np.float64)
-    if experiment.client_half.shares == "nothing":
-        vectors[:] = 0
-    # A user with no rating to train on gets everyone's mean.
-    predicted = np.full(len(data.labels), data.labels[: data.train_count].mean())
-    by_owner = Partition.by_owner(tests.rows, tests.owners, len(site.partition))
-    for user in np.flatnonzero((by_owner.sizes > 0) & (site.partition.sizes > 0)).tolist():
-        known, asked = site.partition.rows_of(user), by_owner.rows_of(user)
-        own, offset = fit_user(vectors[data.inputs[known]], data.labels[known], site.ridge)
-        predicted[asked] = vectors[data.inputs[asked]] @ own + offset
-    return {"rmse": float(np.sqrt(np.mean(np.square(predicted[tests.rows] - tests.labels))))}
-
-
-def _body(experiment: Experiment, site: Site, weights: Floats) -> nn.Module:
-    body = under_the_head(site.network.module(weights), experiment.client_half.shares)
-    assert body is not None
-    return body
-
-
-def _heads(experiment: Experiment, site: Site, features: NDArray[Any]) -> Doubles:
-    """Returns the head that each client would fit at the end. One with no rows gets zeros."""
-    half, data, clients = experiment.client_half, site.data, len(site.partition)
-    heads = np.zeros((clients, features.shape[1], data.classes))
-    for group, own in site.partition.groups(range(clients), _rows_at_once(features)):
-        rows = half.final_rows(own)
-        targets = as_targets(data.labels[rows], data.classes)
-        heads[group] = half.final_heads(features[rows].astype(np.float64), targets, site.ridge)
-    return heads
-
-
-def _rows_at_once(features: NDArray[Any]) -> int:
-    return _NUMBERS_AT_ONCE // features.shape[1]
+    outputs, labels = _personal_outputs(experiment, site, weights)
+    return {"rmse": float(np.sqrt(np.mean(np.square(outputs[:, 0] - labels))))}

@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import fedpriv
 from fedpriv.crypto.neighbours import LOSS_PROBABILITY, degree_and_threshold
+from fedpriv.data.dataset import Dataset
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.claims import Spending, Terms, state_claims
 from fedpriv.privacy.events import Release
+from fedpriv.privacy.mechanism import describe_parts
 from fedpriv.privacy.plan import PrivacyPlan
 
 if TYPE_CHECKING:
     from fedpriv.engine.client_half import Site
 
 _RECORDED_PACKAGES = ("cryptography", "dp-accounting", "flwr", "numpy", "ray", "scipy", "torch")
+_MOST_NAMES = 1000
 
 
 def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
@@ -36,11 +39,12 @@ def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
             "accounted_as": None if plan.terms.mode == "none" else asdict(plan.releases[0]),
             "max_participations": plan.terms.max_participations,
             "randomness": experiment.privacy.randomness,
+            **describe_parts(experiment.privacy, plan),
             **_masks(experiment),
             **_hidden_sum(plan),
             **_opening(plan),
         },
-        "strategy": experiment.strategy.table(),
+        "strategy": experiment.content()["strategy"],
         "weighting": "equal" if plan.clip_norm or plan.protocol.reads_each_update else "rows",
         "data": {
             "name": experiment.data.name,
@@ -53,6 +57,7 @@ def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
             "test_rows": len(site.data.test_rows),
             "clients": len(sizes),
             "rows_per_client": {"least": int(sizes.min()), "most": int(sizes.max())},
+            **_own_data(site.data),
         },
         "model": {
             "name": experiment.model.name,
@@ -62,6 +67,17 @@ def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
         },
         "versions": _versions(),
     }
+
+
+def _own_data(data: Dataset) -> dict[str, Any]:
+    described = {
+        "held_out_rows": data.held_out_count,
+        "class_names": list(data.class_names),
+        "client_names": list(data.client_names) if len(data.client_names) <= _MOST_NAMES else [],
+    }
+    if data.preprocessing:
+        described["preprocessing"] = "fitted" if data.preprocessing["fitted"] else "declared"
+    return {key: value for key, value in described.items() if value}
 
 
 def describe_spending(terms: Terms, spending: Spending) -> dict[str, Any]:
@@ -92,7 +108,7 @@ def _client_epsilon(
     if terms.adjacency is None or terms.delta is None:
         return None
     # Under record-level DP, a client without a release of its own has no records.
-    releases = [own] if own else [] if terms.unit == "record" else list(spending.releases)
+    releases = [own] if own else [] if terms.unit != "client" else list(spending.releases)
     counts = Counter(dict.fromkeys(releases, rounds)) + spending.opening
     epsilon = terms.epsilon_of(Accountant(counts, terms.adjacency))
     return epsilon if math.isfinite(epsilon) else None

@@ -1,0 +1,76 @@
+"""`fedpriv data inspect`: how a path was read, and an experiment to start from."""
+
+import datetime
+import io
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedpriv.cli.data_commands import require_unused, write_new
+from fedpriv.cli.output import print_groups
+from fedpriv.data.drafts import draft_experiment
+from fedpriv.data.inspection import ColumnFacts, Inspection, inspect
+from fedpriv.data.table_files import Reading
+from fedpriv.data.tables import listed
+from fedpriv.paths import user_path
+from fedpriv.report.numbers import counted
+from fedpriv.settings.validation import show, validate
+
+_ROLES = ("label", "client_column", "person_column")
+_CATEGORIES_SHOWN = 5
+
+
+def show_inspection(
+    path: Path, settings: Mapping[str, Any], out: Path | None, *, as_json: bool
+) -> None:
+    require_unused(out)
+    chosen = {key: value for key, value in settings.items() if key in _ROLES}
+    reading = validate(Reading, {k: v for k, v in settings.items() if k not in _ROLES}, "data")
+    found = inspect(path := user_path(path), reading)
+    # In an experiment file, a path is relative to that file.
+    place = os.path.relpath(path, out.parent) if out and not path.is_absolute() else str(path)
+    draft = ""
+    if out or not as_json:
+        draft = draft_experiment(found, path=place, reading=reading.table(), chosen=chosen)
+    if out:
+        write_new(out, draft)
+    if as_json:
+        print(json.dumps(found.summary()))
+        print(*found.guesses, *found.doubts, sep="\n", file=sys.stderr)
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    print_groups(_rows(found))
+    print(f"\nThe suggested experiment is in {out}." if out else f"\nAn experiment:\n\n{draft}")
+
+
+def _rows(found: Inspection) -> Iterator[tuple[str, str, str]]:
+    sizes = [counted(found.rows, "row"), counted(len(found.columns), "column")]
+    sizes += [counted(len(found.tables), "site")] if len(found.tables) > 1 else []
+    yield (
+        "Read",
+        "",
+        f"{', '.join(sizes)}; {counted(sum(c.missing for c in found.columns), 'cell')} missing",
+    )
+    yield from (("Guesses", "", guess) for guess in found.guesses)
+    yield from (("Columns", show(column.name), _described(column)) for column in found.columns)
+    yield from (("To decide", "", doubt) for doubt in found.doubts)
+
+
+def _described(column: ColumnFacts) -> str:
+    text = column.type
+    if column.kind == "category":
+        values = listed(column.categories, _CATEGORIES_SHOWN)
+        text += f", {counted(len(column.categories), 'value')}: {values}"
+    elif column.extent:
+        epoch, is_date = datetime.date(1970, 1, 1), column.kind == "date"
+        low, high = (
+            epoch + datetime.timedelta(x) if is_date else f"{x:.10g}" for x in column.extent
+        )
+        text += f", from {low} to {high}"
+    if column.missing:
+        text += f"; {column.missing:,} missing ({listed(column.missing_codes)})"
+    return f"{text}; not used, as {column.unused_because}" if column.unused_because else text

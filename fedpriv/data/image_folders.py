@@ -1,0 +1,111 @@
+"""A user's images as a data set: a folder for each class, perhaps inside one for each site."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fedpriv.arrays import Flags, Floats
+from fedpriv.data.array_files import LABEL, table_of_arrays
+from fedpriv.data.array_source import TensorSource
+from fedpriv.data.image_files import decode_images, image_files
+from fedpriv.data.own_data import Roles, Sides, paths_in, site_names
+from fedpriv.data.preprocessing import Pictures, Preprocessing
+from fedpriv.data.tables import Table
+from fedpriv.errors import InputError
+
+_TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+_Side = Annotated[int, Field(ge=1, le=4096)]
+
+
+class ImageSource(TensorSource):
+    size: _Side | Annotated[list[_Side], Field(min_length=2, max_length=2)] | None = None
+    colour: bool | None = None
+
+    @property
+    def sides(self) -> list[int] | None:
+        return [self.size] * 2 if isinstance(self.size, int) else self.size
+
+    def require_declared_images(self) -> None:
+        if not self.size or self.colour is None:
+            raise InputError(
+                "data.size or data.colour is missing, so the sites' images could differ in shape. "
+                "Set both, such as size = [64, 64] and colour = true."
+            )
+
+    def image_inputs(self, tables: Sequence[Table]) -> tuple[Floats, Preprocessing]:
+        if not tables:
+            shape = [3 if self.colour else 1, *(self.sides or ())]
+            pictures = Pictures(shape=shape, features=self.features or "pixels")
+            return np.zeros((0, *shape), dtype=np.float32), Preprocessing(pictures=pictures)
+        tensors = [table.tensor for table in tables if table.tensor is not None]
+        channels = max(tensor.shape[1] for tensor in tensors)
+        for table, tensor in zip(tables, tensors, strict=True):
+            if tensor.shape[2:] != tensors[0].shape[2:]:
+                raise InputError(f"The images of {table.origin} differ in size. Set data.size.")
+            table.tensor = np.broadcast_to(tensor, (len(tensor), channels, *tensor.shape[2:]))
+        return self.tensor_inputs(tables, None)
+
+
+class ImageFolder(ImageSource):
+    """Your own images, as CLASS/image.png or SITE/CLASS/image.png."""
+
+    def roles(self) -> Roles:
+        return Roles(LABEL, None, None)
+
+    def read_sides(self) -> Sides:
+        training, test = super().read_sides()
+        within = [_side_in(path, _TEST) for path in paths_in(self.path) if _side_in(path, _TRAIN)]
+        return Sides(training, test or self.read(list(filter(None, within)), test=True))
+
+    def read(self, paths: Sequence[Path], *, test: bool) -> list[Table]:
+        tables = []
+        for path, site in zip(paths, site_names(paths), strict=True):
+            notes: list[str] = []
+            folder = path
+            if _side_in(path, _TRAIN):
+                folder = _side_in(path, _TEST if test else _TRAIN) or path
+                notes += [] if test else [f"In {path}, only {folder.name} is trained on."]
+            others = [] if test else paths_in(self.test_path)
+            files = image_files(folder, notes)
+            files = [file for file in files if not any(map(file.is_relative_to, others))]
+            for name, own in _by_site(folder, files).items():
+                images = decode_images([(str(f), f) for f in own], self.sides, self.colour)
+                labels = [file.parent.name for file in own]
+                table = table_of_arrays(str(folder / name), {"inputs": images[:, 0], LABEL: labels})
+                table.tensor, table.site = images, name or (site if len(paths) > 1 else "")
+                table.notes += notes
+                tables.append(table)
+        return tables
+
+    def require_declared(self) -> None:
+        super().require_declared()
+        self.require_declared_images()
+
+    def inputs_of(
+        self, tables: Sequence[Table], training: Flags | None
+    ) -> tuple[Floats, Preprocessing]:
+        return self.image_inputs(tables)
+
+
+def _side_in(folder: Path, names: Sequence[str]) -> Path | None:
+    found = {path.name.lower(): path for path in folder.glob("*/") if path.is_dir()}
+    return next((found[name] for name in names if name in found), None)
+
+
+def _by_site(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+    if not files:
+        raise InputError(f"All images in {folder} are also in data.test_path. Keep the two apart.")
+    sites: dict[str, list[Path]] = {}
+    depth = len(files[0].relative_to(folder).parts)
+    for file in files:
+        parts = file.relative_to(folder).parts
+        if len(parts) != depth or depth not in (2, 3):
+            raise InputError(
+                f"{file} does not lie as the images of {folder} must: all as CLASS/image, or all "
+                "as SITE/CLASS/image. Move it, or change data.path."
+            )
+        sites.setdefault(parts[0] if depth == 3 else "", []).append(file)
+    return sites

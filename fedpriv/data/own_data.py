@@ -1,0 +1,342 @@
+"""What the sources of a user's own rows share: their clients, persons, labels and test rows."""
+
+import itertools
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from fedpriv.arrays import Flags, Floats, Indices
+from fedpriv.data.columns import Column, Columns
+from fedpriv.data.dataset import DataPath, Dataset, Task, digest_of
+from fedpriv.data.encoders import Encoder, declared_encoder, fitted_encoder
+from fedpriv.data.in_memory import Held
+from fedpriv.data.pooled import Dealing, PooledSource
+from fedpriv.data.preprocessing import Preprocessing
+from fedpriv.data.spellings import name_key
+from fedpriv.data.splits import TestShare, rows_to_test
+from fedpriv.data.tables import Table, listed, setting_of
+from fedpriv.data.values import Coded, categories_in, gaps_in, kind_of, numbers_in
+from fedpriv.errors import InputError
+from fedpriv.randomness import Randomness
+from fedpriv.settings.base import OnlyWith
+from fedpriv.settings.validation import show
+
+Paths = DataPath | Annotated[list[DataPath], Field(min_length=1)]
+_MOST_GUESSED_CLASSES = 20
+_POOL_KEYS = (*Dealing.model_fields, "rows_per_client")
+
+
+class Roles(NamedTuple):
+    """The names of the columns that are not inputs."""
+
+    label: str
+    client: str | None
+    person: str | None
+
+
+class Sides(NamedTuple):
+    training: list[Table]
+    test: list[Table]
+
+
+class OwnData(PooledSource):
+    alternatives = (("test_path", "test_share"),)
+
+    path: Paths | None = None
+    test_path: Paths | None = None
+    test_share: Annotated[TestShare, OnlyWith("test_path", None)] = 0.2
+    columns: Columns | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _explain_task(cls, table: Any) -> Any:
+        if isinstance(table, dict) and "task" in table:
+            raise InputError(
+                "data.task is not a setting: the label's type decides. Under [data.columns.LABEL], "
+                'set type = "number" for regression, or type = "category" for classification.'
+            )
+        return table
+
+    @abstractmethod
+    def roles(self) -> Roles: ...
+
+    @abstractmethod
+    def read(self, paths: Sequence[Path], *, test: bool) -> list[Table]:
+        """Returns a table for each file, with its `site` set."""
+
+    @abstractmethod
+    def inputs_of(
+        self, tables: Sequence[Table], training: Flags | None
+    ) -> tuple[Floats, Preprocessing]:
+        """Fits what is not declared on the `training` rows. With None, all must be declared."""
+
+    def read_sides(self) -> Sides:
+        if not self.path:
+            raise InputError("data.path is missing. Set it to your file or folder.")
+        training = self.read(paths_in(self.path), test=False)
+        return Sides(training, self.read(paths_in(self.test_path), test=True))
+
+    @cached_property
+    def task(self) -> Task:  # type: ignore[override]
+        kind = self.column(self.roles().label).type or self._label_kind(self._sides.training)
+        return "classification" if kind == "category" else "regression"
+
+    def column(self, name: str) -> Column:
+        stated = self.columns or {}
+        return stated.get(name) or self._columns_by_key.get(name_key(name)) or Column()
+
+    def client_count(self) -> int | None:
+        client = self.roles().client
+        if "clients" in self.model_fields_set:
+            return self.clients
+        if client and (names := self.column(client).categories):
+            return len(names)
+        if not client and isinstance(self.path, list) and len(self.path) > 1 and not self._is_dealt:
+            return len(self.path)
+        return None if self._has_own_clients else self.clients
+
+    def table(self) -> dict[str, Any]:
+        table = super().table() | {k: value for k, value in self if isinstance(value, Held)}
+        idle = set(_POOL_KEYS) - self.model_fields_set
+        if idle and not self._is_dealt:
+            # Written out, the defaults would read as a wish to deal the rows out.
+            table = {key: value for key, value in table.items() if key not in idle}
+        return table
+
+    def load(self, randomness: Randomness) -> Dataset:
+        training, test = self._sides
+        tables, given = [*training, *test], sum(map(len, training))
+        label = self._label_encoder(tables)
+        labels, is_labelled = self._labels(label, tables)
+        clients = self._clients(training, test)
+        owners, persons = clients.codes if clients else None, self._persons(tables)
+        tested = np.arange(len(labels)) >= given
+        if not test:
+            rows = np.flatnonzero(is_labelled)
+            own = [None if ids is None else ids[rows] for ids in (owners, persons)]
+            stream = randomness.public("test rows")
+            tested[rows] = rows_to_test(len(rows), own[0], own[1], self.test_share, stream)
+        trains = is_labelled & ~tested
+        if label.fitted and label.type != "category":
+            label = self._label_encoder(tables, trains)
+            labels = label.labels(tables)[0]
+        inputs, preprocessing = self.inputs_of(tables, trains)
+        data = self._dataset(tables, inputs, labels, label, preprocessing, clients, persons)
+        order = np.concatenate([np.flatnonzero(trains), np.flatnonzero(is_labelled & tested)])
+        data = _fingerprinted(data.rearranged(order, train_count=int(trains.sum())))
+        # The cells take more memory than the inputs, and whatever needs them is now known.
+        _ = self.task, self._has_own_clients
+        del self.__dict__["_sides"]
+        return self.thinned(data, randomness)
+
+    def require_declared(self) -> None:
+        label = self.roles().label
+        if not self.column(label).is_public:
+            raise InputError(
+                f"{setting_of(label)} gives neither categories nor bounds, so each site would "
+                "encode its rows in a way of its own. Declare the label and every input under "
+                "[data.columns]; `fedpriv data inspect PATH` drafts that."
+            )
+
+    def read_part(self, path: Path | None, *, test: bool = False) -> Dataset:
+        self.require_declared()
+        name = self.roles().label
+        label = declared_encoder(name, self.column(name))
+        tables = _checked(self.read([Path(path)], test=test)) if path else []
+        inputs, preprocessing = self.inputs_of(tables, None)
+        labels = np.zeros(0, dtype=np.int64 if label.categories else np.float32)
+        rows, persons = np.arange(0), None
+        if tables:
+            labels, is_labelled = self._labels(label, tables)
+            rows, persons = np.flatnonzero(is_labelled), None if test else self._persons(tables)
+        data = self._dataset(tables, inputs, labels, label, preprocessing, None, persons)
+        return _fingerprinted(data.rearranged(rows, train_count=0 if test else len(rows)))
+
+    @cached_property
+    def _columns_by_key(self) -> dict[str, Column]:
+        return {name_key(name): column for name, column in (self.columns or {}).items()}
+
+    @cached_property
+    def _sides(self) -> Sides:
+        return Sides(*map(_checked, self.read_sides()))
+
+    @property
+    def _is_dealt(self) -> bool:
+        return "partition" in self.model_fields_set or "alpha" in self.model_fields_set
+
+    @cached_property
+    def _has_own_clients(self) -> bool:
+        if self.roles().client:
+            return True
+        return not self._is_dealt and len({table.site for table in self._sides.training}) > 1
+
+    def _label_kind(self, tables: Sequence[Table]) -> Any:
+        name = self.roles().label
+        column, parts = self.column(name), [(t, t.column(name, "data.label")) for t in tables]
+        kind = kind_of([cells for _, cells in parts], column) or "category"
+        if kind != "number" or column.type:
+            return kind
+        values = np.concatenate([numbers_in(*part, column, kind) for part in parts])
+        distinct = np.unique(values[~np.isnan(values)])
+        most = min(_MOST_GUESSED_CLASSES, max(len(values) // 2, 2))
+        kind = "category" if len(distinct) <= most and not (distinct % 1).any() else "number"
+        if len(distinct) > 2:
+            reading, other = (
+                ("classes", "number") if kind == "category" else ("amounts", "category")
+            )
+            tables[0].notes.append(
+                f"The {len(distinct):,} different numbers in the label {show(name)} were read as "
+                f'{reading}. If they are not, set {setting_of(name, "type")} = "{other}".'
+            )
+        return kind
+
+    def _label_encoder(self, tables: Sequence[Table], rows: Flags | None = None) -> Encoder:
+        name = self.roles().label
+        column = self.column(name)
+        if column.type in ("ignore", "date"):
+            raise InputError(
+                f'The label {show(name)} cannot have the type "{column.type}". Set '
+                f'{setting_of(name, "type")} to "category" or "number".'
+            )
+        if column.is_public:
+            return declared_encoder(name, column)
+        parts = [(table, table.column(name, "data.label")) for table in tables]
+        rows = np.ones(sum(map(len, tables)), dtype=bool) if rows is None else rows
+        kind: Any = "category" if self.task == "classification" else "number"
+        return fitted_encoder(name, column, kind, parts, rows)
+
+    def _labels(self, label: Encoder, tables: Sequence[Table]) -> tuple[Any, Flags]:
+        if label.type == "category" and len(label.class_names) < 2:
+            raise InputError(
+                f"The label {show(label.name)} has the classes [{listed(label.class_names)}], and "
+                "there is nothing to learn from fewer than two. Check data.label."
+            )
+        for table, cells in label.parts_of(tables, "data.label"):
+            if (gaps := gaps_in(cells, label, label.type)).any():
+                place, cell = table.place_of(cells, gaps)
+                if gaps.all():
+                    raise InputError(f"{place}: no row has a label. Check data.label.")
+                table.notes.append(
+                    f"{place}: {cell} is no label. The {cells.counts[gaps].sum():,} rows without "
+                    f"one were left out. If it is a class, list it in "
+                    f"{setting_of(label.name, 'categories')}."
+                )
+        return label.labels(tables)
+
+    def _clients(self, training: list[Table], test: list[Table]) -> Coded | None:
+        if not self._has_own_clients:
+            return None
+        if idle := self.model_fields_set.intersection(_POOL_KEYS) - {"clients"}:
+            raise InputError(
+                f"data.{min(idle)} is for rows that are dealt out, and these come with their own "
+                "clients. Remove it, or remove the clients' column."
+            )
+        if name := self.roles().client:
+            named = [table for table in test if table.find(name)]
+            found = self._ids(
+                [*training, *(test if len(named) == len(test) else ())], name, "client"
+            )
+            given = sum(map(len, training))
+            used = np.arange(len(found.names))
+            if not self.column(name).categories:
+                used = np.unique(found.codes[:given])
+            numbers = np.full(len(found.names) + 1, -1)
+            numbers[used] = np.arange(len(used))
+            codes = np.full(given + sum(map(len, test)), -1)
+            codes[: len(found.codes)] = numbers[found.codes]
+            clients = Coded(codes, [found.names[code] for code in used.tolist()])
+        else:
+            sites = {site: n for n, site in enumerate(dict.fromkeys(t.site for t in training))}
+            owners = [sites.get(table.site, -1) for table in (*training, *test)]
+            clients = Coded(np.repeat(owners, list(map(len, (*training, *test)))), list(sites))
+        if self.client_count() not in (None, len(clients.names)):
+            raise InputError(
+                f"The data has {len(clients.names):,} clients of its own, not "
+                f"{self.client_count():,}: {listed(clients.names)}. Remove data.clients, or for "
+                "files that are to be pooled and dealt out, set data.partition."
+            )
+        return clients
+
+    def _persons(self, tables: Sequence[Table]) -> Indices | None:
+        name = self.roles().person
+        return self._ids(tables, name, "person").codes if name else None
+
+    def _ids(self, tables: Sequence[Table], name: str, role: str) -> Coded:
+        column = self.column(name)
+        parts = [(table, table.column(name, f"data.{role}_column")) for table in tables]
+        for table, cells in parts:
+            if (gaps := gaps_in(cells, column, "category")).any():
+                place, cell = table.place_of(cells, gaps)
+                raise InputError(
+                    f"{place}: {cell} names no {role}. Fill it in, or add the row to "
+                    f"data.skip_rows. If it is a name, set {setting_of(name, 'exact')} = true."
+                )
+        return categories_in(parts, column, are_ids=True)
+
+    def _dataset(
+        self,
+        tables: Sequence[Table],
+        inputs: Floats,
+        labels: Any,
+        label: Encoder,
+        preprocessing: Preprocessing,
+        clients: Coded | None,
+        persons: Indices | None,
+    ) -> Dataset:
+        fitted = [part.name for part in (*(preprocessing.columns or ()), label) if part.fitted]
+        warnings = list(dict.fromkeys(itertools.chain(*(table.notes for table in tables))))
+        if fitted:
+            warnings.append(
+                f"The scales or categories of {listed(fitted)} were fitted on the private rows. "
+                "That is outside the guarantee, and both the model and its saved preprocessing "
+                "depend on it. Declare them under [data.columns]; `fedpriv data inspect` drafts it."
+            )
+        update = {"label": label, "fitted": bool(fitted) or preprocessing.fitted}
+        return Dataset(
+            inputs=inputs,
+            labels=labels,
+            train_count=len(labels),
+            classes=len(label.class_names) or 1,
+            sha256="",
+            owners=clients.codes if clients else None,
+            persons=persons,
+            client_names=tuple(clients.names if clients else ()),
+            class_names=label.class_names,
+            label_scale=label.scale,
+            preprocessing=preprocessing.model_copy(update=update).saved(),
+            warnings=tuple(warnings),
+        )
+
+
+def paths_in(setting: str | list[str] | None) -> list[Path]:
+    return list(map(Path, [setting] if isinstance(setting, str) else setting or ()))
+
+
+def site_names(files: Sequence[Path]) -> list[str]:
+    """Names each file's client by the file, and by its folder too if that is needed."""
+    names = [Path(file.name.removesuffix(".gz")).stem for file in files]
+    if len(set(names)) == len(names):
+        return names
+    if len(set(files)) < len(files):
+        raise InputError("data.path names one file twice. List each once.")
+    return [os.path.relpath(file, os.path.commonpath(files)) for file in files]
+
+
+def _checked(tables: list[Table]) -> list[Table]:
+    for table in tables:
+        table.require_rows()
+    return tables
+
+
+def _fingerprinted(data: Dataset) -> Dataset:
+    """The digest is of what training sees, so a file that was only saved again keeps it."""
+    ids = [ids for ids in (data.owners, data.persons) if ids is not None]
+    digest = digest_of(data.inputs.reshape(-1), data.labels, *ids, np.array([data.train_count]))
+    return replace(data, sha256=digest)

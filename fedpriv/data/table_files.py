@@ -1,0 +1,141 @@
+"""Reads a table from a file of any supported kind, and finds the files that a path stands for."""
+
+import codecs
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from fedpriv.data import limits
+from fedpriv.data.delimited import read_delimited
+from fedpriv.data.layout import Layout, table_in
+from fedpriv.data.spellings import natural_order
+from fedpriv.data.tables import Table, listed, table_of_frame
+from fedpriv.data.workbooks import opened_sheet
+from fedpriv.errors import InputError
+from fedpriv.settings.base import Count, Settings
+from fedpriv.settings.validation import show
+
+_WORKBOOKS = (".xlsx", ".xlsm")
+_PARQUET = (".parquet", ".pq")
+_UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".zip", ".pkl", ".pickle")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".dat", ".txt", *_WORKBOOKS, *_PARQUET)
+
+
+def _known_codec(name: str) -> str:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except (LookupError, ValueError):
+        raise ValueError('is not a text encoding. Set it to one such as "utf-8".') from None
+    return name
+
+
+def _usable_separator(mark: str) -> str:
+    if not 0 < len(mark) <= 8 or set(mark) & set('"\r\n\0'):
+        raise ValueError('cannot separate cells. Set it to a mark such as ";" or "\\t".')
+    return mark
+
+
+class Reading(Settings):
+    """The settings that replace a guess about a file."""
+
+    encoding: Annotated[str, AfterValidator(_known_codec)] | None = None
+    separator: Annotated[str, AfterValidator(_usable_separator)] | None = None
+    sheet: str | None = None
+    header: bool | Count | None = None
+    names: Annotated[list[str], Field(min_length=1, max_length=limits.MOST_COLUMNS)] | None = None
+    skip_rows: list[Count] | None = None
+    decimal: Literal[".", ","] | None = None
+    date_order: Literal["day-first", "month-first"] | None = None
+
+    def read_table(
+        self, source: Any, *, wanted: Sequence[str] = (), optional: str = "", skips: bool = True
+    ) -> Table:
+        """Takes a path or a DataFrame. A file without a header may lack the column `optional`."""
+        if isinstance(source, Path):
+            names = [self.names, [n for n in self.names if n != optional]] if self.names else []
+            skipped = frozenset(self.skip_rows or () if skips else ())
+            layout = Layout(header=self.header, names=names, skip_rows=skipped, wanted=wanted)
+            table = self._read_file(source, layout)
+        else:
+            import pandas as pd
+
+            if not isinstance(source, pd.DataFrame):
+                raise InputError(
+                    f"The rows are a {type(source).__name__}. Give a pandas DataFrame or a path."
+                )
+            table = table_of_frame(source, "The DataFrame")
+        table.decimal, table.date_order = self.decimal, self.date_order
+        return table
+
+    def _read_file(self, path: Path, layout: Layout) -> Table:
+        suffix = path.suffix.lower()
+        require_file(path)
+        if suffix in _UNSUPPORTED:
+            raise InputError(f"{path} is of a kind that is not read. Save it as CSV or .xlsx.")
+        if suffix in _PARQUET:
+            return _read_parquet(path)
+        if suffix in _WORKBOOKS:
+            with opened_sheet(path, self.sheet, layout.wanted) as grid:
+                return table_in(grid, layout)
+        return table_in(read_delimited(path, self.encoding, self.separator), layout)
+
+
+def require_file(path: Path) -> None:
+    # Path's own tests raise on a name that is too long.
+    if not os.path.isfile(path):  # noqa: PTH113
+        raise InputError(f"{path} is not a file. Check the path.")
+    limits.require_size(path, size := path.stat().st_size)
+    if not size:
+        raise InputError(f"{path} is empty. Save or fetch it again.")
+
+
+def files_at(
+    path: Path, suffixes: Collection[str], notes: list[str], others: Collection[Path] = ()
+) -> list[Path]:
+    """Returns the file itself, a folder's files or a pattern's, but none of the `others`."""
+    is_folder = os.path.isdir(path)  # noqa: PTH112
+    if not is_folder and (os.path.lexists(path) or not {"*", "?"} & set(path.name)):
+        return [path]
+    try:
+        found = list(path.iterdir() if is_folder else path.parent.glob(path.name))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be listed: {error}. Check the path.") from error
+    # The system and Excel leave hidden files and locks beside the data.
+    found = [f for f in found if not f.name.startswith((".", "~$", "_")) and f not in others]
+    found.sort(key=lambda file: natural_order(file.name.lower()))
+    files = [file for file in found if file.is_file() and not is_folder] or [
+        file
+        for file in found
+        if file.is_file()
+        and Path(file.name.lower().removesuffix(".gz")).suffix in suffixes
+        and not file.name.lower().startswith(("readme", "licen"))
+    ]
+    if not files:
+        raise InputError(
+            f"{show(str(path))} holds no file that ends in {listed(suffixes)}. Check the path."
+        )
+    if left := sorted({file.name for file in found} - {file.name for file in files}):
+        notes.append(f"In {path}, these were not read: {listed(left)}.")
+    return files
+
+
+def _read_parquet(path: Path) -> Table:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            about = file.metadata
+            limits.require_shape(str(path), rows=about.num_rows, columns=about.num_columns)
+            groups = map(about.row_group, range(about.num_row_groups))
+            limits.require_size(path, sum(group.total_byte_size for group in groups))
+            # Whole numbers with gaps would become floats, which lose the last digits of an id.
+            frame = file.read().to_pandas(integer_object_nulls=True)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, pyarrow.ArrowException) as error:
+        raise InputError(f"{path} cannot be read as Parquet ({error}). Save it again.") from error
+    return table_of_frame(frame, str(path))

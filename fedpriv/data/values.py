@@ -1,0 +1,221 @@
+"""Reads a column's cells as numbers, dates or categories, and refuses what is ambiguous."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpriv.arrays import Doubles, Flags, Indices
+from fedpriv.data import spellings
+from fedpriv.data.columns import Column, Kind
+from fedpriv.data.spellings import BLANKS, GAPS, GAPS_AMONG_NUMBERS, natural_order, spelled
+from fedpriv.data.tables import Cells, Table, listed, setting_of
+from fedpriv.errors import InputError
+from fedpriv.settings.validation import did_you_mean, show
+
+# One column, as each of several files has it.
+Parts = Sequence[tuple[Table, Cells]]
+
+
+@dataclass(frozen=True)
+class _Conventions:
+    """The two ways to write a kind of value, and the setting that picks one."""
+
+    readings: str
+    setting: str
+    values: tuple[str, str]
+
+
+_CONVENTIONS = {
+    "number": _Conventions("numbers", "decimal", (".", ",")),
+    "date": _Conventions("dates", "date_order", ("day-first", "month-first")),
+}
+
+
+@dataclass(frozen=True)
+class Coded:
+    """Row i is in the category `names[codes[i]]`, or with -1 in none."""
+
+    codes: Indices
+    names: list[str]
+
+
+def kind_of(columns: Sequence[Cells], column: Column) -> Kind | None:
+    """Returns the stated kind, else that of most cells, or None if every cell is missing."""
+    if column.type and column.type != "ignore":
+        return column.type
+    numbers = dates = filled = 0
+    for cells in columns:
+        counts = cells.counts * ~gaps_in(cells, column, "number")
+        filled += counts.sum()
+        numbers += counts[~np.isnan(cells.numbers).all(axis=1)].sum()
+        dates += counts[~np.isnan(cells.dates).all(axis=1)].sum()
+    if not filled:
+        return None if all(gaps_in(c, column, "category").all() for c in columns) else "category"
+    if 2 * (numbers + dates) <= filled or any(map(holds_codes, columns)):
+        return "category"
+    return "date" if dates and (dates >= numbers or len(columns) > 1) else "number"
+
+
+def holds_codes(cells: Cells) -> bool:
+    """Whole numbers with leading zeros name things, and measure nothing."""
+    if not any(map(spellings.has_leading_zero, cells.distinct)):
+        return False
+    return not (np.nan_to_num(cells.numbers) % 1).any()
+
+
+def gaps_in(cells: Cells, column: Column, kind: Kind) -> Flags:
+    """Marks the spellings that stand for a missing value."""
+    usual = GAPS_AMONG_NUMBERS if kind != "category" else BLANKS if column.exact else GAPS
+    gaps = cells.gaps(usual)
+    if kind == "category" and (stated := [*(column.categories or ()), *(column.mapping or ())]):
+        gaps &= ~_among(cells, column, stated)
+    if column.missing:
+        gaps |= _among(cells, column, column.missing)
+        codes = [code for code in column.missing if type(code) in (int, float)]
+        # A code such as -9.9 may be written with a decimal comma.
+        gaps |= np.isnan(cells.numbers[:, 0]) & np.isin(cells.numbers[:, 1], codes)
+    return gaps
+
+
+def numbers_in(table: Table, cells: Cells, column: Column, kind: Kind) -> Doubles:
+    """Returns each row's number, or its date in days, with NaN where it is missing."""
+    gaps = gaps_in(cells, column, kind)
+    values = _chosen_readings(table, cells, _CONVENTIONS[kind], gaps)
+    if kind == "date" and (numbered := ~gaps & ~np.isnan(cells.numbers[:, 0])).any():
+        values[numbered] = list(map(spellings.numbered_date, cells.numbers[numbered, 0].tolist()))
+        table.notes.append(f"{table.origin}: numbers in {show(cells.name)} were read as dates.")
+    if (unread := np.isnan(values) & ~gaps).any():
+        place, cell = table.place_of(cells, unread)
+        setting = _CONVENTIONS[kind].setting
+        stated = f" with data.{setting} = {show(way)}" if (way := getattr(table, setting)) else ""
+        raise InputError(
+            f"{place}: {cell} is not a {'finite number' if kind == 'number' else 'date'}{stated}. "
+            f"Correct it, list it in {setting_of(cells.name, 'missing')}, set "
+            f'{setting_of(cells.name, "type")} = "category", or add the row to data.skip_rows.'
+        )
+    return np.where(gaps, np.nan, values)[cells.codes]
+
+
+def _chosen_readings(table: Table, cells: Cells, ways: _Conventions, gaps: Flags) -> Doubles:
+    """A cell with two readings follows the others of its column, or else those of its file."""
+    both: Doubles = getattr(cells, ways.readings)
+    if stated := getattr(table, ways.setting):
+        return both[:, ways.values.index(stated)].copy()
+    values = np.fmax(both[:, 0], both[:, 1])
+    open_cells = (np.abs(both[:, 0] - both[:, 1]) > 0) & ~gaps
+    if not open_cells.any():
+        return values
+    shown = _ways_shown(both) or set[int]().union(
+        *(_ways_shown(getattr(c, ways.readings)) for c in table.columns if _is_typed(c))
+    )
+    has_points = all("." in str(cells.distinct[place]) for place in np.flatnonzero(open_cells))
+    if not shown and ways.setting == "decimal" and has_points and table.separator != ";":
+        shown = {0}
+    place, cell = table.place_of(cells, open_cells)
+    if len(shown) != 1:
+        first, second = map(show, ways.values)
+        raise InputError(
+            f"{place}: {cell} can be read in two ways, and the other cells do not tell which. "
+            f"Set data.{ways.setting} to {first} or {second}."
+        )
+    way = shown.pop()
+    if way or ways.setting != "decimal" or not has_points:
+        table.notes.append(
+            f"{place}: {cell} was read as with data.{ways.setting} = {show(ways.values[way])}, "
+            "like other cells of the file."
+        )
+    return np.where(open_cells, both[:, way], values)
+
+
+def _ways_shown(both: Doubles) -> set[int]:
+    unread = np.isnan(both)
+    return {way for way in (0, 1) if (~unread[:, way] & unread[:, 1 - way]).any()}
+
+
+def _is_typed(cells: Cells) -> bool:
+    return kind_of([cells], Column()) in ("number", "date")
+
+
+def categories_in(parts: Parts, column: Column, *, are_ids: bool = False) -> Coded:
+    """Returns the column's stated categories, or else those that it holds, in order.
+
+    Spellings of one value are joined, and the first table gets a note of it.
+    """
+    mapping = {column.key_of(key): column.key_of(to) for key, to in (column.mapping or {}).items()}
+    found, keys = defaultdict[str, Counter[str]](Counter), []
+    for _, cells in parts:
+        own, gaps = _keys(cells, column), gaps_in(cells, column, "category")
+        keys.append([None if gap else key for key, gap in zip(own, gaps, strict=True)])
+        for key, cell, count in zip(keys[-1], cells.distinct, cells.counts.tolist(), strict=True):
+            if key is not None:
+                found[key][_as_shown(cell)] += count
+    _report_joined(parts, column, found, are_ids=are_ids)
+    if column.categories:
+        names = [spelled(spellings.as_cell(value)) for value in column.categories]
+        order = list(map(column.key_of, column.categories))
+    else:
+        order = sorted(found, key=natural_order)
+        names = [found[key].most_common(1)[0][0] for key in order]
+    numbers: dict[str | None, int] = {key: number for number, key in enumerate(order)}
+    numbers |= {key: numbers[to] for key, to in mapping.items()} | {None: -1}
+    codes = []
+    for (table, cells), own_keys in zip(parts, keys, strict=True):
+        known = np.array([numbers.get(key, -2) for key in own_keys], dtype=np.int64)
+        if (known == -2).any():
+            _meet_unknown(table, cells, column, known == -2, names)
+        codes.append(np.maximum(known, -1)[cells.codes])
+    return Coded(np.concatenate(codes), names)
+
+
+def _meet_unknown(
+    table: Table, cells: Cells, column: Column, unknown: Flags, names: list[str]
+) -> None:
+    place, cell = table.place_of(cells, unknown)
+    if not column.is_public:
+        table.notes.append(
+            f"{place}: {cell} is in no training row. It counts as missing, as do "
+            f"{cells.counts[unknown].sum() - 1:,} other such cells of the column."
+        )
+        return
+    word = cells.distinct[cells.codes[unknown[cells.codes].argmax()]]
+    raise InputError(
+        f"{place}: {cell} is not among {listed(names)}. {did_you_mean(word, names)}Correct it, "
+        f"or add it to {setting_of(cells.name, 'categories')}, mapping or missing."
+    )
+
+
+def _report_joined(
+    parts: Parts, column: Column, found: dict[str, Counter[str]], *, are_ids: bool
+) -> None:
+    joined = [list(names) for names in found.values() if len(names) > 1]
+    if not joined or column.exact is not None:
+        return
+    setting = setting_of(parts[0][1].name, "exact")
+    padded = [names for names in joined if are_ids and any(map(spellings.has_leading_zero, names))]
+    for table, cells in parts if padded else ():
+        if (marked := np.array([_as_shown(c) == padded[0][1] for c in cells.distinct])).any():
+            place, cell = table.place_of(cells, marked)
+            raise InputError(
+                f"{place}: {cell} and {show(padded[0][0])} may be one id or two. Set {setting} = "
+                "true to keep them apart, or false to join them."
+            )
+    parts[0][0].notes.append(
+        f"In the column {show(parts[0][1].name)}, these spellings were read as one value each: "
+        f"{listed(joined, 3)}. Set {setting} = true to keep them apart."
+    )
+
+
+def _as_shown(cell: spellings.Cell) -> str:
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", spelled(cell))
+
+
+def _keys(cells: Cells, column: Column) -> list[str]:
+    return list(map(spelled, cells.distinct)) if column.exact else cells.keys
+
+
+def _among(cells: Cells, column: Column, values: Sequence[str | float]) -> Flags:
+    stated = set(map(column.key_of, values))
+    return np.array([key in stated for key in _keys(cells, column)], dtype=bool)

@@ -1,0 +1,100 @@
+"""Applies a finished run's preprocessing and model to new rows. Nothing is sent anywhere."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from fedpriv.arrays import Doubles
+from fedpriv.data.new_rows import NewRows, read_new_rows
+from fedpriv.data.partitions import Partition
+from fedpriv.data.preprocessing import Preprocessing
+from fedpriv.data.spellings import spelled
+from fedpriv.errors import InputError
+from fedpriv.models.network import outputs_of, single_thread
+from fedpriv.paths import user_path
+from fedpriv.settings.validation import show
+
+if TYPE_CHECKING:
+    from fedpriv.runs.result import Run
+
+_log = logging.getLogger("fedpriv")
+
+
+def predict(
+    run: "Run", rows: Any, *, keep: Sequence[str] = (), reading: Mapping[str, Any] | None = None
+) -> pd.DataFrame:
+    """Returns a row for each one given. `keep` names columns to copy beside the prediction."""
+    saved, data = _preprocessing_of(run), run.summary["data"]
+    source = user_path(rows) if isinstance(rows, str | os.PathLike) else rows
+    new = read_new_rows(source, saved, reading or {})
+    columns = list(new.names.items())
+    for cells in (new.table.column(name, "--keep") for name in keep):
+        spellings = np.array(list(map(spelled, cells.distinct)), dtype=object)
+        columns.append((cells.name, spellings[cells.codes]))
+    is_shared = run.summary["model"].get("shared", "model") == "model" and saved.items is None
+    with single_thread():
+        if is_shared:
+            outputs = outputs_of(run.model, new.inputs, np.arange(len(new.inputs)))
+        else:
+            outputs = _own_outputs(run, saved, new)
+    outputs = outputs.astype(np.float64).reshape(len(new.inputs), -1)
+    if data["classes"] == 1:
+        centre, scale = (saved.label.centre, saved.label.scale) if saved.label else (0, 1)
+        columns.append(("prediction", centre + scale * outputs[:, 0]))
+    else:
+        names = data.get("class_names") or list(map(str, range(data["classes"])))
+        chosen = np.array(names, dtype=object)[outputs.argmax(axis=1)]
+        columns.append(("prediction", np.where(np.isnan(outputs).any(axis=1), None, chosen)))  # type: ignore[call-overload]
+        # A personal head is fitted by least squares, so its scores are no logits.
+        word = "probability" if is_shared else "score"
+        scores = special.softmax(outputs, axis=1) if is_shared else outputs
+        columns += [(f"{word} of {name}", scores[:, n]) for n, name in enumerate(names)]
+    for note in dict.fromkeys(new.table.notes):
+        _log.warning("%s", note)
+    frame = pd.DataFrame(dict(enumerate(values for _, values in columns)))
+    return frame.set_axis([name for name, _ in columns], axis="columns")
+
+
+def _preprocessing_of(run: "Run") -> Preprocessing:
+    data = run.summary["data"]
+    if run._preprocessing is not None:
+        return Preprocessing.restored(run._preprocessing)
+    if data.get("synthetic") and data.get("task") != "ratings":
+        return Preprocessing(array_shape=data["input_shape"])
+    raise InputError(
+        "This run saved no preprocessing, so new rows cannot be encoded as its own were. Restore "
+        "its preprocessing.json, run the experiment again, or call `run.model` on encoded inputs."
+    )
+
+
+def _own_outputs(run: "Run", saved: Preprocessing, new: NewRows) -> Doubles:
+    """Each client's head is fitted on its rows that have a label, and applied to all its rows."""
+    is_usable = np.ones(len(new.inputs), dtype=bool)
+    if new.ratings is not None:
+        labels, is_usable = new.ratings, new.inputs >= 0
+        is_known = ~np.isnan(labels) & is_usable
+    elif saved.label and new.table.find(saved.label.name):
+        labels, is_known = saved.label.labels([new.table])
+    else:
+        column = f" {show(saved.label.name)}" if saved.label else ""
+        raise InputError(
+            "In this run each client fits a head of its own, and these rows have no labels to fit "
+            f"one on. Add some rows with the label{column}, or call `run.personalize`."
+        )
+    owners = new.owners(run._experiment["data"].get("client_column"))
+    by_owner = Partition.by_owner(np.flatnonzero(is_usable), owners[is_usable], owners.max() + 1)
+    outputs = np.full((len(owners), run.summary["data"]["classes"]), np.nan)
+    for rows in map(by_owner.rows_of, range(len(by_owner))):
+        if len(known := rows[is_known[rows]]):
+            model = run.personalize(new.inputs[known], labels[known])
+            outputs[rows] = outputs_of(model, new.inputs, rows).reshape(len(rows), -1)
+    if unserved := int(np.isnan(outputs[is_usable, 0]).sum()):
+        new.table.notes.append(
+            f"{unserved:,} rows get no prediction, as their clients have no labelled row here."
+        )
+    return outputs
