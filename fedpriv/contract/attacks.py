@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedpriv.attacks.findings import NOT_APPLICABLE
-from fedpriv.contract.candidate import CENTRAL, BreachError, Candidate, require
-from fedpriv.contract.in_a_run import NOT_FINITE, THIN_COHORTS, accepted, summary_of
+from fedpriv.contract.candidate import CENTRAL, LOCAL, BreachError, Candidate, require
+from fedpriv.contract.in_a_run import NOT_FINITE, THIN_COHORTS, accepted, completed
 
 
 def finding(candidate: Candidate) -> None:
     """It also settles on the first small experiment that the attack applies to."""
     for content in candidate.contents():
         candidate.content = content
-        if _entry(candidate)["verdict"] != NOT_APPLICABLE:
+        run = completed(candidate.experiment({}))
+        if run.summary["leakage"][0]["verdict"] != NOT_APPLICABLE:
+            run._repr_html_()
             return
     raise BreachError("It applies to none of the small experiments, so it went untested.", "check")
 
@@ -34,14 +36,15 @@ def dropouts(candidate: Candidate) -> None:
 
 def ceiling(candidate: Candidate) -> None:
     """A finding that beats a true guarantee fails the run, so it would be a false alarm."""
-    _measure(candidate, CENTRAL | {"privacy.mode": "local", "privacy.noise_multiplier": 100.0})
+    loud = (mode | {"privacy.noise_multiplier": 100.0} for mode in (LOCAL, CENTRAL))
+    completed(accepted(candidate, *loud)[0])
 
 
 def _measure(candidate: Candidate, *changes: Mapping[str, Any]) -> None:
     for experiment in accepted(candidate, *changes):
-        summary_of(experiment)
+        completed(experiment)
 
 
 def _entry(candidate: Candidate) -> dict[str, Any]:
-    (entry,) = summary_of(candidate.experiment({}))["leakage"]
+    (entry,) = completed(candidate.experiment({})).summary["leakage"]
     return {key: value for key, value in entry.items() if key != "seconds"}

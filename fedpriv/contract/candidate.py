@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from fedpriv.contract.small_data import settings_to_try, small_experiment
+from fedpriv.data.population import Population
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
 from fedpriv.experiment.overrides import apply_overrides
 from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.settings.places import place_of
 from fedpriv.settings.validation import validate
@@ -20,6 +22,7 @@ FALSE_ALARM = 1e-6
 NOISE = {"privacy.noise_multiplier": 0.5, "privacy.clip_norm": 1.0}
 CENTRAL, LOCAL = NOISE | {"privacy.mode": "central"}, NOISE | {"privacy.mode": "local"}
 
+_COHORT = 8
 _SECTIONS = {kind: section for section, kind in sections.PLUGIN_KINDS.items()}
 # Where to point when no line has raised.
 _MAIN_METHODS = {
@@ -98,7 +101,15 @@ class Candidate:
         if kind == "attack":
             return content | {"attacks": [table]}
         if kind == "dataset":
-            return content | {"data": table, "model": {}}
+            # A few clients a round are enough, however many it has.
+            clients = Population(self.make(), Randomness(0)).clients
+            sampling = {"rate": min(_COHORT / clients, 1.0)}
+            return content | {
+                "data": table,
+                "model": {},
+                "sampling": sampling,
+                "evaluation": {"every": 0},
+            }
         if kind in _SECTIONS:
             return content | {_SECTIONS[kind]: table}
         named = {kind: self.cls, f"{kind}_options": self.options}

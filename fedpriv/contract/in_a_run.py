@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ from fedpriv.contract.trial import Trial, reloaded
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.runs.preparation import prepare_site
+from fedpriv.runs.result import Run
 from fedpriv.runs.runner import carry_out
 from fedpriv.runs.watcher import Watcher
 from fedpriv.settings.validation import validate
@@ -65,12 +66,14 @@ def non_finite_input(candidate: Candidate) -> None:
     with np.errstate(all="ignore"):
         Trial(experiment, site=spoilt).play(when=", when two clients' rows are not finite")
     if candidate.kind != "poisoner":
-        for poisoned in accepted(candidate, NOT_FINITE):
-            Trial(poisoned).play(when=", when a client sends NaN")
+        # Poisoners attack shared classifiers alone.
+        with suppress(NotForItError):
+            Trial(*accepted(candidate, NOT_FINITE)).play(when=", when a client sends NaN")
 
 
 def dropouts(candidate: Candidate) -> None:
-    thinner = THIN_COHORTS if candidate.kind == "sampler" else (*THIN_COHORTS, SMALL_COHORTS)
+    keeps_sampling = candidate.kind in ("sampler", "dataset")
+    thinner = THIN_COHORTS if keeps_sampling else (*THIN_COHORTS, SMALL_COHORTS)
     for experiment in accepted(candidate, *thinner):
         Trial(experiment).play(when=", when few clients reply, or none")
 
@@ -91,11 +94,10 @@ def saved_state(candidate: Candidate) -> None:
 
 
 def whole_run(candidate: Candidate) -> None:
-    summary_of(candidate.experiment({}))
+    completed(candidate.experiment({}))
 
 
-def summary_of(experiment: Experiment) -> dict[str, Any]:
-    """Carries out the run, and makes what its folder would hold."""
+def completed(experiment: Experiment) -> Run:
     run = carry_out(experiment, None, Watcher())
     status = run.summary["status"]
     require(status == "completed", f"A small run ends as {status}.")
@@ -103,18 +105,20 @@ def summary_of(experiment: Experiment) -> dict[str, Any]:
         json.dumps([run.summary, run.metrics], allow_nan=False)
     except (TypeError, ValueError) as error:
         raise BreachError(f"The run's summary cannot be stored: {error}.", "score") from None
-    run._repr_html_()
-    return run.summary
+    return run
 
 
-def accepted(candidate: Candidate, *changes: Mapping[str, Any]) -> Iterator[Experiment]:
-    """Yields the experiment under each change. To refuse a setting is no breach."""
+def accepted(candidate: Candidate, *changes: Mapping[str, Any]) -> list[Experiment]:
+    """Returns the experiment under each change that is not refused. Refusing is no breach."""
+    experiments, refusals = [], []
     for change in changes:
-        experiment = None
-        with suppress(InputError):
-            experiment = candidate.experiment(change)
-        if experiment:
-            yield experiment
+        try:
+            experiments.append(candidate.experiment(change))
+        except InputError as refusal:
+            refusals.append(refusal)
+    if not experiments:
+        raise NotForItError(f"such a run is refused: {refusals[0]}")
+    return experiments
 
 
 def _require_same(candidate: Candidate, first: Trial, second: Trial, message: str) -> None:

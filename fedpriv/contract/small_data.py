@@ -1,28 +1,29 @@
 """Synthetic experiments that run in a fraction of a second."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from fedpriv.data.dataset import ClientCount, Dataset, digest_of
 from fedpriv.data.pooled import PooledSource
 from fedpriv.randomness import Randomness
 
 _CLASSES, _TRAINING_ROWS, _TEST_ROWS = 4, 160, 160
-# The least that the built-in convolutional network takes.
-_SHAPE = (1, 16, 16)
 
 
 class Speckles(PooledSource):
     """Synthetic: small images, each a noisy copy of its class's pattern."""
 
     clients: ClientCount = 8
+    side: Annotated[int, Field(ge=1, le=256)] = 6
 
     def load(self, randomness: Randomness) -> Dataset:
         generator = randomness.public("synthetic data").numpy_generator()
         labels = generator.integers(_CLASSES, size=_TRAINING_ROWS + _TEST_ROWS)
-        patterns = generator.random((_CLASSES, *_SHAPE), dtype=np.float32)
-        inputs = (patterns[labels] + generator.random((len(labels), *_SHAPE), np.float32)) / 2
+        shape = (1, self.side, self.side)
+        patterns = generator.random((_CLASSES, *shape), dtype=np.float32)
+        inputs = patterns[labels] + generator.random((len(labels), *shape), np.float32) - 1
         data = Dataset(
             inputs=inputs,
             labels=labels,
@@ -50,10 +51,12 @@ def settings_to_try() -> list[dict[str, Any]]:
     subspace = {"model.name": "subspace", "data.clients": 8, "data.dimensions": 6}
     return [
         {},
+        {"data.side": 28},
         subspace | {"data.name": "synthetic-margin"},
         subspace | {"data.name": "synthetic-regression", "data.rows_per_client": 20},
         {
             "data": {"name": "ratings", "clients": 8, "items": 60},
             "model.name": "matrix-factorisation",
+            "strategy.name": "secemb",
         },
     ]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedpriv.contract.candidate import CENTRAL, LOCAL, BreachError, Candidate, NotForItError
-from fedpriv.contract.in_a_run import accepted, summary_of
+from fedpriv.contract.candidate import CENTRAL, LOCAL, BreachError, Candidate
+from fedpriv.contract.in_a_run import accepted, completed
 from fedpriv.contract.trial import Trial
 
 # Batched and single products round differently, by far less than this share of an update.
@@ -28,8 +28,5 @@ def each_client_alone(candidate: Candidate) -> None:
 
 def private_runs(candidate: Candidate) -> None:
     selection = CENTRAL | {"privacy.randomizer": "exponential"}
-    experiments = list(accepted(candidate, CENTRAL, LOCAL, selection))
-    if not experiments:
-        raise NotForItError("it accepts neither central nor local noise")
-    for experiment in experiments:
-        summary_of(experiment)
+    for experiment in accepted(candidate, CENTRAL, LOCAL, selection):
+        completed(experiment)

@@ -19,6 +19,7 @@ from fedpriv.contract import (
 from fedpriv.contract.candidate import KINDS, BreachError, Candidate, Clause, NotForItError
 from fedpriv.errors import InputError
 from fedpriv.models.network import single_thread
+from fedpriv.randomness import Randomness
 from fedpriv.settings import plugins
 from fedpriv.settings.places import place_of_error, with_place
 from fedpriv.settings.validation import did_you_mean, one_of, plain, show
@@ -156,7 +157,10 @@ def _candidate(plugin: Any, options: dict[str, Any], kind: str | None) -> Candid
     usual = {"clients": 1} if kind == "poisoner" else {}
     candidate = Candidate(kind, cls, usual | options, {cls.__module__})
     try:
-        candidate.make()
+        made = candidate.make()
+        if kind == "dataset":
+            # A file that is missing is no fault of the plugin.
+            made.load(Randomness(0))
     except InputError as error:
         raise InputError(
             f"{error} Give the plugin's options with --set, or with `options` in Python."
