@@ -1,8 +1,9 @@
 """The unit of work that a backend runs: some clients' messages, with those clients' state."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 from flwr.app import Context, Message, RecordDict
@@ -50,19 +51,30 @@ class LocalBackend:
 
 
 def answer_chunk(app: ClientApp, chunk: Chunk) -> ChunkResult:
-    failure = None
-    try:
-        if isinstance(app, BatchedClientApp):
-            answers = app.answer(chunk.messages, chunk.contexts)
-        else:
-            pairs = zip(map(flower.private_copy, chunk.messages), chunk.contexts, strict=True)
-            answers = Answers([app(message, context) for message, context in pairs])
-    except Exception:
-        # An exception's text can hold private data, so the replies leave it out.
-        failure = traceback.format_exc()
-        reason = "The client raised an exception."
-        answers = Answers(
-            [flower.error_reply(asked, flower.CLIENT_RAISED, reason) for asked in chunk.messages]
-        )
+    failures: list[str] = []
+
+    def guarded(answer: Callable[[], Answers], messages: list[Message]) -> Answers:
+        try:
+            return answer()
+        except Exception:
+            # An exception's text can hold private data, so the replies leave it out.
+            failures.append(traceback.format_exc())
+            reason = "The client raised an exception."
+            return Answers([flower.error_reply(m, flower.CLIENT_RAISED, reason) for m in messages])
+
+    if isinstance(app, BatchedClientApp):
+        answers = guarded(partial(app.answer, chunk.messages, chunk.contexts), chunk.messages)
+    else:
+        answers = Answers([])
+        for message, context in zip(chunk.messages, chunk.contexts, strict=True):
+            alone = guarded(partial(_answer_one, app, message, context), [message])
+            answers.replies += alone.replies
     states = [context.state for context in chunk.contexts]
-    return ChunkResult(answers.replies, states, answers.norms, failure)
+    return ChunkResult(answers.replies, states, answers.norms, next(iter(failures), None))
+
+
+def _answer_one(app: ClientApp, message: Message, context: Context) -> Answers:
+    reply = app(flower.private_copy(message), context)
+    if not isinstance(reply, Message):
+        raise TypeError(f"The ClientApp returned a {type(reply).__name__}, not a Message.")
+    return Answers([reply])

@@ -1,18 +1,23 @@
 """The only module that touches Flower's internals. They are those of Flower 1.42."""
 
+import gc
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from copy import copy
+from types import FrameType
 
-from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
+from flwr.serverapp.strategy.strategy_utils import sample_nodes
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 CLIENT_RAISED = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
 CLIENT_DECLINED = ErrorCode.MOD_FAILED_PRECONDITION
 SERVER_REJECTED = ErrorCode.UNKNOWN
+SERVER_NODE = SUPERLINK_NODE_ID
 
 _FIRST_NODE = SUPERLINK_NODE_ID + 1
 _SIMULATED_RUN = 1
@@ -32,6 +37,47 @@ def sender_of(reply: Message) -> int:
 
 def error_reply(instruction: Message, code: int, reason: str) -> Message:
     return Message(Error(code, reason), reply_to=instruction)
+
+
+def unasked_reply(content: RecordDict) -> Message:
+    """Returns a message for code that reads nothing but the content."""
+    _run_id()
+    return Message(content, SERVER_NODE, "train")
+
+
+def trained_content(name: str, weights: ArrayRecord) -> RecordDict:
+    """Answers the record `name` in the form that stock strategies, legacy ones too, expect.
+
+    They insist on a count of examples. With this one they weigh all clients alike.
+    """
+    if name != "fitins.parameters":
+        return RecordDict({name: weights, "metrics": MetricRecord({"num-examples": 1})})
+    return RecordDict(
+        {
+            "fitres.parameters": weights,
+            "fitres.num_examples": MetricRecord({"num_examples": 1}),
+            "fitres.metrics": ConfigRecord(),
+            "fitres.status": ConfigRecord({"code": 0, "message": ""}),
+        }
+    )
+
+
+def nodes_awaited_by(caller: FrameType) -> int:
+    """Returns how many nodes Flower's sampler would wait for, or 0 for another caller."""
+    is_sampler = caller.f_code is sample_nodes.__code__
+    return int(caller.f_locals["min_available_nodes"]) if is_sampler else 0
+
+
+@contextmanager
+def cheap_collections() -> Iterator[None]:
+    """Flower collects garbage whenever it empties a record, and torch's objects make that slow."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def set_message_id(message: Message, message_id: str) -> None:

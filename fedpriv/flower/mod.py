@@ -1,0 +1,152 @@
+"""Local differential privacy for an ordinary ClientApp."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import numpy as np
+from flwr.app import Context, Message
+from pydantic import Field
+
+from fedpriv.arrays import Floats
+from fedpriv.engine import flower, wire
+from fedpriv.errors import InputError
+from fedpriv.flower.layout import Layout
+from fedpriv.flower.turns import Turns
+from fedpriv.paths import user_path
+from fedpriv.privacy.accountant import Accountant
+from fedpriv.privacy.claims import state_claims
+from fedpriv.privacy.plan import plan_privacy
+from fedpriv.privacy.policy import ClientPolicy
+from fedpriv.privacy.protocol import Protocol
+from fedpriv.privacy.settings import MOST_ROUNDS, PrivacySettings
+from fedpriv.randomness import Randomness
+from fedpriv.settings import plugins
+from fedpriv.settings.base import Settings
+from fedpriv.settings.validation import plain, validate
+
+_Handler = Callable[[Message, Context], Message]
+
+_LOG = logging.getLogger("flwr")
+_ONLY_TRAINING = "This client sends noisy updates and nothing else. Evaluate on the server."
+_NO_MODEL = "This client needs one ArrayRecord of real weights to train."
+_SPENT = "This client has spent its privacy budget."
+_NO_RECORD = "This client cannot read or write its ledger."
+# Prices of the same noise can differ in their last digits.
+_TOLERANCE = 1 + 1e-9
+
+
+class _Options(Settings):
+    rounds: Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
+    ledger: Annotated[str, Field(min_length=1)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+
+
+class LocalDpMod:
+    """Clips and noises each change to the weights, and lets nothing else out. List it first.
+
+    Give `epsilon`, the budget for all `rounds` updates, or `noise_multiplier`. `ledger` is a folder
+    on the node, which makes the budget span restarts and runs. With a `seed` the noise repeats, and
+    whoever knows it can remove the noise. `claim` is the guarantee against the server.
+    """
+
+    def __init__(
+        self,
+        *,
+        clip_norm: float,
+        rounds: int,
+        epsilon: float | None = None,
+        noise_multiplier: float | None = None,
+        delta: float | None = None,
+        randomizer: str | type = "gaussian",
+        randomizer_options: Mapping[str, Any] | None = None,
+        ledger: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        options = validate(_Options, plain({"rounds": rounds, "ledger": ledger, "seed": seed}))
+        if (epsilon is None) == (noise_multiplier is None):
+            raise InputError("Give either epsilon, the budget for all rounds, or noise_multiplier.")
+        noise = {"epsilon": epsilon, "noise_multiplier": noise_multiplier, "delta": delta}
+        table = {"mode": "local", "clip_norm": clip_norm, **noise}
+        table["randomness"] = "secure" if seed is None else "seeded"
+        chosen = plugins.build("randomizer", randomizer, randomizer_options, key="randomizer")
+        protocol = Protocol(law=chosen.law, sampling="all", rate=1, rounds=options.rounds)
+        self._plan = plan = plan_privacy(validate(PrivacySettings, plain(table)), protocol)
+        claim = state_claims(plan.terms, plan.forecast())[1]
+        if claim.epsilon is None or clip_norm is None:
+            raise InputError("This mod needs a clip_norm and some noise. Set both above 0.")
+        self.claim = asdict(claim)
+        self.noise_multiplier = plan.noise_multiplier
+        self._budget = epsilon or claim.epsilon
+        self._folder = user_path(options.ledger).absolute() if options.ledger else None
+        self._policy = ClientPolicy(
+            randomizer=chosen,
+            randomness=Randomness(options.seed or 0, secure=seed is None),
+            phases=(wire.DEFAULT_PHASE,),
+            update_size=0,
+            clip_norm=plan.clip_norm,
+            noise_multiplier=plan.client_multiplier,
+            exact_noise=plan.draws_exactly,
+        )
+
+    def __call__(self, message: Message, context: Context, call_next: _Handler) -> Message:
+        """Each refusal is decided before the app's code runs, so none depends on private data."""
+        if message.metadata.message_type.partition(".")[0] != "train":
+            return _declined(message, _ONLY_TRAINING)
+        if not (model := _model_in(message)):
+            return _declined(message, _NO_MODEL)
+        client = context.node_config.get("partition-id")
+        folder = self._folder and self._folder / ("node" if client is None else f"node-{client}")
+        try:
+            turns = Turns(context, folder)
+            if not self._can_afford(turns):
+                return _declined(message, _SPENT)
+            turns.charge(self._plan.releases[0])
+        except (OSError, ValueError, KeyError, TypeError):
+            _LOG.exception("The privacy ledger in %s cannot be used.", folder or "the Context")
+            return _declined(message, _NO_RECORD)
+        name, layout = model
+        update = _update(layout, call_next, message, context)
+        turns.keep()
+        node = context.node_id if client is None else client
+        self._policy.protect(
+            update, clip_norm=self._plan.clip_norm, client=-1, round=len(turns), phase=f"at {node}"
+        )
+        content = flower.trained_content(name, layout.record(layout.first() + update))
+        return Message(content, reply_to=message)
+
+    def _can_afford(self, turns: Turns) -> bool:
+        plan, releases = self._plan, turns.releases()
+        releases[plan.releases[0]] += 1
+        if len(releases) == 1:
+            return len(turns) < plan.protocol.rounds
+        # Earlier runs had other noise.
+        return plan.terms.epsilon_of(Accountant(releases, "replace")) <= self._budget * _TOLERANCE
+
+
+def _declined(message: Message, reason: str) -> Message:
+    return flower.error_reply(message, flower.CLIENT_DECLINED, reason)
+
+
+def _model_in(message: Message) -> tuple[str, Layout] | None:
+    try:
+        ((name, record),) = message.content.array_records.items()
+        layout = Layout(record)
+    except (ValueError, TypeError, EOFError):
+        return None
+    return (name, layout) if layout.size else None
+
+
+def _update(layout: Layout, train: _Handler, message: Message, context: Context) -> Floats:
+    """A failure gives zero, because whether training fails can depend on the data."""
+    try:
+        weights = layout.weights_in(train(flower.private_copy(message), context))
+        if weights is None:
+            raise ValueError("The reply does not hold the weights, by the names and shapes sent.")
+        with np.errstate(over="ignore", invalid="ignore"):
+            return weights - layout.first()
+    except (Exception, SystemExit):
+        _LOG.exception("Training failed, so this client sends noise alone.")
+        return np.zeros(layout.size, dtype=np.float32)

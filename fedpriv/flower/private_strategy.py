@@ -1,0 +1,212 @@
+"""Our strategies inside an ordinary ServerApp, with their sampling, noise and ledger."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from typing import Annotated, Any, BinaryIO, NoReturn
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+from pydantic import Field
+
+from fedpriv.engine import wire
+from fedpriv.engine.cohort_grid import CohortGrid, ServerRules
+from fedpriv.engine.strategy import Facts
+from fedpriv.engine.summing_grid import SummingGrid
+from fedpriv.errors import InputError, RunError
+from fedpriv.experiment.tables import TrainingSettings
+from fedpriv.flower.layout import Layout
+from fedpriv.flower.server_settings import read_server_settings
+from fedpriv.flower.stock_nodes import StockNodes, await_nodes
+from fedpriv.paths import user_path
+from fedpriv.privacy.claims import state_claims
+from fedpriv.privacy.ledger import Ledger
+from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.warnings import plan_warnings
+from fedpriv.settings.base import Count, Settings
+from fedpriv.settings.validation import plain, show, validate
+
+_Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
+
+_LOG = logging.getLogger("flwr")
+
+
+class _Options(Settings):
+    num_nodes: Count
+    ledger: Annotated[str, Field(min_length=1)] | None = None
+
+
+class PrivateStrategy(Strategy):
+    """Runs a strategy of ours on stock ClientApps, which reply with their full weights.
+
+    `strategy`, `privacy` and `sampling` are an experiment's tables; a strategy may be a bare name
+    or class. `num_nodes` is the federation's public size, and `ledger` a new file. With a `seed`
+    the noise repeats, and whoever knows it can remove the noise.
+    """
+
+    def __init__(
+        self,
+        strategy: str | type | Mapping[str, Any] = "fedavg",
+        *,
+        num_nodes: int,
+        privacy: Mapping[str, Any],
+        sampling: Mapping[str, Any] | None = None,
+        ledger: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self._options = validate(_Options, plain({"num_nodes": num_nodes, "ledger": ledger}))
+        self._settings = read_server_settings(strategy, privacy, sampling, seed)
+        self._ledger: Ledger | None = None
+        self._plan: PrivacyPlan | None = None
+
+    @property
+    def claims(self) -> list[dict[str, Any]]:
+        """One for each observer, as in a run's summary. It is empty until `start` is called."""
+        if not (self._plan and self._ledger):
+            return []
+        return [asdict(claim) for claim in state_claims(self._plan.terms, self._ledger.spending)]
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: _Evaluate | None = None,
+    ) -> Result:
+        """Like Flower's, but no client is asked to evaluate, and clients' metrics are dropped."""
+        if self._ledger:
+            raise InputError(
+                "This strategy has spent its budget on an earlier start, and its claims cover that "
+                "alone. Give one start all the rounds."
+            )
+        if not (
+            isinstance(initial_arrays, ArrayRecord) and (layout := Layout(initial_arrays)).size
+        ):
+            raise InputError("initial_arrays holds no real weights. Give the model's ArrayRecord.")
+        settings, nodes = self._settings, self._options.num_nodes
+        plan = settings.plan(nodes, num_rounds)
+        inner = StockNodes(
+            grid,
+            await_nodes(grid, nodes, timeout),
+            layout,
+            plan=plan,
+            randomizer=settings.randomizer,
+            config=train_config or ConfigRecord(),
+            timeout=timeout,
+        )
+        with self._new_ledger(plan) as ledger:
+            kind = CohortGrid if plan.protocol.reads_each_update else SummingGrid
+            cohorts = kind(inner, self._rules(plan, ledger, layout))
+            result = self._play(plan, ledger, cohorts, layout, evaluate_fn or (lambda *_: None))
+        self.summary()
+        return result
+
+    def summary(self) -> None:
+        for claim in self.claims:
+            _LOG.info("Privacy: %s", claim)
+
+    def configure_train(self, *_: Any, **__: Any) -> Iterable[Message]:
+        _refuse_a_single_step()
+
+    def aggregate_train(self, *_: Any, **__: Any) -> tuple[None, None]:
+        _refuse_a_single_step()
+
+    def configure_evaluate(self, *_: Any, **__: Any) -> Iterable[Message]:
+        return []
+
+    def aggregate_evaluate(self, *_: Any, **__: Any) -> None:
+        return None
+
+    def _rules(self, plan: PrivacyPlan, ledger: Ledger, layout: Layout) -> ServerRules:
+        settings, nodes = self._settings, self._options.num_nodes
+        return ServerRules(
+            plan=plan,
+            sampler=settings.sampling.plugin,
+            randomizer=settings.randomizer,
+            randomness=settings.randomness,
+            ledger=ledger,
+            sizes=np.ones(nodes, dtype=np.int64),
+            pairwise_masks=False,
+            phases=settings.strategy.plugin.phases,
+            update_size=layout.size,
+            opening_size=0,
+            clients_per_node=1,
+            helper=nodes,
+        )
+
+    def _play(
+        self,
+        plan: PrivacyPlan,
+        ledger: Ledger,
+        cohorts: CohortGrid,
+        layout: Layout,
+        evaluate: _Evaluate,
+    ) -> Result:
+        facts = Facts(
+            plan=plan,
+            shapes=layout.shapes,
+            learning_rate=TrainingSettings().learning_rate,
+            randomness=self._settings.randomness.detached("strategy"),
+        )
+        strategy = self._settings.strategy.plugin.started(facts)
+        weights, result, told = layout.first(), Result(), set()
+        warnings = [*plan_warnings(plan), *strategy.warnings()]
+        for round in range(plan.protocol.rounds + 1):
+            if round:
+                cohorts.open_round(round)
+                with np.errstate(over="ignore", invalid="ignore"):
+                    arrays, metrics = strategy.play_round(round, wire.pack(weights), cohorts)
+                    weights = weights if arrays is None else wire.unpack(arrays).astype(np.float32)
+                if not np.isfinite(weights).all():
+                    raise RunError(
+                        f"The model diverged in round {round}. Lower the noise or rates."
+                    )
+                ledger.release(round, hashlib.sha256(weights.data).hexdigest())
+                if metrics:
+                    result.train_metrics_clientapp[round] = metrics
+            for sentence in (*warnings, *strategy.take_raised_warnings()):
+                if sentence not in told:
+                    told.add(sentence)
+                    _LOG.warning("%s", sentence)
+            result.arrays = layout.record(weights)
+            if (scores := evaluate(round, result.arrays)) is not None:
+                result.evaluate_metrics_serverapp[round] = scores
+        ledger.finish(
+            round, status="completed", model_sha256=hashlib.sha256(weights.data).hexdigest()
+        )
+        return result
+
+    @contextmanager
+    def _new_ledger(self, plan: PrivacyPlan) -> Iterator[Ledger]:
+        with ExitStack() as resources:
+            file = resources.enter_context(self._ledger_file()) if self._options.ledger else None
+            ledger = Ledger(self._settings.randomness.secret("run id").read(16).hex(), file)
+            ledger.admit(plan.terms, {"experiment": self._settings.content(plan)})
+            self._plan, self._ledger = plan, ledger
+            yield ledger
+
+    def _ledger_file(self) -> BinaryIO:
+        path = user_path(self._options.ledger or "")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return path.open("xb")
+        except OSError as error:
+            raise InputError(
+                f"ledger = {show(str(path))} cannot be created: {error.strerror}. Give the path of "
+                "a new file; a ledger is never overwritten."
+            ) from None
+
+
+def _refuse_a_single_step() -> NoReturn:
+    raise RunError(
+        "PrivateStrategy samples, adds the noise and charges the ledger in `start`, so it cannot "
+        "be wrapped in another strategy or driven step by step. Call its `start`."
+    )

@@ -1,0 +1,126 @@
+"""The tables of a PrivateStrategy, and what a server cannot do for clients that are not ours."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fedpriv.engine import wire
+from fedpriv.engine.strategy import Strategy
+from fedpriv.errors import InputError
+from fedpriv.experiment.checking import Named, read_fixed, read_named, read_table
+from fedpriv.experiment.parts import expand_bare_classes, name_classes
+from fedpriv.experiment.tables import TopSettings
+from fedpriv.privacy.plan import PrivacyPlan, plan_privacy
+from fedpriv.privacy.protocol import Protocol
+from fedpriv.privacy.randomizer import Randomizer
+from fedpriv.privacy.samplers import Sampler
+from fedpriv.privacy.settings import PrivacySettings
+from fedpriv.randomness import Randomness
+from fedpriv.settings import plugins
+from fedpriv.settings.validation import plain, validate
+
+_USE_THE_MOD = (
+    'For noise on the clients, give them fedpriv.flower.LocalDpMod and set privacy.mode to "none"; '
+    "the guarantee is then the mod's."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    strategy: Named[Strategy]
+    sampling: Named[Sampler]
+    privacy: PrivacySettings
+    randomizer: Randomizer
+    randomness: Randomness
+
+    def plan(self, nodes: int, rounds: int) -> PrivacyPlan:
+        strategy, sampler = self.strategy.plugin, self.sampling.plugin
+        protocol = Protocol(
+            **vars(strategy.traits()),
+            law=self.randomizer.law,
+            sampling=sampler.scheme,
+            rate=sampler.inclusion_rate(nodes),
+            rounds=validate(TopSettings, plain({"rounds": rounds})).rounds,
+            population=nodes,
+            reads_each_update=strategy.reads_each_update(),
+            # Nothing tells the server whether a ClientApp uses its Context's state.
+            clients_keep_state=True,
+            malicious=strategy.malicious or 0,
+        )
+        strategy.check(protocol)
+        return plan_privacy(self.privacy, protocol)
+
+    def content(self, plan: PrivacyPlan) -> dict[str, Any]:
+        return {
+            "rounds": plan.protocol.rounds,
+            "nodes": plan.protocol.population,
+            "strategy": self.strategy.table(),
+            "sampling": self.sampling.table(),
+            "privacy": plan.resolve(self.privacy).table(),
+        }
+
+
+def read_server_settings(
+    strategy: Any, privacy: Mapping[str, Any], sampling: Mapping[str, Any] | None, seed: int | None
+) -> ServerSettings:
+    if not isinstance(strategy, str | type | Mapping):
+        raise InputError(
+            f"strategy is a {type(strategy).__name__} object. Give its class or its name, with the "
+            'options beside it, as in {"name": "flower-fedadam", "eta": 0.01}.'
+        )
+    named = {"name": strategy} if isinstance(strategy, str) else strategy
+    content = plain({"strategy": named, "privacy": privacy, "sampling": sampling})
+    expand_bare_classes(content)
+    name_classes(content)
+    table, randomness = read_table("privacy", content), "secure" if seed is None else "seeded"
+    if table.setdefault("randomness", randomness) != randomness:
+        raise InputError(
+            "privacy.randomness follows from seed here: secure without one, and seeded with one. "
+            "Remove it."
+        )
+    chosen = read_fixed(PrivacySettings, "privacy", content)
+    options = chosen.randomizer_options
+    settings = ServerSettings(
+        strategy=read_named("strategy", read_table("strategy", content)),
+        sampling=read_named("sampling", read_table("sampling", content)),
+        privacy=chosen,
+        randomizer=plugins.build(
+            "randomizer", chosen.randomizer, options, key="privacy.randomizer"
+        ),
+        randomness=Randomness(validate(TopSettings, plain({"seed": seed})).seed, seed is None),
+    )
+    _refuse_what_needs_our_clients(settings)
+    return settings
+
+
+def _refuse_what_needs_our_clients(settings: ServerSettings) -> None:
+    privacy, name, strategy = settings.privacy, settings.strategy.name, settings.strategy.plugin
+    traits = strategy.traits()
+    has_own_protocol = strategy.phases != (wire.DEFAULT_PHASE,) or traits.opening or traits.rows
+    if strategy.client_half() != Strategy.client or has_own_protocol:
+        raise InputError(
+            f'strategy.name = "{name}" needs client code of its own, and a stock ClientApp only '
+            'trains the weights. Run it with `fedpriv run` or `fedpriv deploy`, or use "fedavg", '
+            "which takes any robust rule."
+        )
+    if privacy.mode == "central" and strategy.reads_each_update():
+        raise InputError(
+            f'strategy.name = "{name}" reads each update with these options, so noise on the mean '
+            f"would not hide a client. {_USE_THE_MOD}"
+        )
+    for setting, applies in (
+        (f'privacy.mode = "{privacy.mode}"', privacy.mode not in ("none", "central")),
+        (f'privacy.unit = "{privacy.unit}"', privacy.unit != "client"),
+        ("privacy.secure_aggregation", privacy.sums_securely),
+        ("privacy.encoder", privacy.encoder),
+    ):
+        if applies:
+            raise InputError(
+                f"{setting} is the clients' work, and the server cannot make a stock ClientApp do "
+                f"it. {_USE_THE_MOD}"
+            )
+    if settings.sampling.plugin.loses_updates:
+        raise InputError(
+            "sampling.dropout_rate and sampling.straggler_rate are simulated, and these nodes fail "
+            "by themselves. Remove them."
+        )
