@@ -40,6 +40,8 @@ EXPERIMENTS = {
             "privacy.dropout_share": 0.4,
             **_UNRELIABLE,
         },
+        "fedavg compressed": CENTRAL
+        | {"privacy.server_noise": "square-root", "privacy.encoder": "quantise"},
         "fedceo central": CENTRAL | {"strategy": {"name": "fedceo", "interval": 2}},
         "fedceo personal": CENTRAL
         | {"strategy": {"name": "fedceo", "personalize": True, "interval": 1}},

@@ -118,7 +118,11 @@ class DiesOnce(Gaussian):
 """
 
 
-def test_a_worker_killed_in_a_chunk_or_between_two_is_replaced(tiny, tmp_path, caplog):
+def test_a_killed_worker_is_replaced_even_with_64_mb_of_shared_memory(
+    tiny, tmp_path, caplog, monkeypatch
+):
+    """One dies in the middle of a chunk, and the next between two rounds."""
+    monkeypatch.setattr("ray._private.utils.get_shared_memory_bytes", lambda: 64 * 2**20)
     (mark := tmp_path / "mark").touch()
     (tmp_path / "mine.py").write_text(DIES_ONCE.format(driver=os.getpid(), mark=str(mark)))
     changes = LOCAL | {"rounds": 3, "data.clients": 150, "strategy.name": "cafcor"}

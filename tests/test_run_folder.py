@@ -19,6 +19,7 @@ FILES = {
     "ledger.jsonl",
     "model.safetensors",
     "report.html",
+    "preprocessing.json",
     "checkpoint.safetensors",
 }
 
@@ -177,17 +178,17 @@ def test_a_stored_folder_of_format_1_opens_whole(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "phrases", "plots"),
     [
-        ({}, ["no DP guarantee, against anyone", "no ceiling"], 2),
-        ({"privacy.clip_norm": 1}, ["without noise it hides nothing"], 2),
+        ({}, ["no DP guarantee, against anyone", "no ceiling"], 3),
+        ({"privacy.clip_norm": 1}, ["without noise it hides nothing"], 3),
         (
             CENTRAL | {"sampling.rate": 0.5},
             ["must trust the server", "counts on sampling", "knows the seed"],
-            3,
+            4,
         ),
         (
             LOCAL | {"privacy.randomness": "secure"},
             ["nobody has to trust", "floating-point", "each client spent"],
-            3,
+            4,
         ),
     ],
 )

@@ -37,8 +37,6 @@ from fedpriv.runs.training import Training
 from fedpriv.runs.watcher import Warnings, Watcher
 
 _ENDINGS = ("completed", "diverged")
-# Writing the summary takes a pricing, so it is not done for each of a secure run's checkpoints.
-_SECONDS_BETWEEN_SUMMARIES = 30.0
 
 
 def run(
@@ -152,18 +150,15 @@ class Conductor:
         if self._site.data.preprocessing:
             folder.write_preprocessing(self._site.data.preprocessing)
         (folder.path / files.METRICS).touch()
-        self._write_summary_so_far(folder)
+        self._first_summary = self._summary("incomplete", utility={})
+        folder.write_summary(self._first_summary)
         folder.rewind(len(self._training.metrics))
 
     def _save(self) -> None:
         if self._folder and self._keeper:
             self._keeper.save()
-            if time.perf_counter() - self._summarised > _SECONDS_BETWEEN_SUMMARIES:
-                self._write_summary_so_far(self._folder)
-
-    def _write_summary_so_far(self, folder: RunFolder) -> None:
-        folder.write_summary(self._summary("incomplete", utility={}))
-        self._summarised = time.perf_counter()
+            # The times are kept here, so that one seed gives one checkpoint.
+            self._folder.write_summary(self._first_summary | {"cost": self._cost()})
 
     def _measure(self, watcher: Watcher) -> None:
         subject = Subject(
@@ -219,6 +214,14 @@ class Conductor:
         preprocessing = self._site.data.preprocessing
         return Run(summary, training.metrics, content, lambda: module, preprocessing)
 
+    def _cost(self) -> dict[str, Any]:
+        traffic = self._training.federation.clients.traffic
+        return {
+            "seconds": time.perf_counter() - self._started,
+            "training_seconds": self._training.seconds,
+            **describe_traffic(self._experiment, self._site, traffic),
+        }
+
     def _summary(self, status: str, utility: Mapping[str, Any]) -> dict[str, Any]:
         training = self._training
         return {
@@ -229,13 +232,7 @@ class Conductor:
             **(self._describe_clients() if status == "completed" else {}),
             **describe_spending(self._experiment.plan.terms, self._ledger.spending),
             "leakage": self._leakage,
-            "cost": {
-                "seconds": time.perf_counter() - self._started,
-                "training_seconds": training.seconds,
-                **describe_traffic(
-                    self._experiment, self._site, training.federation.clients.traffic
-                ),
-            },
+            "cost": self._cost(),
             **describe_poisoning(self._experiment, training.standing),
             "warnings": self._warnings.told,
             "not_private": overall_diagnostics(training.metrics),

@@ -54,6 +54,9 @@ def require_same_run(
                 f"The code behind {key} has changed since the run in {folder} began, and that "
                 f"would change its updates. Put it back as it was, {_OR_ANEW}"
             )
+        for names in (before, after):
+            if key in names:
+                names[key] = _without_place(names[key])
     changes = [
         f"{key} was {before.get(key, 'not set')} and is now {after.get(key, 'not set')}"
         for key in after | before
@@ -78,6 +81,11 @@ def require_same_start(folder: Path, stored: str, start: str) -> None:
             f"The seed, the clients' rows or the first model are no longer those of the run in "
             f"{folder}. Restore them, {_OR_ANEW}"
         )
+
+
+def _without_place(name: str) -> str:
+    """A plugin's file may move, and a cell that is run again gives its class a new number."""
+    return name.rpartition(":")[2].partition("#")[0]
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
