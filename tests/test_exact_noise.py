@@ -215,6 +215,7 @@ def test_the_budget_and_the_summary_say_so_and_agree(tiny, command):
     assert "discrete-gaussian" in command("budget", "run/experiment.toml").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["local", "central"])
 def test_the_audit_tests_the_exact_noise(tiny, mode, monkeypatch):
     changes = SECURE | {"rounds": 1, "privacy.mode": mode, "privacy.epsilon": 4.0}

@@ -21,6 +21,7 @@ from fedpriv.experiment.schema import load_experiment
 from fedpriv.privacy.claims import privacy_curve, state_claims
 from fedpriv.privacy.ledger import read_ledger
 from fedpriv.privacy.records import RecordGuard
+from fedpriv.privacy.warnings import plan_warnings
 from support import FALSE_ALARM, federation_of, has_normal_spread, weights_of
 from training_jobs import MODELS, make_job
 
@@ -231,6 +232,12 @@ def test_persons_of_one_row_are_records():
 def test_what_has_no_analysis_is_refused(experiment, words):
     with pytest.raises(fedpriv.InputError, match=words):
         load_experiment(experiment)
+
+
+@pytest.mark.parametrize("unit", ["record", "person"])
+def test_protecting_single_rows_of_persons_gets_a_warning(unit):
+    warnings = plan_warnings(load_experiment(clinic(privacy={"unit": unit})).plan)
+    assert any("some persons have several" in w for w in warnings) == (unit == "record")
 
 
 def test_batch_norm_is_refused():

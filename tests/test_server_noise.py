@@ -228,6 +228,7 @@ def test_it_is_refused_where_the_server_adds_no_noise(tiny):
         load_experiment(tiny | {"privacy": privacy})
 
 
+@pytest.mark.slow
 def test_the_audit_comes_near_the_claim_and_refutes_a_sensitivity_that_is_too_low(
     tiny, monkeypatch
 ):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 import numpy as np
 
 from fedpriv.arrays import Indices
+from fedpriv.data.dataset import Dataset
 from fedpriv.data.partitions import Partition
 from fedpriv.data.population import Population
 from fedpriv.errors import InputError
@@ -80,4 +81,10 @@ def records_of(
         step_size=half.step_size(training),
         persons_at=tuple(sizes.tolist()) if persons else (),
         clients_per_person=persons.most_clients if persons else 1,
+        splits_persons=persons is None and _has_person_with_several_rows(population.data),
     )
+
+
+def _has_person_with_several_rows(data: Dataset) -> bool:
+    persons = data.persons
+    return persons is not None and len(np.unique(persons[data.train_rows])) < data.train_count

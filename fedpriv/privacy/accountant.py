@@ -157,7 +157,7 @@ class SeveralOf:
         if not _ENVELOPE_LEAST_REACH < reach < _LARGEST_PRICED_LOSS:
             return None
         grid = reach / _ENVELOPE_POINTS
-        deltas = self._worst.deltas(np.arange(_ENVELOPE_POINTS + 1) * grid)
+        deltas = self._worst.deltas(np.arange(_ENVELOPE_POINTS + 1, dtype=np.float64) * grid)
         return distributions.symmetric(deltas, grid).self_compose(self._count)
 
 

@@ -25,6 +25,8 @@ class Records:
     # Where the unit is a person: how many each client has, and the most clients that one is at.
     persons_at: tuple[int, ...] = ()
     clients_per_person: int = 1
+    # Where the unit is a record: the data shows a person who has several.
+    splits_persons: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

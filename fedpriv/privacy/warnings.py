@@ -49,6 +49,11 @@ def plan_warnings(plan: PrivacyPlan) -> list[str]:
             "privacy.encoder changes each upload after its masks, so they no longer cancel "
             "exactly. Privacy is unaffected, but the sum is noisier."
         )
+    if terms.mode != "none" and plan.protocol.records and plan.protocol.records.splits_persons:
+        warnings.append(
+            'privacy.unit = "record" protects one row, and some persons have several. Set it to '
+            '"person" to protect them.'
+        )
     if terms.clients_per_person > 1:
         warnings.append(
             f"A person may be found at {terms.clients_per_person} clients, and is charged for "
