@@ -1,6 +1,7 @@
 """Writes small deployments, and runs their real parties in this process or over real daemons."""
 
 import json
+import shlex
 import socket
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from fedpriv.deploy.status import run_folder
 from fedpriv.engine import flower, wire
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.watcher import Watcher
+from support import ROOT
 
 FIRST_NODE = 7000
 NO_NOISE = {"noise_multiplier": 0.0, "clip_norm": 1.0}
@@ -187,3 +189,8 @@ def wait_until(condition, explain=lambda: "", seconds=600):
         assert time.monotonic() < deadline, explain()
         time.sleep(0.1)
     return found
+
+
+def manual_commands():
+    lines = (ROOT / "docs/deployment.md").read_text(encoding="utf-8").splitlines()
+    return [shlex.split(line)[2:] for line in lines if line.startswith("$ fedpriv ")]

@@ -8,6 +8,7 @@ import ssl
 import psutil
 import pytest
 
+import fedpriv
 from deployments import (
     edit,
     fedpriv_command,
@@ -17,6 +18,7 @@ from deployments import (
     largest_difference,
     ledger_of,
     logs_of,
+    manual_commands,
     wait_until,
     write,
 )
@@ -186,3 +188,12 @@ def test_a_bundle_with_other_code_is_refused_and_never_run(folder, small_data, t
     assert done.returncode == 1
     assert "site-0 (it has not pinned this bundle)" in done.stdout
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.long
+def test_the_manuals_first_example_learns(tmp_path):
+    init, up, shown = manual_commands()[:3]
+    for words in ([*init, "--port", free_port()], [*up, "--local"]):
+        assert fedpriv_command(*words).returncode == 0, logs_of(tmp_path / "trial")
+    assert "round 5 of 5" in fedpriv_command(*shown).stdout
+    assert fedpriv.load("trial/runs/deployment").summary["utility"]["accuracy"] > 0.65

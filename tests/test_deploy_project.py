@@ -6,9 +6,9 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tomllib
 import zipfile
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -17,10 +17,11 @@ import yaml
 from safetensors.numpy import load_file
 
 import fedpriv
-from deployments import DirectLink, edit, five_strategies, images, node_app, write
+from deployments import DirectLink, edit, five_strategies, images, manual_commands, node_app, write
 from fedpriv.deploy import compose, deployed_grid, driving
 from fedpriv.deploy.agreement import Agreement
 from fedpriv.experiment.schema import load_experiment
+from fedpriv.settings import plugins
 from support import ROOT
 
 DEMO = ROOT / "docker/compose.yaml"
@@ -167,18 +168,14 @@ def test_an_installed_plugin_goes_into_the_image(small_data, tmp_path, monkeypat
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: flat-net\nVersion: 1.2\n")
     (info / "entry_points.txt").write_text("[fedpriv.rule]\nmiddle = flat_net:Middle\n")
     (info.parent / "flat_net.py").write_text(
-        "import numpy as np\nfrom fedpriv.strategies.rules import Median\n\n"
-        "class Middle(Median):\n    pass\n"
+        "from fedpriv.strategies.rules import Median\n\nclass Middle(Median):\n    pass\n"
     )
     monkeypatch.syspath_prepend(info.parent)
     experiment = images(small_data, 3, strategy={"name": "fedavg", "rule": "middle"})
-    forget_plugins()
-    try:
-        assert init(experiment).status == 0
-        DirectLink(tmp_path / "d").run()
-    finally:
-        forget_plugins()
-        sys.modules.pop("flat_net", None)
+    (point,) = metadata.entry_points(group="fedpriv.rule", name="middle")
+    monkeypatch.setitem(plugins.installed("rule"), "middle", point)
+    assert init(experiment).status == 0
+    assert DirectLink(tmp_path / "d").run().summary["strategy"]["rule"] == "middle"
     with zipfile.ZipFile(tmp_path / "d/image/wheels/flat_net-1.2-py3-none-any.whl") as wheel:
         assert {"flat_net.py", "flat_net-1.2.dist-info/entry_points.txt"} <= set(wheel.namelist())
 
@@ -326,3 +323,10 @@ def test_with_docker_the_commands_drive_compose(deployed, command, tmp_path, mon
     assert [call.split()[0] for call in calls] == ["compose", "info", "up", "logs", "ps", "down"]
     docker.write_text("#!/bin/sh\nexit 1\n")
     assert "use --local" in command("deploy", "up", deployed, "--docker").err
+
+
+def test_the_manuals_commands_succeed(command):
+    """`deploy up` takes a minute, so a long test runs it."""
+    lines = [words for words in manual_commands() if words[1] != "up"]
+    assert len(lines) == 5
+    assert [command(*words).status for words in lines] == [0] * len(lines)

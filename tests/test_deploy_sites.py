@@ -116,7 +116,7 @@ def test_noise_that_is_floating_point_is_called_so(small_data, tmp_path):
 
 
 def test_zero_updates_give_independent_noise_that_no_bundle_or_seed_repeats(small_data, tmp_path):
-    """Each of 24 statistics lies in a range that correct code leaves once in 10^8 tries."""
+    """Each of 20 statistics lies in a range that correct code leaves once in 10^8 tries."""
     experiment = images(small_data, privacy=LOCAL, training={"learning_rate": 0.0})
     link = DirectLink(write(tmp_path / "d", experiment))
     link.run()

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 def test_the_quickstart_reaches_76_percent_at_epsilon_4_from_a_wheel(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     # Building in a copy keeps setuptools' leftovers out of the checkout.
-    for folder in ("fedpriv", "strategies", "clients", "experiments"):
+    for folder in ("fedpriv", "strategies", "clients", "experiments", "docker"):
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("*cache*"))
     for file in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, source)

@@ -20,7 +20,12 @@ from fedpriv.runs.preparation import prepare_site
 
 MOST_SITES = 500
 _SITES_PER_PERSON = "privacy.clients_per_person"
-_ALWAYS = {"privacy.randomness": "secure", "privacy.masks": None, "attacks": [], "engine": None}
+_ALWAYS: dict[str, Any] = {
+    "privacy.randomness": "secure",
+    "privacy.masks": None,
+    "attacks": [],
+    "engine": None,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +77,7 @@ def adapt(source: Source, overrides: Mapping[str, Any], own: OwnData | None) -> 
     content = plugin_code.content_with_files(experiment, moved) | {"engine": {"backend": "local"}}
     population = experiment.population
     records = experiment.plan.protocol.records
-    sizes = records and (list(records.persons_at) or population.partition.sizes.tolist())
+    sizes = (list(records.persons_at) or population.partition.sizes.tolist()) if records else None
     by_person = experiment.privacy.clients_per_person if records and records.persons_at else None
     tests = _test_set(experiment.data.plugin, own) if own else population.data
     return Adapted(

@@ -48,7 +48,7 @@ def project(*, name: str, nodes: Iterable[str], published_port: int | None) -> d
     del proxy["build"]
     if published_port:
         proxy["ports"] = [f"{published_port}:{services.PROXY_PORT}"]
-    server = _service(layout.SERVER, _IS_ONLINE) | {
+    server: dict[str, Any] = _service(layout.SERVER, _IS_ONLINE) | {
         "command": services.party(f"{layout.SUPERLINK}:{services.SUPERLINK_PORT}"),
         "networks": [_CONTROL],
         "depends_on": _after(layout.SUPERLINK),
