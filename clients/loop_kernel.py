@@ -1,6 +1,7 @@
 """Trains one client after another with ordinary autograd. It takes any module."""
 
 from collections.abc import Iterable
+from itertools import compress
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from fedpriv.models.network import (
     seeded_torch,
     trained_parameters,
 )
+from fedpriv.models.statistics import statistics_in
 from fedpriv.randomness import Stream
 
 from .kernel import Job
@@ -28,6 +30,8 @@ class LoopKernel:
         self._module = for_training(network.working_copy())
         self._loss = network.loss
         self._parameters = trained_parameters(self._module)
+        statistics = statistics_in(self._module)
+        self._is_weight = [id(parameter) not in statistics for parameter in self._parameters]
         self._first_buffers = {name: kept.clone() for name, kept in self._module.named_buffers()}
         self._frozen = [(p, p.clone()) for p in self._module.parameters() if not p.requires_grad]
         self._versions = self._parameter_versions()
@@ -81,7 +85,8 @@ class LoopKernel:
                 continue
             gradients = self._gradients(job.data, rows)
             with torch.no_grad():
-                for weight, anchor, slope in zip(self._parameters, anchors, gradients, strict=True):
+                parts = zip(self._parameters, anchors, gradients, strict=True)
+                for weight, anchor, slope in compress(parts, self._is_weight):
                     if mu or job.weight_decay:
                         pull = mu * (weight - anchor.view(weight.shape))
                         slope = slope + pull + job.weight_decay * weight

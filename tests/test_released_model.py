@@ -113,15 +113,18 @@ def test_all_of_a_models_tensors_share_one_clip_norm(tiny, randomizer, order):
 def test_every_entry_is_noised_or_never_sent(tiny, privacy):
     changes = privacy | {"model.name": "sample_plugins:WithBatchNorm"}
     run = fedpriv.run(tiny, overrides=changes)
-    norm = run.model.norm
-    assert norm.num_batches_tracked == 0
-    assert not norm.running_mean.any()
-    assert torch.equal(norm.running_var, torch.ones(10))
-    assert run.summary["cost"]["bytes_up"] == 10 * 4 * (7850 + 20 + 1)
-    assert any('"norm" (BatchNorm1d)' in warning for warning in run.summary["warnings"])
+    assert run.model.norm.num_batches_tracked == 0
+    assert run.summary["cost"]["bytes_up"] == 10 * 4 * (7850 + 40 + 1)
     assert run.summary["engine"]["kernel"].startswith("loop, because")
     untrained = fedpriv.run(tiny, overrides=changes | {"training.learning_rate": 0})
     assert untrained.model.temperature.item() != 1
+    # Clipped to next to nothing, the statistics are as far from their start as the noise is large.
+    faint = {"privacy.clip_norm": 1e-9, "privacy.noise_multiplier": 0}
+    assert fedpriv.run(tiny, overrides=changes | faint).model.norm.running_mean.norm() <= 2e-9
+    loud = faint | {"privacy.noise_multiplier": 1e9}
+    norm = fedpriv.run(tiny, overrides=changes | loud).model.norm
+    assert (norm.running_mean.abs() > 1e-4).all()
+    assert torch.all((norm.running_var != 1) & (norm.running_var >= 0))
 
 
 def test_a_client_that_is_not_finite_counts_as_zero(tiny, sample_plugins):

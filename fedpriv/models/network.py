@@ -18,6 +18,7 @@ from fedpriv.models.frozen import FrozenFront, for_training, front_length
 from fedpriv.models.heads import body_of
 from fedpriv.models.losses import Loss
 from fedpriv.models.networks import Model
+from fedpriv.models.statistics import is_travelling, let_statistics_travel, mend_variances
 from fedpriv.randomness import Randomness, Stream
 
 _SCORED_AT_ONCE = 128
@@ -27,8 +28,8 @@ _NUMBERS_SCORED_AT_ONCE = 100_000
 class Network:
     """A module as it was first built. Only its trainable parameters ever travel.
 
-    Buffers, such as BatchNorm's statistics and counter, keep their first values: sent beside
-    the update they would escape the clip and the noise.
+    Buffers keep their first values: sent beside the update they would escape the clip and the
+    noise. So `build_network` makes parameters of BatchNorm's statistics.
     """
 
     def __init__(self, module: nn.Module, loss: Loss | None = None) -> None:
@@ -64,6 +65,7 @@ class Network:
         module = copy.deepcopy(self._first).eval()
         if weights is not None:
             load_weights(module, torch.tensor(weights))
+            mend_variances(module)
         return module
 
     def working_copy(self) -> nn.Module:
@@ -117,6 +119,7 @@ class Network:
             "badly. Use GroupNorm or LayerNorm."
             for name, layer in for_training(self.module()).named_modules()
             if layer.training and getattr(layer, "track_running_stats", False)
+            if not is_travelling(layer)
         ]
 
 
@@ -153,6 +156,7 @@ def build_network(
         )
     if {parameter.dtype for parameter in trained_parameters(module)} != {torch.float32}:
         raise InputError(f'model.name = "{name}" must train float32 parameters only. {advice}')
+    let_statistics_travel(module)
     return Network(module)
 
 
