@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fedpriv.report.leakage import attack_title, result_text
 from fedpriv.report.numbers import (
+    FURTHER_SCORES,
     SCORE_NAMES,
     bytes_text,
     counted,
@@ -13,6 +14,7 @@ from fedpriv.report.numbers import (
     headline_score,
     score_text,
 )
+from fedpriv.report.per_client import client_lines
 
 _MASKS = {"pairwise": "pairwise masks", "skipped": "simulated, with the masks skipped"}
 _LAYOUTS = {
@@ -30,7 +32,8 @@ class Row(NamedTuple):
 
 
 def figure_rows(summary: Mapping[str, Any]) -> list[Row]:
-    return [*_utility(summary), *_privacy(summary), *_leakage(summary), *_cost(summary)]
+    clients = (Row("Per client", *line) for line in client_lines(summary))
+    return [*_utility(summary), *clients, *_privacy(summary), *_leakage(summary), *_cost(summary)]
 
 
 def status_text(summary: Mapping[str, Any]) -> str:
@@ -61,8 +64,14 @@ def _utility(summary: Mapping[str, Any]) -> Iterator[Row]:
     if score := headline_score(scores):
         where = counted(data["test_rows"], "test row") if score != "mse" else "the distribution"
         if summary["model"].get("personal"):
-            where = f"{where}, with each client's own {'vector' if score == 'rmse' else 'head'}"
+            part = "vector" if data.get("task") == "ratings" else "head"
+            where = f"{where}, with each client's own {part}"
         yield Row("Utility", SCORE_NAMES[score], f"{score_text(score, scores[score])} on {where}")
+    elif not scores and summary["status"] == "completed":
+        yield Row("Utility", "Score", "not measured, since the server has no test set")
+    further = (key for key in FURTHER_SCORES if scores.get(key) is not None)
+    if texts := [f"{FURTHER_SCORES[key]} {score_text(key, scores[key])}" for key in further]:
+        yield Row("Utility", "Other scores", ", ".join(texts))
     if (shared := scores.get("global_accuracy")) is not None:
         yield Row("Utility", "Before fine-tuning", score_text("accuracy", shared))
     if data.get("synthetic"):

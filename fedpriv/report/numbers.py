@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
-SCORE_NAMES = {"accuracy": "Accuracy", "mse": "MSE", "rmse": "RMSE"}
+SCORE_NAMES = {"accuracy": "Accuracy", "rmse": "RMSE", "mse": "MSE"}
+FURTHER_SCORES = {"balanced_accuracy": "balanced accuracy", "auc": "AUC", "r2": "R squared"}
 # Each attack metric's name, and the form of its values.
 _METRICS = {
     "auc": ("AUC", "{:.3f}"),
@@ -35,7 +36,7 @@ def headline_score(scores: Mapping[str, Any]) -> str | None:
 
 
 def score_text(key: str, value: float) -> str:
-    return f"{value:.1%}" if key == "accuracy" else f"{value:.4g}"
+    return f"{value:.1%}" if key.endswith("accuracy") else f"{value:.4g}"
 
 
 def rounded_up(value: float, digits: int = 4) -> str:

@@ -10,6 +10,7 @@ import tomli_w
 
 from fedpriv.report import leakage, leakage_plots, numbers, plots, trust
 from fedpriv.report.figures import figure_rows
+from fedpriv.report.per_client import client_section
 
 
 def render_page(
@@ -53,6 +54,8 @@ def _context(
         "review": list(leakage.review_sentences(summary)) if summary["leakage"] else [],
         "protection": list(trust.protection_sentences(summary)),
         "round_plots": plots.round_plots(summary, metrics),
+        "per_client": client_section(summary) if "per_client" in summary else None,
+        "clients_plot": plots.clients_plot(summary) if "per_client" in summary else None,
         "weights_plot": plots.weights_plot(summary) if "rule_weights" in summary else None,
         "bytes_plot": plots.bytes_plot(summary) if "per_user" in summary["cost"] else None,
         "attacks": [

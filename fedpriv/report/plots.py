@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedpriv.report.canvas import BLUE, GREY, ORANGE, Plot, finished, new_axes
 from fedpriv.report.figures import weights_by_side
 from fedpriv.report.numbers import SCORE_NAMES, bytes_text
+from fedpriv.report.per_client import MODELS
 
 _MOST_MARKED_POINTS = 25
 
@@ -20,12 +22,12 @@ def round_plots(summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]
         axes.set_ylim(0, 1)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         plots.append(finished(axes, "Accuracy by round"))
-    for key in ("mse", "rmse"):
-        if axes := _by_round(metrics, key, SCORE_NAMES[key]):
-            # An error falls by orders of magnitude, or by a few hundredths.
-            axes.set_yscale("log" if key == "mse" else "linear")
-            axes.autoscale(axis="y")
-            plots.append(finished(axes, f"{SCORE_NAMES[key]} by round"))
+    key = "rmse" if any("rmse" in line for line in metrics) else "mse"
+    if axes := _by_round(metrics, key, SCORE_NAMES[key]):
+        # An error falls by orders of magnitude, or by a few hundredths.
+        axes.set_yscale("log" if key == "mse" else "linear")
+        axes.autoscale(axis="y")
+        plots.append(finished(axes, f"{SCORE_NAMES[key]} by round"))
     if summary["mechanism"]["mode"] != "none" and (
         axes := _by_round(metrics, "epsilon", "Epsilon so far")
     ):
@@ -40,6 +42,22 @@ def round_plots(summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]
     ):
         plots.append(finished(axes, "The adaptive clip norm by round"))
     return [*plots, *_strategy_plots(metrics)]
+
+
+def clients_plot(summary: Mapping[str, Any]) -> Plot:
+    found = summary["per_client"]
+    axes = new_axes("Clients, from the worst served to the best", SCORE_NAMES[found["metric"]])
+    axes.axvspan(0, 0.1, color="#fff6e5", label="Worst tenth")
+    for model, colour in zip(MODELS, (ORANGE, BLUE), strict=True):
+        if model in found:
+            scores = found[model]["worst_to_best"]
+            axes.plot(np.linspace(0, 1, len(scores)), scores, color=colour, label=MODELS[model])
+    axes.set(xlim=(0, 1), ylim=(0, 1.02 if found["metric"] == "accuracy" else None))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    if found["metric"] == "accuracy":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False)
+    return finished(axes, "The spread of the final score over clients")
 
 
 def weights_plot(summary: Mapping[str, Any]) -> Plot:

@@ -1,0 +1,203 @@
+"""How the final model serves each client. Only a simulator can know it, and no claim covers it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpriv.arrays import Doubles, Flags, Floats, Indices
+from fedpriv.data.partitions import Partition
+from fedpriv.engine.client_half import Site
+from fedpriv.experiment.schema import Experiment
+from fedpriv.models.heads import as_targets
+from fedpriv.models.scoring import label_log_probabilities
+from fedpriv.runs.gaps import describe_gaps
+from fedpriv.runs.own_models import own_outputs
+
+# A random part of each client's training rows gives its loss without bias.
+_MOST_TRAINING_ROWS = 20_000
+_MOST_LISTED = 1000
+# An absent client fits its own head on this share of its rows, unless data.holdout says another.
+_USUAL_FITTED_SHARE = 0.8
+_QUANTILES = np.linspace(0, 1, 21)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    rows: Indices
+    owners: Indices
+    labels: NDArray[Any]
+
+    def where(self, kept: Flags | Indices) -> "_Rows":
+        return _Rows(self.rows[kept], self.owners[kept], self.labels[kept])
+
+    def counts(self, clients: int) -> Indices:
+        return np.bincount(self.owners, minlength=clients)
+
+    def means(self, values: NDArray[Any], clients: int) -> Doubles:
+        """A client with none of the rows gets 0."""
+        return np.bincount(self.owners, values, clients) / np.maximum(self.counts(clients), 1)
+
+
+def describe_clients(experiment: Experiment, site: Site, weights: Floats) -> dict[str, Any]:
+    """Returns the summary's `per_client`, or nothing if there are no rows or no finite outputs."""
+    data, population = site.data, experiment.population
+    if not experiment.evaluation.per_client or len(data.labels) == data.train_count:
+        return {}
+    is_absent = np.isin(np.arange(len(site.partition)), population.held_out_clients)
+    held = _rows_in(population.held_out, site)
+    source, tests, unseen = _unseen_rows(experiment, site, held.where(~is_absent[held.owners]))
+    if not len(tests.rows):
+        return {}
+    absent = held.where(is_absent[held.owners])
+    trained = _training_rows(site)
+    if experiment.is_personal:
+        site, absent = _with_heads(experiment, site, absent)
+    parts = tests, trained, unseen, absent
+    with np.errstate(all="ignore"):
+        outputs = _outputs(experiment, site, weights, parts, is_personal=experiment.is_personal)
+        models = {"personal" if experiment.is_personal else "shared": outputs[0]}
+        shares_model = experiment.task != "ratings" and experiment.client_half.shares == "model"
+        if shares_model and experiment.is_personal:
+            (models["shared"],) = _outputs(experiment, site, weights, [tests], is_personal=False)
+    if not all(np.isfinite(found).all() for found in (*outputs, *models.values())):
+        return {}
+    gaps = _gaps(experiment, site, parts[1:], outputs[1:])
+    return {"per_client": {"scored_on": source, **_spread(experiment, site, tests, models), **gaps}}
+
+
+def _rows_in(partition: Partition, site: Site) -> _Rows:
+    return _Rows(partition.rows, partition.owners, site.data.labels[partition.rows])
+
+
+def _unseen_rows(experiment: Experiment, site: Site, held: _Rows) -> tuple[str, _Rows, _Rows]:
+    """Returns which rows give the participants' scores, those rows, and the rows for the gaps."""
+    data, population = site.data, experiment.population
+    are_own = data.owners is not None and bool((data.owners[data.test_rows] >= 0).any())
+    if not len(data.test_rows) or (len(held.rows) and not are_own):
+        return "held-out rows", held, held
+    found = population.personal_tests
+    tests = _Rows(found.rows, found.owners, found.labels)
+    tests = tests.where(~np.isin(tests.owners, population.held_out_clients))
+    if are_own:
+        return "own test rows", tests, held if len(held.rows) else tests
+    # Clients that shared a test row would not be independent, so each row counts once.
+    order = site.randomness.public("rows for the gaps").permutation(len(tests.rows))
+    _, first = np.unique(tests.rows[order], return_index=True)
+    return "matched test rows", tests, tests.where(order[first])
+
+
+def _training_rows(site: Site) -> _Rows:
+    most = max(_MOST_TRAINING_ROWS // len(site.partition), 1)
+    rows = _rows_in(site.partition, site)
+    return rows.where(_random_ranks(rows, site) < most)
+
+
+def _with_heads(experiment: Experiment, site: Site, absent: _Rows) -> tuple[Site, _Rows]:
+    """Lets each absent client fit its head on a part of its rows. Returns the other rows."""
+    holdout, clients = experiment.data.plugin.holdout, len(site.partition)
+    share = 1 - holdout.rows if holdout and holdout.rows else _USUAL_FITTED_SHARE
+    fits = _random_ranks(absent, site) < np.floor(share * absent.counts(clients))[absent.owners]
+    rows = np.concatenate([site.partition.rows, absent.rows[fits]])
+    owners = np.concatenate([site.partition.owners, absent.owners[fits]])
+    return replace(site, partition=Partition.by_owner(rows, owners, clients)), absent.where(~fits)
+
+
+def _random_ranks(rows: _Rows, site: Site) -> Indices:
+    """Numbers each client's rows from 0, in a random order."""
+    order = site.randomness.public("ranks of rows").permutation(len(rows.rows))
+    places = Partition.by_owner(order, rows.owners[order], len(site.partition))
+    ranks = np.empty_like(order)
+    ranks[places.rows] = np.arange(len(order)) - places.offsets[places.owners]
+    return ranks
+
+
+def _outputs(
+    experiment: Experiment,
+    site: Site,
+    weights: Floats,
+    parts: Sequence[_Rows],
+    *,
+    is_personal: bool,
+) -> list[Doubles]:
+    rows = np.concatenate([part.rows for part in parts])
+    if is_personal:
+        owners = np.concatenate([part.owners for part in parts])
+        outputs = own_outputs(experiment, site, weights, rows, owners)
+    else:
+        distinct, places = np.unique(rows, return_inverse=True)
+        outputs = site.network.logits(weights, site.data.inputs, distinct)[places].astype(
+            np.float64
+        )
+    return np.split(outputs, np.cumsum([len(part.rows) for part in parts])[:-1])
+
+
+def _squared_errors(site: Site, outputs: Doubles, rows: _Rows) -> Doubles:
+    errors = np.square(outputs - as_targets(rows.labels, outputs.shape[1])).sum(axis=1)
+    return errors * site.data.label_scale**2
+
+
+def _spread(
+    experiment: Experiment, site: Site, tests: _Rows, models: dict[str, Doubles]
+) -> dict[str, Any]:
+    """Clients use the first model, so they are listed by its score, the worst first."""
+    clients, is_accuracy = len(site.partition), experiment.task == "classification"
+    counts = tests.counts(clients)
+    scored, scores, sign = np.flatnonzero(counts), {}, 1 if is_accuracy else -1
+    for name, outputs in models.items():
+        if is_accuracy:
+            scores[name] = tests.means(outputs.argmax(axis=1) == tests.labels, clients)[scored]
+        else:
+            errors = _squared_errors(site, outputs, tests)
+            scores[name] = np.sqrt(tests.means(errors, clients)[scored])
+    listed = np.argsort(sign * next(iter(scores.values())), kind="stable")[:_MOST_LISTED]
+    return {
+        "metric": "accuracy" if is_accuracy else "rmse",
+        "clients": len(scored),
+        "median_rows": int(np.median(counts[scored])),
+        **{name: _statistics(sign * np.sort(sign * found)) for name, found in scores.items()},
+        "each": {
+            "client": scored[listed].tolist(),
+            "rows": counts[scored[listed]].tolist(),
+            **{name: found[listed].tolist() for name, found in scores.items()},
+        },
+    }
+
+
+def _statistics(worst_first: Doubles) -> dict[str, Any]:
+    places = _QUANTILES * (len(worst_first) - 1)
+    return {
+        "mean": float(worst_first.mean()),
+        "std": float(worst_first.std()),
+        "worst_tenth": float(worst_first[: math.ceil(len(worst_first) / 10)].mean()),
+        "worst": float(worst_first[0]),
+        "median": float(np.median(worst_first)),
+        "best": float(worst_first[-1]),
+        "worst_to_best": np.interp(places, np.arange(len(worst_first)), worst_first).tolist(),
+    }
+
+
+def _gaps(
+    experiment: Experiment, site: Site, parts: Sequence[_Rows], outputs: Sequence[Any]
+) -> dict[str, Any]:
+    """A personal head is fitted by least squares, so its outputs are not logits."""
+    clients = len(site.partition)
+    has_logits = experiment.task == "classification" and not experiment.is_personal
+    losses = [
+        part.means(
+            -label_log_probabilities(found, part.labels)
+            if has_logits
+            else _squared_errors(site, found, part),
+            clients,
+        )
+        for part, found in zip(parts, outputs, strict=True)
+    ]
+    trains, has_unseen, is_absent = (part.counts(clients) > 0 for part in parts)
+    paired = trains & has_unseen
+    if not paired.any():
+        return {}
+    gaps = describe_gaps(losses[0][paired], losses[1][paired], losses[2][is_absent])
+    return {"gaps": {"loss": "cross-entropy" if has_logits else "squared error", **gaps}}
