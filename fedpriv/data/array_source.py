@@ -21,7 +21,8 @@ from fedpriv.data.array_files import (
 from fedpriv.data.dataset import Features
 from fedpriv.data.in_memory import InMemory, value_of
 from fedpriv.data.limits import MOST_AXES
-from fedpriv.data.own_data import OwnData, Roles, Sides, paths_in, site_names
+from fedpriv.data.own_clients import site_names
+from fedpriv.data.own_data import OwnData, Roles, Sides, paths_in
 from fedpriv.data.preprocessing import Pictures, Preprocessing
 from fedpriv.data.table_files import files_at
 from fedpriv.data.tables import Table

@@ -10,7 +10,8 @@ import tomli_w
 
 from fedpriv.data.inspection import ColumnFacts, Inspection
 from fedpriv.data.limits import MOST_CATEGORIES
-from fedpriv.data.rating_files import holds_ratings
+from fedpriv.data.own_labels import MOST_GUESSED_CLASSES
+from fedpriv.data.rating_files import holds_ratings, rating_columns
 from fedpriv.data.spellings import name_key
 from fedpriv.data.tables import toml_key
 from fedpriv.errors import InputError
@@ -18,7 +19,6 @@ from fedpriv.errors import InputError
 _LABELS = ("label", "target", "outcome", "class", "y", "diagnosis", "result")
 _SITES = ("client", "site", "hospital", "clinic", "centre", "center", "device", "branch", "school")
 _PERSONS = ("person", "patient", "subject", "participant", "user", "customer")
-_MOST_CLASSES = 20
 # With fewer, the noise that hides one whole client drowns the sum.
 _CLIENTS_FOR_CLIENT_LEVEL = 100
 _ROWS_OF_A_CLIENT = 20
@@ -33,7 +33,7 @@ def draft_experiment(
 ) -> str:
     """Returns TOML. `chosen` may name the label, the clients' column and the persons'."""
     if found.source == "table" and not chosen and holds_ratings(found.tables[0]):
-        return tomli_w.dumps(_for_ratings({"name": "ratings", "path": path, **reading}))
+        return tomli_w.dumps(_for_ratings({"name": "ratings", "path": path, **reading}, found))
     if not found.columns:
         raise InputError(f"{found.path} holds no labels. Save them beside the inputs.")
     roles = _roles(found, chosen)
@@ -83,17 +83,13 @@ def _named(columns: Sequence[ColumnFacts], words: Sequence[str]) -> ColumnFacts 
 
 def _declaration(column: ColumnFacts, roles: Mapping[str, ColumnFacts]) -> dict[str, Any]:
     is_label = column is roles["label"]
-    is_id = name_key(column.name) == "id" or re.search(r"[ _-]id$|[a-z]I[dD]$", column.name)
-    if not is_label and (
-        column.unused_because
-        or is_id
-        or (len(column.categories) > MOST_CATEGORIES and column.kind == "category")
-    ):
+    is_vast = column.kind == "category" and len(column.categories) > MOST_CATEGORIES
+    if not is_label and (column.unused_because or is_vast):
         return {"type": "ignore"}
     if column.kind == "category":
         return {"categories": column.categories} if column.categories else {"type": "category"}
-    if is_label and 0 < len(column.categories) <= _MOST_CLASSES:
-        return {"categories": [float(v) if "e" in v else int(v) for v in column.categories]}
+    if is_label and 0 < len(column.categories) <= MOST_GUESSED_CLASSES:
+        return {"categories": list(map(int, column.categories))}
     stated = {"bounds": _bounds(column)} if column.extent else {"type": column.kind}
     return stated | ({"missing": column.missing_codes} if column.missing and not is_label else {})
 
@@ -129,12 +125,13 @@ def _settings(clients: int, *, has_persons: bool) -> dict[str, Any]:
     }
 
 
-def _for_ratings(data: Mapping[str, Any]) -> dict[str, Any]:
+def _for_ratings(data: Mapping[str, Any], found: Inspection) -> dict[str, Any]:
+    users = len(rating_columns(found.tables[0], gaps=True)[0].distinct)
     return {
         "rounds": 30,
         "data": data,
         "training": {"weight_decay": 0.1},
-        "sampling": {"rate": 0.1},
+        "sampling": {"clients_per_round": 100} if users > 200 else {"name": "all"},
         "privacy": {"mode": "none"},
         "strategy": {"name": "secemb"},
     }

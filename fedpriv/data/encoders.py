@@ -107,7 +107,7 @@ def encode(encoders: Sequence[Encoder], tables: Sequence[Table]) -> Floats:
     )
     inputs, start = np.zeros((count, width), dtype=np.float32), 0
     gaps, clipped = {}, {}
-    for encoder in filter(lambda encoder: encoder.width, encoders):
+    for encoder in (encoder for encoder in encoders if count and encoder.width):
         parts = encoder.parts_of(tables)
         if encoder.type == "category":
             codes = categories_in(parts, encoder).codes

@@ -11,7 +11,8 @@ from fedpriv.arrays import Flags, Floats
 from fedpriv.data.array_files import LABEL, table_of_arrays
 from fedpriv.data.array_source import TensorSource
 from fedpriv.data.image_files import decode_images, image_files
-from fedpriv.data.own_data import Roles, Sides, paths_in, site_names
+from fedpriv.data.own_clients import site_names
+from fedpriv.data.own_data import Roles, Sides, paths_in
 from fedpriv.data.preprocessing import Pictures, Preprocessing
 from fedpriv.data.tables import Table
 from fedpriv.errors import InputError

@@ -9,7 +9,7 @@ from fedpriv.data.array_source import Arrays
 from fedpriv.data.columns import Column, Kind
 from fedpriv.data.image_folders import ImageFolder
 from fedpriv.data.kinds import kind_at
-from fedpriv.data.own_data import site_names
+from fedpriv.data.own_clients import site_names
 from fedpriv.data.spellings import name_key, spelled
 from fedpriv.data.table_files import TABLE_SUFFIXES, Reading, files_at
 from fedpriv.data.table_source import reason_to_leave_out

@@ -210,6 +210,11 @@ class _Body:
         header = [*map(spelled, self._header or []), *[""] * self.width]
         kept = [p for p in range(self.width) if header[p] or set(self._places[p]) - {""}]
         names = [header[p] or f"column_{n}" for n, p in enumerate(kept, start=1)]
+        if not (self._header or ways_to_name) and kept and kept[-1] - kept[0] >= len(kept):
+            grid.notes.append(
+                f"{grid.origin} has empty columns between others, and names such as column_3 do "
+                "not count them. Set data.names to name every column yourself."
+            )
         if ways_to_name and not self._header:
             # A column that is empty at this site still has its name.
             options = (kept, list(range(self._needed)), list(range(self.width)))

@@ -13,23 +13,24 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fedpriv.arrays import Flags, Floats, Indices
-from fedpriv.data.columns import Column, Columns
+from fedpriv.data.columns import Column, Columns, Kind
 from fedpriv.data.dataset import DataPath, Dataset, Task, digest_of
 from fedpriv.data.encoders import Encoder, declared_encoder, fitted_encoder
 from fedpriv.data.in_memory import Held
+from fedpriv.data.own_clients import clients_by_column, clients_by_site, ids_in
+from fedpriv.data.own_labels import checked_labels, guessed_kind
 from fedpriv.data.pooled import Dealing, PooledSource
 from fedpriv.data.preprocessing import Preprocessing
 from fedpriv.data.spellings import name_key
 from fedpriv.data.splits import TestShare, rows_to_test
 from fedpriv.data.tables import Table, listed, setting_of
-from fedpriv.data.values import Coded, categories_in, gaps_in, kind_of, numbers_in
+from fedpriv.data.values import Coded
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness
 from fedpriv.settings.base import OnlyWith
 from fedpriv.settings.validation import show
 
 Paths = DataPath | Annotated[list[DataPath], Field(min_length=1)]
-_MOST_GUESSED_CLASSES = 20
 _POOL_KEYS = (*Dealing.model_fields, "rows_per_client")
 
 
@@ -85,7 +86,13 @@ class OwnData(PooledSource):
 
     @cached_property
     def task(self) -> Task:  # type: ignore[override]
-        kind = self.column(self.roles().label).type or self._label_kind(self._sides.training)
+        name = self.roles().label
+        kind = self.column(name).type or guessed_kind(name, self.column(name), self._sides.training)
+        if kind not in ("category", "number"):
+            raise InputError(
+                f'The label {show(name)} cannot have the type "{kind}". Set '
+                f'{setting_of(name, "type")} to "category" or "number".'
+            )
         return "classification" if kind == "category" else "regression"
 
     def column(self, name: str) -> Column:
@@ -105,7 +112,8 @@ class OwnData(PooledSource):
     def table(self) -> dict[str, Any]:
         table = super().table() | {k: value for k, value in self if isinstance(value, Held)}
         idle = set(_POOL_KEYS) - self.model_fields_set
-        if idle and not self._is_dealt:
+        is_one_file = not self.path or (isinstance(self.path, str) and os.path.isfile(self.path))  # noqa: PTH113
+        if self.roles().client or not (self._is_dealt or is_one_file):
             # Written out, the defaults would read as a wish to deal the rows out.
             table = {key: value for key, value in table.items() if key not in idle}
         return table
@@ -114,9 +122,13 @@ class OwnData(PooledSource):
         training, test = self._sides
         tables, given = [*training, *test], sum(map(len, training))
         label = self._label_encoder(tables)
-        labels, is_labelled = self._labels(label, tables)
+        labels, is_labelled = checked_labels(label, tables)
         clients = self._clients(training, test)
-        owners, persons = clients.codes if clients else None, self._persons(tables)
+        owners, person = clients.codes if clients else None, self.roles().person
+        if person and not all(table.find(person) for table in test):
+            persons = self._persons(training, len(labels) - given)
+        else:
+            persons = self._persons(tables)
         tested = np.arange(len(labels)) >= given
         if not test:
             rows = np.flatnonzero(is_labelled)
@@ -138,7 +150,7 @@ class OwnData(PooledSource):
 
     def require_declared(self) -> None:
         label = self.roles().label
-        if not self.column(label).is_public:
+        if not (self.column(label).bounds or self.column(label).categories):
             raise InputError(
                 f"{setting_of(label)} gives neither categories nor bounds, so each site would "
                 "encode its rows in a way of its own. Declare the label and every input under "
@@ -147,14 +159,13 @@ class OwnData(PooledSource):
 
     def read_part(self, path: Path | None, *, test: bool = False) -> Dataset:
         self.require_declared()
-        name = self.roles().label
-        label = declared_encoder(name, self.column(name))
+        label = self._label_encoder([])
         tables = _checked(self.read([Path(path)], test=test)) if path else []
         inputs, preprocessing = self.inputs_of(tables, None)
         labels = np.zeros(0, dtype=np.int64 if label.categories else np.float32)
         rows, persons = np.arange(0), None
         if tables:
-            labels, is_labelled = self._labels(label, tables)
+            labels, is_labelled = checked_labels(label, tables)
             rows, persons = np.flatnonzero(is_labelled), None if test else self._persons(tables)
         data = self._dataset(tables, inputs, labels, label, preprocessing, None, persons)
         return _fingerprinted(data.rearranged(rows, train_count=0 if test else len(rows)))
@@ -169,7 +180,7 @@ class OwnData(PooledSource):
 
     @property
     def _is_dealt(self) -> bool:
-        return "partition" in self.model_fields_set or "alpha" in self.model_fields_set
+        return "partition" in self.model_fields_set
 
     @cached_property
     def _has_own_clients(self) -> bool:
@@ -177,58 +188,14 @@ class OwnData(PooledSource):
             return True
         return not self._is_dealt and len({table.site for table in self._sides.training}) > 1
 
-    def _label_kind(self, tables: Sequence[Table]) -> Any:
-        name = self.roles().label
-        column, parts = self.column(name), [(t, t.column(name, "data.label")) for t in tables]
-        kind = kind_of([cells for _, cells in parts], column) or "category"
-        if kind != "number" or column.type:
-            return kind
-        values = np.concatenate([numbers_in(*part, column, kind) for part in parts])
-        distinct = np.unique(values[~np.isnan(values)])
-        most = min(_MOST_GUESSED_CLASSES, max(len(values) // 2, 2))
-        kind = "category" if len(distinct) <= most and not (distinct % 1).any() else "number"
-        if len(distinct) > 2:
-            reading, other = (
-                ("classes", "number") if kind == "category" else ("amounts", "category")
-            )
-            tables[0].notes.append(
-                f"The {len(distinct):,} different numbers in the label {show(name)} were read as "
-                f'{reading}. If they are not, set {setting_of(name, "type")} = "{other}".'
-            )
-        return kind
-
     def _label_encoder(self, tables: Sequence[Table], rows: Flags | None = None) -> Encoder:
         name = self.roles().label
-        column = self.column(name)
-        if column.type in ("ignore", "date"):
-            raise InputError(
-                f'The label {show(name)} cannot have the type "{column.type}". Set '
-                f'{setting_of(name, "type")} to "category" or "number".'
-            )
-        if column.is_public:
+        kind: Kind = "category" if self.task == "classification" else "number"
+        if (column := self.column(name)).is_public:
             return declared_encoder(name, column)
         parts = [(table, table.column(name, "data.label")) for table in tables]
         rows = np.ones(sum(map(len, tables)), dtype=bool) if rows is None else rows
-        kind: Any = "category" if self.task == "classification" else "number"
         return fitted_encoder(name, column, kind, parts, rows)
-
-    def _labels(self, label: Encoder, tables: Sequence[Table]) -> tuple[Any, Flags]:
-        if label.type == "category" and len(label.class_names) < 2:
-            raise InputError(
-                f"The label {show(label.name)} has the classes [{listed(label.class_names)}], and "
-                "there is nothing to learn from fewer than two. Check data.label."
-            )
-        for table, cells in label.parts_of(tables, "data.label"):
-            if (gaps := gaps_in(cells, label, label.type)).any():
-                place, cell = table.place_of(cells, gaps)
-                if gaps.all():
-                    raise InputError(f"{place}: no row has a label. Check data.label.")
-                table.notes.append(
-                    f"{place}: {cell} is no label. The {cells.counts[gaps].sum():,} rows without "
-                    f"one were left out. If it is a class, list it in "
-                    f"{setting_of(label.name, 'categories')}."
-                )
-        return label.labels(tables)
 
     def _clients(self, training: list[Table], test: list[Table]) -> Coded | None:
         if not self._has_own_clients:
@@ -239,23 +206,9 @@ class OwnData(PooledSource):
                 "clients. Remove it, or remove the clients' column."
             )
         if name := self.roles().client:
-            named = [table for table in test if table.find(name)]
-            found = self._ids(
-                [*training, *(test if len(named) == len(test) else ())], name, "client"
-            )
-            given = sum(map(len, training))
-            used = np.arange(len(found.names))
-            if not self.column(name).categories:
-                used = np.unique(found.codes[:given])
-            numbers = np.full(len(found.names) + 1, -1)
-            numbers[used] = np.arange(len(used))
-            codes = np.full(given + sum(map(len, test)), -1)
-            codes[: len(found.codes)] = numbers[found.codes]
-            clients = Coded(codes, [found.names[code] for code in used.tolist()])
+            clients = clients_by_column(training, test, name, self.column(name))
         else:
-            sites = {site: n for n, site in enumerate(dict.fromkeys(t.site for t in training))}
-            owners = [sites.get(table.site, -1) for table in (*training, *test)]
-            clients = Coded(np.repeat(owners, list(map(len, (*training, *test)))), list(sites))
+            clients = clients_by_site(training, test)
         if self.client_count() not in (None, len(clients.names)):
             raise InputError(
                 f"The data has {len(clients.names):,} clients of its own, not "
@@ -264,21 +217,12 @@ class OwnData(PooledSource):
             )
         return clients
 
-    def _persons(self, tables: Sequence[Table]) -> Indices | None:
-        name = self.roles().person
-        return self._ids(tables, name, "person").codes if name else None
-
-    def _ids(self, tables: Sequence[Table], name: str, role: str) -> Coded:
-        column = self.column(name)
-        parts = [(table, table.column(name, f"data.{role}_column")) for table in tables]
-        for table, cells in parts:
-            if (gaps := gaps_in(cells, column, "category")).any():
-                place, cell = table.place_of(cells, gaps)
-                raise InputError(
-                    f"{place}: {cell} names no {role}. Fill it in, or add the row to "
-                    f"data.skip_rows. If it is a name, set {setting_of(name, 'exact')} = true."
-                )
-        return categories_in(parts, column, are_ids=True)
+    def _persons(self, tables: Sequence[Table], unnamed_rows: int = 0) -> Indices | None:
+        """Each of the last `unnamed_rows` rows is a person of its own."""
+        if not (name := self.roles().person):
+            return None
+        found = ids_in(tables, name, self.column(name), "person")
+        return np.concatenate([found.codes, len(found.names) + np.arange(unnamed_rows)])
 
     def _dataset(
         self,
@@ -317,16 +261,6 @@ class OwnData(PooledSource):
 
 def paths_in(setting: str | list[str] | None) -> list[Path]:
     return list(map(Path, [setting] if isinstance(setting, str) else setting or ()))
-
-
-def site_names(files: Sequence[Path]) -> list[str]:
-    """Names each file's client by the file, and by its folder too if that is needed."""
-    names = [Path(file.name.removesuffix(".gz")).stem for file in files]
-    if len(set(names)) == len(names):
-        return names
-    if len(set(files)) < len(files):
-        raise InputError("data.path names one file twice. List each once.")
-    return [os.path.relpath(file, os.path.commonpath(files)) for file in files]
 
 
 def _checked(tables: list[Table]) -> list[Table]:

@@ -76,7 +76,7 @@ def rating_rows(sources: Sequence[Any], reading: Reading, *, gaps: bool = False)
         reading.read_table(_file_in(source), skips=not place)
         for place, source in enumerate(sources)
     ]
-    columns = [_columns_of(table, gaps=gaps) for table in tables]
+    columns = [rating_columns(table, gaps=gaps) for table in tables]
     users, user_ids = _numbered([own[0] for own in columns])
     items, item_ids = _numbered([own[1] for own in columns])
     ratings = [_ratings(table, own[2]) for table, own in zip(tables, columns, strict=True)]
@@ -117,7 +117,7 @@ def _file_in(source: Any) -> Any:
     )
 
 
-def _columns_of(table: Table, *, gaps: bool) -> list[Cells]:
+def rating_columns(table: Table, *, gaps: bool) -> list[Cells]:
     if table.doubts:
         raise InputError(table.doubts[0])
     if len(table.columns) < len(_NAMES):

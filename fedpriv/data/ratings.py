@@ -68,7 +68,6 @@ class Ratings(DataSource, Reading):
             raise InputError("data.test_path is set and data.path is not. Set both, or neither.")
         else:
             users, items, ratings = self._made_up(randomness.public("synthetic data"))
-        ids = found.item_ids if found else list(map(str, range(self.items)))
         kept = np.bincount(users)[users] >= self.min_ratings
         users, items, ratings = (
             np.unique(users[kept], return_inverse=True)[1],
@@ -94,8 +93,10 @@ class Ratings(DataSource, Reading):
             owners=users[order],
             is_synthetic=not found,
             warnings=found.warnings if found else (),
-            preprocessing=Preprocessing(items=ids, fitted=bool(found)).saved(),
-            items=len(ids),
+            preprocessing=Preprocessing(items=found.item_ids, fitted=True).saved()
+            if found
+            else None,
+            items=len(found.item_ids) if found else self.items,
         )
 
     def _made_up(self, stream: Stream) -> tuple[Indices, Indices, Doubles]:

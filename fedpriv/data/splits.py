@@ -62,12 +62,11 @@ def set_aside(owners: Indices, persons: Indices | None, share: float, stream: St
         _, first, numbers = np.unique(persons, return_index=True, return_inverse=True)
         if np.bincount(owners[first]).max() > 1:
             owners, units = owners[first], numbers
-    sizes = np.bincount(owners)
-    counts = np.ceil(share * sizes - stream.uniform(len(sizes)))
-    order = np.lexsort((stream.words(len(owners)), owners))
-    ranks = np.empty(len(owners), dtype=np.int64)
-    ranks[order] = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return (ranks < counts[owners])[units]
+    sizes, draws = np.bincount(owners), stream.uniform(2 * len(owners)).reshape(-1, 2)
+    order, starts = np.lexsort((draws[:, 0], owners)), (np.cumsum(sizes) - sizes)[owners]
+    ranks = np.argsort(order) - starts
+    counts = np.ceil(share * sizes[owners] - draws[order[starts], 1])
+    return (ranks < counts)[units]
 
 
 def rows_to_test(

@@ -1,15 +1,19 @@
 """A user's table as a data set: CSV, Excel or Parquet, one file or one for each site."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from pydantic import model_validator
 
 from fedpriv.arrays import Flags, Floats
 from fedpriv.data.columns import Column
 from fedpriv.data.encoders import Encoder, declared_encoder, encode, fitted_encoder
 from fedpriv.data.in_memory import InMemory, value_of
-from fedpriv.data.own_data import OwnData, Roles, Sides, paths_in, site_names
+from fedpriv.data.own_clients import site_names
+from fedpriv.data.own_data import OwnData, Roles, Sides, paths_in
 from fedpriv.data.preprocessing import Preprocessing
 from fedpriv.data.spellings import name_key, natural_order
 from fedpriv.data.table_files import TABLE_SUFFIXES, Reading, files_at
@@ -19,6 +23,7 @@ from fedpriv.errors import InputError
 from fedpriv.settings.validation import show
 
 _FEWEST_IDS = 20
+_ID = re.compile(r"(?i:(^|[ _.-])id$)|[a-z]I[dD]$")
 
 
 class TableSource(OwnData, Reading):
@@ -31,6 +36,18 @@ class TableSource(OwnData, Reading):
     person_column: str | None = None
     frame: InMemory | None = None
     test_frame: InMemory | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _require_label(cls, table: Any) -> Any:
+        is_bare = isinstance(table, dict) and table.keys() <= cls.model_fields.keys() - {"label"}
+        if is_bare and cls.model_fields["label"].is_required():
+            raise InputError(
+                "data.label is missing. Set it to the name of the column to predict, or for users' "
+                'ratings of items set data.name = "ratings". `fedpriv data inspect PATH` lists the '
+                "columns."
+            )
+        return table
 
     def roles(self) -> Roles:
         for key, name in (("client", self.client_column), ("person", self.person_column)):
@@ -135,6 +152,11 @@ class TableSource(OwnData, Reading):
                     f"out in silence, set {setting_of(name, 'type')}."
                 )
                 continue
+            if kind == "category" and not column.type and any(map(holds_codes, found)):
+                tables[0].notes.append(
+                    f"The column {show(name)} has leading zeros, so it was read as categories. If "
+                    f'it holds amounts, set {setting_of(name, "type")} = "number".'
+                )
             need = f'{setting_of(name, "type")}, unless it is "ignore",'
             parts = [(table, table.column(name, need)) for table in tables]
             encoders.append(fitted_encoder(name, column, kind, parts, training))
@@ -147,6 +169,8 @@ def reason_to_leave_out(found: Sequence[Cells], kind: str | None) -> str | None:
         return "it holds no value"
     if found[0].is_unnamed:
         return "the header gives it no name"
+    if _ID.search(found[0].name):
+        return "its name is that of an id"
     if kind != "category":
         return None
     distinct = len(set[str]().union(*(cells.keys for cells in found)))

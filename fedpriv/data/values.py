@@ -151,7 +151,7 @@ def categories_in(parts: Parts, column: Column, *, are_ids: bool = False) -> Cod
         keys.append([None if gap else key for key, gap in zip(own, gaps, strict=True)])
         for key, cell, count in zip(keys[-1], cells.distinct, cells.counts.tolist(), strict=True):
             if key is not None:
-                found[key][_as_shown(cell)] += count
+                found[key][key if column.exact else _as_shown(cell)] += count
     _report_joined(parts, column, found, are_ids=are_ids)
     if column.categories:
         names = [spelled(spellings.as_cell(value)) for value in column.categories]

@@ -64,7 +64,9 @@ def _preprocessing_of(run: "Run") -> Preprocessing:
     data = run.summary["data"]
     if run._preprocessing is not None:
         return Preprocessing.restored(run._preprocessing)
-    if data.get("synthetic") and data.get("task") != "ratings":
+    if data.get("synthetic") and data.get("task") == "ratings":
+        return Preprocessing(items=list(map(str, range(data["input_shape"][0]))))
+    if data.get("synthetic"):
         return Preprocessing(array_shape=data["input_shape"])
     raise InputError(
         "This run saved no preprocessing, so new rows cannot be encoded as its own were. Restore "

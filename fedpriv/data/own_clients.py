@@ -1,0 +1,56 @@
+"""Who holds each of a user's own rows, and whom it is about: by a column, or by its file."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedpriv.data.columns import Column
+from fedpriv.data.tables import Table, setting_of
+from fedpriv.data.values import Coded, categories_in, gaps_in
+from fedpriv.errors import InputError
+
+
+def ids_in(tables: Sequence[Table], name: str, column: Column, role: str) -> Coded:
+    """Numbers the clients or the persons of a column, alike in all files."""
+    parts = [(table, table.column(name, f"data.{role}_column")) for table in tables]
+    for table, cells in parts:
+        if (gaps := gaps_in(cells, column, "category")).any():
+            place, cell = table.place_of(cells, gaps)
+            raise InputError(
+                f"{place}: {cell} names no {role}. Fill it in, or add the row to data.skip_rows. "
+                f"If it is a name, set {setting_of(name, 'exact')} = true."
+            )
+    return categories_in(parts, column, are_ids=True)
+
+
+def clients_by_column(training: list[Table], test: list[Table], name: str, column: Column) -> Coded:
+    """A test row has no client if its file lacks the column, or its client has no training rows."""
+    is_named = all(table.find(name) for table in test)
+    found = ids_in([*training, *(test if is_named else ())], name, column, "client")
+    given = sum(map(len, training))
+    used = np.arange(len(found.names)) if column.categories else np.unique(found.codes[:given])
+    numbers = np.full(len(found.names), -1)
+    numbers[used] = np.arange(len(used))
+    codes = np.full(given + sum(map(len, test)), -1)
+    codes[: len(found.codes)] = numbers[found.codes]
+    return Coded(codes, [found.names[code] for code in used.tolist()])
+
+
+def clients_by_site(training: list[Table], test: list[Table]) -> Coded:
+    """A test file belongs to the client whose file has the same name, if there is one."""
+    sites = {site: number for number, site in enumerate(dict.fromkeys(t.site for t in training))}
+    owners = [sites.get(table.site, -1) for table in (*training, *test)]
+    return Coded(np.repeat(owners, list(map(len, (*training, *test)))), list(sites))
+
+
+def site_names(files: Sequence[Path]) -> list[str]:
+    """Names each file's client by the file, and by its folder too if that is needed."""
+    names = [Path(file.name.removesuffix(".gz")).stem for file in files]
+    if len(set(names)) == len(names):
+        return names
+    if len(set(files)) < len(files):
+        raise InputError("data.path names one file twice. List each once.")
+    shared = os.path.commonpath(files)
+    return [file.relative_to(shared).as_posix() for file in files]
