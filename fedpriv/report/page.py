@@ -16,7 +16,7 @@ from fedpriv.report.per_client import client_section
 def render_page(
     summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]], experiment: Mapping[str, Any]
 ) -> str:
-    page = _templates().get_template("page.html.jinja")
+    page = templates().get_template("page.html.jinja")
     return page.render(_context(summary, metrics, experiment))
 
 
@@ -24,12 +24,12 @@ def render_body(
     summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]], experiment: Mapping[str, Any]
 ) -> str:
     """Returns the report without a document around it, for a notebook."""
-    body = _templates().get_template("body.html.jinja")
+    body = templates().get_template("body.html.jinja")
     return body.render(_context(summary, metrics, experiment))
 
 
 @cache
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fedpriv.report", "."),
         autoescape=True,
