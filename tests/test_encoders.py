@@ -42,6 +42,11 @@ class Short(Inflating):
         return size
 
 
+class Raising(Inflating):
+    def decode(self, payload, size):
+        return 1 / 0
+
+
 def round_trip(encoder, update, seed=0):
     payload = encoded(encoder, update, Randomness(seed).public("coins"))
     return decoded(encoder, payload, update.size)
@@ -179,6 +184,7 @@ def test_poisoners_read_and_send_encoded_updates(tiny):
         (TOP | {"privacy.encoder_options": {"bits": 4}}, r"encoder_options\.bits"),
         ({"privacy.encoder_options": {"bits": 4}}, r"without privacy\.encoder"),
         ({"privacy.encoder": Short}, "payload_bytes says 7850"),
+        ({"privacy.encoder": Raising}, r"test_encoders\.py:\d+"),
     ],
 )
 def test_what_is_unsound_or_broken_is_refused_before_any_file_is_made(

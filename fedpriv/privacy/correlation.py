@@ -13,6 +13,7 @@ from fedpriv.arrays import Doubles
 from fedpriv.errors import InputError
 from fedpriv.privacy.server_noise import ServerNoise
 from fedpriv.randomness import Randomness, Stream
+from fedpriv.settings.places import with_place
 
 # A round that adds nothing is still entered in the ledger, with finite noise.
 _LEAST_SQUARED_SHIFT = 1e-12
@@ -95,7 +96,8 @@ def _checked_weights(noise: ServerNoise, name: str, *, rounds: int, separation: 
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"{given} gave no weights: {error!r}. Repair it.") from error
+        fault = with_place(error, [type(noise).__module__])
+        raise InputError(f"{given} gave no weights: {fault}. Repair it.") from error
     if weights.ndim != 1 or not weights.size or weights[0] != 1 or not np.isfinite(weights).all():
         raise InputError(
             f"{given} must give one list of finite weights that starts with 1, so that "

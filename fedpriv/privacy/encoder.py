@@ -8,6 +8,7 @@ from fedpriv.arrays import Floats, Octets
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness, Stream
 from fedpriv.settings.base import Settings
+from fedpriv.settings.places import with_place
 
 
 class Encoder(Settings):
@@ -52,8 +53,8 @@ def require_round_trip(encoder: Encoder, size: int, name: str) -> None:
             raise ValueError("decode gave numbers that are not finite")
     except Exception as error:
         raise InputError(
-            f'privacy.encoder = "{name}" fails on an update of {size:,} numbers: {error!r}. '
-            "Repair it; `fedpriv check` shows more."
+            f'privacy.encoder = "{name}" fails on an update of {size:,} numbers: '
+            f"{with_place(error, [type(encoder).__module__])}. Repair it."
         ) from error
 
 
