@@ -1,7 +1,7 @@
 """Simulate private federated learning: what privacy cost, and what it bought.
 
-The names in `__all__`, here and in `fedpriv.strategies`, `fedpriv.plugins` and `fedpriv.flower`, are
-the public interface. Every other submodule is internal.
+The names in `__all__`, here and in `fedpriv.strategies`, `fedpriv.plugins` and `fedpriv.flower`,
+are the public interface. Every other submodule is internal.
 """
 
 from importlib import import_module
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fedpriv.runs.later_attacks import attack
     from fedpriv.runs.result import Run, load
     from fedpriv.runs.runner import run
+    from fedpriv.studies.comparing import compare
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "__version__",
     "attack",
     "audit",
+    "compare",
     "correlated_epsilon",
     "epsilon",
     "load",
@@ -44,6 +46,7 @@ switch_off_outside_calls()
 _HOMES = {
     "attack": "fedpriv.runs.later_attacks",
     "audit": "fedpriv.auditing.audit",
+    "compare": "fedpriv.studies.comparing",
     "correlated_epsilon": "fedpriv.privacy.budget",
     "epsilon": "fedpriv.privacy.budget",
     "load": "fedpriv.runs.result",

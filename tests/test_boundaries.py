@@ -56,6 +56,7 @@ def test_the_public_names_are_these():
         "__version__",
         "attack",
         "audit",
+        "compare",
         "correlated_epsilon",
         "epsilon",
         "load",

@@ -11,6 +11,8 @@ from fedpriv.experiment import sections
 from fedpriv.experiment.tables import TopSettings
 from fedpriv.report.numbers import rounded_up
 from fedpriv.settings import plugins
+from fedpriv.studies.arms import arms_of
+from fedpriv.studies.reading import read_study
 from support import ROOT
 
 PAGES = {
@@ -41,7 +43,11 @@ def test_a_python_example_runs(block):
 @pytest.mark.slow
 @pytest.mark.parametrize("block", examples("toml"))
 def test_an_example_experiment_learns(block):
-    summary = fedpriv.run(tomllib.loads(block)).summary
+    content = tomllib.loads(block)
+    if "base" in content:
+        # A whole study takes minutes, so its first run stands for it.
+        content = arms_of(read_study(content))[0].candidates[0].content
+    summary = fedpriv.run(content).summary
     assert summary["status"] == "completed"
     scores = summary["utility"]
     assert scores["accuracy"] > 0.3 if "accuracy" in scores else scores.get("rmse", 1) < 0.98

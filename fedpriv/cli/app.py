@@ -56,6 +56,23 @@ def _run(
     run_experiment(experiment, out, overrides, resume=resume)
 
 
+@app.command("compare")
+def _compare(
+    study: Annotated[str, typer.Argument()],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The study's folder. By default studies/ and its name."),
+    ] = None,
+) -> None:
+    """Run variants by settings by seeds, and compare them. Finished runs are reused.
+
+    STUDY is a TOML file, or the name of a ready study, such as trust-models.
+    """
+    from fedpriv.cli.compare_command import compare_study
+
+    compare_study(study, out)
+
+
 @app.command("attack")
 def _attack(
     run_dir: Annotated[Path, typer.Argument()],

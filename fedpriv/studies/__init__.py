@@ -1,0 +1,1 @@
+"""Compares variants of an experiment fairly, over settings and seeds."""

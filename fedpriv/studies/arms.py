@@ -1,0 +1,172 @@
+"""Lays out what a study compares, on equal terms. An arm is a variant at one point of the sweep."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from fedpriv.errors import InputError
+from fedpriv.experiment import sections
+from fedpriv.experiment.overrides import apply_overrides
+from fedpriv.experiment.parts import anchor_files
+from fedpriv.randomness import Randomness
+from fedpriv.settings.validation import show
+from fedpriv.studies.reading import Grid, Study, Variant
+
+Changes = dict[str, Any]
+
+_MOST_RUNS = 100_000
+_USUAL_DELTA = 1e-5
+# What would make two arms' epsilons, or their seeds, mean different things
+_SHARED = ("seed", "privacy.unit", "privacy.delta", "privacy.adjacency")
+_FEATURES = "data.features"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    tuned: Changes
+    content: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arm:
+    variant: str
+    # The swept keys that mean something to this variant, with their values
+    point: Changes
+    candidates: list[Candidate]
+
+    @property
+    def label(self) -> str:
+        return ", ".join([self.variant, *(f"{k} = {show(v)}" for k, v in self.point.items())])
+
+
+def arms_of(study: Study) -> list[Arm]:
+    _refuse_unfair(study)
+    trials = trials_of(study)
+    if (runs := len(study.variants) * _size(study.sweep) * (trials + 1)) > _MOST_RUNS:
+        raise InputError(f"The study has {runs:,} runs for each seed. Sweep or tune fewer values.")
+    arms: list[Arm] = []
+    for variant in study.variants:
+        with naming(f"variant {show(variant.name)}"):
+            arms += _arms(study, variant, trials)
+    used = {key for arm in arms for key in arm.point}
+    used |= {key for arm in arms for candidate in arm.candidates for key in candidate.tuned}
+    for key in (key for grid in _grids(study) for key in grid if key not in used):
+        raise InputError(
+            f"{key} is swept or tuned, but no variant has such a setting to vary. Check its name."
+        )
+    return arms
+
+
+def trials_of(study: Study) -> int:
+    """The tuning budget: by default, what the smallest grid holds."""
+    sizes = [_size(variant.tune) for variant in study.variants if variant.tune]
+    return study.settings.trials or min(sizes, default=1)
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"In {place}: {error}") from error
+
+
+def _arms(study: Study, variant: Variant, trials: int) -> Iterator[Arm]:
+    start, seen = apply_overrides(study.base.content, variant.changes), []
+    for values in _points(study.sweep, range(_size(study.sweep))):
+        swept, point = _varied(start, values, variant)
+        if point in seen:
+            continue
+        seen.append(point)
+        candidates: list[Candidate] = []
+        for choice in _points(variant.tune, _tried(_size(variant.tune), trials)):
+            content, tuned = _varied(swept, choice, variant)
+            if all(tuned != other.tuned for other in candidates):
+                candidates.append(Candidate(tuned=tuned, content=_on_shared_terms(content, study)))
+        yield Arm(variant=variant.name, point=point, candidates=candidates)
+
+
+def _tried(size: int, trials: int) -> list[int]:
+    """A grid that is larger than the budget gets a random search, the same for every seed."""
+    generator = Randomness(0).public("tuning").numpy_generator()
+    return sorted(generator.choice(size, min(size, trials), replace=False).tolist())
+
+
+def _points(grid: Grid, numbers: Iterable[int]) -> Iterator[Changes]:
+    for number in numbers:
+        point = {}
+        for key in reversed(grid):
+            number, place = divmod(number, len(grid[key]))
+            point[key] = grid[key][place]
+        yield dict(reversed(point.items()))
+
+
+def _varied(
+    content: dict[str, Any], changes: Changes, variant: Variant
+) -> tuple[dict[str, Any], Changes]:
+    """Leaves out what the variant lacks or has fixed, such as an epsilon without privacy."""
+    made = {}
+    for key, value in changes.items():
+        if _can_vary(content, key, variant.changes):
+            content, made[key] = apply_overrides(content, {key: value}), value
+    return content, made
+
+
+def _can_vary(content: Mapping[str, Any], key: str, fixed: Changes) -> bool:
+    section, _, field = key.partition(".")
+    table = content.get(section, {})
+    if key in fixed:
+        return False
+    if section not in sections.NAMES or not isinstance(table, Mapping) or field in ("", "name"):
+        return True
+    # Without a name, a sampler follows from the keys that are given.
+    kind, field = sections.settings_class(section, {**table, field: None}), field.partition(".")[0]
+    rivals = [f"{section}.{other}" for pair in kind.alternatives if field in pair for other in pair]
+    if any(fixed.get(rival) is not None for rival in rivals):
+        return False
+    return field in kind.model_fields and not kind.unmet_condition(field, table)
+
+
+def _on_shared_terms(content: dict[str, Any], study: Study) -> dict[str, Any]:
+    shared: Changes = {"engine.backend": "local"}
+    privacy, base = content.get("privacy"), study.base.content.get("privacy")
+    if isinstance(privacy, dict) and privacy.get("mode") != "none":
+        delta = base.get("delta", _USUAL_DELTA) if isinstance(base, dict) else _USUAL_DELTA
+        shared |= {"privacy.adjacency": study.settings.adjacency, "privacy.delta": delta}
+    content = apply_overrides({key: content[key] for key in content if key != "engine"}, shared)
+    anchor_files(content, study.base.folder)
+    return content
+
+
+def _refuse_unfair(study: Study) -> None:
+    for keys in (*(variant.changes for variant in study.variants), *_grids(study)):
+        for key in keys:
+            if key in _SHARED:
+                raise InputError(
+                    f"{key} cannot differ within a study, or its results could not be compared. "
+                    "Set seeds and adjacency at the study's top, and unit and delta in its base."
+                )
+    for variant in study.variants:
+        for key in (*variant.changes, *variant.tune):
+            if key.partition(".")[0] == "data" and key != _FEATURES:
+                raise InputError(
+                    f"The variant {show(variant.name)} changes {key}, and variants must share "
+                    "their data and partitions. Set it in the base, or sweep it."
+                )
+        for key in variant.tune:
+            if key in study.sweep or key in ("privacy.epsilon", "privacy.noise_multiplier"):
+                raise InputError(
+                    f"{key} cannot be tuned, since it is swept or sets the guarantee. Leave it to "
+                    "[sweep]."
+                )
+
+
+def _grids(study: Study) -> Iterator[Grid]:
+    return itertools.chain([study.sweep], (variant.tune for variant in study.variants))
+
+
+def _size(grid: Grid) -> int:
+    return math.prod(map(len, grid.values()))

@@ -1,0 +1,134 @@
+"""Carries out a study: checks it, tunes each arm, measures it under every seed, and reports."""
+
+import os
+import statistics
+from collections.abc import Iterable
+
+from fedpriv.engine.resources import ray_is_available, visible_cpus
+from fedpriv.errors import InputError
+from fedpriv.experiment.reading import Source
+from fedpriv.studies.arms import Arm, arms_of
+from fedpriv.studies.cells import estimate_seconds
+from fedpriv.studies.comparison import Comparison
+from fedpriv.studies.pool import Pool
+from fedpriv.studies.reading import Study, read_study
+from fedpriv.studies.schedule import Cell, Schedule
+from fedpriv.studies.scores import ArmResult, merit, score
+from fedpriv.studies.store import Store
+
+# Starting Ray, and torch in each worker, takes about half of this.
+_SECONDS_THAT_REPAY_RAY = 30
+
+
+class StudyWatcher:
+    """Shows nothing. The command line's subclass shows progress."""
+
+    def planned(self, *, runs: int, reused: int, seconds: float, workers: int) -> None:
+        pass
+
+    def cell_ended(self, label: str, error: str | None) -> None:
+        pass
+
+
+def compare(study: Source, *, out: str | os.PathLike[str] | None = None) -> Comparison:
+    """Runs a ready study's name, a TOML file's path, or a dict with the same tables.
+
+    `out` is the study's folder; with None nothing is written. Runs that it already holds are not
+    made again. Bad input raises InputError before the first run. A run that fails leaves a gap.
+    """
+    return carry_out_study(read_study(study), Store(out), StudyWatcher())
+
+
+def carry_out_study(study: Study, store: Store, watcher: StudyWatcher) -> Comparison:
+    arms = arms_of(study)
+    schedule = Schedule(study, arms)
+    _refuse_misfit_limits(study, schedule.task)
+    with store.opened():
+        results = _Comparer(study, arms, schedule, store, watcher).results()
+        comparison = Comparison(study, results, schedule.task)
+        if store.path:
+            comparison._write(store)
+    return comparison
+
+
+class _Comparer:
+    def __init__(
+        self, study: Study, arms: list[Arm], schedule: Schedule, store: Store, watcher: StudyWatcher
+    ) -> None:
+        self._settings = study.settings
+        self._arms = arms
+        self._schedule = schedule
+        self._store = store
+        self._watcher = watcher
+        self._pairs = [(arm, seed) for arm in arms for seed in study.settings.seeds]
+
+    def results(self) -> list[ArmResult]:
+        with Pool(self._plan()) as pool:
+            tuning = self._schedule.tuning_cells
+            self._run(pool, ((arm, c) for arm, seed in self._pairs for c in tuning(arm, seed)))
+            self._run(pool, ((arm, self._final(arm, seed)) for arm, seed in self._pairs))
+        return list(map(self._result, self._arms))
+
+    def _plan(self) -> int:
+        """Tells what is left to do and how long it may take, and returns the number of workers."""
+        cells: dict[str, tuple[Arm, bool]] = {}
+        for arm, seed in self._pairs:
+            cells |= {key: (arm, False) for key, _ in self._schedule.tuning_cells(arm, seed)}
+            cells[self._final(arm, seed)[0]] = arm, True
+        left = [cells[key] for key in cells if not self._store.get(key)]
+        jobs = {arm.variant: self._final(arm, self._settings.seeds[0])[1] for arm, _ in left}
+        guesses = {variant: estimate_seconds(job) for variant, job in jobs.items()}
+        seconds = sum(guesses[arm.variant][is_final] for arm, is_final in left)
+        usual = visible_cpus() if seconds > _SECONDS_THAT_REPAY_RAY else 1
+        workers = (
+            max(min(self._settings.workers or usual, len(left)), 1) if ray_is_available() else 1
+        )
+        reused = len(cells) - len(left)
+        self._watcher.planned(
+            runs=len(left), reused=reused, seconds=seconds / workers, workers=workers
+        )
+        return workers
+
+    def _run(self, pool: Pool, cells: Iterable[tuple[Arm, Cell]]) -> None:
+        left = {key: (arm, job) for arm, (key, job) in cells if not self._store.get(key)}
+        for key, outcome in pool.run({key: job for key, (_, job) in left.items()}):
+            self._store.put(key, outcome)
+            arm, job = left[key]
+            self._watcher.cell_ended(
+                f"{arm.label}, seed {job.content['seed']}", outcome.get("error")
+            )
+
+    def _choice(self, arm: Arm, seed: int) -> int:
+        """The candidate that scored best on validation data. One that failed scores worst."""
+        outcomes = (self._store.get(key) or {} for key, _ in self._schedule.tuning_cells(arm, seed))
+        scores = [score(found["summary"]) if "summary" in found else None for found in outcomes]
+        merits = [merit(value, self._schedule.task) for value in scores]
+        return merits.index(max(merits)) if merits else 0
+
+    def _final(self, arm: Arm, seed: int) -> Cell:
+        return self._schedule.final_cell(arm, self._choice(arm, seed), seed)
+
+    def _result(self, arm: Arm) -> ArmResult:
+        summaries, errors, seeds = {}, {}, self._settings.seeds
+        for seed in seeds:
+            cells = (self._final(arm, seed), *self._schedule.tuning_cells(arm, seed))
+            final, *trials = (self._store.get(key) or {} for key, _ in cells)
+            if "summary" in final:
+                summaries[seed] = final["summary"]
+            # A lost trial shrinks the arm's tuning budget, so it is a gap too.
+            if failed := [found["error"] for found in (final, *trials) if "error" in found]:
+                errors[seed] = failed[0]
+        place = statistics.mode(self._choice(arm, seed) for seed in seeds)
+        return ArmResult(
+            arm=arm,
+            summaries=summaries,
+            errors=errors,
+            tuned=arm.candidates[place].tuned,
+            settings=self._schedule.settings[arm.label, place],
+        )
+
+
+def _refuse_misfit_limits(study: Study, task: str) -> None:
+    wrong, right = ("error", "accuracy") if task == "classification" else ("accuracy", "error")
+    if study.limits and getattr(study.limits, wrong) is not None:
+        raise InputError(f"limits.{wrong} does not fit this data's task. Use limits.{right}.")

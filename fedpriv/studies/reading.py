@@ -1,0 +1,167 @@
+"""Finds and checks a study: a ready one, a TOML file or a dict."""
+
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from fedpriv.data.kinds import anchor_paths
+from fedpriv.errors import InputError
+from fedpriv.experiment.reading import (
+    Document,
+    Source,
+    read_document,
+    read_toml,
+    ready_experiments,
+)
+from fedpriv.paths import user_path
+from fedpriv.privacy.events import Adjacency
+from fedpriv.settings.base import Count, NonNegative, Rate, Settings
+from fedpriv.settings.validation import did_you_mean, one_of, plain, show, validate
+
+Grid = dict[str, list[Any]]
+_TABLES = ("base", "variants", "sweep", "tune", "limits")
+
+
+class StudySettings(Settings):
+    seeds: list[Annotated[int, Field(ge=0, lt=2**62)]] = Field(default=[0, 1, 2], min_length=1)
+    adjacency: Adjacency = "replace"
+    trials: Count | None = None
+    validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    workers: Count | None = None
+
+
+class Limits(Settings):
+    observer: Literal["public", "server"] | None = None
+    epsilon: NonNegative | None = None
+    accuracy: Rate | None = None
+    error: NonNegative | None = None
+
+
+class _VariantSettings(Settings):
+    name: Annotated[str, Field(min_length=1, max_length=100)]
+    set: dict[str, Any] = Field(default_factory=dict)
+    tune: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    changes: dict[str, Any]
+    tune: Grid
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    title: str
+    settings: StudySettings
+    base: Document
+    variants: list[Variant]
+    sweep: Grid
+    limits: Limits | None
+
+
+def ready_studies() -> dict[str, str]:
+    files = resources.files("fedpriv.experiments").joinpath("studies").iterdir()
+    named = sorted((file.name, file) for file in files if file.name.endswith(".toml"))
+    return {name.removesuffix(".toml"): file.read_text(encoding="utf-8") for name, file in named}
+
+
+def read_study(source: Source) -> Study:
+    title, content, folder = _find(source)
+    top = {key: value for key, value in content.items() if key not in _TABLES}
+    hints = {key: did_you_mean(key, _TABLES).strip() for key in top}
+    settings = validate(StudySettings, top, hints=hints)
+    if len(set(settings.seeds)) < len(settings.seeds):
+        raise InputError(f"seeds = {settings.seeds} repeats a seed, which would count twice.")
+    tune = _grid("tune", content.get("tune", {}))
+    given = content.get("variants") or [{"name": "base"}]
+    if not isinstance(given, list):
+        raise InputError("variants is not a list. Start each with [[variants]], in two brackets.")
+    variants = [_variant(f"variants.{n}", table, tune) for n, table in enumerate(given)]
+    names = [variant.name for variant in variants]
+    for name in (name for name in names if names.count(name) > 1):
+        raise InputError(f"Two variants have the name {show(name)}. Rename one.")
+    limits = content.get("limits")
+    return Study(
+        title=title,
+        settings=settings,
+        base=_base(content.get("base"), folder),
+        variants=variants,
+        sweep=_grid("sweep", content.get("sweep", {})),
+        limits=None if limits is None else validate(Limits, _table("limits", limits), "limits"),
+    )
+
+
+def _find(source: Source) -> tuple[str, dict[str, Any], Path]:
+    if isinstance(source, Mapping):
+        return "study", _keeping_removals(source), Path.cwd()
+    ready = ready_studies()
+    if isinstance(source, str) and source in ready:
+        return source, tomllib.loads(ready[source]), Path.cwd()
+    if not isinstance(source, str | os.PathLike) or not os.path.exists(user_path(source)):  # noqa: PTH110
+        raise InputError(
+            f"{show(source)} is neither a file nor a ready study. {did_you_mean(source, ready)}"
+            f"Give the path of a TOML file, or {one_of(ready)}."
+        )
+    path = user_path(source)
+    return path.stem, read_toml(path), path.absolute().parent
+
+
+def _keeping_removals(study: Mapping[str, Any]) -> dict[str, Any]:
+    """In a variant's `set`, None removes a key, while everywhere else it means not given."""
+    content: dict[str, Any] = plain(study)
+    if isinstance(content.get("variants"), list):
+        for table, given in zip(content["variants"], study["variants"], strict=True):
+            if isinstance(table, dict) and isinstance(table.get("set"), dict):
+                table["set"] = dict(given["set"])
+    return content
+
+
+def _base(base: Any, folder: Path) -> Document:
+    if isinstance(base, Mapping):
+        content = dict(base)
+        if isinstance(content.get("data"), dict):
+            anchor_paths(content["data"], folder)
+        return Document(title="base", content=content, folder=folder)
+    if not isinstance(base, str):
+        raise InputError("base is missing. Set it to a ready experiment, a TOML file or a table.")
+    return read_document(base if base in ready_experiments() else folder / user_path(base))
+
+
+def _variant(key: str, table: Any, tune: Grid) -> Variant:
+    given = validate(_VariantSettings, _table(key, table), key)
+    own = tune if given.tune is None else _grid(f"{key}.tune", given.tune)
+    return Variant(given.name, dict(_flat(given.set)), own)
+
+
+def _grid(name: str, table: Any) -> Grid:
+    grid = dict(_flat(_table(name, table)))
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise InputError(
+                f"{name}.{key} = {show(values)} is not a list of values. Write it like [1, 4, 8]."
+            )
+        if any(values.count(value) > 1 for value in values):
+            raise InputError(f"{name}.{key} = {show(values)} repeats a value. Remove one.")
+    return grid
+
+
+def _table(name: str, table: Any) -> Mapping[str, Any]:
+    if not isinstance(table, Mapping):
+        raise InputError(f"{name} = {show(table)} is not a table. Give it keys and values.")
+    return table
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Without quotes, TOML reads privacy.epsilon as a table within a table."""
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
