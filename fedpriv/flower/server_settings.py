@@ -38,7 +38,8 @@ class ServerSettings:
         protocol = Protocol(
             **vars(strategy.traits()),
             law=self.randomizer.law,
-            sampling=sampler.scheme,
+            sampling=sampler.scheme or "poisson",
+            sampling_is_unanalysed=sampler.scheme is None,
             rate=sampler.inclusion_rate(nodes),
             rounds=validate(TopSettings, plain({"rounds": rounds})).rounds,
             population=nodes,
