@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from flwr.app import Message
+
+    from fedpriv.arrays import Floats
     from fedpriv.randomness import Stream
     from fedpriv.runs.result import Run
 
@@ -38,3 +41,23 @@ def fedpriv_stream() -> "Callable[..., Stream]":
     from fedpriv.randomness import Randomness
 
     return lambda seed=0: Randomness(seed).public("test")
+
+
+@pytest.fixture
+def fedpriv_updates() -> "Callable[..., dict[tuple[int, str, int], Floats]]":
+    """Like `fedpriv_run`, but returns what the half made, by round, phase and client."""
+    from fedpriv.contract.small_data import small_experiment
+    from fedpriv.contract.trial import Trial
+    from fedpriv.experiment.schema import load_experiment
+
+    return lambda overrides=None: (
+        Trial(load_experiment(small_experiment(), overrides)).play().updates
+    )
+
+
+@pytest.fixture
+def fedpriv_replies() -> "Callable[[Any], list[Message]]":
+    """Turns [n, d] updates into the replies of clients 0 to n - 1, outside any run."""
+    from fedpriv.contract.replies import replies_of
+
+    return replies_of

@@ -7,7 +7,8 @@ from typing import Any
 
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
-from fedpriv.experiment.parts import Slot, expand_bare_classes, options_class, slots
+from fedpriv.experiment.parts import Slot, expand_bare_classes, slots
+from fedpriv.settings import plugins
 from fedpriv.settings.validation import plain, show
 
 
@@ -46,8 +47,8 @@ def apply_overrides(content: Mapping[str, Any], overrides: Mapping[str, Any]) ->
             _drop_outdated_options(slot, assignments)
     for section in sections.NAMES:
         before, after = content.get(section), changed.get(section)
-        if isinstance(before, dict) and isinstance(after, dict) and before != after:
-            given = {key.partition(".")[2] for key in assignments if key.startswith(f"{section}.")}
+        given = {key.partition(".")[2] for key in assignments if key.startswith(f"{section}.")}
+        if isinstance(before, dict) and isinstance(after, dict) and given:
             _drop_outdated(section, before, after, given)
     return changed
 
@@ -88,7 +89,8 @@ def _assign(content: dict[str, Any], key: str, value: Any) -> None:
 def _drop_outdated_options(slot: Slot, given: Collection[str]) -> None:
     """Drops from `<kind>_options` what the newly named part lacks."""
     options = slot.table.get(f"{slot.field}_options")
-    if isinstance(options, dict) and (kind := options_class(slot)):
+    if isinstance(options, dict):
+        kind = plugins.find(slot.kind, slot.name, key=slot.key)
         for key in options.keys() - kind.model_fields.keys():
             if f"{slot.key}_options.{key}" not in given:
                 del options[key]

@@ -13,7 +13,11 @@ from fedpriv.experiment import sections
 from fedpriv.settings import plugins
 from fedpriv.settings.base import Settings
 
-_NAMED_BY_KEY = ("rule", "randomizer", "server_noise", "encoder", "input_randomizer")
+# Each with the key of its options.
+_NAMED_BY_KEY = {
+    **{kind: f"{kind}_options" for kind in ("rule", "randomizer", "server_noise", "encoder")},
+    "input_randomizer": "input_options",
+}
 
 
 @dataclass(frozen=True)
@@ -76,31 +80,32 @@ def name_classes(content: dict[str, Any]) -> None:
             slot.table[slot.field] = plugins.name_of(found)
 
 
-def options_class(slot: Slot) -> type[Settings] | None:
-    """Returns the class of the slot's `<kind>_options`, where it can have such a table."""
-    if slot.field == "name":
-        return None
-    found = plugins.find(slot.kind, slot.name, key=slot.key)
-    return found if issubclass(found, Settings) else None
-
-
 def fill_in_options(content: dict[str, Any]) -> None:
     """Writes out each `<kind>_options` with its defaults, which a later version may change."""
-    for slot in slots(content):
+    for slot in filter(_names_a_part, slots(content)):
         key = f"{slot.field}_options"
-        kind = None if slot.kind == "input_randomizer" else options_class(slot)
-        if kind and (options := kind.model_validate(slot.table.get(key, {})).table()):
+        given = slot.table.get(key, {})
+        if slot.field in ("name", "input_randomizer") or not isinstance(given, dict):
+            continue
+        if options := plugins.build(slot.kind, slot.name, given, key=slot.key).table():
             slot.table[key] = options
 
 
 def named_parts(content: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """Returns, by setting, each name and the class or function that it stands for."""
-    return {
-        slot.key: (slot.name, _found(slot) if isinstance(slot.name, str) else slot.name)
-        for slot in slots(content)
-    }
+    return {slot.key: (slot.name, _found(slot)) for slot in filter(_names_a_part, slots(content))}
+
+
+def _names_a_part(slot: Slot) -> bool:
+    """A plugin may have an option that only happens to be called after a kind."""
+    if slot.field == "name":
+        return True
+    owner = sections.settings_class(slot.home.partition(".")[0], slot.table)
+    return _NAMED_BY_KEY[slot.field] in owner.model_fields
 
 
 def _found(slot: Slot) -> Any:
+    if not isinstance(slot.name, str):
+        return slot.name
     load = plugins.lookup if slot.kind == "model" else plugins.find
     return load(slot.kind, slot.name, key=slot.key)

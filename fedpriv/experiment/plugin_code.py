@@ -86,7 +86,8 @@ def _code_of(name: Any, part: Any, folder: Path) -> Code | None:
         is_own = source and source.path == Path(file[0])
         content = source.content if source and is_own else Path(file[0]).read_bytes()
         return Code(file[1], Path(file[0]), _digest(content), stands_alone=True)
-    module, qualname = part.__module__, getattr(part, "__qualname__", type(part).__qualname__)
+    module = part.__module__ or "__main__"
+    qualname = getattr(part, "__qualname__", type(part).__qualname__)
     if package_of(module) == "fedpriv":
         return None
     if isinstance(name, str) and ":" in name and not name.startswith(plugins.NOTEBOOK):

@@ -90,13 +90,11 @@ class Experiment:
 
     def content(self) -> dict[str, Any]:
         """Returns the experiment as TOML's tables. Reading them back gives the same run."""
-        content = {
+        return {
             **self.top.table(),
             **{name: part.table() for name in _TABLES if (part := getattr(self, name))},
             "attacks": [attack.table() for attack in self.attacks],
         }
-        fill_in_options(content)
-        return content
 
 
 def load_experiment(
@@ -113,6 +111,7 @@ def load_experiment(
     content = apply_overrides(document.content, {} if overrides is None else overrides)
     anchor_files(content, Path.cwd())
     name_classes(content)
+    fill_in_options(content)
     top = read_top(content)
     data: Named[DataSource] = read_named("data", read_table("data", content))
     training = read_fixed(TrainingSettings, "training", content)
