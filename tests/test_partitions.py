@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from visits import population_of
 
 from fedpriv.data.partitions import partition
 from fedpriv.data.pooled import Dealing
@@ -21,7 +22,7 @@ def label_counts(divided):
 
 
 @given(
-    kind=st.sampled_from(["iid", "dirichlet", "shards"]),
+    kind=st.sampled_from(["iid", "dirichlet", "shards", "quantity", "feature"]),
     count=st.integers(0, 300),
     clients=st.integers(1, 1000),
     alpha=st.floats(5e-324, 1e100),
@@ -55,3 +56,23 @@ def test_two_shards_give_a_client_at_most_two_labels():
     divided = divide(np.arange(6000), clients=50, partition="shards")
     assert set(divided.sizes) == {120}
     assert np.count_nonzero(label_counts(divided), axis=1).max() == 2
+
+
+def test_quantity_skew_spreads_the_sizes_and_not_the_labels():
+    """The chi-squared test of independence rejects correct code for 1 seed in 10^6."""
+    divided = divide(np.arange(6000), clients=10, partition="quantity", alpha=1.0)
+    counts = label_counts(divided)[divided.sizes > 100]
+    assert divided.sizes.max() > 5 * divided.sizes.min()
+    assert stats.chi2_contingency(counts).pvalue > FALSE_ALARM
+
+
+def test_feature_skew_moves_the_clients_inputs_apart():
+    """Under `iid` the analysis of variance rejects for 1 seed in 10^6."""
+    inputs = np.random.default_rng(0).normal(size=(2000, 3)) * [1, 3, 1]
+    chances = {}
+    for kind in ("iid", "feature"):
+        table = {"inputs": inputs, "labels": np.arange(2000) % 2, "clients": 5, "partition": kind}
+        population = population_of(**table)
+        own = [population.data.inputs[population.partition.rows_of(c), 1] for c in range(5)]
+        chances[kind] = stats.f_oneway(*own).pvalue
+    assert chances["feature"] < FALSE_ALARM < chances["iid"]

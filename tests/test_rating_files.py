@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from visits import population_of
 
 import fedpriv
 from fedpriv import InputError
@@ -92,3 +93,15 @@ def test_each_user_of_a_file_is_a_client(tmp_path):
     assert fedpriv.load("run").model.table.shape == (26, 64)
     with pytest.raises(InputError, match="holds no"):
         load_experiment(experiment)
+
+
+def test_test_ratings_may_come_from_a_file_of_their_own(tmp_path):
+    (tmp_path / "u1.base").write_text(CLEAN)
+    (tmp_path / "u1.test").write_text("10\t31\t3\n2\t5\t1\n")
+    data = population_of(name="ratings", path="u1.base", test_path="u1.test").data
+    assert (data.train_count, data.input_shape) == (4, (4,))
+    assert [values[4:].tolist() for values in (data.owners, data.inputs, data.labels)] == [
+        [0, 1],
+        [0, 2],
+        [1, 3],
+    ]

@@ -103,7 +103,7 @@ def joined(tables: Sequence[Table], shape: Sequence[int] | None = None) -> NDArr
 def finite_inputs(tables: Sequence[Table], shape: Sequence[int] | None = None) -> Floats:
     with np.errstate(over="ignore"):
         inputs = joined(tables, shape).astype(np.float32, copy=False)
-    is_finite = np.isfinite(inputs).all(axis=tuple(range(1, inputs.ndim)))
+    is_finite = np.asarray(np.isfinite(inputs).all(axis=tuple(range(1, inputs.ndim))))
     for table in tables:
         own, is_finite = is_finite[: len(table)], is_finite[len(table) :]
         if not own.all():

@@ -67,7 +67,7 @@ class Column(Settings):
                 f"{setting_of(name, 'mapping')} leads to {show(strays[0])}, which is not among "
                 "the column's categories. Add it to them."
             )
-        kind = self.type or next(iter(kinds), None)
+        kind = self.type or (implied[0] if implied else None)
         return self.model_copy(update={"type": kind, "categories": categories})
 
     def _kind_of_bounds(self, name: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from fedpriv.data.limits import read_content
+from fedpriv.data.spellings import is_value
 from fedpriv.data.tables import Grid, Row
 from fedpriv.errors import InputError
 from fedpriv.settings.validation import show
@@ -68,11 +69,17 @@ def _separator_of(lines: list[str]) -> str:
     if _agree([line.count("::") for line in lines], least=2):
         return "::"
     found = {mark: sum(mark in line for line in bare) for mark in _SEPARATORS}
-    likely = [mark for mark, count in found.items() if 4 * count > len(lines)]
+    # Titles do not count against a mark, however many they are.
+    below = list(itertools.dropwhile(set(_SEPARATORS).isdisjoint, bare))
+    likely = [
+        mark for mark, count in found.items() if 4 * count > len(below if below[1:] else bare)
+    ]
     # A mark that every line has equally often is not there by chance.
-    steady = [mark for mark in likely if _agree([line.count(mark) for line in bare])] or likely
+    steady = [mark for mark in likely if _agree([line.count(mark) for line in below])] or likely
     if not steady:
-        return " " if _agree([len(line.split()) for line in bare], least=2) else ","
+        words = [line.split() for line in bare]
+        widths = [len(own) if any(map(is_value, own)) else 0 for own in words]
+        return " " if _agree(widths, least=2) else ","
     # Commas also turn up in numbers and in prose, so they lose to a mark that the header has too.
     commonest = [mark for mark in steady if found[mark] == max(map(found.__getitem__, steady))]
     return commonest[0]

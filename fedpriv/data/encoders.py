@@ -66,17 +66,17 @@ class Encoder(Column):
 
 def declared_encoder(name: str, column: Column) -> Encoder:
     """Bounds map to -1 and 1."""
-    stated = column.model_dump() | {"name": name}
+    stated: dict[str, Any] = column.model_dump() | {"name": name}
     if not column.bounds:
         return Encoder(**stated)
     low, high = column.limits()
-    scale = {"centre": low / 2 + high / 2, "scale": min((high - low) / 2, _LARGEST_FITTED)}
-    return Encoder(**stated, **scale, marks_missing=column.missing is not None)
+    stated |= {"centre": low / 2 + high / 2, "scale": min((high - low) / 2, _LARGEST_FITTED)}
+    return Encoder(**stated, marks_missing=column.missing is not None)
 
 
 def fitted_encoder(name: str, column: Column, kind: Kind, parts: Parts, rows: Flags) -> Encoder:
     """Numbers get mean 0 and deviation 1 on `rows`, and categories are those of `rows`."""
-    stated = column.model_dump() | {"name": name, "type": kind, "fitted": True}
+    stated: dict[str, Any] = column.model_dump() | {"name": name, "type": kind, "fitted": True}
     if kind == "category":
         coded = categories_in(parts, column)
         used = np.unique(coded.codes[rows & (coded.codes >= 0)]).tolist()
@@ -85,7 +85,7 @@ def fitted_encoder(name: str, column: Column, kind: Kind, parts: Parts, rows: Fl
                 f"The column {show(name)} has {len(used):,} categories, and the limit is "
                 f'{MOST_CATEGORIES:,}. Group them, or set {setting_of(name, "type")} = "ignore".'
             )
-        return Encoder(**stated | {"categories": [coded.names[code] for code in used]})
+        return Encoder.model_validate(stated | {"categories": [coded.names[code] for code in used]})
     values = _numbers(parts, column, kind)[rows]
     known = values[~np.isnan(values)].clip(-_LARGEST_FITTED, _LARGEST_FITTED)
     # Rounding gives a constant column a tiny deviation, which would blow up any other value.

@@ -32,6 +32,9 @@ class HuggingFace(ImageSource, TableSource):
     split: str = "train"
     test_split: str | None = None
 
+    def may_bring_test_rows(self) -> bool:
+        return True
+
     def read_sides(self) -> Sides:
         if len(paths := paths_in(self.path)) != 1 and not self.repository:
             raise InputError(
@@ -110,7 +113,7 @@ class HuggingFace(ImageSource, TableSource):
                 frame[column] = frame[column].map(dict(enumerate(feature.names)))
             elif isinstance(feature, datasets.Image):
                 images.append(frame.pop(column))
-        table = self.read_table(frame)
+        table = self.read_table(frame, skips=key == "split")
         table.origin = origin
         if images and len(table):
             files = [

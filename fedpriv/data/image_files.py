@@ -24,7 +24,7 @@ def image_files(folder: Path, notes: list[str]) -> list[Path]:
     """Returns the images under a folder, in an order that is the same on every system."""
     if not os.path.isdir(folder):  # noqa: PTH112 - Path's own raises on a name that is too long
         raise InputError(f"{folder} is not a folder. Give one with a folder for each class.")
-    images, others = [], []
+    images, others = list[Path](), list[Path]()
     for place, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
         if len(Path(place).relative_to(folder).parts) > limits.DEEPEST_FOLDER:

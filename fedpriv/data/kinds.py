@@ -15,10 +15,12 @@ def usual_name(table: Mapping[str, Any]) -> str | None:
     """Returns the source that a table without a `name` stands for, if anything in it tells."""
     if "inputs" in table:
         return "arrays"
-    if "frame" in table or "label" in table:
-        return "table"
     path = table.get("path")
     first = path[0] if isinstance(path, list) and path else path
+    if isinstance(first, str) and first.lower().endswith(".npz"):
+        return "arrays"
+    if "frame" in table or "label" in table:
+        return "table"
     if isinstance(first, str):
         return kind_at(user_path(first))
     return None if path is None else "table"
@@ -27,11 +29,12 @@ def usual_name(table: Mapping[str, Any]) -> str | None:
 def kind_at(path: Path) -> str:
     if path.suffix.lower() in (".npz", ".npy"):
         return "arrays"
-    for _, (_, _, files) in zip(range(_FOLDERS_EXAMINED), os.walk(path), strict=False):
+    for number, (_, _, files) in zip(range(_FOLDERS_EXAMINED), os.walk(path), strict=False):
         suffixes = {Path(file).suffix.lower() for file in files}
         if ".npz" in suffixes:
             return "arrays"
-        if suffixes.intersection(IMAGE_SUFFIXES):
+        # A plot may lie beside tables, and a list of files beside the folders of images.
+        if suffixes.intersection(IMAGE_SUFFIXES) and (number or suffixes <= set(IMAGE_SUFFIXES)):
             return "image-folder"
     return "table"
 

@@ -10,7 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedpriv.data.limits import require_shape
-from fedpriv.data.spellings import GAPS_AMONG_NUMBERS, Cell, is_gap, is_value, name_key, spelled
+from fedpriv.data.spellings import (
+    GAPS,
+    GAPS_AMONG_NUMBERS,
+    Cell,
+    is_gap,
+    is_value,
+    name_key,
+    spelled,
+)
 from fedpriv.data.tables import Cells, Grid, Row, Table, distinct_names, listed
 from fedpriv.errors import InputError
 from fedpriv.settings.validation import show
@@ -30,12 +38,14 @@ class Layout:
     header: bool | int | None = None
     # Each is a way to name a file's columns, and the first that is long enough counts.
     names: Sequence[Sequence[str]] = ()
-    skip_rows: frozenset[int] = frozenset()
+    # With None, rows of units, totals and footnotes are found by their look.
+    skip_rows: frozenset[int] | None = None
     wanted: Sequence[str] = ()
 
 
 def table_in(grid: Grid, layout: Layout) -> Table:
-    rows = (row for row in grid.rows if _filled(row[1]) and row[0] not in layout.skip_rows)
+    skipped, guesses_rows = layout.skip_rows or (), layout.skip_rows is None
+    rows = (row for row in grid.rows if _filled(row[1]) and row[0] not in skipped)
     top = list(itertools.islice(rows, _ROWS_EXAMINED))
     if not top:
         raise InputError(f"{grid.origin} is empty. Give a file that holds rows.")
@@ -45,7 +55,7 @@ def table_in(grid: Grid, layout: Layout) -> Table:
     header = None if place is None else top[place][1]
     titles = shape.title_count() if place is None else place
     start = titles + (header is not None)
-    if header and start + 1 < len(top) and shape.holds_units(top[start][1]):
+    if guesses_rows and header and start + 1 < len(top) and shape.holds_units(top[start][1]):
         grid.notes.append(_left_out(grid, top[start], "units"))
         start += 1
     if titles and start < len(top):
@@ -59,12 +69,12 @@ def table_in(grid: Grid, layout: Layout) -> Table:
         else "There is no header (data.header, data.names)."
     )
     body = _Body(grid, header, [cells for _, cells in top[start:]])
-    rows, waiting = itertools.chain(top[start:], rows), list[Row]()
-    while block := list(itertools.islice(rows, _CELLS_AT_ONCE // body.width + _MOST_FOOTNOTES)):
+    rest, waiting = itertools.chain(top[start:], rows), list[Row]()
+    while block := list(itertools.islice(rest, _CELLS_AT_ONCE // body.width + _MOST_FOOTNOTES)):
         waiting += block
         body.add(waiting[:-_MOST_FOOTNOTES])
         del waiting[:-_MOST_FOOTNOTES]
-    body.add(body.without_footnotes(waiting))
+    body.add(body.without_footnotes(waiting) if guesses_rows else waiting)
     return body.table(layout.names)
 
 
@@ -116,12 +126,12 @@ class _Shape:
     def holds_units(self, cells: list[Cell]) -> bool:
         values, words = self._under_typed(cells)
         typed = [cells[place] for place in self._typed if place < len(cells)]
-        is_bare = _filled(typed) == _filled(cells) > 1
+        is_bare = _filled(typed) == _filled(cells) > 1 and not all(is_gap(c, GAPS) for c in typed)
         return not values and (len(words) > 1 or is_bare) and not self._is_named_data(cells)
 
     def _is_named_data(self, cells: list[Cell]) -> bool:
         """Tells whether a cell outside the typed columns is a category that other rows have."""
-        others = [place for place in range(len(cells)) if place not in self._typed]
+        others = set(range(len(cells))).difference(self._typed)
         return any(
             row is not cells and cells[place] != "" and cells[place] in row[place : place + 1]
             for place in others
@@ -130,7 +140,7 @@ class _Shape:
 
     def _could_name(self, cells: list[Cell]) -> bool:
         values, words = self._under_typed(cells)
-        is_names = not self._typed or len(words) > len(values) or _counts_up(values)
+        is_names = not self._typed or len(words) > len(values) or _counts_up(values, words)
         return is_names and self.is_wide(cells)
 
     def _is_data(self, cells: list[Cell]) -> bool:
@@ -143,10 +153,10 @@ class _Shape:
         return list(filter(is_value, filled)), list(itertools.filterfalse(is_value, filled))
 
 
-def _counts_up(values: list[Cell]) -> bool:
+def _counts_up(values: list[Cell], words: list[Cell]) -> bool:
     """Columns are also named by years, or from 0 as a DataFrame's are."""
     texts = list(map(spelled, values))
-    if len(texts) < 3 or not re.fullmatch(r"0|(19|20)\d\d", texts[0]):
+    if len(texts) < (2 if words else 3) or not re.fullmatch(r"0|(19|20)\d\d", texts[0]):
         return False
     return texts == [str(int(texts[0]) + step) for step in range(len(texts))]
 
@@ -264,7 +274,7 @@ class _Body:
         return cells[: self.width] + [""] * (self.width - len(cells))
 
     def _footnote_kind(self, rows: list[Row]) -> str | None:
-        *above, (_, cells) = rows
+        *above, (number, cells) = rows
         (place, first), *others = ((p, cell) for p, cell in enumerate(cells) if cell != "")
         known = self._places[place] if place < self.width else {}
         if is_value(first) or first in known or any(first in row for _, row in above):
@@ -272,7 +282,9 @@ class _Body:
         if _TOTAL.fullmatch(spelled(first).lower()) and all(is_value(c) for _, c in others):
             return "totals"
         is_short = self._grid.separator is not None and len(cells) < self._needed
-        return "a footnote" if not others and (is_short or self._needed > 2) else None
+        # A row of data may hold a name and nothing else.
+        stands_apart = number > above[-1][0] + 1 or len(spelled(first).split()) > 2
+        return "a footnote" if not others and (is_short or stands_apart) else None
 
 
 def _filled(cells: list[Cell]) -> int:
@@ -288,4 +300,5 @@ def _text_of(cells: list[Cell]) -> str:
 
 
 def _left_out(grid: Grid, row: Row, kind: str) -> str:
-    return f"{grid.origin}, row {row[0]} was left out as {kind}: {show(_text_of(row[1]))}."
+    text = show(_text_of(row[1]))
+    return f"{grid.origin}, row {row[0]} was left out as {kind}: {text} (data.skip_rows)."

@@ -78,6 +78,10 @@ class OwnData(PooledSource):
     ) -> tuple[Floats, Preprocessing]:
         """Fits what is not declared on the `training` rows. With None, all must be declared."""
 
+    def may_bring_test_rows(self) -> bool:
+        """Tells whether test rows can come from elsewhere than `test_path`."""
+        return True
+
     def read_sides(self) -> Sides:
         if not self.path:
             raise InputError("data.path is missing. Set it to your file or folder.")
@@ -111,12 +115,12 @@ class OwnData(PooledSource):
 
     def table(self) -> dict[str, Any]:
         table = super().table() | {k: value for k, value in self if isinstance(value, Held)}
-        idle = set(_POOL_KEYS) - self.model_fields_set
-        is_one_file = not self.path or (isinstance(self.path, str) and os.path.isfile(self.path))  # noqa: PTH113
-        if self.roles().client or not (self._is_dealt or is_one_file):
-            # Written out, the defaults would read as a wish to deal the rows out.
-            table = {key: value for key, value in table.items() if key not in idle}
-        return table
+        # Written out, these defaults would read as a wish to split or to deal out the rows.
+        idle = {"test_share"} if self.may_bring_test_rows() else set()
+        is_one_file = isinstance(self.path, str) and os.path.isfile(self.path)  # noqa: PTH113
+        if self.roles().client or (self.path and not is_one_file and not self._is_dealt):
+            idle.update(_POOL_KEYS)
+        return {key: table[key] for key in table if key not in idle - self.model_fields_set}
 
     def load(self, randomness: Randomness) -> Dataset:
         training, test = self._sides
@@ -130,6 +134,8 @@ class OwnData(PooledSource):
         else:
             persons = self._persons(tables)
         tested = np.arange(len(labels)) >= given
+        if test and "test_share" in self.model_fields_set:
+            raise InputError(f"{test[0].origin} gives the test rows. Remove data.test_share.")
         if not test:
             rows = np.flatnonzero(is_labelled)
             own = [None if ids is None else ids[rows] for ids in (owners, persons)]

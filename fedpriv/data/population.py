@@ -134,7 +134,7 @@ class Population:
             return _deal(data, rows, self.source, generator)
         owners = data.owners[rows]
         # An attack's reference models also train on test rows, which may have no client.
-        owners[owners < 0] = generator.integers(self.clients, size=np.sum(owners < 0))
+        owners[owners < 0] = generator.integers(self.clients, size=int(np.sum(owners < 0)))
         return Partition.by_owner(rows, owners, self.clients)
 
     def _own_labels(self, owners: Indices, classes: Indices) -> Indices:

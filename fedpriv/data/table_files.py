@@ -54,9 +54,9 @@ class Reading(Settings):
         self, source: Any, *, wanted: Sequence[str] = (), optional: str = "", skips: bool = True
     ) -> Table:
         """Takes a path or a DataFrame. A file without a header may lack the column `optional`."""
+        skipped = frozenset(self.skip_rows) if skips and self.skip_rows is not None else None
         if isinstance(source, Path):
             names = [self.names, [n for n in self.names if n != optional]] if self.names else []
-            skipped = frozenset(self.skip_rows or () if skips else ())
             layout = Layout(header=self.header, names=names, skip_rows=skipped, wanted=wanted)
             table = self._read_file(source, layout)
         else:
@@ -66,7 +66,7 @@ class Reading(Settings):
                 raise InputError(
                     f"The rows are a {type(source).__name__}. Give a pandas DataFrame or a path."
                 )
-            table = table_of_frame(source, "The DataFrame")
+            table = table_of_frame(source, "The DataFrame", skipped or ())
         table.decimal, table.date_order = self.decimal, self.date_order
         return table
 
@@ -76,7 +76,7 @@ class Reading(Settings):
         if suffix in _UNSUPPORTED:
             raise InputError(f"{path} is of a kind that is not read. Save it as CSV or .xlsx.")
         if suffix in _PARQUET:
-            return _read_parquet(path)
+            return _read_parquet(path, layout.skip_rows or ())
         if suffix in _WORKBOOKS:
             with opened_sheet(path, self.sheet, layout.wanted) as grid:
                 return table_in(grid, layout)
@@ -122,7 +122,7 @@ def files_at(
     return files
 
 
-def _read_parquet(path: Path) -> Table:
+def _read_parquet(path: Path, skip_rows: Collection[int]) -> Table:
     import pyarrow
     from pyarrow import parquet
 
@@ -138,4 +138,4 @@ def _read_parquet(path: Path) -> Table:
         raise
     except (OSError, ValueError, KeyError, pyarrow.ArrowException) as error:
         raise InputError(f"{path} cannot be read as Parquet ({error}). Save it again.") from error
-    return table_of_frame(frame, str(path))
+    return table_of_frame(frame, str(path), skip_rows)

@@ -39,7 +39,9 @@ class TableSource(OwnData, Reading):
 
     @model_validator(mode="before")
     @classmethod
-    def _require_label(cls, table: Any) -> Any:
+    def _explain_slips(cls, table: Any) -> Any:
+        if isinstance(table, dict) and hasattr(table.get("path"), "columns"):
+            raise InputError("data.path is a DataFrame, not a path. Give it as data.frame.")
         is_bare = isinstance(table, dict) and table.keys() <= cls.model_fields.keys() - {"label"}
         if is_bare and cls.model_fields["label"].is_required():
             raise InputError(
@@ -54,6 +56,9 @@ class TableSource(OwnData, Reading):
             if name and name_key(name) == name_key(self.label):
                 raise InputError(f"data.label and data.{key}_column are one column. Change one.")
         return Roles(self.label, self.client_column, self.person_column)
+
+    def may_bring_test_rows(self) -> bool:
+        return bool(self.test_frame)
 
     def read_sides(self) -> Sides:
         test = self._frames("test_frame") or self.read(paths_in(self.test_path), test=True)
@@ -78,6 +83,11 @@ class TableSource(OwnData, Reading):
 
     def require_declared(self) -> None:
         super().require_declared()
+        if self.skip_rows:
+            raise InputError(
+                "data.skip_rows counts the rows of one file, and each site has its own. Remove it, "
+                "and delete those rows from their file."
+            )
         if loose := [name for name, column in self._stated().items() if not column.is_public]:
             raise InputError(
                 f"{setting_of(loose[0])} gives neither categories nor bounds, so each site would "
@@ -112,7 +122,7 @@ class TableSource(OwnData, Reading):
     def _frames(self, key: str) -> list[Table]:
         if (frame := value_of(getattr(self, key))) is None:
             return []
-        table = self.read_table(frame)
+        table = self.read_table(frame, skips=key == "frame")
         table.origin = f"data.{key}"
         return [table]
 

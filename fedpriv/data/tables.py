@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -105,6 +105,8 @@ class Table:
     guesses: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    # For numbers and for dates, the conventions that its columns show. Filled in when needed.
+    ways_shown: dict[str, set[int]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.row_numbers)
@@ -148,13 +150,15 @@ class Table:
         return found
 
 
-def table_of_frame(frame: "pd.DataFrame", origin: str) -> Table:
+def table_of_frame(frame: "pd.DataFrame", origin: str, skip_rows: Collection[int] = ()) -> Table:
     import pandas as pd
 
     require_shape(origin, rows=len(frame), columns=frame.shape[1])
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
-    table = Table(origin=origin, row_numbers=np.arange(1, len(frame) + 1), columns=[])
+    numbers = np.setdiff1d(np.arange(1, len(frame) + 1), np.fromiter(skip_rows, dtype=np.int64))
+    frame = frame.iloc[numbers - 1] if skip_rows else frame
+    table = Table(origin=origin, row_numbers=numbers, columns=[])
     names = distinct_names([str(name) for name in frame.columns], origin, table.notes)
     for name, (_, series) in zip(names, frame.items(), strict=True):
         try:

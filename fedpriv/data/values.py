@@ -108,9 +108,7 @@ def _chosen_readings(table: Table, cells: Cells, ways: _Conventions, gaps: Flags
     open_cells = (np.abs(both[:, 0] - both[:, 1]) > 0) & ~gaps
     if not open_cells.any():
         return values
-    shown = _ways_shown(both) or set[int]().union(
-        *(_ways_shown(getattr(c, ways.readings)) for c in table.columns if _is_typed(c))
-    )
+    shown = _ways_shown(both) or _ways_of_the_file(table, ways)
     has_points = all("." in str(cells.distinct[place]) for place in np.flatnonzero(open_cells))
     if not shown and ways.setting == "decimal" and has_points and table.separator != ";":
         shown = {0}
@@ -121,7 +119,7 @@ def _chosen_readings(table: Table, cells: Cells, ways: _Conventions, gaps: Flags
             f"{place}: {cell} can be read in two ways, and the other cells do not tell which. "
             f"Set data.{ways.setting} to {first} or {second}."
         )
-    way = shown.pop()
+    [way] = shown
     if way or ways.setting != "decimal" or not has_points:
         table.notes.append(
             f"{place}: {cell} was read as with data.{ways.setting} = {show(ways.values[way])}, "
@@ -135,8 +133,12 @@ def _ways_shown(both: Doubles) -> set[int]:
     return {way for way in (0, 1) if (~unread[:, way] & unread[:, 1 - way]).any()}
 
 
-def _is_typed(cells: Cells) -> bool:
-    return kind_of([cells], Column()) in ("number", "date")
+def _ways_of_the_file(table: Table, ways: _Conventions) -> set[int]:
+    if ways.setting not in table.ways_shown:
+        typed = [c for c in table.columns if kind_of([c], Column()) in _CONVENTIONS]
+        shown = (_ways_shown(getattr(cells, ways.readings)) for cells in typed)
+        table.ways_shown[ways.setting] = set[int]().union(*shown)
+    return table.ways_shown[ways.setting]
 
 
 def categories_in(parts: Parts, column: Column, *, are_ids: bool = False) -> Coded:

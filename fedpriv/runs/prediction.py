@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy import special
 
 from fedpriv.arrays import Doubles
@@ -37,6 +38,7 @@ def predict(
         spellings = np.array(list(map(spelled, cells.distinct)), dtype=object)
         columns.append((cells.name, spellings[cells.codes]))
     is_shared = run.summary["model"].get("shared", "model") == "model" and saved.items is None
+    outputs: NDArray[Any]
     with single_thread():
         if is_shared:
             outputs = outputs_of(run.model, new.inputs, np.arange(len(new.inputs)))
@@ -49,7 +51,8 @@ def predict(
     else:
         names = data.get("class_names") or list(map(str, range(data["classes"])))
         chosen = np.array(names, dtype=object)[outputs.argmax(axis=1)]
-        columns.append(("prediction", np.where(np.isnan(outputs).any(axis=1), None, chosen)))  # type: ignore[call-overload]
+        chosen[np.isnan(outputs).any(axis=1)] = None
+        columns.append(("prediction", chosen))
         # A personal head is fitted by least squares, so its scores are no logits.
         word = "probability" if is_shared else "score"
         scores = special.softmax(outputs, axis=1) if is_shared else outputs
