@@ -316,7 +316,7 @@ def test_unusable_arrays_are_refused(arrays, message):
 
 @pytest.mark.parametrize(
     ("column", "value"),
-    [("age", 21), ("outcome", "sick"), ("hospital", "North"), ("patient_id", 9)],
+    [("age", 21), ("outcome", "healthy"), ("hospital", "North"), ("patient_id", 9)],
 )
 def test_a_run_does_not_resume_on_a_table_with_one_changed_cell(column, value):
     frame, roles = visits(), ROLES | {"person_column": "patient_id", "columns": COLUMNS}
