@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from fedpriv.report.forgetting import forgetting_lines
 from fedpriv.report.leakage import attack_title, result_text
 from fedpriv.report.numbers import (
     FURTHER_SCORES,
@@ -33,7 +34,9 @@ class Row(NamedTuple):
 
 def figure_rows(summary: Mapping[str, Any]) -> list[Row]:
     clients = (Row("Per client", *line) for line in client_lines(summary))
-    return [*_utility(summary), *clients, *_privacy(summary), *_leakage(summary), *_cost(summary)]
+    forgetting = (Row("Forgetting", *line) for line in forgetting_lines(summary))
+    measured = [*_utility(summary), *clients, *_privacy(summary), *_leakage(summary)]
+    return [*forgetting, *measured, *_cost(summary)]
 
 
 def status_text(summary: Mapping[str, Any]) -> str:
