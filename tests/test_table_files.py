@@ -144,10 +144,13 @@ def test_other_formats_give_the_same_rows():
         ("red,yes\nblue,no\nred,no\nblue,yes\n", 4, ["column_1", "column_2"]),
         ("name\nAnn Lee\nBo Chan\nCy Dee\n", 3, ["name"]),
         ("a  b\n 1  2.5\n10  3.5\n", 2, ["a", "b"]),
+        ('0;0,5;"x\n,x"\n1;1,5;y\n', 2, ["column_1", "column_2", "column_3"]),
+        ("1,a|b,0\n2,c|d,1\n", 2, ["column_1", "column_2", "column_3"]),
+        ("1|0,5|a\n2|1,5|b\n", 2, ["column_1", "column_2", "column_3"]),
         ("id,tags\n1,a;b\n2,c;d\n", 2, ["id", "tags"]),
         ("".join(f"note {n}\n" for n in range(12)) + "a;b\n1;2\n3;4\n", 2, ["a", "b"]),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_an_unusual_table_keeps_its_rows_and_names(text, rows, columns):
     table = Reading().read_table(Path(saved(text)))

@@ -15,10 +15,9 @@ from fedpriv.data.tables import Grid, Row
 from fedpriv.errors import InputError
 from fedpriv.settings.validation import show
 
-_SEPARATORS = "\t;,|"
+_SEPARATORS = "\t;|,"
 _LINES_EXAMINED = 100
-# The separator shows within the first lines, and telling it from another is slow on more.
-_CHARACTERS_EXAMINED = 5000
+_QUOTED = re.compile(r'(?<![^\s;,|])"(?:[^"]++|"")*+"')
 _EXCELS_HINT = re.compile(r"sep=(.)\s*")
 # It stands in for a separator of several characters, which the csv module does not take.
 _UNIT_SEPARATOR = "\x1f"
@@ -65,7 +64,8 @@ def _not_text(path: Path, cause: str) -> InputError:
 
 
 def _separator_of(lines: list[str]) -> str:
-    bare = [re.sub('"[^"]*"', "_", line[:_CHARACTERS_EXAMINED]) for line in lines]
+    # A quoted cell may hold any mark, and run over several lines.
+    bare = re.findall(r"[^\r\n]+", _QUOTED.sub("_", "".join(lines)))
     if _agree([line.count("::") for line in lines], least=2):
         return "::"
     found = {mark: sum(mark in line for line in bare) for mark in _SEPARATORS}
@@ -80,9 +80,15 @@ def _separator_of(lines: list[str]) -> str:
         words = [line.split() for line in bare]
         widths = [len(own) if any(map(is_value, own)) else 0 for own in words]
         return " " if _agree(widths, least=2) else ","
-    # Commas also turn up in numbers and in prose, so they lose to a mark that the header has too.
-    commonest = [mark for mark in steady if found[mark] == max(map(found.__getitem__, steady))]
-    return commonest[0]
+    if len(steady) == 1:
+        return steady[0]
+    # Marks also turn up inside cells. The true one is in the header too, and cuts out clean values.
+    return max(steady, key=lambda mark: (found[mark], _share_of_values(below, mark)))
+
+
+def _share_of_values(lines: list[str], mark: str) -> float:
+    cells = [cell for line in lines for cell in line.split(mark)]
+    return sum(is_value(cell.strip()) for cell in cells) / len(cells)
 
 
 def _agree(counts: list[int], least: int = 1) -> bool:
