@@ -166,7 +166,7 @@ class FedAdagrad(_Stock):
 class FedAdam(_Stock):
     """Flower's FedAdam, which corrects the bias of its moments."""
 
-    original = stock.FedAdam
+    original: ClassVar[type[stock.FedAvg]] = stock.FedAdam
 
     eta: Positive = 0.1
     beta_1: Decay = 0.9
@@ -174,15 +174,12 @@ class FedAdam(_Stock):
     tau: Positive = 1e-3
 
 
-class FedYogi(_Stock):
+class FedYogi(FedAdam):
     """Flower's FedYogi."""
 
     original = stock.FedYogi
 
     eta: Positive = 0.01
-    beta_1: Decay = 0.9
-    beta_2: Decay = 0.99
-    tau: Positive = 1e-3
 
 
 class FedMedian(_Robust):

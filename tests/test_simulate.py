@@ -13,6 +13,7 @@ from flwr.serverapp import strategy as stock
 import fedpriv
 from fedpriv.engine import flower
 from fedpriv.engine.ray_runtime import ray_runtime
+from fedpriv.flower import PrivateStrategy
 
 NODES = 8
 EVERYONE = dict.fromkeys(("min_train_nodes", "min_evaluate_nodes", "min_available_nodes"), NODES)
@@ -43,6 +44,8 @@ def every_strategy(results):
             first = record_of(weight=np.full((6, 2), 0.1, "f4"), bias=np.zeros(2, "f4"))
             config = ConfigRecord({"run": name})
             results[name] = strategy.start(grid, first, num_rounds=3, train_config=config)
+        ours = PrivateStrategy(num_nodes=NODES, privacy={"mode": "none"})
+        results["ours"] = ours.start(grid, first, train_config=ConfigRecord({"run": "ours"}))
 
     return app
 
@@ -60,7 +63,8 @@ def test_it_matches_flowers_own_simulation_in_process_and_on_ray():
         resources = {"client_resources": {"num_cpus": 1, "num_gpus": 0.0}}
         with flower.cheap_collections():
             run_simulation(every_strategy(theirs), regression_client(), NODES, "ray", resources)
-    assert list(theirs) == list(STRATEGIES)
+    assert list(theirs) == [*STRATEGIES, "ours"]
+    assert np.abs(flat(theirs["ours"].arrays) - flat(theirs["FedAvg"].arrays)).max() < 1e-6
     for name, result in theirs.items():
         assert np.abs(flat(result.arrays)[:12] - 0.1).max() > 0.01
         assert np.abs(flat(ours[name].arrays) - flat(result.arrays)).max() < 1e-6, name

@@ -159,7 +159,7 @@ class _Generators:
         self._idle = (
             random.Random(repr(python)).getstate(),
             np.random.RandomState(zlib.crc32(numpy[1], numpy[2])).get_state(),
-            torch.Generator().manual_seed(zlib.crc32(tensors.numpy())).get_state(),
+            torch.Generator().manual_seed(zlib.crc32(tensors.numpy().data)).get_state(),
         )
 
     @contextmanager

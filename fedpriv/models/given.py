@@ -26,7 +26,8 @@ def given_model(module: nn.Module) -> tuple[str, GivenModel]:
     digest = hashlib.sha256(repr(module).encode())
     for tensor in (*module.parameters(), *module.buffers()):
         if not nn.parameter.is_lazy(tensor):
-            digest.update(tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy())
+            octets = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
+            digest.update(octets.numpy().data)
             digest.update(bytes([tensor.requires_grad]))
     model = GivenModel()
     model._module = module

@@ -39,7 +39,7 @@ class BatchNorm3d(_Travelling, nn.BatchNorm3d):
     pass
 
 
-_TRAVELLING = {
+_TRAVELLING: dict[type[nn.Module], type[nn.Module]] = {
     nn.BatchNorm1d: BatchNorm1d,
     nn.BatchNorm2d: BatchNorm2d,
     nn.BatchNorm3d: BatchNorm3d,
@@ -68,5 +68,5 @@ def let_statistics_travel(module: nn.Module) -> None:
         if type(layer) in _TRAVELLING and layer.training and layer.track_running_stats:
             layer.__class__ = _TRAVELLING[type(layer)]
             for name in _STATISTICS:
-                layer.register_parameter(name, nn.Parameter(layer._buffers.pop(name)))
+                setattr(layer, name, nn.Parameter(layer.get_buffer(name)))
     module.eval()
