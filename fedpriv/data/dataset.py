@@ -89,6 +89,7 @@ class DataSource(Settings):
     usual_model: ClassVar[str] = "linear"
 
     holdout: HoldoutSetting | None = None
+    forgotten: list[Annotated[int, Field(ge=0)]] | None = None
 
     @abstractmethod
     def load(self, randomness: Randomness) -> Dataset:

@@ -122,7 +122,8 @@ class OwnData(PooledSource):
             idle.update(_POOL_KEYS)
         return {key: table[key] for key in table if key not in idle - self.model_fields_set}
 
-    def load(self, randomness: Randomness) -> Dataset:
+    def load(self, randomness: Randomness, unfitted: Indices | None = None) -> Dataset:
+        """`unfitted` names training rows of the result on which nothing may be fitted."""
         training, test = self._sides
         tables, given = [*training, *test], sum(map(len, training))
         label = self._label_encoder(tables)
@@ -142,10 +143,14 @@ class OwnData(PooledSource):
             stream = randomness.public("test rows")
             tested[rows] = rows_to_test(len(rows), own[0], own[1], self.test_share, stream)
         trains = is_labelled & ~tested
+        fits = trains.copy()
+        if unfitted is not None:
+            in_use = np.flatnonzero(trains)[self.rows_in_use(int(trains.sum()), randomness)]
+            fits[in_use[unfitted]] = False
         if label.fitted and label.type != "category":
-            label = self._label_encoder(tables, trains)
+            label = self._label_encoder(tables, fits)
             labels = label.labels(tables)[0]
-        inputs, preprocessing = self.inputs_of(tables, trains)
+        inputs, preprocessing = self.inputs_of(tables, fits)
         data = self._dataset(tables, inputs, labels, label, preprocessing, clients, persons)
         order = np.concatenate([np.flatnonzero(trains), np.flatnonzero(is_labelled & tested)])
         data = _fingerprinted(data.rearranged(order, train_count=int(trains.sum())))

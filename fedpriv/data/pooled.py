@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from fedpriv.arrays import Indices
 from fedpriv.data.dataset import ClientCount, Dataset, DataSource
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness
@@ -36,6 +37,9 @@ class PooledSource(Dealing, DataSource):
                 f"data.rows_per_client = {self.rows_per_client} for {self.clients:,} clients "
                 f"takes {count:,} rows, and the set has {data.train_count:,}. Lower one of them."
             )
-        kept = randomness.public("rows in use").permutation(data.train_count)[:count]
-        rows = np.concatenate([np.sort(kept), data.test_rows])
+        rows = np.concatenate([self.rows_in_use(data.train_count, randomness), data.test_rows])
         return data.rearranged(rows, train_count=count)
+
+    def rows_in_use(self, rows: int, randomness: Randomness) -> Indices:
+        count = self.clients * self.rows_per_client if self.rows_per_client else rows
+        return np.sort(randomness.public("rows in use").permutation(rows)[:count])

@@ -105,12 +105,16 @@ class Population:
         return self.source.load(self.randomness)
 
     @cached_property
+    def _dealt(self) -> Partition:
+        return self._divide(self._loaded, self._loaded.train_rows, self.randomness)
+
+    @cached_property
     def _arranged(self) -> tuple[Dataset, Partition, Partition]:
         """Returns the data with its held-out rows last, the training rows, and the held-out."""
         data, holdout = self._loaded, self.source.holdout
         if self.relabels and data.classes == 1:
             raise InputError("data.relabel permutes classes, and this label has none. Remove it.")
-        dealt = self._divide(data, data.train_rows, self.randomness)
+        dealt = self._dealt
         if holdout is None:
             return data, dealt, Partition(dealt.rows[:0], np.zeros_like(dealt.offsets))
         rows, owners = dealt.rows, dealt.owners
