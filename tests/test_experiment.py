@@ -8,7 +8,6 @@ import pytest
 import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
 
 import fedpriv
 from fedpriv import InputError
@@ -75,7 +74,7 @@ def test_a_bad_number_is_refused_by_key_value_and_fix(key, value):
         ({"privacy.epsilon": "4,5"}, r'epsilon = "4,5" .* written like 4 or 0.5'),
         ({"privacy.epsilon": 1, "privacy.noise_multiplier": 1}, "decide the same thing"),
         ({"privacy.mode": "none", "privacy.epsilon": 1}, "no effect unless privacy.mode"),
-        ({"privacy.unit": "person"}, 'privacy.unit = "person" .* Set it to "client"'),
+        ({"privacy.unit": "person"}, "Set data.person_column"),
         ({"privacy.randomizer": "gauss"}, 'Did you mean "gaussian"'),
         ({"privacy": "local"}, "Set privacy.mode instead"),
         ({"data.name": "fashion_mnist"}, 'Did you mean "fashion-mnist"'),
@@ -87,7 +86,7 @@ def test_a_bad_number_is_refused_by_key_value_and_fix(key, value):
         ({"model.hidden": [32]}, 'an option of "mlp"'),
         ({"model.name": "mlp", "model.hidden": [8, 0]}, r"hidden = \[8, 0\] .* a list, each item"),
         ({"model.name": "nowhere:model"}, "cannot be imported.*nowhere"),
-        ({"model.name": nn.Linear(2, 2)}, "Give a function or a class"),
+        ({"model.name": "math:pi"}, "Give a function or a class"),
         ({"sampling.name": "fixed"}, "sampling.clients_per_round is missing"),
         ({"sampling": {"name": "fixed", "clients_per_round": 201}}, "at most 200"),
         ({"attacks": "membership"}, r"\[\[attacks\]\]"),
@@ -193,7 +192,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, content):
         (QUICKSTART.replace("0.25", "0,25").encode(), r"line 20.*like 0\.5"),
         (QUICKSTART.replace('"linear"', "\u201clinear\u201d").encode(), "straight quotes"),
         (QUICKSTART.replace("= 40", "=\xa040").encode(), r"'rounds =\\xa040'.*plain spaces"),
-        (b"", 'data.name is missing. Set it to "fashion-mnist"'),
+        (b"", 'data.name is missing. Set it to .*"fashion-mnist"'),
     ],
 )
 def test_a_file_that_cannot_be_read_says_why(tmp_path, content, message):

@@ -49,14 +49,16 @@ def small_experiment() -> dict[str, Any]:
 def settings_to_try() -> list[dict[str, Any]]:
     """Returns changes to the small experiment, one for each sort of task that a plugin may need."""
     subspace = {"model.name": "subspace", "data.clients": 8, "data.dimensions": 6}
+    ratings = {
+        "data": {"name": "ratings", "clients": 8, "items": 60},
+        "model.name": "matrix-factorisation",
+        "strategy.name": "secemb",
+    }
     return [
         {},
         {"data.side": 28},
         subspace | {"data.name": "synthetic-margin"},
         subspace | {"data.name": "synthetic-regression", "data.rows_per_client": 20},
-        {
-            "data": {"name": "ratings", "clients": 8, "items": 60},
-            "model.name": "matrix-factorisation",
-            "strategy.name": "secemb",
-        },
+        ratings,
+        ratings | {"strategy.layout": "plain"},
     ]

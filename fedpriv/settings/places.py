@@ -20,7 +20,7 @@ def place_of(kind: type, *members: str) -> str:
     owners = [owner for owner in kind.__mro__ if package_of(owner.__module__) == package]
     for member in members:
         for owner in owners:
-            if member in vars(owner) and (place := _member_place(owner, member)):
+            if place := _member_place(owner, member):
                 return place
     node = _definition(kind)
     return f"{file_of(kind)}:{node.lineno}" if node else f"class {kind.__qualname__}"
@@ -53,7 +53,8 @@ def package_of(module: str) -> str:
 
 
 def _member_place(owner: type, member: str) -> str | None:
-    if code := getattr(inspect.unwrap(getattr(owner, member)), "__code__", None):
+    if inspect.isfunction(method := vars(owner).get(member)):
+        code = inspect.unwrap(method).__code__
         return f"{code.co_filename}:{code.co_firstlineno}"
     node = _definition(owner)
     for statement in node.body if node else ():
