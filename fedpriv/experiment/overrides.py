@@ -38,7 +38,7 @@ def apply_overrides(content: Mapping[str, Any], overrides: Mapping[str, Any]) ->
     content = plain(content)
     expand_bare_classes(content)
     changed = plain(content)
-    assignments = dict(_flatten(overrides))
+    assignments = dict(dotted(overrides))
     for key, value in assignments.items():
         _assign(changed, key, plain(value))
         expand_bare_classes(changed)
@@ -53,10 +53,10 @@ def apply_overrides(content: Mapping[str, Any], overrides: Mapping[str, Any]) ->
     return changed
 
 
-def _flatten(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in overrides.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from dotted(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

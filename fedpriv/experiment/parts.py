@@ -10,6 +10,7 @@ from typing import Any
 
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
+from fedpriv.experiment.tables import OBJECT_PREFIX
 from fedpriv.settings import plugins
 from fedpriv.settings.base import Settings
 
@@ -46,6 +47,8 @@ def slots(content: Mapping[str, Any]) -> Iterator[Slot]:
                 continue
             if "name" in table and section in sections.PLUGIN_KINDS:
                 yield Slot(home, table, "name", sections.PLUGIN_KINDS[section])
+            if section == "training" and "loss" in table:
+                yield Slot(home, table, "loss", "model")
             if section in ("strategy", "privacy", "attacks"):
                 yield from (Slot(home, table, key, key) for key in _NAMED_BY_KEY if key in table)
 
@@ -68,7 +71,7 @@ def anchor_files(content: dict[str, Any], folder: Path) -> None:
 
 def name_classes(content: dict[str, Any]) -> None:
     """Replaces each class by a name, since tables hold text."""
-    for slot in slots(content):
+    for slot in (slot for slot in slots(content) if slot.field != "loss"):
         if isinstance(slot.name, Settings):
             options = "beside it" if slot.field == "name" else f"in {slot.key}_options"
             raise InputError(
@@ -85,7 +88,7 @@ def fill_in_options(content: dict[str, Any]) -> None:
     for slot in filter(_names_a_part, slots(content)):
         key = f"{slot.field}_options"
         given = slot.table.get(key, {})
-        if slot.field in ("name", "input_randomizer") or not isinstance(given, dict):
+        if slot.field in ("name", "loss", "input_randomizer") or not isinstance(given, dict):
             continue
         if options := plugins.build(slot.kind, slot.name, given, key=slot.key).table():
             slot.table[key] = options
@@ -100,6 +103,8 @@ def _names_a_part(slot: Slot) -> bool:
     """A plugin may have an option that only happens to be called after a kind."""
     if slot.field == "name":
         return True
+    if slot.field == "loss":
+        return not str(slot.name).startswith(OBJECT_PREFIX)
     owner = sections.settings_class(slot.home.partition(".")[0], slot.table)
     return _NAMED_BY_KEY[slot.field] in owner.model_fields
 

@@ -21,6 +21,7 @@ from fedpriv.experiment.overrides import apply_overrides
 from fedpriv.experiment.parts import anchor_files, fill_in_options, name_classes, named_parts
 from fedpriv.experiment.plugin_code import Code, code_in, taken_on_trust
 from fedpriv.experiment.reading import Source, read_document
+from fedpriv.experiment.remaining import remaining
 from fedpriv.experiment.tables import (
     USUAL_RIDGE,
     EngineSettings,
@@ -128,6 +129,7 @@ def load_experiment(
     data = Named(data.name, data.plugin.suited_to(model.plugin.default_features))
     task = data.plugin.task
     population = populate(data.plugin, Randomness(top.seed, privacy.randomness == "secure"))
+    population = remaining(population)
     poisoners = len(poisoning.plugin.ids(population.clients)) if poisoning else 0
     table = read_table("strategy", content)
     defaults = {"malicious": poisoners} if poisoning else {}
