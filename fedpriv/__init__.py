@@ -14,6 +14,7 @@ from fedpriv.offline import switch_off_outside_calls
 if TYPE_CHECKING:
     from fedpriv.auditing.audit import audit
     from fedpriv.flower.simulation import simulate
+    from fedpriv.forgetting.forget import forget
     from fedpriv.privacy.budget import correlated_epsilon, epsilon
     from fedpriv.runs.later_attacks import attack
     from fedpriv.runs.result import Run, load
@@ -31,6 +32,7 @@ __all__ = [
     "compare",
     "correlated_epsilon",
     "epsilon",
+    "forget",
     "load",
     "run",
     "simulate",
@@ -49,6 +51,7 @@ _HOMES = {
     "compare": "fedpriv.studies.comparing",
     "correlated_epsilon": "fedpriv.privacy.budget",
     "epsilon": "fedpriv.privacy.budget",
+    "forget": "fedpriv.forgetting.forget",
     "load": "fedpriv.runs.result",
     "Run": "fedpriv.runs.result",
     "run": "fedpriv.runs.runner",

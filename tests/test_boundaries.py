@@ -59,6 +59,7 @@ def test_the_public_names_are_these():
         "compare",
         "correlated_epsilon",
         "epsilon",
+        "forget",
         "load",
         "run",
         "simulate",

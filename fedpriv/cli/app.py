@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import fedpriv
-from fedpriv.cli import data_commands, deploy_commands, plugin_commands
+from fedpriv.cli import data_commands, deploy_commands, forget_command, plugin_commands
 from fedpriv.cli.options import AsJson, Assignments, Removals
 from fedpriv.errors import InputError, RunError
 
@@ -177,6 +177,7 @@ def _list() -> None:
     show_parts()
 
 
+app.command("forget")(forget_command.forget)
 app.command("predict")(data_commands.predict)
 app.add_typer(data_commands.app, name="data")
 app.command("new")(plugin_commands.new)

@@ -23,6 +23,7 @@ _TWO_OPERATORS = "so each needs an operator of its own"
 
 
 def protection_sentences(summary: Mapping[str, Any]) -> Iterator[str]:
+    yield from summary.get("forgetting", {}).get("statements", ())
     mechanism, (public, server, *_) = summary["mechanism"], summary["privacy"]
     is_deployed = "deployment" in summary
     if summary["model"].get("shared") == "nothing":
