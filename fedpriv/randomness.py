@@ -81,6 +81,9 @@ class Randomness:
 
     seed: int
     secure: bool = False
+    # A run without these clients has secrets of its own. With the same noise, its model and that
+    # of the run with them would differ by exactly their updates.
+    without: tuple[int, ...] = ()
 
     def public(self, purpose: str, *, client: int = -1, round: int = -1) -> Stream:
         """Returns a stream for choices on which no guarantee rests. It follows the seed."""
@@ -94,7 +97,8 @@ class Randomness:
         """
         if self.secure:
             return Stream(secrets.token_bytes(_KEY_BYTES))
-        return self.public(f"secret {purpose}", client=client, round=round)
+        whose = f" without {self.without}" if self.without else ""
+        return self.public(f"secret {purpose}{whose}", client=client, round=round)
 
     def detached(self, name: str) -> "Randomness":
         """Returns a source with a seed of its own, which shares no stream with this one."""

@@ -68,6 +68,11 @@ def attack_run(
     path = user_path(run_dir)
     if run.summary["status"] == "incomplete":
         raise InputError(f"The run in {path} has not ended. Attack it once it has.")
+    if (mode := run.summary.get("forgetting", {}).get("mode", "retrain")) != "retrain":
+        raise InputError(
+            f'The model in {path} comes from forgetting in the mode "{mode}", so no training of '
+            "its own can be attacked. Attack the run that it came from, or a retrained one."
+        )
     experiment = _experiment(run, attacks, overrides)
     ledger = read_ledger(path / files.LEDGER)
     is_recorded = (path / files.VIEWS).exists() and not replay

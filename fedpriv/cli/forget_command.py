@@ -1,0 +1,73 @@
+"""`fedpriv forget`. It imports its work late."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedpriv.cli.options import Assignments
+from fedpriv.errors import RunError
+
+
+def forget(
+    run_dir: Annotated[Path, typer.Argument()],
+    client: Annotated[str, typer.Option(metavar="ID", help="The client's id, or its name.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The new folder. By default one beside RUN_DIR."),
+    ] = None,
+    mode: Annotated[
+        str | None,
+        typer.Option(
+            help="covered, estimate, verified or retrain. By default the cheapest with a guarantee."
+        ),
+    ] = None,
+    epsilon: Annotated[
+        float | None,
+        typer.Option(help="The most that the guarantee may have. A certificate's default is 1."),
+    ] = None,
+    delta: Annotated[
+        float | None, typer.Option(help="Likewise. A certificate's default is 1e-5.")
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(help="The distance from the optimum to verify. By default 0.001."),
+    ] = None,
+    max_rounds: Annotated[
+        int | None, typer.Option(help="When verifying gives up. By default after 100.")
+    ] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Take a client out of a finished run, into a new folder. The run's own stays as it is."""
+    from fedpriv.cli.output import print_groups
+    from fedpriv.cli.progress import watching
+    from fedpriv.experiment.overrides import parse_overrides
+    from fedpriv.forgetting.forget import fulfil, request_for
+    from fedpriv.report.figures import figure_rows
+    from fedpriv.runs import folder as files
+
+    overrides = parse_overrides(assignments or [], [])
+    request = request_for(
+        run_dir,
+        client,
+        overrides,
+        mode=mode,
+        epsilon=epsilon,
+        delta=delta,
+        tolerance=tolerance,
+        max_rounds=max_rounds,
+    )
+    beside = request.origin.path.resolve()
+    usual = files.unused_path(beside.parent, f"{beside.name}-without-{request.client}")
+    folder = files.RunFolder(out or usual)
+    with watching() as watcher:
+        summary = fulfil(request, folder, watcher).summary
+    print()
+    print_groups(figure_rows(summary))
+    print("", *summary["forgetting"]["statements"], sep="\n")
+    print(f"\nReport: {folder.path / files.REPORT}")
+    if summary["status"] == "diverged":
+        raise RunError(
+            f"Retraining diverged in round {summary['rounds']}. The folder holds the model from "
+            "before that round."
+        )

@@ -1,0 +1,1 @@
+"""Takes a client out of a finished run."""

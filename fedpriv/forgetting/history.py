@@ -1,0 +1,99 @@
+"""A ledger's `forget` entry, and the claims that hold against whoever saw every earlier run too."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from fedpriv.privacy.accountant import PrivacyCurve, SeveralOf, WorstOf
+from fedpriv.privacy.claims import Claim, Spending, Terms, privacy_curve, state_claims
+from fedpriv.privacy.events import Release
+from fedpriv.privacy.ledger import StoredLedger
+
+FORMAT = 1
+ENTRY = "forget"
+
+
+@dataclass(frozen=True)
+class Account:
+    """What one run was charged, without its clients' ids."""
+
+    terms: Terms
+    releases: list[tuple[Release, int]]
+    opening: list[tuple[Release, int]]
+    # The most rounds that any one client took part in.
+    most_rounds: int
+
+    @classmethod
+    def of(cls, terms: Terms, spending: Spending) -> "Account":
+        most = max(spending.participations.values(), default=0)
+        return cls(terms, list(spending.releases.items()), list(spending.opening.items()), most)
+
+    @property
+    def spending(self) -> Spending:
+        releases, opening = Counter(dict(self.releases)), Counter(dict(self.opening))
+        return Spending(releases, Counter({0: self.most_rounds}), opening=opening)
+
+
+def entry_in(ledger: StoredLedger) -> dict[str, Any] | None:
+    """Returns the body of the `forget` entry. Raises ValueError for an unknown format."""
+    entries = (entry for entry in map(json.loads, ledger.lines) if entry["type"] == ENTRY)
+    body: dict[str, Any] | None = next((entry["body"] for entry in entries), None)
+    if body and body["format"] != FORMAT:
+        raise ValueError(f"its {ENTRY} entry has format {body['format']}, not {FORMAT}")
+    return body
+
+
+def accounts_in(ledger: StoredLedger) -> list[Account]:
+    """Returns one for each run that led to this folder, the oldest first."""
+    own = Account.of(ledger.terms, ledger.spending)
+    if (entry := entry_in(ledger)) is None:
+        return [own]
+    earlier = TypeAdapter(list[Account]).validate_python(entry["earlier"])
+    return earlier if entry["mode"] == "covered" else [*earlier, own]
+
+
+def joint_claims(accounts: Sequence[Account]) -> list[Claim]:
+    """Composes the runs. One without a guarantee against an observer leaves none."""
+    *earlier, newest = (state_claims(one.terms, one.spending) for one in accounts)
+    if not earlier or all(one.terms.sends_nothing for one in accounts):
+        return newest
+    joint = []
+    for claim in newest:
+        prices = [{c.observer: c.epsilon for c in claims}.get(claim.observer) for claims in earlier]
+        epsilon = None if None in (claim.epsilon, *prices) else _epsilon(accounts, claim.observer)
+        if epsilon is not None:
+            joint.append(replace(claim, epsilon=epsilon))
+        elif claim.observer in ("public", "server"):
+            joint.append(replace(claim, epsilon=None, delta=None))
+    return joint
+
+
+def _epsilon(accounts: Sequence[Account], observer: str) -> float | None:
+    breaches = sum(one.terms.breach_probability for one in accounts)
+    terms = replace(accounts[-1].terms, breach_probability=breaches)
+    if breaches and breaches >= (terms.delta or 0):
+        return None
+    epsilon = terms.epsilon_of(_joint_curve(accounts, observer))
+    return epsilon if epsilon < float("inf") else None
+
+
+def _joint_curve(accounts: Sequence[Account], observer: str) -> PrivacyCurve:
+    def curve(terms: Terms, spending: Spending) -> Any:
+        return privacy_curve(terms, spending, terms.side_claims.get(observer, 1.0))
+
+    first, kinds = accounts[0].terms, dict(accounts[0].releases).keys()
+    if not all(one.terms == first and dict(one.releases).keys() == kinds for one in accounts):
+        # A unit's costs may differ between the runs, so each is taken to be the costliest.
+        return SeveralOf(WorstOf([curve(a.terms, a.spending) for a in accounts]), len(accounts))
+    # Runs with the same releases are one long run, under the sum of their caps.
+    total = Spending()
+    for one in accounts:
+        total.releases += one.spending.releases
+        total.opening += one.spending.opening
+        total.participations[0] += max(first.max_participations or 0, one.most_rounds)
+    joint: PrivacyCurve = curve(first, total)
+    return joint
