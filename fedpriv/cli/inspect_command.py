@@ -42,7 +42,8 @@ def show_inspection(
         print(*found.guesses, *found.doubts, sep="\n", file=sys.stderr)
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # The draft may be sent to a file, and an experiment file is UTF-8.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     print_groups(_rows(found))
     print(f"\nThe suggested experiment is in {out}." if out else f"\nAn experiment:\n\n{draft}")
 
