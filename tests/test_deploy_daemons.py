@@ -79,8 +79,12 @@ def post(folder, address, path):
 def test_a_run_through_the_proxy_matches_the_simulation_and_keeps_strangers_out(
     folder, small_data, tmp_path
 ):
-    # The model is larger than nginx's buffers.
-    experiment = images(small_data, model={"name": "mlp"})
+    # The model is larger than nginx's buffers, and its file must survive Flower's packing.
+    (tmp_path / "my net.py").write_bytes(
+        b"from torch import nn\r\n\r\ndef make():\r\n"
+        b"    return nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.Linear(64, 10))\r\n"
+    )
+    experiment = images(small_data, model={"name": "my net.py:make"})
     write(folder, experiment)
     start(folder)
     stranger = shutil.copytree(

@@ -201,7 +201,7 @@ def test_what_needs_a_simulator_is_left_out_and_said(small_data, init, tmp_path)
 def test_sites_bring_files_that_the_deployments_writer_never_sees(unit, init, tmp_path):
     write_patients(tmp_path / "test.csv", 200, seed=9)
     per_unit = 2 if unit == "person" else 1
-    privacy = {"mode": "local", "unit": unit, "epsilon": 8.0, "clip_norm": 1.0}
+    privacy = {"mode": "local", "unit": unit, "noise_multiplier": 1.0, "clip_norm": 1.0}
     experiment = {
         "rounds": 4,
         "data": {"name": "table", "person_column": "patient", **TABLE},
@@ -273,6 +273,9 @@ def test_no_file_is_overwritten_unasked(small_data, init, tmp_path):
 
 def test_a_site_on_another_machine_moves_its_own_pin(small_data, init, tmp_path):
     init(images(small_data), "--host", "fl.example.org")
+    shutil.rmtree(tmp_path / "d/site-1")
+    (tmp_path / "d/site-0/data.safetensors").unlink()
+    assert "other rows" in init(images(small_data, model={"name": "mlp"}), "--next").err
     assert init(images(small_data, rounds=3), "--next").status == 0
     with pytest.raises(fedpriv.InputError, match=r"is not what site\.toml pins"):
         node_app(tmp_path / "d/site-0")

@@ -5,6 +5,7 @@ private. A site pins its digest.
 """
 
 import hashlib
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -101,7 +102,8 @@ class Agreement:
         folder = party / layout.APP
         if not (folder / _TERMS).is_file():
             raise InputError(f"{folder / _TERMS} is missing. Copy the whole bundle again.")
-        paths = (path for path in folder.rglob("*") if path.suffix in (".py", ".toml", ".json"))
+        # File managers leave hidden files behind, which Python cannot import.
+        paths = (path for path in folder.rglob("[!.]*") if path.is_file())
         return cls({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
 
     def write(self, party: Path) -> None:
@@ -118,6 +120,10 @@ class Agreement:
             for name in sorted(self.files)
         )
         return hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()
+
+    @property
+    def experiment(self) -> dict[str, Any]:
+        return tomllib.loads(self.files[EXPERIMENT].decode())
 
     @cached_property
     def terms(self) -> Terms:

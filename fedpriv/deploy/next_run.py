@@ -23,9 +23,11 @@ def write_next_run(folder: Path, run: Adapted) -> Agreement:
             "experiment needs others. Write it to a new folder."
         )
     nodes = layout.nodes_in(folder)
+    # A bundle that has gone to its site cannot be looked at, so the settings must agree too.
+    is_dealt_alike = all(earlier.experiment[key] == run.content[key] for key in ("seed", "data"))
     for client, name in enumerate(list(terms.members)[:sites] if run.is_dealt else ()):
         held = folder / name / layout.ROWS
-        if held.exists() and held.read_bytes() != run.rows_of(client):
+        if not is_dealt_alike or (held.exists() and held.read_bytes() != run.rows_of(client)):
             raise InputError(
                 f"This experiment would give {name} other rows than its ledger is about. Keep "
                 "the seed and the [data] table, features included, or write it to a new folder."

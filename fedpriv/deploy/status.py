@@ -3,13 +3,12 @@
 import json
 import math
 import os
-import tomllib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fedpriv.deploy import layout
-from fedpriv.deploy.agreement import EXPERIMENT, Agreement
+from fedpriv.deploy.agreement import Agreement
 from fedpriv.deploy.driving import Deployment
 from fedpriv.deploy.party_settings import read_server_settings, read_site_settings
 from fedpriv.deploy.site_budget import SiteLedger
@@ -55,7 +54,7 @@ def _node(party: Path, *, is_running: bool) -> dict[str, Any]:
 
 def _run(server: Path) -> dict[str, Any]:
     folder = run_folder(server)
-    planned = tomllib.loads(Agreement.read(server).files[EXPERIMENT].decode())["rounds"]
+    planned = Agreement.read(server).experiment["rounds"]
     found = {"folder": str(folder), "status": "not started", "rounds": 0, "planned": planned}
     with suppress(OSError):
         found["status"] = json.loads((folder / files.SUMMARY).read_bytes())["status"]
