@@ -6,6 +6,7 @@ from fedpriv.cli.output import print_groups
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import ready_experiments
 from fedpriv.settings import plugins
+from fedpriv.studies.reading import ready_studies
 
 
 def show_parts() -> None:
@@ -15,6 +16,8 @@ def show_parts() -> None:
 def _rows() -> Iterator[tuple[str, str, str]]:
     for name, text in ready_experiments().items():
         yield "experiment", name, text.splitlines()[0].removeprefix("# ")
+    for name, text in ready_studies().items():
+        yield "study", name, text.splitlines()[0].removeprefix("# ")
     for kind in plugins.KINDS:
         for name in plugins.installed(kind):
             yield kind, name, _description(kind, name)

@@ -145,7 +145,7 @@ def _are_independent(normal: Doubles) -> bool:
     """Takes [messages, size] standard normal values, and tests coordinates, then messages."""
     for rows in (normal.T, normal[:_SIZE]):
         with np.errstate(all="ignore"):
-            found = np.corrcoef(rows)[np.triu_indices(len(rows), 1)]
+            found = np.asarray(np.corrcoef(rows))[np.triu_indices(len(rows), 1)]
         half = rows.shape[1] / 2 - 1
         limit = stats.beta.isf(_EACH / 2 / found.size, half, half, loc=-1, scale=2)
         if not np.all(np.abs(found) < limit):

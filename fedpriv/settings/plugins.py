@@ -70,7 +70,7 @@ def find(kind: str, name: Any, *, key: str) -> Any:
     if inspect.isabstract(found):
         raise BrokenPluginError(
             f"{key} = {show(name)} is not finished: {place_of(found)}: {found.__name__} lacks "
-            f"{' and '.join(sorted(found.__abstractmethods__))}. Define what it lacks."
+            f"{' and '.join(sorted(vars(found)['__abstractmethods__']))}. Define what it lacks."
         )
     return found
 
