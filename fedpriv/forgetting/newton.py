@@ -56,7 +56,7 @@ def descent(
             move = -_corrected(gradient, secants, partial(_surrogate_step, surrogate, weights))
         found = ask(weights + move)
         yield weights + move, _length(found) / surrogate.ridge
-        before, after = gradient @ move, found @ move
+        before, after = float(gradient @ move), float(found @ move)
         # A convex loss has fallen if it still falls at the move's end.
         if after <= 0 or _length(found) < _length(gradient):
             if after > before:
