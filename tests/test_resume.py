@@ -116,6 +116,41 @@ def test_a_seeded_run_resumes_to_the_same_bytes(unbroken, killed, folder, rounds
     assert rounds_sent[0][0] >= 3
 
 
+def test_a_stock_flower_strategy_gets_its_moments_back(unbroken, killed, folder):
+    changes = SIX_ROUNDS | {"strategy.name": "FedAdam"}
+    killed(changes)
+    fedpriv.run(out=folder, resume=True)
+    assert differences(folder, unbroken(changes)) == []
+
+
+def test_a_users_own_table_resumes_unless_a_row_has_changed_hands(folder, tmp_path):
+    rows = [f"site {n % 3},{n % 30},{n * 7 % 11}.5,{'yes' if n % 4 else 'no'}" for n in range(120)]
+    table, text = tmp_path / "visits.csv", "\n".join(["site,patient,dose,ill", *rows])
+    table.write_text(text)
+    data = {"path": "visits.csv", "label": "ill", "client_column": "site"}
+    experiment = {"data": data | {"person_column": "patient"}}
+    changes = SIX_ROUNDS | LOCAL | {"privacy.unit": "person"}
+    fedpriv.run(experiment, overrides=changes, out="unbroken")
+    with stopped("release", 4, saves_until=2):
+        fedpriv.run(experiment, overrides=changes, out=folder)
+    table.write_text(text.replace("site 0,0,", "site 0,3,", 1))
+    with pytest.raises(fedpriv.InputError, match="The data is no longer"):
+        fedpriv.run(out=folder, resume=True)
+    table.write_text(text)
+    fedpriv.run(out=folder, resume=True)
+    assert differences(folder, results_in(tmp_path / "unbroken")) == []
+
+
+def test_a_strategy_with_state_of_its_own_is_played_from_the_start(
+    unbroken, killed, folder, rounds_sent, monkeypatch
+):
+    monkeypatch.setattr("fedpriv.engine.strategy.Strategy.state_is_complete", False)
+    killed()
+    fedpriv.run(out=folder, resume=True)
+    assert [round for round, _ in rounds_sent] == [1, 2, 3, 4, 1, 2, 3, 4, 5, 6]
+    assert differences(folder, unbroken()) == []
+
+
 def test_an_interrupted_run_resumes_as_if_it_had_not_stopped(tiny, unbroken, folder):
     with stopped("release", 3, by=KeyboardInterrupt):
         fedpriv.run(tiny, overrides=SIX_ROUNDS, out=folder)

@@ -187,7 +187,7 @@ def test_a_stored_folder_of_format_1_opens_whole(tmp_path):
         ),
         (
             LOCAL | {"privacy.randomness": "secure"},
-            ["nobody has to trust", "floating-point", "each client spent"],
+            ["nobody has to trust", "drawn exactly", "each client spent"],
             4,
         ),
     ],

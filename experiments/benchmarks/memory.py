@@ -1,6 +1,8 @@
 """Measures how a process's memory grows over 1,000 rounds, and over ten runs.
 
-Usage: python experiments/benchmarks/memory.py [EXPERIMENT]...
+Usage: python experiments/benchmarks/memory.py [EXPERIMENT]
+
+One experiment a process, since memory that another has freed would hide any growth.
 """
 
 import gc
@@ -44,16 +46,15 @@ class Gauge(Watcher):
 
 def measure(name: str, folder: Path) -> None:
     changes, gauge, after_runs = SMALL[name] | COMMON, Gauge(), []
-    carry_out(load_experiment(name, changes | {"rounds": 1000}), RunFolder(folder / "long"), gauge)
     for seed in range(10):
         fedpriv.run(name, overrides=changes | {"rounds": 5, "seed": seed}, out=folder / str(seed))
         after_runs.append(megabytes())
+    carry_out(load_experiment(name, changes | {"rounds": 1000}), RunFolder(folder / "long"), gauge)
     print(name, "MB after rounds 200, 600, 1000:", *(f"{mb:.1f}" for mb in gauge.readings))
     print(name, "MB after each run:", *(f"{mb:.1f}" for mb in after_runs), flush=True)
 
 
 if __name__ == "__main__":
     logging.disable()
-    for name in sys.argv[1:] or SMALL:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(name, Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        measure(sys.argv[1] if sys.argv[1:] else "quickstart", Path(folder))

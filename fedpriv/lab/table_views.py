@@ -8,7 +8,7 @@ from fedpriv.crypto.table_shares import ServerKeys
 from fedpriv.engine import flower, row_table, wire
 from fedpriv.engine.helper_app import seeds_in
 from fedpriv.engine.row_table import RowTable
-from fedpriv.engine.simulation_grid import SimulationGrid
+from fedpriv.engine.simulation_grid import ClientGrid
 from fedpriv.privacy.plan import PrivacyPlan
 
 _SERVERS = {"first_server": (0,), "second_server": (1,), "both_servers": (0, 1)}
@@ -25,7 +25,7 @@ def whole_update(reply: Message, table: RowTable) -> Floats:
 class ShareReader:
     """Follows one round of the two-server protocol, with the seeds that each server holds."""
 
-    def __init__(self, table: RowTable, plan: PrivacyPlan, nodes: SimulationGrid) -> None:
+    def __init__(self, table: RowTable, plan: PrivacyPlan, nodes: ClientGrid) -> None:
         encoding = plan.encoding(table.update_size)
         assert encoding is not None
         self._table, self._encoding, self._nodes = table, encoding, nodes

@@ -83,7 +83,7 @@ class Keeper:
                 "little privacy as spent. Restore the ledger that belongs to this checkpoint."
             )
         rounds = int(state["round"])
-        if rounds and not getattr(federation.strategy, "state_is_complete", True):
+        if rounds and not federation.strategy.state_is_complete:
             raise UnusableCheckpointError("the strategy keeps state that no checkpoint holds")
         metrics, transcripts = self._metrics(rounds), self._transcripts(rounds)
 

@@ -88,7 +88,7 @@ class Conductor:
         )
         self._kept = Kept(self._training.recorder.transcripts)
         self._warnings.tell(*self._setting_warnings(), *federation.strategy.warnings())
-        self._keeper = folder and Keeper(folder, site, self._training, self._ledger)
+        self._keeper = Keeper(folder, site, self._training, self._ledger) if folder else None
 
     def conduct(self, watcher: Watcher) -> Run:
         experiment, training, folder = self._experiment, self._training, self._folder

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fedpriv.data.dataset import digest_of
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
+from fedpriv.experiment.overrides import dotted
 from fedpriv.experiment.plugin_code import code_digests
 from fedpriv.experiment.reading import read_toml
 from fedpriv.experiment.schema import Experiment
@@ -44,7 +45,7 @@ def require_same_run(
 ) -> None:
     """Raises InputError about the first difference between the two manifests."""
     now = json.loads(canonical(manifest))
-    before, after = (dict(_flat(one.get("experiment", {}))) for one in (stored, now))
+    before, after = (dict(dotted(one.get("experiment", {}))) for one in (stored, now))
     if (folder / files.EXPERIMENT).exists():
         before["seed"], after["seed"] = read_toml(folder / files.EXPERIMENT).get("seed"), seed
     code = now.get("code", {})
@@ -86,11 +87,3 @@ def require_same_start(folder: Path, stored: str, start: str) -> None:
 def _without_place(name: str) -> str:
     """A plugin's file may move, and a cell that is run again gives its class a new number."""
     return name.rpartition(":")[2].partition("#")[0]
-
-
-def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
