@@ -1,8 +1,6 @@
 """Which clauses each kind must pass, and the report on one plugin."""
 
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,6 +18,7 @@ from fedpriv.contract.candidate import KINDS, BreachError, Candidate, Clause, No
 from fedpriv.errors import InputError
 from fedpriv.models.network import single_thread
 from fedpriv.randomness import Randomness
+from fedpriv.runs.quiet import quietly
 from fedpriv.settings import plugins
 from fedpriv.settings.places import place_of_error, with_place
 from fedpriv.settings.validation import did_you_mean, one_of, plain, show
@@ -111,25 +110,14 @@ def check(
     except plugins.BrokenPluginError as error:
         return Report(name, [Outcome("loading", "FAILED", str(error))])
     outcomes: list[Outcome] = []
-    with single_thread(), _without_warnings():
+    # The contract's experiments are odd on purpose, and warnings about them would mislead.
+    with single_thread(), quietly():
         for clause, test in ({"options": in_a_run.options} | _CLAUSES[candidate.kind]).items():
             if any(outcome.status == "FAILED" for outcome in outcomes[:2]):
                 outcomes.append(Outcome(clause, "skipped"))
             else:
                 outcomes.append(_outcome(clause, test, candidate))
     return Report(f"{candidate.kind} {name}", outcomes)
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """The contract's experiments are odd on purpose, and warnings about them would mislead."""
-    logger = logging.getLogger("fedpriv")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _outcome(clause: str, test: Clause, candidate: Candidate) -> Outcome:
