@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tomli_w
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -230,6 +231,14 @@ def test_a_custom_loss_is_the_one_that_is_minimised(tiny, given, loss, privacy):
     expected = plain_step(module, experiment, privacy.get("clip_norm", np.inf), loss)
     assert np.abs(weights_of(run) - expected).max() < 1e-5
     assert "loop, because training.loss" in repr(run)
+
+
+def test_a_loss_in_a_file_is_found_beside_the_experiment_and_recorded(tiny, tmp_path):
+    (folder := tmp_path / "study").mkdir()
+    (folder / "mine.py").write_text("def flat(outputs, labels):\n    return 0 * outputs")
+    (folder / "e.toml").write_text(tomli_w.dumps(tiny | {"training": {"loss": "mine.py:flat"}}))
+    assert not weights_of(fedpriv.run(folder / "e.toml")).any()
+    assert load_experiment(folder / "e.toml").code["training.loss"].path == folder / "mine.py"
 
 
 @pytest.mark.parametrize("custom", [None, nn.L1Loss()])

@@ -21,7 +21,7 @@ def measure(task: Task) -> Outcome:
             "clip_norm": workload.CLIP_NORM,
             "noise_multiplier": workload.NOISE_MULTIPLIER,
         },
-        "evaluation": {"every": 0},
+        "evaluation": {"every": 0, "per_client": False},
         "engine": {"backend": "local"},
     }
     run = fedpriv.run  # Naming it imports the engine; no system is timed on its imports.

@@ -7,6 +7,7 @@ from fedpriv.engine.ray_runtime import ray_runtime
 # isort: on
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -23,14 +24,14 @@ from workload import Outcome, Task
 ACTORS = 2
 
 
-def make_client_app(name: str, shared_data: Any) -> ClientApp:
+def make_client_app(name: str, fetch: Callable[[], Any]) -> ClientApp:
     app = ClientApp(mods=[fixedclipping_mod])
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
         logging.getLogger("flwr").setLevel(logging.ERROR)
         client = int(context.node_config["partition-id"])
-        inputs, labels = (torch.tensor(array[client]) for array in ray.get(shared_data))
+        inputs, labels = (torch.tensor(array[client]) for array in fetch())
         model = workload.make_model(name)
         model.load_state_dict(message.content["arrays"].to_torch_state_dict())
         optimizer = torch.optim.SGD(model.parameters(), lr=workload.LEARNING_RATE)
@@ -45,7 +46,18 @@ def make_client_app(name: str, shared_data: Any) -> ClientApp:
     return app
 
 
-def measure(task: Task) -> Outcome:
+def run_on_flower(server_app: ServerApp, name: str, data: Any) -> None:
+    with ray_runtime(cpus=ACTORS, object_store_bytes=10**9):
+        shared = ray.put(data)
+        run_simulation(
+            server_app,
+            make_client_app(name, lambda: ray.get(shared)),
+            num_supernodes=workload.CLIENTS,
+            backend_config={"client_resources": {"num_cpus": 1, "num_gpus": 0.0}},
+        )
+
+
+def measure(task: Task, run: Callable[[ServerApp, str, Any], None] = run_on_flower) -> Outcome:
     logging.getLogger("flwr").setLevel(logging.ERROR)
     inputs, labels, *test = workload.load_tensors(task.data)
     model = workload.make_model(task.workload)
@@ -71,13 +83,7 @@ def measure(task: Task) -> Outcome:
         )
         model.load_state_dict(result.arrays.to_torch_state_dict())
 
-    with ray_runtime(cpus=ACTORS, object_store_bytes=10**9):
-        run_simulation(
-            server_app,
-            make_client_app(task.workload, ray.put((inputs.numpy(), labels.numpy()))),
-            num_supernodes=workload.CLIENTS,
-            backend_config={"client_resources": {"num_cpus": 1, "num_gpus": 0.0}},
-        )
+    run(server_app, task.workload, (inputs.numpy(), labels.numpy()))
     # Flower also calls the clock before its first round.
     return workload.peer_outcome(round_ends[1:], model, *test)
 

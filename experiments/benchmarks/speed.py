@@ -18,6 +18,7 @@ SYSTEMS = {
     "fedpriv": (1, {"W1": 150, "W2": 15}),
     "pfl": (1, {"W1": 40, "W2": 6}),
     "flower": (2, {"W1": 5, "W2": 4}),
+    "simulate": (1, {"W1": 15}),
 }
 TARGETS = {"pfl": {"W1": 2.0, "W2": 1.5}, "flower": {"W1": 12.0, "W2": 3.0}}
 MOST_MEGABYTES = 1000

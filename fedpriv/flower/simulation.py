@@ -19,6 +19,7 @@ from fedpriv.engine import flower, resources
 from fedpriv.engine.chunks import Backend, Chunk, LocalBackend
 from fedpriv.engine.ray_backend import RayBackend
 from fedpriv.errors import InputError
+from fedpriv.experiment.overrides import dotted
 from fedpriv.settings.base import Count, Settings
 from fedpriv.settings.validation import plain, validate
 
@@ -58,21 +59,12 @@ def simulate(
             raise InputError(f"{name} is a {type(app).__name__}. Give a Flower {kind.__name__}.")
     given = {"num_nodes": num_nodes, "run_config": run_config, "backend": backend}
     options = validate(_Options, plain(given | {"workers": workers}))
-    config = dict(_flattened(options.run_config))
+    config = dict(dotted(options.run_config))
     with closing(_backend(options)) as hosts, flower.cheap_collections():
         grid = _AppGrid(client_app, options.num_nodes, hosts, config)
         context = Context(grid.run.run_id, flower.SERVER_NODE, {}, RecordDict(), dict(config))
         server_app(grid, context)
     return context
-
-
-def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Flower joins the keys of nested tables with dots."""
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _backend(options: _Options) -> Backend:

@@ -1,0 +1,39 @@
+"""Measures `fedpriv.simulate` beside Flower's own simulation of the same apps. It needs Linux.
+
+The two take turns, each in a new process. docs/flower.md has the command and the method.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+from pathlib import Path
+
+from speed import measure, spread
+
+TARGET = 3.0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the full Fashion-MNIST folder")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    rates: dict[str, list[float]] = {"simulate": [], "flower": []}
+    loads = []
+    for _ in range(arguments.repeats):
+        for system, found in rates.items():
+            found.append(measure(system, "W1", arguments.data, Path())["rate"])
+            loads.append(os.getloadavg()[0])
+    ratios = [ours / theirs for ours, theirs in zip(*rates.values(), strict=True)]
+    print("| W1 | Median (range) |\n|---|---|")
+    for system, found in rates.items():
+        print(f"| {system}, client updates per second | {spread(found, 0)} |")
+    print(f"| simulate over flower | {spread(ratios, 1)}; target {TARGET:g} |")
+    print(f"| Load average | {spread(loads, 1)} |")
+    if statistics.median(ratios) < TARGET:
+        sys.exit("The target was missed.")
+
+
+if __name__ == "__main__":
+    main()
