@@ -1,6 +1,5 @@
 """`fedpriv forget`: which mode a run gets, what each one gives, and what the new folder claims."""
 
-import json
 import shutil
 import tomllib
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import nn
 from visits import COLUMNS, experiment_for, saved, visits
 
 import fedpriv
+from deployments import DirectLink, images, run_folder, write
 from fedpriv.data.kinds import anchor_paths
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.forgetting import retraining, writing
@@ -255,15 +255,18 @@ def test_a_forgotten_poisoner_poisons_no_more():
     assert fedpriv.forget("run", 1).summary["poisoning"]["clients"] == []
 
 
-def test_a_deployed_run_is_covered_or_refused():
-    for name, overrides in (("central", CENTRAL), ("local", LOCAL | RIDGE)):
-        summary = trained(overrides, out=name).summary | {"deployment": {"sites": 3}}
-        Path(name, "summary.json").write_text(json.dumps(summary))
-        Path(f"{name}.csv").unlink()
-    assert mode_of(fedpriv.forget("central", 0)) == "covered"
+@pytest.mark.slow
+def test_a_deployed_run_is_covered_or_refused(small_data):
+    folders = {}
+    for mode in ("central", "local"):
+        experiment = images(small_data, privacy={"mode": mode, "noise_multiplier": 2.0})
+        DirectLink(write(Path(mode).absolute(), experiment)).run()
+        folders[mode] = run_folder(Path(mode, "server"))
+    assert mode_of(fedpriv.forget(folders["central"], "site-1", out="new")) == "covered"
+    assert epsilons(fedpriv.load("new")) == epsilons(fedpriv.load(folders["central"]))
     for name, mode in (("local", "auto"), ("central", "estimate"), ("central", "retrain")):
         with pytest.raises(fedpriv.InputError, match=r"not at hand.*new deployment"):
-            fedpriv.forget(name, 0, mode=mode)
+            fedpriv.forget(folders[name], 0, mode=mode)
 
 
 def test_data_from_memory_is_given_again():
@@ -351,7 +354,7 @@ def test_the_command_writes_folders_that_load_predict_and_report(command):
     assert contents("run") == before
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not ADULT.is_dir(), reason=f"there is no {ADULT}")
 def test_on_adult_verifying_takes_five_rounds_and_matches_retraining():
     experiment = tomllib.loads((ROOT / "experiments/real/adult.toml").read_text())

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from fedpriv.deploy.layout import site_name
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
@@ -68,6 +69,8 @@ class Request:
         origin = self.origin
         if names := origin.summary["data"].get("client_names"):
             return list(names)
+        if origin.is_deployed:
+            return list(map(site_name, range(origin.clients)))
         # The summary leaves out a long list.
-        is_long = origin.clients > 1000 and origin.run._preprocessing and not origin.is_deployed
+        is_long = origin.clients > 1000 and origin.run._preprocessing
         return list(origin.site.data.client_names) if is_long else []
