@@ -7,8 +7,10 @@ WORKDIR /source
 RUN python -m venv /opt/fedpriv
 RUN if [ -d wheels ]; then set -- wheels/*.whl; else set -- .; fi \
     && /opt/fedpriv/bin/pip install --no-cache-dir -c constraints.txt "$@"
-# Only simulations use Ray.
-RUN /opt/fedpriv/bin/pip uninstall --yes ray pip
+# Only simulations use Ray, and no party installs or compiles anything.
+RUN /opt/fedpriv/bin/pip uninstall --yes ray uv pip \
+    && rm -r /opt/fedpriv/lib/python3.11/site-packages/torch/include \
+    && rm -rf /opt/fedpriv/lib/python3.11/site-packages/torch/test
 
 FROM python:3.11-slim
 COPY --from=build /opt/fedpriv /opt/fedpriv

@@ -65,4 +65,5 @@ def test_the_public_names_are_these():
         "simulate",
     ]
     assert fedpriv.strategies.__all__ == ["caf", "shrink_stack"]
+    assert fedpriv.flower.__all__ == ["LocalDpMod", "PrivateStrategy", "experiment_apps"]
     assert all(hasattr(fedpriv, name) for name in fedpriv.__all__)

@@ -3,7 +3,6 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
@@ -97,7 +96,7 @@ class DeployedGrid(ClientGrid):
         if makers := [str(client) for client in peers.relayed_by(message)]:
             signatures = {maker: self._signatures.get(maker, b"") for maker in makers}
             content[peers.SIGNATURES] = ConfigRecord(dict(signatures))
-        self._count(message, message)
+        self.traffic.count(message, between_servers=self._is_helper(message))
         node, kind = self._ids[_number(message)], message.metadata.message_type
         # A node that comes back must not be handed an exchange that is over.
         return Message(content, node, kind, ttl=self._settings.reply_seconds)
@@ -112,21 +111,11 @@ class DeployedGrid(ClientGrid):
         if isinstance(signature := wire.config_of(reply, peers.SIGNATURES).get(str(number)), bytes):
             self._signatures[str(number)] = signature
         answer = Message(reply.content, reply_to=asked)
-        self._count(asked, answer)
+        self.traffic.count(answer, between_servers=self._is_helper(asked))
         return [answer]
 
-    def _count(self, asked: Message, message: Message) -> None:
-        size = 0
-        # A site can name a type that does not exist. The engine then turns its reply down.
-        with suppress(TypeError, ValueError):
-            size = wire.payload_bytes(message)
-        if self._names[_number(asked)] == layout.HELPER:
-            self.traffic.bytes_between_servers += size
-        elif message is asked:
-            self.traffic.bytes_down += size
-        else:
-            self.traffic.bytes_up += size
-            self.traffic.client_updates += wire.has_vector(message)
+    def _is_helper(self, instruction: Message) -> bool:
+        return self._names[_number(instruction)] == layout.HELPER
 
     def _note(self, message: Message, why: str) -> None:
         self.absences[self._names[_number(message)]][str(why)] += 1

@@ -14,16 +14,11 @@ from fedpriv.deploy.deployed_grid import DeployedGrid
 from fedpriv.deploy.holdings import SERVER, load_party
 from fedpriv.deploy.party_settings import ServerSettings, read_party_file
 from fedpriv.deploy.server_scores import can_score, server_scorer
-from fedpriv.engine.assembly import Parties, client_policy, server_rules, transport_for
-from fedpriv.engine.chunks import Backend
-from fedpriv.engine.client_app import BatchedClientApp
-from fedpriv.engine.client_half import Site
 from fedpriv.engine.federation import Federation
-from fedpriv.engine.strategy import Strategy
+from fedpriv.engine.remote import RemoteFederation
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.models.network import single_thread
-from fedpriv.privacy.ledger import Ledger
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.result import Run, load
 from fedpriv.runs.runner import Conductor
@@ -75,30 +70,6 @@ def _register(link: flower_runtime.SuperLink, terms: Terms, patience: float) -> 
             time.sleep(1)
 
 
-class _DeployedFederation(Federation):
-    def __init__(
-        self,
-        experiment: Experiment,
-        site: Site,
-        ledger: Ledger,
-        backend: Backend,
-        sites: DeployedGrid,
-    ) -> None:
-        self._sites = sites
-        super().__init__(experiment, site, ledger, backend)
-
-    def _parties(
-        self, experiment: Experiment, site: Site, strategy: Strategy, backend: Backend
-    ) -> Parties:
-        ledger = self._ledger
-        policy = client_policy(experiment, site, ledger.run_id)
-        transport = transport_for(experiment, site, ledger.run_id)
-        # No message reaches this app. It tells the engine how the sites' apps behave.
-        app = BatchedClientApp(experiment.client_half(site), policy, transport.uplink)
-        rules = server_rules(experiment, site, policy, ledger)
-        return app, self._sites, transport.grid(self._sites, rules)
-
-
 class DeployedConductor(Conductor):
     def __init__(
         self,
@@ -113,8 +84,7 @@ class DeployedConductor(Conductor):
         super().__init__(experiment, folder, resources)
 
     def _federation(self) -> Federation:
-        given = self._experiment, self._site, self._ledger, self._backend
-        return _DeployedFederation(*given, self._sites)
+        return RemoteFederation(self._experiment, self._site, self._ledger, self._sites)
 
     def _scorer(self) -> Callable[[Floats], Utility]:
         return server_scorer(self._experiment, self._site)

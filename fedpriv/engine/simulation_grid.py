@@ -1,6 +1,7 @@
 """Our Flower Grid: it hosts the clients, and owns the one store of their state."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from flwr.app import Context, Message, RecordDict
@@ -21,6 +22,21 @@ class Traffic:
     # Simulated failures: how often a client fell silent, and how many updates came too late.
     dropouts: int = 0
     late_updates: int = 0
+
+    def count(self, *messages: Message, between_servers: bool) -> None:
+        """Adds an instruction or a reply that crossed a real Grid."""
+        for message in messages:
+            size = 0
+            # A node can name a type that does not exist. The engine then turns its reply down.
+            with suppress(TypeError, ValueError):
+                size = wire.payload_bytes(message)
+            if between_servers:
+                self.bytes_between_servers += size
+            elif message.metadata.reply_to_message_id:
+                self.bytes_up += size
+                self.client_updates += wire.has_vector(message)
+            else:
+                self.bytes_down += size
 
 
 class ClientGrid(flower.SynchronousGrid):
@@ -74,7 +90,10 @@ class SimulationGrid(ClientGrid):
             for context, state in zip(chunk.contexts, result.states, strict=True):
                 if state or context.node_id in self.states:
                     self.states[context.node_id] = state
-            self.traffic.bytes_down += sum(map(wire.payload_bytes, chunk.messages))
+            for message in chunk.messages:
+                # Clients that share a node here would each download the model.
+                receivers = len(wire.hosted_in(message)) or 1
+                self.traffic.bytes_down += receivers * wire.payload_bytes(message)
             self.traffic.bytes_up += sum(map(wire.payload_bytes, result.replies))
             self.traffic.client_updates += sum(map(wire.update_count, result.replies))
             self.update_norms += result.norms

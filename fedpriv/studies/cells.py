@@ -1,11 +1,10 @@
 """A cell is one run of a study. It is known by all that its result depends on."""
 
 import hashlib
-import logging
 import time
 import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import chdir, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import chdir, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
@@ -17,6 +16,7 @@ from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.lab.laboratory import whole_federations
 from fedpriv.privacy.ledger import canonical
+from fedpriv.runs.quiet import quietly
 from fedpriv.runs.runner import carry_out
 from fedpriv.runs.watcher import Watcher
 from fedpriv.studies.validation import ValidatingPopulation
@@ -53,7 +53,7 @@ def cell_key(job: Job, experiment: Experiment, data_sha256: str) -> str:
 
 def run_cell(job: Job) -> Outcome:
     try:
-        with _quietly():
+        with quietly():
             return {"summary": carry_out(job.experiment(), None, Watcher()).summary}
     except (InputError, RunError) as error:
         return {"error": str(error)}
@@ -64,7 +64,7 @@ def run_cell(job: Job) -> Outcome:
 def estimate_seconds(job: Job) -> tuple[float, float]:
     """Times the first rounds. Returns a guess for a whole run without its attacks, and with."""
     clock, started = _Stopwatch(), time.perf_counter()
-    with _quietly(), suppress(Exception):
+    with quietly(), suppress(Exception):
         experiment = job.experiment()
         with suppress(_Timed):
             carry_out(experiment, None, clock)
@@ -91,18 +91,6 @@ class _Stopwatch(Watcher):
         self.times.append(time.perf_counter())
         if metrics["round"] == self._last:
             raise _Timed
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """A run's warnings are in its summary, and the study's report tells each once."""
-    logger = logging.getLogger("fedpriv")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 @cache

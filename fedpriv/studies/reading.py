@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -12,6 +12,7 @@ from pydantic import Field
 
 from fedpriv.data.kinds import anchor_paths
 from fedpriv.errors import InputError
+from fedpriv.experiment.overrides import dotted
 from fedpriv.experiment.reading import (
     Document,
     Source,
@@ -137,11 +138,11 @@ def _base(base: Any, folder: Path) -> Document:
 def _variant(key: str, table: Any, tune: Grid) -> Variant:
     given = validate(_VariantSettings, _table(key, table), key)
     own = tune if given.tune is None else _grid(f"{key}.tune", given.tune)
-    return Variant(given.name, dict(_flat(given.set)), own)
+    return Variant(given.name, dict(dotted(given.set)), own)
 
 
 def _grid(name: str, table: Any) -> Grid:
-    grid = dict(_flat(_table(name, table)))
+    grid = dict(dotted(_table(name, table)))
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise InputError(
@@ -156,12 +157,3 @@ def _table(name: str, table: Any) -> Mapping[str, Any]:
     if not isinstance(table, Mapping):
         raise InputError(f"{name} = {show(table)} is not a table. Give it keys and values.")
     return table
-
-
-def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Without quotes, TOML reads privacy.epsilon as a table within a table."""
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -1,0 +1,119 @@
+"""A whole experiment as an ordinary ServerApp and ClientApp, whatever its strategy and noise."""
+
+import logging
+import os
+import secrets
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from typing import Any
+
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+
+from fedpriv.engine import flower, wire
+from fedpriv.engine.assembly import client_policy, transport_for
+from fedpriv.engine.client_app import BatchedClientApp
+from fedpriv.engine.federation import Federation
+from fedpriv.engine.remote import RemoteFederation
+from fedpriv.errors import InputError
+from fedpriv.experiment.reading import Source
+from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.flower.partitioned_nodes import PARTITION, WHO, PartitionedNodes
+from fedpriv.models.network import single_thread
+from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.preparation import prepare_site
+from fedpriv.runs.runner import Conductor
+from fedpriv.runs.watcher import Watcher
+
+
+def experiment_apps(
+    experiment: Source, *, out: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+) -> tuple[ServerApp, ClientApp]:
+    """Returns apps that need a node for each client, and for SecEmb one more.
+
+    A node's `partition-id` says which it is. The ServerApp writes a run folder to `out`.
+    """
+    recipe = _Recipe(experiment, dict(overrides or {}))
+    loaded = recipe.load()
+    powers = {
+        "attacks": loaded.attacks,
+        "poisoning": loaded.poisoners,
+        "sampling.dropout_rate and straggler_rate": loaded.sampling.plugin.loses_updates,
+    }
+    for name in filter(powers.get, powers):
+        raise InputError(f"Only fedpriv's own simulator can do {name}. Remove it with overrides.")
+    server_app = ServerApp()
+    server_app.main()(partial(_serve, recipe, out))
+    return server_app, _NodeApp(recipe)
+
+
+class _Recipe:
+    """Flower may pickle an app for each message, so it holds only how to load the experiment."""
+
+    def __init__(self, source: Source, overrides: dict[str, Any]) -> None:
+        self._given = source, overrides | {"engine.backend": "local"}
+        self._mark = secrets.randbits(128)
+
+    def load(self) -> Experiment:
+        return load_experiment(*self._given)
+
+    def __hash__(self) -> int:
+        return hash(self._mark)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Recipe) and other._mark == self._mark
+
+
+class _NodeApp(ClientApp):
+    def __init__(self, recipe: _Recipe) -> None:
+        super().__init__()
+        self._recipe = recipe
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        try:
+            number = int(context.node_config[PARTITION])
+            if message.metadata.message_type == WHO:
+                named = RecordDict({wire.CONFIG: ConfigRecord({PARTITION: number})})
+                return Message(named, reply_to=message)
+            with single_thread():
+                clients, app, helper = _apps_of(self._recipe, context.run_id)
+                return (helper if helper and number == clients else app)(message, context)
+        except Exception:
+            # Flower would send the exception's text, which can hold private data.
+            logging.getLogger("flwr").exception("This node could not answer.")
+            return flower.error_reply(message, flower.CLIENT_RAISED, "The client raised.")
+
+
+@lru_cache(maxsize=1)
+def _apps_of(recipe: _Recipe, flower_run: int) -> tuple[int, ClientApp, ClientApp | None]:
+    experiment, run_id = recipe.load(), _run_id(flower_run)
+    site = prepare_site(experiment)
+    transport = transport_for(experiment, site, run_id)
+    half, policy = experiment.client_half(site), client_policy(experiment, site, run_id)
+    return len(site.partition), BatchedClientApp(half, policy, transport.uplink), transport.helper
+
+
+def _serve(recipe: _Recipe, out: str | os.PathLike[str], grid: Grid, context: Context) -> None:
+    experiment, folder = recipe.load(), RunFolder(out)
+    rows = experiment.plan.protocol.rows
+    has_helper = bool(rows and rows.has_two_servers)
+    nodes = PartitionedNodes(
+        grid, experiment.population.clients + has_helper, has_helper=has_helper
+    )
+
+    class OnFlower(Conductor):
+        def _federation(self) -> Federation:
+            return RemoteFederation(self._experiment, self._site, self._ledger, nodes)
+
+        def _run_id(self, manifest: Mapping[str, Any]) -> str:
+            return _run_id(context.run_id)
+
+    with single_thread(), ExitStack() as resources:
+        OnFlower(experiment, folder, resources).conduct(Watcher())
+
+
+def _run_id(flower_run: int) -> str:
+    """Masks and boxes are bound to it, so the server and the nodes must both know it."""
+    return f"{flower_run:032x}"
