@@ -66,8 +66,8 @@ def _plot(
             places, heights, margins = zip(*points, strict=True)
             # Lines would zigzag where several settings are swept.
             is_curve = level and len(set(places)) == len(places)
-            style = {"color": colour, "linestyle": "-" if is_curve else "none", "marker": marker}
-            handles[variant] = axes.errorbar(places, heights, margins, capsize=2, **style)[0]
+            form = f"{colour}{marker}{'-' if is_curve else ''}"
+            handles[variant] = axes.errorbar(places, heights, margins, fmt=form, capsize=2)[0]
         elif level and len(found) == 1:
             handles[variant] = axes.axhline(found[0][1].mean, color=colour, linestyle=":")
     # Labels are set afterwards, since matplotlib hides one that starts with an underscore.

@@ -31,7 +31,7 @@ class Pool(ExitStack):
                 ray_runtime(cpus=self._workers, object_store_bytes=_OBJECT_STORE_BYTES)
             )
             self._task = ray.remote(num_cpus=0, max_retries=1)(_on_worker)
-        waiting, running = list(jobs.items())[::-1], {}
+        waiting, running = list(jobs.items())[::-1], dict[Any, str]()
         while waiting or running:
             while waiting and len(running) < self._workers:
                 key, job = waiting.pop()

@@ -96,7 +96,7 @@ def readable_rows(results: list[ArmResult], swept: list[str], task: str) -> list
                     for epsilon in epsilons
                 ),
                 *(shown(result.estimate(read)) for read in (global_score, personal_score)),
-                shown(baseline and result.lead_over(baseline)),
+                shown(result.lead_over(baseline) if baseline else None),
                 *(_estimate_text(result.estimate(partial(leaked, attack))) for attack in attacks),
                 bytes_text(numbers["bytes"]) if ran else "",
                 f"{numbers['seconds']:.1f}" if ran else "",
