@@ -1,6 +1,7 @@
 """What a deployed site does, and refuses, with its real app behind a stand-in for the SuperLink."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from fedpriv.deploy.driving import Deployment
 from fedpriv.deploy.status import status_of
 from fedpriv.engine import wire
 from fedpriv.randomness import Randomness
+from support import ROOT
 
 LOCAL = {"mode": "local", "noise_multiplier": 3.0, "clip_norm": 0.5, "delta": 1e-5}
 STRANGERS_KEY = sealing.public_key(bytes(range(32)))
@@ -363,3 +365,14 @@ def test_a_server_that_comes_back_repeats_no_round(private):
     assert summary["privacy"][1]["epsilon"] == pytest.approx(spent(private))
     metrics = (private / "runs/experiment/metrics.jsonl").read_text().splitlines()
     assert [json.loads(line).get("lost", False) for line in metrics] == [False, True, False, False]
+
+
+def test_a_stored_deployment_goes_on_where_it_stopped(tmp_path):
+    """Its server was interrupted in round 2 of 3. Its keys were made for this test alone."""
+    folder = shutil.copytree(ROOT / "tests/stored/deployment-1", tmp_path / "d")
+    common = {"sampling": "all", "rate": 1, "noise_multiplier": 2.0, "adjacency": "replace"}
+    assert spent(folder) == pytest.approx(fedpriv.epsilon(rounds=1, delta=1e-5, **common))
+    link = DirectLink(folder)
+    assert refusal(link.ask("site-0", 1)) == "REPEATED"
+    assert link.run().summary["status"] == "completed"
+    assert next(iter(ledger_of(folder / "site-1").values()))["rounds"] == [1, 3]

@@ -12,7 +12,7 @@ from fedpriv.errors import InputError
 from fedpriv.experiment.overrides import dotted
 from fedpriv.experiment.plugin_code import code_digests
 from fedpriv.experiment.reading import read_toml
-from fedpriv.experiment.schema import Experiment
+from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.privacy.ledger import canonical
 from fedpriv.runs import folder as files
 from fedpriv.runs.stored_model import model_bytes
@@ -26,8 +26,7 @@ _OR_ANEW = "or start a new run in another folder, without resuming."
 
 def manifest_of(experiment: Experiment, site: Site) -> dict[str, Any]:
     """Returns all that the updates depend on but the seed, for the ledger's first entry."""
-    content = experiment.content()
-    settings = {key: value for key, value in content.items() if key not in _NOT_IN_THE_MANIFEST}
+    settings = _in_the_manifest(experiment.content())
     manifest = {"experiment": settings, "data_sha256": site.data.sha256}
     return manifest | ({"code": code} if (code := code_digests(experiment)) else {})
 
@@ -48,6 +47,8 @@ def require_same_run(
     before, after = (dict(dotted(one.get("experiment", {}))) for one in (stored, now))
     if (folder / files.EXPERIMENT).exists():
         before["seed"], after["seed"] = read_toml(folder / files.EXPERIMENT).get("seed"), seed
+    if after.keys() - before.keys():
+        before = _defaults_added_since(folder, before) | before
     code = now.get("code", {})
     for key in sorted(code.keys() & stored.get("code", {}).keys()):
         if code[key] != stored["code"][key]:
@@ -82,6 +83,24 @@ def require_same_start(folder: Path, stored: str, start: str) -> None:
             f"The seed, the clients' rows or the first model are no longer those of the run in "
             f"{folder}. Restore them, {_OR_ANEW}"
         )
+
+
+def _defaults_added_since(folder: Path, before: Mapping[str, Any]) -> dict[str, Any]:
+    """A later fedpriv has settings that the run's manifest could not name.
+
+    They have the values that the run's own experiment gets today.
+    """
+    try:
+        content = load_experiment(folder / files.EXPERIMENT).content()
+    except InputError:
+        return {}
+    today = dict(dotted(json.loads(canonical(_in_the_manifest(content)))))
+    written = dict(dotted(read_toml(folder / files.EXPERIMENT)))
+    return {key: today[key] for key in today.keys() - written.keys() - before.keys()}
+
+
+def _in_the_manifest(content: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in content.items() if key not in _NOT_IN_THE_MANIFEST}
 
 
 def _without_place(name: str) -> str:
