@@ -6,7 +6,8 @@ import numpy as np
 
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.engine import wire
-from fedpriv.engine.client_half import Turn
+from fedpriv.engine.client_half import Site, Turn
+from fedpriv.errors import InputError
 from fedpriv.models.heads import ridge_heads
 from fedpriv.models.symmetric import packed
 
@@ -15,6 +16,15 @@ from .personal import SplitHalf
 
 class _Regression(SplitHalf):
     tasks = ("regression",)
+
+    @classmethod
+    def check(cls, site: Site) -> None:
+        super().check(site)
+        if [shape[1:] for shape in site.network.shapes().values()] != [site.data.input_shape]:
+            raise InputError(
+                "For regression this strategy learns one linear basis of flat inputs, so set "
+                'model.name to "subspace".'
+            )
 
     def group_updates(self, turn: Turn, places: Indices, rows: Indices) -> Doubles | Floats:
         data, rows = self.site.data, self.shared_rows(rows)

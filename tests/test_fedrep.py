@@ -219,7 +219,7 @@ def test_packing_keeps_a_symmetric_matrix_and_its_length():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"strategy.name": "fedavg"}, 'set strategy.name to "local-only"'),
+        ({"strategy.name": "secemb"}, 'set strategy.name to .*"local-only"'),
         ({"model.name": "mlp"}, 'set model.name to "subspace"'),
         ({"model.rank": 51}, "model.rank"),
         ({"data.rank": 51}, "above data.dimensions"),

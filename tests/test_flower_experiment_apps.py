@@ -37,7 +37,7 @@ def test_a_strategy_gives_the_simulators_model_and_claims(name, small_data):
     assert_same_run("run", experiment)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_flowers_own_simulation_runs_them(small_data, tmp_path):
     from flwr.simulation import run_simulation
 

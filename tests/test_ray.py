@@ -49,7 +49,11 @@ def living(processes):
             CENTRAL | {"model.name": "cnn", "data.partition": "dirichlet", "data.clients": 40},
             [1, 2],
         ),
-        (LOCAL | {"model.name": "sample_plugins:with_dropout", "data.clients": 150}, [2]),
+        pytest.param(
+            LOCAL | {"model.name": "sample_plugins:with_dropout", "data.clients": 150},
+            [2],
+            marks=pytest.mark.long,
+        ),
         (LOCAL | {"strategy.name": "two-exchanges", "data.clients": 150}, [2]),
         (
             LOCAL
@@ -63,7 +67,7 @@ def living(processes):
             },
             [2],
         ),
-        (
+        pytest.param(
             LOCAL
             | {
                 "privacy.unit": "record",
@@ -73,6 +77,7 @@ def living(processes):
                 "strategy": {"name": "fedceo", "personalize": True, "interval": 2},
             },
             [2],
+            marks=pytest.mark.long,
         ),
     ],
     ids=["central-cnn", "local-dropout", "stateful", "cafcor", "fedceo-records"],
