@@ -233,6 +233,15 @@ def test_a_table_must_be_declared_so_that_sites_encode_alike(init, tmp_path):
     assert not (tmp_path / "d").exists()
 
 
+def test_init_says_who_is_which_site_and_that_the_server_gets_some_of_their_rows(init, tmp_path):
+    write_patients(tmp_path / "North.csv", 50, seed=0)
+    write_patients(tmp_path / "South.csv", 50, seed=1)
+    data = {"path": ["North.csv", "South.csv"], "person_column": "patient", **TABLE}
+    done = init({"data": data, "privacy": {"mode": "none"}})
+    assert 'the sites are "North", "South"' in done.out
+    assert "The server gets 20 of the sites' rows" in done.err
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedpriv.data.tables import listed
 from fedpriv.deploy import layout, project
 from fedpriv.deploy.adapting import OwnData, adapt
 from fedpriv.deploy.driving import Deployment
@@ -53,6 +54,19 @@ def write_project(
     nodes, place = list(written.terms.members), shlex.quote(str(folder))
     named = ", ".join(nodes) if len(nodes) < 6 else f"{nodes[0]} to {nodes[-1]}"
     print(f"Wrote {folder}, with the bundles {named}. Each pins {written.digest}.")
+    data = run.experiment.population.data
+    if run.is_dealt and data.client_names:
+        print(f"In the order of their numbers, the sites are {listed(data.client_names)}.")
+    if (
+        run.is_dealt
+        and data.owners is not None
+        and (taken := sum(data.owners[data.test_rows] >= 0))
+    ):
+        logging.getLogger("fedpriv").warning(
+            "The server gets %d of the sites' rows to test on, and no guarantee covers those. To "
+            "keep all rows at the sites, use --own-data.",
+            taken,
+        )
     if not further:
         print(
             f"Each site's {layout.SITE_SETTINGS} allows just this run, and its ledger is new. If "
