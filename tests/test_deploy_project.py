@@ -220,8 +220,8 @@ def test_sites_bring_files_that_the_deployments_writer_never_sees(unit, init, tm
     write_patients(tmp_path / "d/site-1/data.csv", 300, seed=1)
     summary = DirectLink(tmp_path / "d").run().summary
     assert (summary["privacy"][1]["unit"], summary["cost"]["client_updates"]) == (unit, 8)
-    # The noise is not seeded. Over 300 runs the least accuracy was above 0.8.
-    assert summary["utility"]["accuracy"] > 0.65
+    # The noise is not seeded. Simulated under 50 seeds, the accuracy is 0.996 +- 0.006.
+    assert summary["utility"]["accuracy"] > 0.8
 
 
 def test_a_table_must_be_declared_so_that_sites_encode_alike(init, tmp_path):

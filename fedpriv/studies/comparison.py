@@ -123,7 +123,17 @@ class Comparison:
                 "A personalised score is that of each client's own model, on rows like its own. "
                 "Differences, figures and the recommendation use it where a variant has one."
             )
+        mechanisms = (s["mechanism"] for r in self._results for s in r.summaries.values())
+        if any(_skips_protocol(mechanism) for mechanism in mechanisms):
+            notes.append(
+                "Masks were simulated, so traffic and time leave out keys and shares. "
+                'privacy.masks = "pairwise" runs the whole protocol.'
+            )
         return notes
+
+
+def _skips_protocol(mechanism: dict[str, Any]) -> bool:
+    return mechanism.get("secure_aggregation", mechanism).get("masks") in ("skipped", "simulated")
 
 
 def _drawn(figure: Figure, kind: str) -> bytes:

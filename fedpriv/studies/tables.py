@@ -71,13 +71,16 @@ def readable_rows(results: list[ArmResult], swept: list[str], task: str) -> list
     """The first row is the header. A column that nothing fills is left out."""
     name, attacks = score_name(task), attack_names(results)
     shown, unit = partial(_estimate_text, in_percent=name == "accuracy"), SCORE_NAMES[name]
+    tuned = list(dict.fromkeys(key for result in results for key in result.tuned))
     unit = "accuracy, %" if name == "accuracy" else unit
     rows = [
         [
             *("Variant", *swept, "Epsilon, public", "Epsilon, server"),
             *(f"Global {unit}", f"Personalised {unit}", f"Minus {results[0].arm.variant}"),
             *(f"{attack} ({view}), {metric_name(metric)}" for attack, view, metric in attacks),
-            *("Traffic", "Seconds", "Tuned", "Failed"),
+            *("Traffic", "Seconds"),
+            *(f"Tuned {key.rpartition('.')[2].replace('_', ' ')}" for key in tuned),
+            "Failed",
         ]
     ]
     for result, numbers in zip(results, numeric_rows(results, swept, task), strict=True):
@@ -90,7 +93,7 @@ def readable_rows(results: list[ArmResult], swept: list[str], task: str) -> list
         rows.append(
             [
                 result.arm.variant,
-                *(show(point[key]).strip('"') if key in point else "" for key in swept),
+                *(_value_text(point, key) for key in swept),
                 *(
                     "none" * ran if epsilon is None else rounded_up(epsilon, 3)
                     for epsilon in epsilons
@@ -100,7 +103,7 @@ def readable_rows(results: list[ArmResult], swept: list[str], task: str) -> list
                 *(_estimate_text(result.estimate(partial(leaked, attack))) for attack in attacks),
                 bytes_text(numbers["bytes"]) if ran else "",
                 f"{numbers['seconds']:.1f}" if ran else "",
-                numbers["tuned"],
+                *(_value_text(result.tuned, key) for key in tuned),
                 f"{len(result.errors)} of {len(result.errors) + len(result.summaries)}"
                 * bool(result.errors),
             ]
@@ -124,6 +127,12 @@ def latex(rows: list[list[str]]) -> str:
 
 def changes_text(changes: Mapping[str, Any]) -> str:
     return ", ".join(f"{key} = {show(value)}" for key, value in changes.items())
+
+
+def _value_text(changes: Mapping[str, Any], key: str) -> str:
+    if key not in changes:
+        return ""
+    return changes[key] if isinstance(changes[key], str) else show(changes[key])
 
 
 def _estimate_text(found: Estimate | None, *, in_percent: bool = False) -> str:
