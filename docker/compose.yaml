@@ -85,7 +85,7 @@ services:
     restart: unless-stopped
     healthcheck:
       <<: *health
-      test: [CMD, nc, -z, 127.0.0.1, "8443"]
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8080"]
 
   server:
     <<: [*image, *party]

@@ -68,8 +68,8 @@ class Containers(ExitStack):
 
     def is_healthy(self, name):
         _, *check = self._services[name]["healthcheck"]["test"]
-        # The proxy's image has busybox's nc.
-        return not self.run(name, *(["busybox"] if check[0] == "nc" else []), *check).returncode
+        # The proxy's image has busybox's wget.
+        return not self.run(name, *(["busybox"] if check[0] == "wget" else []), *check).returncode
 
     def address(self, name, network):
         return f"10.77.{self._networks.index(network)}.{list(self._services).index(name) + 2}"
@@ -104,7 +104,7 @@ class Containers(ExitStack):
             ]
         variables = {
             "PATH": self._path,
-            "HOME": "/nowhere",
+            "HOME": "/mnt",
             "USER": "fedpriv",
             "PYTHONUNBUFFERED": 1,
         }

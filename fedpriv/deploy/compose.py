@@ -36,7 +36,7 @@ def project(*, name: str, nodes: Iterable[str], published_port: int | None) -> d
         "networks": [_CONTROL],
         "restart": "unless-stopped",
     }
-    listens = ["nc", "-z", "127.0.0.1", str(services.PROXY_PORT)]
+    listens = ["wget", "-q", "-O", "/dev/null", f"http://{services.PROXY_HEALTH}"]
     proxy = _service(layout.PROXY, listens) | {
         "image": _PROXY_IMAGE,
         "entrypoint": [],

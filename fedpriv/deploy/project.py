@@ -147,13 +147,17 @@ def _write_link(folder: Path, authority: Authority, reach: Reach) -> None:
     secret = secrets.token_hex(32).encode()
     for party in (layout.SUPERLINK, layout.SERVER):
         layout.write_privately(folder / party / layout.EXECUTOR_SECRET, secret)
-    in_compose = str(services.PROXY_PORT), f"{layout.SUPERLINK}:{services.SUPERLINK_PORT}"
-    locally = str(reach.port) if reach.host else reach.address, reach.superlink
-    for name, (listen, superlink) in (
-        (services.PROXY_CONFIG, in_compose),
-        (services.LOCAL_PROXY_CONFIG, locally),
-    ):
-        config = proxy_config(listen=listen, superlink=superlink)
+    configs = {
+        services.PROXY_CONFIG: proxy_config(
+            listen=str(services.PROXY_PORT),
+            superlink=f"{layout.SUPERLINK}:{services.SUPERLINK_PORT}",
+            health=services.PROXY_HEALTH,
+        ),
+        services.LOCAL_PROXY_CONFIG: proxy_config(
+            listen=str(reach.port) if reach.host else reach.address, superlink=reach.superlink
+        ),
+    }
+    for name, config in configs.items():
         (folder / layout.PROXY / name).write_text(config, encoding="utf-8")
 
 

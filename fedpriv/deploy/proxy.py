@@ -8,7 +8,9 @@ from fedpriv.deploy import layout
 _TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
 
 
-def proxy_config(*, listen: str, superlink: str) -> str:
+def proxy_config(*, listen: str, superlink: str, health: str | None = None) -> str:
+    """At `health` it answers a container's health check, in plain HTTP."""
+    check = f"\n    server {{ listen {health}; return 200; }}\n" if health else ""
     temporary = "\n    ".join(f"{kind}_temp_path {layout.STATE}/{kind};" for kind in _TEMPORARY)
     return f"""\
 daemon off;
@@ -20,7 +22,7 @@ http {{
     access_log off;
     server_tokens off;
     {temporary}
-
+{check}
     server {{
         listen {listen} ssl;
         ssl_protocols TLSv1.3;

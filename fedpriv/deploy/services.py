@@ -12,6 +12,7 @@ from fedpriv.offline import SWITCHES
 # Within the compose project
 SUPERLINK_PORT = 8000
 PROXY_PORT = 8443
+PROXY_HEALTH = "127.0.0.1:8080"
 PROXY_CONFIG = "nginx.conf"
 LOCAL_PROXY_CONFIG = "nginx.local.conf"
 
