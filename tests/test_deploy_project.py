@@ -296,6 +296,7 @@ def test_a_site_on_another_machine_moves_its_own_pin(small_data, init, tmp_path)
         ({"max_epsilom": 1.0}, "Did you mean max_epsilon?"),
         ({"server": "https://fl.example.org"}, "is not a host and a port"),
         ({"format": 2}, "format = 2"),
+        ({"name": "North"}, "Keep the one that it came with"),
         ({"name": "site-1"}, "is not the key of site-1"),
     ],
 )

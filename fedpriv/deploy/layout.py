@@ -15,6 +15,7 @@ SERVER = "server"
 SUPERLINK = "superlink"
 PROXY = "proxy"
 HELPER = "helper"
+NODE_NAME = rf"site-\d+|{HELPER}"
 
 # In a party's folder
 APP = "app"
@@ -41,7 +42,7 @@ def site_name(client: int) -> str:
 def nodes_in(folder: Path) -> list[Path]:
     """Returns the bundles of sites and of the second server that are in a deployment's folder."""
     found = (path.parent for path in folder.glob(f"*/{SITE_SETTINGS}"))
-    named = (path for path in found if re.fullmatch(rf"site-\d+|{HELPER}", path.name))
+    named = (path for path in found if re.fullmatch(NODE_NAME, path.name))
     return sorted(named, key=lambda path: (path.name == HELPER, len(path.name), path.name))
 
 

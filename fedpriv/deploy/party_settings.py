@@ -24,6 +24,14 @@ def checked_address(address: str) -> str:
     return address
 
 
+def _checked_name(name: str) -> str:
+    if not re.fullmatch(layout.NODE_NAME, name):
+        raise ValueError(
+            'is not the name of a node. Keep the one that it came with, like "site-0".'
+        )
+    return name
+
+
 Address = Annotated[str, AfterValidator(checked_address)]
 Seconds = Annotated[float, Field(gt=0, le=10**6)]
 
@@ -32,7 +40,7 @@ class SiteSettings(Settings):
     """The second server has these too, without data or a policy."""
 
     format: Literal[1]
-    name: Annotated[str, Field(pattern=rf"^(site-\d+|{layout.HELPER})$")]
+    name: Annotated[str, AfterValidator(_checked_name)]
     server: Address
     connect_seconds: Seconds = 300.0
     pinned: str
