@@ -1,4 +1,4 @@
-"""Paths as users type them."""
+"""Paths as users type them, and files that are replaced in one step."""
 
 import os
 from pathlib import Path
@@ -7,3 +7,17 @@ from pathlib import Path
 def user_path(given: str | os.PathLike[str]) -> Path:
     """Expands a leading `~`. Path's own method raises on a name such as "~unknown"."""
     return Path(os.path.expanduser(given))  # noqa: PTH111
+
+
+def replace_file(path: Path, content: bytes, *, mode: int = 0o666) -> None:
+    """A kill leaves the old file or the new one."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        partial.touch(mode)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

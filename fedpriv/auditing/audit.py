@@ -112,8 +112,7 @@ def audit_experiment(
 
 
 def _is_slow(plan: PrivacyPlan) -> bool:
-    rows = plan.protocol.rows
-    two_servers = bool(rows and rows.has_two_servers)
+    two_servers = plan.protocol.has_two_servers
     return two_servers or plan.terms.mode == "correlated" or plan.protocol.law == "gumbel"
 
 

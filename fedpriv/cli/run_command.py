@@ -1,6 +1,5 @@
 """`fedpriv run`."""
 
-import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from fedpriv.cli.output import print_groups
 from fedpriv.cli.progress import watching
+from fedpriv.cli.signals import ending_tidily
 from fedpriv.errors import RunError
 from fedpriv.report.figures import figure_rows
 from fedpriv.report.trust import randomness_sentence
@@ -22,10 +22,8 @@ def run_experiment(
     assert folder is not None
     from fedpriv.runs.runner import carry_out
 
-    # A scheduler's SIGTERM then ends the run as tidily as Ctrl-C does.
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with watching() as watcher:
+        with ending_tidily(), watching() as watcher:
             summary = carry_out(experiment, folder, watcher).summary
     except KeyboardInterrupt:
         kept = f" What was done so far is in {folder.path}. To go on, add --resume."
@@ -33,8 +31,6 @@ def run_experiment(
         raise
     except OSError as error:
         raise RunError(f"The run in {folder.path} could not go on: {error}") from error
-    finally:
-        signal.signal(signal.SIGTERM, handler)
     print()
     print_groups(figure_rows(summary))
     if summary["privacy"][0]["epsilon"] is not None and summary["mechanism"]["mode"] != "none":

@@ -28,6 +28,10 @@ class Partition:
         sizes = np.bincount(owners, minlength=clients)
         return cls(rows[np.argsort(owners, kind="stable")], np.concatenate([[0], np.cumsum(sizes)]))
 
+    @classmethod
+    def empty(cls, clients: int) -> "Partition":
+        return cls(np.zeros(0, dtype=np.int64), np.zeros(clients + 1, dtype=np.int64))
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

@@ -116,7 +116,7 @@ class Population:
             raise InputError("data.relabel permutes classes, and this label has none. Remove it.")
         dealt = self._dealt
         if holdout is None:
-            return data, dealt, Partition(dealt.rows[:0], np.zeros_like(dealt.offsets))
+            return data, dealt, Partition.empty(len(dealt))
         rows, owners = dealt.rows, dealt.owners
         persons = None if data.persons is None else data.persons[rows]
         held = set_aside(owners, persons, holdout.rows, self.randomness.public("held-out rows"))

@@ -112,7 +112,7 @@ class Agreement:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """The SHA-256 of what `sha256sum` prints for the files, in the order of their names."""
         lines = (

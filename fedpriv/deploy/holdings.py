@@ -19,7 +19,6 @@ from fedpriv.deploy.agreement import EXPERIMENT, DataFacts, Terms
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.experiment.units import PersonCounts
-from fedpriv.randomness import Randomness
 
 SERVER = -1
 _COLUMNS = ("inputs", "labels", "owners", "persons")
@@ -96,12 +95,14 @@ class PartyPopulation(Population):
         rows = np.full(offsets[-1], _ELSEWHERE)
         if is_site:
             rows[offsets[own] : offsets[own + 1]] = data.train_rows
-        return data, Partition(rows, offsets), Partition(rows[:0], np.zeros_like(offsets))
+        return data, Partition(rows, offsets), Partition.empty(self.sites)
 
 
 def load_party(party: Path, terms: Terms, file: Path | None, *, client: int) -> Experiment:
     """Loads the plugins of the party's `app` folder, so a site must check its pin first."""
-    populate = partial(populate_party, terms.data, len(terms.sites), client, file)
+    populate = partial(
+        PartyPopulation, facts=terms.data, sites=len(terms.sites), client=client, file=file
+    )
     experiment = load_experiment(party / layout.APP / EXPERIMENT, populate=populate)
     if experiment.privacy.randomness != "secure":
         raise InputError(
@@ -109,17 +110,6 @@ def load_party(party: Path, terms: Terms, file: Path | None, *, client: int) -> 
             'knows. A deployment needs privacy.randomness = "secure".'
         )
     return replace(experiment, title=terms.title)
-
-
-def populate_party(
-    facts: DataFacts,
-    sites: int,
-    client: int,
-    file: Path | None,
-    source: DataSource,
-    randomness: Randomness,
-) -> Population:
-    return PartyPopulation(source, randomness, facts, sites, client, file)
 
 
 def facts_of(data: Dataset, sizes: list[int] | None, clients_per_person: int | None) -> DataFacts:

@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from fedpriv.paths import replace_file
+
 # The version of all that a deployment stores. Each of its files repeats it.
 FORMAT = 1
 
@@ -49,12 +51,7 @@ def nodes_in(folder: Path) -> list[Path]:
 def write_privately(path: Path, content: bytes) -> None:
     """Replaces a file in one step, and returns once it is on the disk. Only its owner reads it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    replace_file(path, content, mode=0o600)
     if os.name == "posix":
         # Otherwise a power cut could bring back the old file, and a budget that has been spent.
         parent = os.open(path.parent, os.O_RDONLY)

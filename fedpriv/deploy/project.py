@@ -90,8 +90,7 @@ def write_deployment(folder: Path, run: Adapted, reach: Reach) -> Agreement:
 
 
 def helper_names(run: Adapted) -> list[str]:
-    rows = run.experiment.plan.protocol.rows
-    return [layout.HELPER] if rows and rows.has_two_servers else []
+    return [layout.HELPER] if run.experiment.plan.protocol.has_two_servers else []
 
 
 def agreement_for(run: Adapted, sites: list[Member], helper: Member | None) -> Agreement:

@@ -19,7 +19,7 @@ from fedpriv.engine.remote import RemoteFederation
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.models.network import single_thread
-from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.folder import ENDINGS, RunFolder
 from fedpriv.runs.result import Run, load
 from fedpriv.runs.runner import Conductor
 from fedpriv.runs.scorers import Utility
@@ -31,7 +31,7 @@ _log = logging.getLogger("fedpriv.deploy")
 def serve_run(party: Path, settings: ServerSettings, address: str, watcher: Watcher) -> Run:
     """Starts the run, or goes on with it. One that has ended is returned as it is."""
     agreement, folder = Agreement.read(party), RunFolder(party / settings.run, resume=True)
-    if folder.stored_summary().get("status") in ("completed", "diverged"):
+    if folder.stored_summary().get("status") in ENDINGS:
         return load(folder.path)
     terms = agreement.terms
     experiment = load_party(party, terms, party / layout.ROWS, client=SERVER)

@@ -36,7 +36,7 @@ class _StandIns(Population):
     @cached_property
     def _arranged(self) -> tuple[Dataset, Partition, Partition]:
         dealt = self._divide(self.rows, self.rows.train_rows, self.randomness)
-        return self.rows, dealt, Partition(dealt.rows[:0], np.zeros_like(dealt.offsets))
+        return self.rows, dealt, Partition.empty(len(dealt))
 
 
 def can_score(experiment: Experiment, site: Site) -> bool:

@@ -97,8 +97,7 @@ def _apps_of(recipe: _Recipe, flower_run: int) -> tuple[int, ClientApp, ClientAp
 
 def _serve(recipe: _Recipe, out: str | os.PathLike[str], grid: Grid, context: Context) -> None:
     experiment, folder = recipe.load(), RunFolder(out)
-    rows = experiment.plan.protocol.rows
-    has_helper = bool(rows and rows.has_two_servers)
+    has_helper = experiment.plan.protocol.has_two_servers
     nodes = PartitionedNodes(
         grid, experiment.population.clients + has_helper, has_helper=has_helper
     )

@@ -33,7 +33,7 @@ class Origin:
     def __init__(self, run_dir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> None:
         self.run = load(run_dir)
         self.path, self.summary, self.overrides = user_path(run_dir), self.run.summary, overrides
-        if self.summary["status"] not in ("completed", "diverged"):
+        if self.summary["status"] not in files.ENDINGS:
             raise InputError(
                 f'The run in {self.path} has the status "{self.summary["status"]}". Finish it '
                 "with `fedpriv run --resume`, and then forget the client."

@@ -22,10 +22,9 @@ from fedpriv.privacy.plan import PrivacyPlan
 
 def why_hidden(view: str, plan: PrivacyPlan) -> str | None:
     """Returns why nobody in such a run holds that view of its messages, if nobody does."""
-    rows = plan.protocol.rows
     if plan.terms.sends_nothing:
         return "Nothing leaves a client."
-    if view in SHARE_VIEWS and not (rows and rows.has_two_servers):
+    if view in SHARE_VIEWS and not plan.protocol.has_two_servers:
         return "The run sends no shares to two servers."
     if view == "client_update" and plan.hides_updates:
         return "No server sees a single client's update. The sum may still give it away."

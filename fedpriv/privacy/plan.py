@@ -68,8 +68,8 @@ class PrivacyPlan:
     @property
     def exchanges(self) -> int:
         """How often the run writes to its cohorts."""
-        rows, masked = self.protocol.rows, self.secure_sum and not self.secure_sum.skips_masks
-        return self.protocol.sums * (4 if masked else 2 if rows and rows.has_two_servers else 1)
+        masked = self.secure_sum and not self.secure_sum.skips_masks
+        return self.protocol.sums * (4 if masked else 2 if self.protocol.has_two_servers else 1)
 
     @property
     def distributed_multiplier(self) -> float:

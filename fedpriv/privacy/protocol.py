@@ -109,6 +109,10 @@ class Protocol(Traits):
         return min(math.ceil(mean), self.population or 1)
 
     @property
+    def has_two_servers(self) -> bool:
+        return bool(self.rows and self.rows.has_two_servers)
+
+    @property
     def sums(self) -> int:
         return self.rounds * self.exchanges_per_round + bool(self.opening)
 

@@ -16,7 +16,7 @@ from safetensors import numpy as safetensors_numpy
 
 from fedpriv.arrays import State
 from fedpriv.errors import InputError, RunError
-from fedpriv.paths import user_path
+from fedpriv.paths import replace_file, user_path
 from fedpriv.settings.validation import show
 
 # The version of the folder as a whole, recorded in the summary. The checkpoint repeats it.
@@ -32,6 +32,8 @@ CHECKPOINT = "checkpoint.safetensors"
 VIEWS = "views.safetensors"
 PREPROCESSING = "preprocessing.json"
 _FILES = (EXPERIMENT, SUMMARY, METRICS, LEDGER, MODEL, REPORT, CHECKPOINT, VIEWS, PREPROCESSING)
+# The statuses of a run that has nothing left to play
+ENDINGS = ("completed", "diverged")
 _LOCK = "run.lock"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -56,16 +58,7 @@ class _Folder:
         self.path = user_path(path)
 
     def write(self, name: str, content: bytes) -> None:
-        """Replaces a file in one step, so that a kill leaves the old one or the new one."""
-        partial = self.path / f"{name}.partial"
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / name)
-        finally:
-            partial.unlink(missing_ok=True)
+        replace_file(self.path / name, content)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write(SUMMARY, f"{json.dumps(summary, indent=2, allow_nan=False)}\n".encode())

@@ -36,8 +36,6 @@ from fedpriv.runs.traffic import describe_traffic
 from fedpriv.runs.training import Training
 from fedpriv.runs.watcher import Warnings, Watcher
 
-_ENDINGS = ("completed", "diverged")
-
 
 def run(
     experiment: Source | None = None,
@@ -94,7 +92,7 @@ class Conductor:
         experiment, training, folder = self._experiment, self._training, self._folder
         if folder and self._is_resumed:
             stored = folder.stored_summary()
-            if stored.get("status") in _ENDINGS:
+            if stored.get("status") in files.ENDINGS:
                 logging.getLogger("fedpriv").warning(
                     "The run in %s had ended already, and stays as it is.", folder.path
                 )

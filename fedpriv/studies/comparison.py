@@ -1,6 +1,5 @@
 """A finished study as Python sees it, and the files in which it is reported."""
 
-import io
 from collections import defaultdict
 from functools import cached_property
 from typing import Any
@@ -9,7 +8,7 @@ import pandas as pd
 import tomli_w
 from matplotlib.figure import Figure
 
-from fedpriv.report.canvas import Plot, data_url
+from fedpriv.report.canvas import Plot, data_url, drawn
 from fedpriv.report.page import templates
 from fedpriv.report.spreadsheet import csv_text
 from fedpriv.studies import store, tables
@@ -56,9 +55,9 @@ class Comparison:
         folder.clear_results()
         folder.write("table.csv", csv_text(self.table).encode())
         folder.write("table.tex", tables.latex(self._rows).encode())
-        for number, (name, _, figure) in enumerate(self._figures, start=1):
-            for kind in ("svg", "pdf"):
-                folder.write(f"{store.FIGURES}/{number}-{name}.{kind}", _drawn(figure, kind))
+        for number, (name, _, figure, svg) in enumerate(self._figures, start=1):
+            for kind, image in (("svg", svg), ("pdf", drawn(figure, "pdf"))):
+                folder.write(f"{store.FIGURES}/{number}-{name}.{kind}", image)
         if self.best:
             folder.write(store.BEST, (_BEST_HEADER + tomli_w.dumps(self.best)).encode())
         page = templates().get_template("page.html.jinja")
@@ -70,9 +69,11 @@ class Comparison:
         return tables.readable_rows(self._results, list(self._study.sweep), self._task)
 
     @cached_property
-    def _figures(self) -> list[tuple[str, str, Figure]]:
+    def _figures(self) -> list[tuple[str, str, Figure, bytes]]:
+        """Each one's name, caption, figure and SVG."""
         has_results = any(result.summaries for result in self._results)
-        return list(study_figures(self._results, self._task)) if has_results else []
+        figures = study_figures(self._results, self._task) if has_results else ()
+        return [(name, caption, figure, drawn(figure, "svg")) for name, caption, figure in figures]
 
     def _context(self) -> dict[str, Any]:
         warned = defaultdict(list)
@@ -89,8 +90,7 @@ class Comparison:
             "rows": self._rows,
             "notes": self._notes(),
             "plots": [
-                Plot(caption, data_url("svg+xml", _drawn(figure, "svg")))
-                for _, caption, figure in self._figures
+                Plot(caption, data_url("svg+xml", svg)) for _, caption, _, svg in self._figures
             ],
             "warnings": warned,
             "errors": self.errors,
@@ -134,9 +134,3 @@ class Comparison:
 
 def _skips_protocol(mechanism: dict[str, Any]) -> bool:
     return mechanism.get("secure_aggregation", mechanism).get("masks") in ("skipped", "simulated")
-
-
-def _drawn(figure: Figure, kind: str) -> bytes:
-    image = io.BytesIO()
-    figure.savefig(image, format=kind, metadata={"Date" if kind == "svg" else "CreationDate": None})
-    return image.getvalue()

@@ -8,6 +8,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fedpriv.report.canvas import styled
 from fedpriv.report.numbers import SCORE_NAMES, metric_name
 from fedpriv.studies.scores import ArmResult, Estimate, score, score_name
 from fedpriv.studies.tables import attack_names, leaked, sent_bytes
@@ -86,7 +87,6 @@ def _logarithmic(axes: Axes, formatter: ticker.Formatter) -> None:
 
 
 def _finished(axes: Axes) -> Figure:
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(color="#e6e6e6")
+    styled(axes)
     assert isinstance(axes.figure, Figure)
     return axes.figure

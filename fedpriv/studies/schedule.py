@@ -61,8 +61,9 @@ class Schedule:
             self.settings[arm.label, place] = experiment.content()
             for seed in self._seeds:
                 self._add(arm, place, experiment, seed, tunes=False)
-            for seed in set(self._tuning_seeds[arm.label].values()):
-                self._add(arm, place, experiment, seed, tunes=True)
+            if len(arm.candidates) > 1:
+                for seed in set(self._tuning_seeds[arm.label].values()):
+                    self._add(arm, place, experiment, seed, tunes=True)
 
     def _add(self, arm: Arm, place: int, experiment: Experiment, seed: int, *, tunes: bool) -> None:
         data, content, share = self._data_of(experiment, seed), arm.candidates[place].content, None

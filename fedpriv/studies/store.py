@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from filelock import FileLock, Timeout
 
 from fedpriv.errors import InputError
-from fedpriv.paths import user_path
+from fedpriv.paths import replace_file, user_path
 from fedpriv.settings.validation import show
 from fedpriv.studies.cells import Outcome
 
@@ -67,9 +67,7 @@ class Store:
         if self.path:
             path = self.path / name
             path.parent.mkdir(exist_ok=True)
-            partial = path.with_name(f"{path.name}.partial")
-            partial.write_bytes(content)
-            partial.replace(path)
+            replace_file(path, content)
 
     def clear_results(self) -> None:
         """An earlier recommendation or figure must not outlast the study that it was for."""

@@ -33,4 +33,4 @@ class ValidatingPopulation(Population):
         kept = int(np.sum(~aside))
         data = data.rearranged(np.concatenate([rows[~aside], rows[aside]]), train_count=kept)
         training = Partition.by_owner(np.arange(kept), owners[~aside], len(dealt))
-        return data, training, Partition(rows[:0], np.zeros_like(dealt.offsets))
+        return data, training, Partition.empty(len(dealt))
