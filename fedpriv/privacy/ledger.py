@@ -21,6 +21,7 @@ FORMAT = 1
 _NO_PREVIOUS = "0" * 64
 # The entries that show a round to have been sent.
 _OF_A_ROUND = ("open", "charge", "release")
+_OF_THE_GUARD = ("alert", "command", "ack")
 
 
 def canonical(value: Any) -> bytes:
@@ -42,6 +43,8 @@ class Ledger:
         self.spending = Spending()
         # The newest round that may have been sent.
         self.last_round = OPENING_ROUND - 1
+        # The guard's entries so far, as they are stored. A run that resumes takes them up.
+        self.guard_entries: list[dict[str, Any]] = []
         self._file = file
         self._previous = _NO_PREVIOUS
         self._entries = 0
@@ -132,6 +135,20 @@ class Ledger:
     def release(self, round: int, weights_sha256: str) -> None:
         self.append("release", round, {"weights_sha256": weights_sha256})
 
+    def alert(self, round: int, body: Mapping[str, Any]) -> None:
+        """Notes that a rule fired."""
+        self.append("alert", round, body)
+
+    def command(self, round: int, body: Mapping[str, Any]) -> int:
+        """Notes what the guard is about to do. Returns the entry's `seq`, for `ack`."""
+        seq = self._entries
+        self.append("command", round, body)
+        return seq
+
+    def ack(self, round: int, command: int) -> None:
+        """Notes that the command was carried out."""
+        self.append("ack", round, {"command": command})
+
     def finish(self, round: int, *, status: str, model_sha256: str) -> None:
         self.skip()
         # Nothing may follow a line that a full disk or an interrupt has cut short.
@@ -173,6 +190,8 @@ class Ledger:
         self._previous, self._entries = leaf_hash(line), self._entries + 1
         if type in _OF_A_ROUND:
             self.last_round = round
+        elif type in _OF_THE_GUARD:
+            self.guard_entries.append(json.loads(line))
 
 
 @dataclass(frozen=True)
