@@ -7,7 +7,7 @@ import pytest
 
 import fedpriv
 from fedpriv.privacy.claims import Spending, state_claims
-from fedpriv.privacy.plan import plan_privacy
+from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.privacy.warnings import plan_warnings

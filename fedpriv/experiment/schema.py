@@ -30,7 +30,8 @@ from fedpriv.experiment.tables import (
     TrainingSettings,
 )
 from fedpriv.experiment.units import records_of
-from fedpriv.privacy.plan import PrivacyPlan, plan_privacy
+from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.randomizer import Randomizer
 from fedpriv.privacy.samplers import Sampler

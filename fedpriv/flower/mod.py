@@ -18,7 +18,7 @@ from fedpriv.flower.turns import Turns
 from fedpriv.paths import user_path
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.claims import state_claims
-from fedpriv.privacy.plan import plan_privacy
+from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.settings import MOST_ROUNDS, PrivacySettings

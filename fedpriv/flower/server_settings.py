@@ -10,7 +10,8 @@ from fedpriv.errors import InputError
 from fedpriv.experiment.checking import Named, read_fixed, read_named, read_table
 from fedpriv.experiment.parts import expand_bare_classes, name_classes
 from fedpriv.experiment.tables import TopSettings
-from fedpriv.privacy.plan import PrivacyPlan, plan_privacy
+from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.randomizer import Randomizer
 from fedpriv.privacy.samplers import Sampler

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fedpriv.experiment.schema import Experiment
-from fedpriv.privacy.plan import plan_privacy
+from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.settings import PrivacySettings
 

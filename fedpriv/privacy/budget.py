@@ -9,7 +9,8 @@ from fedpriv.errors import InputError
 from fedpriv.privacy.claims import state_claims
 from fedpriv.privacy.correlated import effective_std
 from fedpriv.privacy.events import Adjacency, NoiseLaw, Scheme
-from fedpriv.privacy.plan import PrivacyPlan, plan_privacy
+from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.settings import MOST_ROUNDS, PrivacySettings
 from fedpriv.settings import plugins
