@@ -18,6 +18,8 @@ class Quantise(Encoder):
     """Rounds each number at random to one of 2^bits levels, so that it is right on average."""
 
     bits: Annotated[int, Field(ge=1, le=16)] = 8
+    """Bits for each number. The levels span the update's largest magnitude, and d numbers take
+    ceil(d bits / 8) + 4 bytes."""
 
     def payload_bytes(self, size: int) -> int:
         return _FLOAT.itemsize + math.ceil(size * self.bits / 8)
@@ -44,6 +46,7 @@ class TopK(Encoder):
     """Sends the largest numbers and their places. The server takes the others as zero."""
 
     share: Rate = 0.1
+    """The share of the numbers to send, at 8 bytes each."""
 
     def payload_bytes(self, size: int) -> int:
         return self._kept(size) * (_PLACE.itemsize + _FLOAT.itemsize)

@@ -29,6 +29,8 @@ class _AlongALine(Poisoner):
     """Sends a point on a line. With tau = "tuned", it is the one that moves the rule most."""
 
     tau: NonNegative | Literal["tuned"]
+    """The strength. `"tuned"` tries 20 each round, for the one that moves the rule in use furthest
+    from the honest mean."""
 
     @abstractmethod
     def _line(self, honest: Floats) -> tuple[Floats, Floats]:
@@ -88,6 +90,7 @@ class NonFinite(Poisoner):
     reads_honest_replies = False
 
     value: Literal["nan", "infinity"] = "nan"
+    """What to send."""
 
     def forge(self, scene: Scene) -> Floats:
         return np.full(scene.size, float(self.value), dtype=np.float32)
@@ -97,6 +100,8 @@ class HiddenAscent(Poisoner):
     """Climbs the loss as far as it can while hiding in the honest uploads' spread."""
 
     margin: Positive = 0.9
+    """The step's length over sqrt(L n / f), where L is the top eigenvalue of the honest uploads'
+    covariance."""
 
     def forge(self, scene: Scene) -> Floats:
         honest = len(scene.honest)

@@ -38,10 +38,13 @@ class Rappor(SymbolRandomizer):
     """RAPPOR: a Bloom filter, flipped once for good and, if asked, again for each report."""
 
     hashes: Annotated[int, Field(ge=1, le=8)] = 2
+    """How many bits a symbol sets."""
     bits: Annotated[int, Field(ge=8, le=2**14)] = 128
-    # The chances that a report has a 1 where the stored bit is 0, and where it is 1.
+    """The size of the filter."""
     p: _Chance = 0.0
+    """The chance that a report has a 1 where the stored bit is 0."""
     q: _Chance = 1.0
+    """The chance that a report has a 1 where the stored bit is 1."""
 
     @model_validator(mode="after")
     def _reports_something(self) -> Self:
@@ -76,8 +79,8 @@ class Rappor(SymbolRandomizer):
 class DBitFlipPm(SymbolRandomizer):
     """dBitFlipPM: for some buckets picked at random, a noisy bit that says if it is that one."""
 
-    # By default, all of them.
     buckets: Annotated[int, Field(ge=1, le=2**14)] | None = None
+    """How many symbols get a bit. By default all."""
 
     def true_epsilon(self, features: int) -> float:
         return self.epsilon / 2 if self.buckets == 1 else self.epsilon

@@ -21,7 +21,9 @@ class SpectralStart(Strategy):
     """Starts from the leading eigenvectors of the clients' noisy mean moment."""
 
     start_share: Decay = 0.3
+    """The private start's part of the budget, in mu^2. With 0 the basis starts at random."""
     start_clip_norm: ClipNorm = 2.0
+    """The bound on a client's matrix in the private start."""
 
     def opening(self) -> Opening | None:
         """With no share of the budget there is no opening, and the basis starts at random."""

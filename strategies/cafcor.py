@@ -19,7 +19,10 @@ class CafCor(RuledStrategy):
 
     rule: str = "caf"
     momentum: Decay = 0.9
+    """m = momentum m + (1 - momentum) g. It is kept on the clients if all take part and add the
+    noise, and otherwise on the server."""
     server_learning_rate: Positive = 1.0
+    """A factor on the step, beside `training.learning_rate`."""
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -27,12 +27,20 @@ class FedAvg(RuledStrategy):
     """Moves the model by the mean update. Options: momentum, Adam, Yogi, FedProx, robust rules."""
 
     server_optimizer: Literal["sgd", "adam", "yogi"] = "sgd"
+    """What makes a step of the mean update. It runs after the noise, so it costs no privacy."""
     server_learning_rate: Positive = Field(default_factory=_default_rate)
+    """A factor on the step. By default 1 for `sgd`, else 0.01."""
     server_momentum: Annotated[Decay, OnlyWith("server_optimizer", "sgd")] = 0.0
+    """The share of the last step that is kept."""
     beta1: Annotated[Decay, _ADAPTIVE] = 0.9
+    """The decay of the first moment."""
     beta2: Annotated[Decay, _ADAPTIVE] = 0.99
+    """The decay of the second moment."""
     tau: Annotated[Positive, _ADAPTIVE] = 1e-3
+    """Added to the root of the second moment, which starts at its square."""
     proximal_mu: NonNegative = 0.0
+    """FedProx: each client's loss gains half this times its squared distance from the global
+    model."""
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -27,15 +27,24 @@ class FedCeo(Strategy):
     alternatives = (("threshold", "relative_threshold"),)
 
     interval: Count = 10
+    """Rounds from one shrinkage to the next."""
     threshold: NonNegative | None = None
+    """How far singular values are lowered. It is 1 / (2 lambda) in the authors' terms."""
     relative_threshold: NonNegative | None = Field(
         default_factory=lambda options: (
             _USUAL_RELATIVE_THRESHOLD if options.get("threshold") is None else None
         )
     )
+    """The threshold as a share of the top singular value that one interval's noise gives the
+    largest layer, m x n: (deviation on the sum) sqrt(`interval`) (sqrt(m) + sqrt(n)). By default
+    0.02."""
     growth: Annotated[float, Field(gt=0, le=10)] = 1.0
+    """The j-th shrinkage uses the threshold times this to the power j. It is the authors' theta."""
     personalize: bool = False
+    """Shrinks the whole stack, and starts each of its clients from its own result. The server then
+    reads each update."""
     server_learning_rate: Positive = 1.0
+    """A factor on each update."""
 
     def reads_each_update(self) -> bool:
         return self.personalize

@@ -22,8 +22,11 @@ class JlClassifier(Strategy):
     client = "candidate-scores"
 
     projected_dimensions: Annotated[int, Field(ge=1, le=1000)] = 8
+    """The inputs are projected at random to this many dimensions."""
     candidates: Annotated[int, Field(ge=2, le=20_000)] = 2000
+    """How many random bases to choose from."""
     margin: NonNegative = 0.1
+    """A candidate's score is the clients' least loss at this margin."""
 
     def traits(self) -> Traits:
         return Traits(picks_one=True, usual_adjacency="replace", usual_clip_norm=1.0)

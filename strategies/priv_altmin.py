@@ -27,9 +27,13 @@ class PrivAltMin(SpectralStart):
     client = "altmin"
 
     feature_clip: ClipNorm = 1e-4
+    """The bound on each row's product of input and head."""
     label_clip: ClipNorm = 1e-4
+    """The bound on each label."""
     matrix_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """Both sides of the equations go as one clipped vector, of which the matrix has this share."""
     damping: NonNegative = 100.0
+    """The server adds a ridge of this times the noise's largest eigenvalue."""
 
     def traits(self) -> Traits:
         return Traits(opening=self.opening(), usual_adjacency="replace", usual_clip_norm=0.5)

@@ -27,11 +27,17 @@ class PrivateFedRep(SpectralStart):
     """Learns a shared representation under DP, while each client keeps a head of its own."""
 
     form: Literal["linear", "neural"] = "linear"
+    """The paper's linear form, or any model with its last linear layer as the head. Without it,
+    classification gets `neural`."""
     server_learning_rate: Positive = _by_form(1.5, 3.0)
+    """The step size on the body. By default 1.5 for `linear` and 3 for `neural`."""
     batches: Literal["same", "disjoint"] = _by_form("same", "disjoint")
+    """Whether the head and the gradient use the same rows, or a fresh split in each round. By
+    default `same` for `linear` and `disjoint` for `neural`."""
     start_share: Annotated[Decay, _LINEAR] = 0.3
     start_clip_norm: Annotated[ClipNorm, _LINEAR] = 2.0
     warm_start: Annotated[float, Field(ge=0, le=1), OnlyWith("form", "neural")] = 0.0
+    """The ridge pulls towards this times the client's last head."""
 
     @classmethod
     def defaults_for(cls, task: Task) -> dict[str, Any]:

@@ -27,8 +27,11 @@ _ALARMING_ROOM = 0.5
 
 class RuledStrategy(Strategy):
     rule: str = "mean"
+    """How the updates are combined."""
     rule_options: dict[str, Any] | None = None
+    """The rule's options."""
     mix_neighbours: bool = False
+    """First replaces each of n updates by the mean of its n - f nearest, itself included."""
 
     _rule: Rule = PrivateAttr()
 

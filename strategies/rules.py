@@ -57,7 +57,9 @@ class GeometricMedian(Rule):
     """Weiszfeld's steps, from zero, towards the point with the least sum of distances."""
 
     steps: _Steps = 3
+    """How many steps to take."""
     smoothing: Positive = 0.1
+    """Distances count as at least this. Set it by the length of your updates."""
 
     def aggregate(self, updates: NDArray[Any], malicious: int, state: State) -> Verdict:
         centre = np.zeros(updates.shape[1])
@@ -86,7 +88,9 @@ class CenteredClipping(Rule):
     """Moves its last result by the mean of the updates' offsets, each clipped to `radius`."""
 
     steps: _Steps = 1
+    """How many times to move in a round."""
     radius: Positive = 100.0
+    """The bound on each offset. Set it by the length of your updates."""
 
     def aggregate(self, updates: NDArray[Any], malicious: int, state: State) -> Verdict:
         centre = state.get("centre", np.zeros(updates.shape[1]))

@@ -25,10 +25,19 @@ class SecEmb(Strategy):
     client = "recommending"
 
     layout: Layout = "bucketed"
+    """`flat` is the paper's protocol, and `bucketed` a faster one. `ideal` and `plain` hide
+    nothing."""
     slots: Annotated[int, Field(ge=1, le=10**5)] = 200
+    """How many items a user fetches and updates in a round. It is public, so do not derive it from
+    users' counts."""
     server_learning_rate: Positive = 2.0
+    """A factor on the mean update."""
     min_cohort: Count = 2
+    """The second server refuses a sum of fewer users; not under `central`, where a refusal would
+    show the cohort's size."""
     value_bits: ValueBits | None = None
+    """The width of a user's whole numbers. By default the most that cannot overflow, given the
+    noise and `privacy.clip_norm`, which is 30 by default here."""
 
     def traits(self) -> Traits:
         rows = RowExchange(

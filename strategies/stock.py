@@ -112,8 +112,8 @@ class _Robust(_Stock):
 
 
 class _Selecting(_Robust):
-    # By default, `malicious`.
     num_malicious_nodes: Annotated[int, Field(ge=0, le=10**7)] | None = None
+    """By default `malicious`."""
 
     def _options(self) -> dict[str, Any]:
         return super()._options() | {"num_malicious_nodes": self._allowed_for}
@@ -143,7 +143,9 @@ class FedAvgM(_Stock):
     original = stock.FedAvgM
 
     server_learning_rate: Positive = 1.0
+    """A factor on the step."""
     server_momentum: Decay = 0.0
+    """The share of the last step that is kept."""
 
 
 class FedProx(_Stock):
@@ -152,6 +154,7 @@ class FedProx(_Stock):
     original = stock.FedProx
 
     proximal_mu: NonNegative = 0.0
+    """The strength of the pull."""
 
 
 class FedAdagrad(_Stock):
@@ -160,7 +163,9 @@ class FedAdagrad(_Stock):
     original = stock.FedAdagrad
 
     eta: Positive = 0.1
+    """The server's learning rate."""
     tau: Positive = 1e-3
+    """Added to the root of the second moment."""
 
 
 class FedAdam(_Stock):
@@ -169,9 +174,13 @@ class FedAdam(_Stock):
     original: ClassVar[type[stock.FedAvg]] = stock.FedAdam
 
     eta: Positive = 0.1
+    """The server's learning rate."""
     beta_1: Decay = 0.9
+    """The decay of the first moment."""
     beta_2: Decay = 0.99
+    """The decay of the second moment."""
     tau: Positive = 1e-3
+    """Added to the root of the second moment."""
 
 
 class FedYogi(FedAdam):
@@ -194,6 +203,7 @@ class FedTrimmedAvg(_Robust):
     original = stock.FedTrimmedAvg
 
     beta: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
+    """The share that is cut from each end."""
 
 
 class Krum(_Selecting):
@@ -208,6 +218,7 @@ class MultiKrum(_Selecting):
     original = stock.MultiKrum
 
     num_nodes_to_select: Count = 1
+    """How many of the best updates are averaged."""
 
     def check(self, protocol: Protocol) -> None:
         super().check(protocol)

@@ -42,17 +42,35 @@ class ActiveMembership(GameAttack):
     """A dishonest server asks whether a client holds a record, with a model built around it."""
 
     construction: Literal["fully-connected", "attention", "likelihood"] = "fully-connected"
+    """`fully-connected`: one unit computes max(tau - L1 distance to the target, 0). `attention`: of
+    four heads, one is blind to the target. `likelihood`: no model; it reads the randomized
+    records."""
     games: Annotated[int, Field(ge=20, le=10**6)] = _by_construction(400, 2000)
+    """By default 2,000, or 400 for `attention`. Where a threshold must be fitted, further games are
+    played for it and not scored."""
     records: Annotated[int, Field(ge=1, le=1000)] = 16
+    """How many different records the client holds."""
     embedding: Literal["features", "one-hot"] = _by_construction("one-hot", "features")
+    """A record is random ReLU features of a row, or the nearest of some public rows as a one-hot
+    vector. By default `features`, or `one-hot` for `attention`."""
     features: _Width = 32
+    """How many features a record has, each of unit variance."""
     symbols: _Width = _by_construction(64, 256)
+    """The size of the public alphabet, which is made of test rows. By default 256, or 64 for
+    `attention`."""
     patterns: Annotated[Annotated[int, Field(ge=2)] | None, _ATTENTION] = None
+    """The records in one input. By default `records`."""
     beta: Annotated[float, Field(gt=0, le=1e4), _ATTENTION] = 10.0
+    """The softmax's sharpness for patterns of length 1."""
     input_randomizer: str | None = None
+    """The client applies it to each record instead of the run's noise, so the result is about this
+    randomizer."""
     input_epsilon: Positive | None = None
+    """The input randomizer's epsilon for one whole record, at delta 0."""
     input_options: dict[str, Any] | None = None
+    """The input randomizer's options."""
     epsilon_sweep: Sweep | None = None
+    """Further epsilons of the input randomizer, for the plot. By default 1, 2, 4, 6 and 8."""
 
     @model_validator(mode="after")
     def _can_be_played(self) -> Self:

@@ -32,6 +32,8 @@ class Attack(Settings):
     """A plugin whose fields are the options of one `[[attacks]]` table. Subclass a kind below."""
 
     noise_sweep: Sweep | None = None
+    """Noise multipliers at which to repeat the attack, in copies of the run. Where the run's noise
+    comes after the view, they use `local` noise, or `distributed` under a hidden sum."""
 
     @abstractmethod
     def view_name(self) -> str:
@@ -75,8 +77,11 @@ class MessageAttack(Attack):
     plants: ClassVar[bool] = False
 
     view: MessageViewName = "client_update"
+    """What the attacker sees."""
     first_round: Count = 1
+    """The attack takes each client's first message from this round on, for at most ten rounds."""
     clients: Annotated[int, Field(ge=1, le=10**5)] = 32
+    """How many clients to attack."""
 
     def view_name(self) -> str:
         return self.view

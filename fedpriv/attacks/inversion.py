@@ -40,11 +40,17 @@ class Inversion(MessageAttack):
     """Recovers inputs or labels from an update: analytic, iDLG, Inverting Gradients or imprint."""
 
     method: Literal["auto", "analytic", "idlg", "inverting-gradients", "imprint", "labels"] = "auto"
+    """`auto` is `analytic` where that fits, and else `inverting-gradients`."""
     view: Literal["client_update", "aggregate"] = "client_update"
     steps: Annotated[int, Field(ge=1, le=10**6), _SEARCHING] = 300
+    """The steps of one search."""
     restarts: Annotated[int, Field(ge=1, le=100), _SEARCHING] = 1
+    """Random starts. The search with the lowest loss of its own is kept."""
     bins: Annotated[int, Field(ge=2, le=2**14), OnlyWith("method", "imprint")] = 256
+    """The units of the layer that the server puts before the model."""
     examples: Annotated[int, Field(ge=0, le=32)] = 6
+    """Originals to show beside what was recovered. They are training data, so set 0 for a report
+    that you pass on."""
 
     @model_validator(mode="before")
     @classmethod

@@ -24,9 +24,16 @@ class Membership(ModelAttack):
     """Was this record or client trained on? BASE, LiRA, RMIA or a threshold on the loss."""
 
     method: Literal["base", "lira", "rmia", "loss"] = "base"
+    """For the label's probability p, and p_k under each reference: `base` is ln p - ln mean(p_k),
+    and `rmia` that ratio's rank among all records. `lira` is a ratio of normal densities on the log
+    odds, with pooled variances. `loss` is ln p alone."""
     unit: Unit = "record"
+    """Whose membership to test. A client's score is the mean of its records'."""
     references: Annotated[int, Field(ge=2, le=256), _CALIBRATED] = 4
+    """How many reference runs to train: an even number, and at least 4 for `lira`."""
     offline: Annotated[bool, _CALIBRATED] = False
+    """Uses only the references that did not train on the record. BASE weighs them by 0.33; RMIA
+    tunes its weight on one reference, or takes 0.3 if there are two."""
 
     @field_validator("references")
     @classmethod

@@ -26,8 +26,11 @@ class PropertyInference(MessageAttack):
     view: Literal["client_update", "aggregate"] = "client_update"
     clients: Annotated[int, Field(ge=2, le=10**5)] = 400
     share: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The share of a marked client's inputs that are mirrored along the last axis."""
     rounds: Annotated[int, Field(ge=1, le=1000)] = 3
+    """How many rounds the attacker watches."""
     shadows: Annotated[int, Field(ge=4, le=4000)] = 400
+    """How many clients of both kinds the attacker trains in each round, on test rows."""
 
     def description(self) -> str:
         seen = "single updates" if self.view == "client_update" else "the cohorts' sums"

@@ -27,6 +27,8 @@ class RatedItems(MessageAttack):
         "client_update"
     )
     method: Literal["support", "sign-split"] = "support"
+    """`support` ranks the table's rows by their norm. `sign-split`, for training with sampled
+    negatives, takes the smaller of the two groups of rows that point in opposite directions."""
 
     def description(self) -> str:
         return f"The attacker names the items that a user rated, from {_SEEN[self.view]}."

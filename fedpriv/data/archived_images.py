@@ -95,6 +95,7 @@ class Emnist(_Archived):
     checksum = "fb9bb67e33772a9cc0b895e4ecf36d2cf35be8b709693c3564cea2a019fcda8e"
 
     subset: Literal["balanced", "byclass", "bymerge", "letters", "digits", "mnist"] = "balanced"
+    """Which of the published splits to read."""
 
     @property
     def class_names(self) -> tuple[str, ...]:

@@ -34,6 +34,8 @@ class TensorSource(OwnData):
     """Its rows are arrays. Bytes with a height and a width are images; others stay as they are."""
 
     features: Features | None = None
+    """How images are scaled, as for the named sets. `uint8` arrays with a height and a width are
+    images; other arrays reach the model unchanged."""
 
     def suited_to(self, features: Features) -> Self:
         return self.model_copy(update={"features": self.features or features})
@@ -56,12 +58,19 @@ class Arrays(TensorSource):
     alternatives = (*OwnData.alternatives, ("path", "inputs"), ("test_path", "test_inputs"))  # type: ignore[assignment]
 
     inputs: InMemory | None = None
+    """From Python, an array with a row for each example."""
     labels: InMemory | None = None
+    """From Python, each row's label."""
     client_ids: InMemory | None = None
+    """From Python, each row's client."""
     person_ids: InMemory | None = None
+    """From Python, whom each row is about."""
     test_inputs: InMemory | None = None
+    """From Python, the test rows."""
     test_labels: InMemory | None = None
+    """From Python, the test rows' labels."""
     shape: Annotated[list[Count], Field(min_length=1, max_length=MOST_AXES - 1)] | None = None
+    """The shape of one row, with channels first."""
 
     def roles(self) -> Roles:
         return self._roles

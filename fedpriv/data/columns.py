@@ -20,12 +20,19 @@ _Values = Annotated[list[_Value], Field(max_length=MOST_CATEGORIES)]
 
 class Column(Settings):
     type: Literal["number", "date", "category", "ignore"] | None = None
+    """By default what `bounds`, `categories` or `mapping` imply, or else a guess from the rows."""
     bounds: list[float | str] | None = None
+    """Two numbers, or two dates such as `"2020-01-01"`. Inputs are clipped to them, and mapped to
+    -1 to 1."""
     categories: _Values | None = None
+    """The values, in order. Any other is refused."""
     mapping: dict[str, _Value] | None = None
+    """Renames and joins values, as in `{ 0 = "healthy", 1 = "ill", 2 = "ill" }`."""
     missing: _Values | None = None
-    # Whether spellings that differ in case, leading zeros or a last full stop are different values.
+    """Further codes for a missing value, such as `[0]`."""
     exact: bool | None = None
+    """If true, spellings such as `a` and `A`, or `7` and `007`, stay apart. If false, they are
+    joined without a warning."""
 
     @property
     def is_public(self) -> bool:

@@ -89,7 +89,10 @@ class DataSource(Settings):
     usual_model: ClassVar[str] = "linear"
 
     holdout: HoldoutSetting | None = None
+    """Keeps rows out of training, to measure the generalisation gaps. A share holds out that much
+    of the clients, and of the others' rows; a table sets each."""
     forgotten: list[Annotated[int, Field(ge=0)]] | None = None
+    """The ids of clients that `fedpriv forget` took out. They hold no rows."""
 
     @abstractmethod
     def load(self, randomness: Randomness) -> Dataset:

@@ -28,9 +28,13 @@ class HuggingFace(ImageSource, TableSource):
 
     label: str = "label"
     repository: str | None = None
+    """An id on the hub. Only local folders have been tested."""
     subset: str | None = None
+    """The repository's configuration."""
     split: str = "train"
+    """The split to train on. Its rows are images if a column holds any, and else a table."""
     test_split: str | None = None
+    """The split to test on. By default `test`, if there is one."""
 
     def may_bring_test_rows(self) -> bool:
         return True

@@ -23,7 +23,10 @@ _Side = Annotated[int, Field(ge=1, le=4096)]
 
 class ImageSource(TensorSource):
     size: _Side | Annotated[list[_Side], Field(min_length=2, max_length=2)] | None = None
+    """The side, or the height and width, to stretch each image to. By default all must have one
+    size."""
     colour: bool | None = None
+    """Whether images have three channels or one. By default any colour image decides."""
 
     @property
     def sides(self) -> list[int] | None:

@@ -51,9 +51,16 @@ class OwnData(PooledSource):
     alternatives = (("test_path", "test_share"),)
 
     path: Paths | None = None
+    """A file. A folder, a pattern such as `sites/*.csv` or a list gives a client for each file,
+    unless `client_column` or `partition` is set."""
     test_path: Paths | None = None
+    """Test rows, in the same form. They belong to a client if they have its name, in their column
+    or as their file."""
     test_share: Annotated[TestShare, OnlyWith("test_path", None)] = 0.2
+    """The share of each client's rows to test on."""
     columns: Columns | None = None
+    """A table for each declared column. For arrays and images the columns are called `label`,
+    `client` and `person`."""
 
     @model_validator(mode="before")
     @classmethod

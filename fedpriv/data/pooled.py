@@ -14,15 +14,25 @@ from fedpriv.settings.base import Count, OnlyWith, Positive, Settings
 
 class Dealing(Settings):
     clients: ClientCount = 200
+    """How many clients to deal the rows to. One that gets none sends zero updates."""
     partition: Literal["iid", "dirichlet", "shards", "quantity", "feature"] = "iid"
+    """`iid` gives equal sizes. `dirichlet` spreads each class in random shares. `shards` sorts by
+    label and deals out equal shards. `quantity` draws only the sizes at random. `feature` is
+    `dirichlet` over the tenths along the inputs' first principal axis. For regression, the label's
+    tenths stand in for classes."""
     alpha: Annotated[Positive, OnlyWith("partition", "dirichlet", "quantity", "feature")] = 0.5
+    """Smaller is more uneven."""
     shards_per_client: Annotated[int, Field(ge=1, le=10**4), OnlyWith("partition", "shards")] = 2
+    """How many shards each client gets."""
 
 
 class PooledSource(Dealing, DataSource):
     rows_per_client: Count | None = None
-    # Each client calls the classes by names of its own.
+    """Keeps a random choice of this many rows for each client, on average. By default all are
+    used."""
     relabel: bool | None = None
+    """If true, each client permutes the labels in a way of its own. It is tested on rows of the
+    classes that it trains on."""
 
     def client_count(self) -> int | None:
         return self.clients

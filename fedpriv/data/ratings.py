@@ -45,12 +45,20 @@ class Ratings(DataSource, Reading):
     alternatives = (("path", "frame"), ("test_path", "test_share"))
 
     path: DataPath | None = None
+    """A table of user, item and rating, or a folder with `ratings.csv`, `ratings.dat` or `u.data`.
+    A header may name the columns in any order."""
     frame: InMemory | None = None
+    """From Python, a DataFrame."""
     test_path: DataPath | None = None
+    """A file of test ratings."""
     clients: Annotated[ClientCount, Field(le=_MOST_SYNTHETIC_USERS), _SYNTHETIC] = 943
+    """Users of the synthetic ratings, which have a long tail and are about nobody."""
     items: Annotated[int, Field(ge=1, le=10**7), _SYNTHETIC] = 1682
+    """Items of the synthetic ratings."""
     min_ratings: Count = 1
+    """Leaves out users with fewer."""
     test_share: Annotated[TestShare, OnlyWith("test_path", None)] = 0.2
+    """Each rating is held out with this chance."""
 
     def client_count(self) -> int | None:
         return None

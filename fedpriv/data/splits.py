@@ -19,7 +19,9 @@ class Holdout(Settings):
     """What is kept out of training: a share of each client's rows, and some whole clients."""
 
     rows: _Share = 0.0
+    """The share of each client's rows."""
     clients: _Share | list[Annotated[int, Field(ge=0)]] = 0.0
+    """A share of the clients, or their ids. Each keeps its id and sends zero updates."""
 
     def client_ids(self, population: int, stream: Stream) -> list[int]:
         if isinstance(self.clients, list):

@@ -29,9 +29,13 @@ class _Subspace(DataSource):
     usual_model = "subspace"
 
     clients: ClientCount
+    """How many users there are."""
     rows_per_client: Annotated[int, Field(ge=4, le=10**6)]
+    """How many rows each has."""
     dimensions: _Dimensions = 50
+    """The length of an input."""
     rank: _Dimensions
+    """The dimension of the subspace in which all users' rules lie."""
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -64,6 +68,7 @@ class SyntheticRegression(_Subspace):
     rows_per_client: Annotated[int, Field(ge=4, le=10**6)] = 10
     rank: _Dimensions = 2
     label_noise: Annotated[NonNegative, Field(le=1e6)] = 0.01
+    """The deviation of the noise on each label."""
 
     def load(self, randomness: Randomness) -> Dataset:
         generator = randomness.public("synthetic data").numpy_generator()
@@ -94,6 +99,7 @@ class SyntheticMargin(_Subspace):
     dimensions: Annotated[_Dimensions, Field(ge=2)] = 50
     rank: _Dimensions = 1
     margin: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """The least distance between a row and its user's boundary."""
 
     def load(self, randomness: Randomness) -> Dataset:
         """Inputs have length 1, and lie at exactly the margin. There are as many test rows."""

@@ -42,13 +42,28 @@ class Reading(Settings):
     """The settings that replace a guess about a file."""
 
     encoding: Annotated[str, AfterValidator(_known_codec)] | None = None
+    """By default chardet detects it from the whole file. A few words in an old one-byte encoding
+    can mislead it."""
     separator: Annotated[str, AfterValidator(_usable_separator)] | None = None
+    """By default a tab, `;`, `,`, `|`, `::` or spaces: the one that the first lines have equally
+    often."""
     sheet: str | None = None
+    """By default the widest sheet among those that name the label; a tie is refused. Formulas count
+    by their saved values."""
     header: bool | Count | None = None
+    """The header's row number, or false. By default the fullest row of text above the numbers; rows
+    above it are titles."""
     names: Annotated[list[str], Field(min_length=1, max_length=limits.MOST_COLUMNS)] | None = None
+    """The columns' names. Without these or a header they are `column_1`, `column_2` and so on."""
     skip_rows: list[Count] | None = None
+    """Rows of `path` to leave out. Setting it, even to `[]`, replaces the guess, which leaves out a
+    row of units under the header, and totals or footnotes at the end."""
     decimal: Literal[".", ","] | None = None
+    """By default `1,234` follows the other cells of its column, or else of its file. If none tells
+    it is refused, as is `1.234` in a file with semicolons."""
     date_order: Literal["day-first", "month-first"] | None = None
+    """For dates such as `01/02/2024`; guessed like `decimal`. Dates with full stops are
+    day-first."""
 
     def read_table(
         self, source: Any, *, wanted: Sequence[str] = (), optional: str = "", skips: bool = True

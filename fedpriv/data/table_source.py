@@ -32,10 +32,16 @@ class TableSource(OwnData, Reading):
     alternatives = (*OwnData.alternatives, ("path", "frame"), ("test_path", "test_frame"))  # type: ignore[assignment]
 
     label: str
+    """The column to predict. Rows without a label are left out, with a warning."""
     client_column: str | None = None
+    """Each of its values is a client. Ids follow the values' order."""
     person_column: str | None = None
+    """Whom a row is about. A person's rows are dealt out, tested and held out together, unless each
+    client is one person."""
     frame: InMemory | None = None
+    """From Python, a DataFrame."""
     test_frame: InMemory | None = None
+    """From Python, a DataFrame of test rows."""
 
     @model_validator(mode="before")
     @classmethod

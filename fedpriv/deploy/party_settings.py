@@ -40,18 +40,32 @@ class SiteSettings(Settings):
     """The second server has these too, without data or a policy."""
 
     format: Literal[1]
+    """The version of this file's format."""
     name: Annotated[str, AfterValidator(_checked_name)]
+    """Who the site is."""
     server: Address
+    """Where the proxy is."""
     connect_seconds: Seconds = 300.0
+    """How long to try to reach it."""
     pinned: str
+    """The digest of `app/`."""
     data: str = layout.ROWS
+    """The site's rows."""
     ledger: str = f"{layout.STATE}/ledger.json"
+    """The file that records all runs on those rows."""
     protect_against: Literal["server", "public", "nobody"] = "server"
+    """`server` allows only runs whose guarantee holds against the server. `public` also trusts the
+    server to add the noise. `nobody` allows anything."""
     max_epsilon: Annotated[Positive | None, _GUARDED] = None
+    """The budget, for all runs in the ledger together."""
     delta: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, _GUARDED] = None
+    """The budget's delta."""
     unit: Annotated[Literal["client", "record", "person"] | None, _GUARDED] = None
+    """The budget's unit."""
     adjacency: Annotated[Adjacency | None, _GUARDED] = None
+    """The budget's adjacency."""
     min_noise_multiplier: Annotated[NonNegative, _GUARDED] = 0.0
+    """The least noise multiplier that a run may have."""
 
     @property
     def has_budget(self) -> bool:
@@ -69,15 +83,21 @@ class SiteSettings(Settings):
 
 class ServerSettings(Settings):
     format: Literal[1]
-    # Where sites find the proxy
+    """The version of this file's format."""
     address: Address
+    """Where sites find the proxy."""
     superlink: Address
-    # Whether `deploy up` also starts the sites
+    """Where the server finds the SuperLink."""
     hosts_sites: bool
+    """Whether `deploy up` also starts the sites."""
     run: str
+    """The run's name under `runs/`."""
     min_sites: Count | None = None
+    """Lets the run start with this many sites. By default it needs all."""
     join_seconds: Seconds = 300.0
+    """How long to wait for the sites at the start."""
     reply_seconds: Seconds = 600.0
+    """How long to wait for a site's reply."""
 
 
 def read_site_settings(party: Path) -> SiteSettings:

@@ -67,8 +67,9 @@ class Strategy(Settings, flower_strategy.Strategy):
     # False if it remembers anything outside `state`. It is then resumed by playing it from round 1.
     state_is_complete: ClassVar[bool] = True
 
-    # The number of malicious clients to allow for. By default, as many as poison the run.
     malicious: Annotated[int, Field(ge=0, le=10**7)] | None = None
+    """The number of malicious clients to allow for, by default as many as poison the run. Robust
+    rules and masks need it to be under half of the expected cohort."""
 
     _state: State = PrivateAttr(default_factory=dict)
     _facts: Facts = PrivateAttr()

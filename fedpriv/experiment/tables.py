@@ -21,22 +21,38 @@ class TopSettings(Settings):
     """The keys before the first table."""
 
     format: Literal[1] = 1
+    """The version of this file's format."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the partition, the first weights and the batches; with seeded randomness also the
+    cohorts and the noise."""
     rounds: Annotated[int, Field(ge=1, le=MOST_ROUNDS)] = 40
+    """How many rounds to train."""
 
 
 class TrainingSettings(Settings):
     alternatives = (("epochs", "steps"),)
 
-    # Training runs in float32.
     learning_rate: Annotated[float, Field(ge=0, le=1e38)] = 0.05
+    """The step size of the clients' SGD."""
     weight_decay: Annotated[float, Field(ge=0, le=1e6)] = 0.0
+    """Adds this times the weights to each gradient."""
     batch_size: Count = 50
+    """Rows in a batch; a pass's last may be shorter. Under DP-SGD it is the expected number of
+    records or persons."""
     epochs: _Repeats | None = None
+    """Shuffled passes over a client's rows in a round. By default 1."""
     steps: _Repeats | None = None
+    """Batches in a round."""
     ridge: Annotated[float, Field(ge=1e-12, le=1e12)] | None = None
+    """The penalty on a client's own head or vector, which is fitted in closed form. By default 1,
+    or 1e-6 for regression and 10 for ratings."""
     class_weights: Literal["balanced"] | list[_Weight] | dict[str, _Weight] | None = None
+    """Multiplies each row's cross-entropy by its class's weight: a table by label, in which other
+    classes get 1, or a list in the order of the summary's `data.class_names`. `"balanced"` counts
+    the training labels, outside the guarantee."""
     loss: Any = None
+    """A `"file.py:function"` or `"module:function"`, or from Python the function itself. By default
+    the mean cross-entropy, or for regression half the mean squared error."""
 
     @field_validator("loss")
     @classmethod
@@ -65,9 +81,15 @@ class TrainingSettings(Settings):
 
 class EvaluationSettings(Settings):
     every: Annotated[int, Field(ge=0)] = 1
+    """Scores on the test rows every so many rounds, and after the last. 0 scores only after the
+    last."""
     fine_tune: bool | None = None
+    """If true, each client refits the model's last layer to its own rows, and is scored with
+    that."""
     per_client: bool = True
+    """Also scores the final model client by client."""
     view_megabytes: Annotated[float, Field(gt=0, le=1e6)] = 200.0
+    """The most that is recorded for attacks, in memory and on disk."""
 
     @property
     def view_bytes(self) -> int:
@@ -76,5 +98,8 @@ class EvaluationSettings(Settings):
 
 class EngineSettings(Settings):
     backend: Literal["auto", "local", "ray"] = "auto"
+    """`local` is one process. `auto` starts in one, and moves to Ray if that will pay."""
     workers: Count | None = None
+    """Ray's workers, by default one for each CPU. More than the CPUs and the memory allow are
+    capped, with a warning."""
     device: str = "cpu"

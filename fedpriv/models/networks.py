@@ -46,6 +46,7 @@ class Subspace(Model):
     default_features = "normalised"
 
     rank: Annotated[int, Field(ge=1, le=2**14)] = 2
+    """How many features."""
 
     def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
         if self.rank > (inputs := math.prod(input_shape)):
@@ -59,8 +60,11 @@ class Mlp(Model):
     """Fully connected layers with ReLU or tanh between them."""
 
     hidden: list[Annotated[int, Field(ge=1, le=2**14)]] = Field(default=[64], max_length=100)
+    """The widths of the hidden layers."""
     bias: bool = True
+    """Whether the layers have biases."""
     activation: Literal["relu", "tanh"] = "relu"
+    """The function between the layers."""
 
     def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
         widths = [math.prod(input_shape), *self.hidden]

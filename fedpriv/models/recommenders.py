@@ -46,6 +46,7 @@ class MatrixFactorisation(Model):
     tasks = ("ratings",)
 
     width: _Width = 64
+    """The numbers in an item's row. The first is its bias."""
 
     def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
         return Recommender(input_shape[0], self.width, nn.Identity())
@@ -57,7 +58,9 @@ class NeuralRecommender(Model):
     tasks = ("ratings",)
 
     width: _Width = 64
+    """The numbers in an item's row. The first is its bias."""
     hidden: list[_Width] = Field(default=[32], min_length=1, max_length=100)
+    """The widths of the tanh layers."""
 
     def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
         layers, inputs = OrderedDict[str, nn.Module](), self.width

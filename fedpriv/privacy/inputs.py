@@ -27,6 +27,7 @@ class InputRandomizer(Settings):
     """A plugin whose fields are `input_options`. `epsilon` is the advertised one."""
 
     epsilon: Positive
+    """The advertised epsilon. The attack sets it from `input_epsilon`."""
 
     @abstractmethod
     def true_epsilon(self, features: int) -> float:

@@ -42,8 +42,8 @@ class SquareRoot(ServerNoise):
     is the square-root factorisation of the running sum.
     """
 
-    # By default, the number of rounds between a client's turns, from 2 to 64.
     window: Annotated[int, Field(ge=2, le=10**6)] | None = None
+    """How many weights. By default the number of rounds between a client's turns, from 2 to 64."""
 
     def weights(self, *, rounds: int, separation: int) -> Doubles:
         window = self.window or min(max(separation, 2), _LONGEST_USUAL_WINDOW)

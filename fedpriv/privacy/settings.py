@@ -35,35 +35,86 @@ class PrivacySettings(Settings):
     alternatives = (("epsilon", "noise_multiplier"),)
 
     mode: Mode
+    """Who adds the noise: nobody, the server, each client, each client a share under secure
+    aggregation, or each client beside masks that cancel."""
     unit: Literal["client", "record", "person"] = "client"
+    """What the guarantee protects. `record` and `person` mean DP-SGD; `person` needs
+    `data.person_column` or `data.person_ids`."""
     clients_per_person: Annotated[Count | None, OnlyWith("unit", "person")] = None
+    """The claim is for a person found at no more clients than this. By default the most that the
+    data shows, which makes that number public."""
     adjacency: Annotated[Adjacency | None, _PRIVATE] = None
+    """How two runs that must look alike differ. The default depends on the mode."""
     epsilon: Annotated[Positive | None, _PRIVATE] = None
+    """The target for the whole run. The noise is calibrated to 99 to 100% of it."""
     noise_multiplier: Annotated[NonNegative | None, _PRIVATE] = None
+    """The noise's standard deviation over `clip_norm`: on the sum under `central` and
+    `distributed`, and otherwise on each message, or each step of DP-SGD."""
     delta: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, _PRIVATE] = None
+    """By default 1e-5, or 0.1 over the number of units if that is less. At least 1e-12, or 0 where
+    the noise is not Gaussian."""
     randomizer: str = "gaussian"
+    """The norm that is clipped, and the law of the noise."""
     randomizer_options: dict[str, Any] | None = None
+    """The randomizer's options."""
     server_noise: Annotated[str | None, _CENTRAL] = None
+    """How the noise of one round is related to that of others. By default `independent`."""
     server_noise_options: Annotated[dict[str, Any] | None, _CENTRAL] = None
+    """The server noise's options."""
     encoder: str | None = None
+    """Compresses each update for the wire, after the client's clip and noise."""
     encoder_options: dict[str, Any] | None = None
+    """The encoder's options."""
     clip_norm: ClipNorm | None = None
+    """The bound on a whole update, or on one record's gradient, all layers together. By default 0.3
+    or the strategy's own; under `none`, no clipping."""
     clipping: Annotated[Literal["fixed", "adaptive"], _PRIVATE] = "fixed"
+    """`adaptive` moves the clip norm towards a quantile of the updates' norms. It needs
+    `central`."""
     clip_quantile: Annotated[float, Field(gt=0, lt=1), _ADAPTIVE] = 0.5
+    """The share of updates that should fit unclipped."""
     clip_learning_rate: Annotated[float, Field(gt=0, le=10), _ADAPTIVE] = 0.2
+    """How fast the clip norm moves."""
     clip_count_std: Annotated[Positive | None, _ADAPTIVE] = None
+    """The noise on the count of updates that fitted. By default a twentieth of the expected cohort,
+    or the noise multiplier if that is more."""
     max_participations: Annotated[Count | None, _PRIVATE] = None
+    """Where clients add the noise: the rounds after which a client declines. By default two
+    deviations above the mean. With noise across rounds it can ask for more groups."""
     client_budget: Annotated[Positive | None, _PRIVATE] = None
+    """Where clients add the noise, beside `noise_multiplier`: the epsilon that a client will not
+    pass. It lowers `max_participations`."""
     correlated_multiplier: Annotated[NonNegative | None, _CORRELATED] = None
+    """The deviation of one pair's mask over `clip_norm`. By default the noise multiplier over the
+    fourth root of the number of malicious clients, which nearly minimises the noise on the honest
+    mean."""
     colluding: Annotated[Annotated[int, Field(ge=0)] | None, _CORRELATED] = None
+    """Also lists the epsilon if only this many of the malicious clients colluded. The claim takes
+    all."""
     secure_aggregation: bool | None = None
+    """Shows the server only the sum. By default on under `distributed` alone. It improves no other
+    mode's claim, and under `none` it needs a `clip_norm`."""
     dropout_share: Decay | None = None
+    """The share of a cohort that may fall silent. With more, nothing is unmasked and the round
+    stays charged. By default 0.1 under `distributed`, else 0.3."""
     colluding_share: Decay | None = None
+    """The share of a cohort that may give the server its secrets and its noise, by default 0.05.
+    Poisoners and `strategy.malicious` count too."""
     value_bits: ValueBits | None = None
+    """The width of one client's whole numbers. By default the most that cannot overflow."""
     modulus_bits: Literal[32, 64] = 32
+    """The width of the masked sum."""
     min_cohort: Count | None = None
+    """Clients decline a smaller cohort. By default the least with two honest survivors; under
+    `correlated` all clients or, if sampled, 85% of the mean cohort less two deviations."""
     masks: Literal["auto", "pairwise", "simulated"] = "auto"
+    """`pairwise` runs the whole protocol. `simulated` is faster and has no secrets; it gives the
+    same bits under secure aggregation, and the same distribution under `correlated`. `auto`
+    simulates only in a seeded run that is `distributed` or `correlated`, or whose poisoners forge
+    replies."""
     randomness: Literal["seeded", "secure"] = "seeded"
+    """`seeded` noise can be repeated, and removed by whoever knows the seed. `secure` takes noise
+    and cohorts from the operating system: use it for any model that you release."""
 
     @classmethod
     def unmet_condition(cls, key: str, table: Mapping[str, Any]) -> OnlyWith | None:

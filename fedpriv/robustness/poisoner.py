@@ -34,6 +34,7 @@ class Poisoner(Settings):
     reads_honest_replies: ClassVar[bool] = True
 
     clients: _Id | list[_Id]
+    """The poisoners' ids, from 0, or a count, which means the lowest ids."""
 
     def ids(self, population: int) -> list[int]:
         """Returns the malicious clients. A count means the lowest ids. Raises InputError."""
