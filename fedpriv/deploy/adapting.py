@@ -25,6 +25,7 @@ _ALWAYS: dict[str, Any] = {
     "privacy.masks": None,
     "attacks": [],
     "engine": None,
+    "tracking": None,
 }
 
 
@@ -63,6 +64,8 @@ def adapt(source: Source, overrides: Mapping[str, Any], own: OwnData | None) -> 
         malicious = experiment.strategy.plugin.malicious
         changes |= {"poisoning": None, "strategy.malicious": malicious}
         experiment = load_experiment(source, {**overrides, **changes}, populate=populate)
+    if _is_set(asked, "tracking"):
+        skipped.append("[tracking] is left out: a deployment logs to its run folder alone.")
     if experiment.sampling.plugin.loses_updates:
         skipped.append("Simulated dropouts and stragglers are left out: the sites have real ones.")
     if own and experiment.privacy.unit == "person" and not _is_set(asked, _SITES_PER_PERSON):

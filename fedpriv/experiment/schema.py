@@ -39,6 +39,7 @@ from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.randomness import Randomness
 from fedpriv.robustness.poisoner import Poisoner
 from fedpriv.settings import plugins
+from fedpriv.tracking.settings import TrackingSettings
 
 if TYPE_CHECKING:
     from fedpriv.attacks.interface import Attack
@@ -48,7 +49,7 @@ if TYPE_CHECKING:
 
 _TABLES = (
     *("data", "model", "training", "sampling", "privacy"),
-    *("strategy", "poisoning", "evaluation", "engine"),
+    *("strategy", "poisoning", "evaluation", "engine", "tracking"),
 )
 
 
@@ -72,6 +73,7 @@ class Experiment:
     attacks: "list[Named[Attack]]"
     evaluation: EvaluationSettings
     engine: EngineSettings
+    tracking: TrackingSettings | None
     warnings: list[str]
     # By setting, the code of each part that is not fedpriv's own.
     code: dict[str, Code] = field(default_factory=dict)
@@ -120,6 +122,7 @@ def load_experiment(
     privacy = read_fixed(PrivacySettings, "privacy", content)
     evaluation = read_fixed(EvaluationSettings, "evaluation", content)
     engine = read_fixed(EngineSettings, "engine", content)
+    tracking = read_fixed(TrackingSettings, "tracking", content)
     sampling = read_named("sampling", read_table("sampling", content))
     poisoning = None
     if "poisoning" in content:
@@ -195,6 +198,7 @@ def load_experiment(
         attacks=attacks,
         evaluation=evaluation,
         engine=engine,
+        tracking=tracking if tracking.model_fields_set else None,
         warnings=warnings,
         code=code,
     )

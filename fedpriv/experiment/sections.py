@@ -9,12 +9,14 @@ from fedpriv.experiment.tables import EngineSettings, EvaluationSettings, Traini
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.settings import plugins
 from fedpriv.settings.base import Settings
+from fedpriv.tracking.settings import TrackingSettings
 
 FIXED: dict[str, type[Settings]] = {
     "training": TrainingSettings,
     "privacy": PrivacySettings,
     "evaluation": EvaluationSettings,
     "engine": EngineSettings,
+    "tracking": TrackingSettings,
 }
 # In these tables `name` picks a plugin of some kind, and the other keys are its options.
 PLUGIN_KINDS = {

@@ -18,7 +18,7 @@ from fedpriv.runs import folder as files
 from fedpriv.runs.stored_model import model_bytes
 
 # The seed would give away the noise. The rest cannot change the model.
-_NOT_IN_THE_MANIFEST = ("seed", "engine", "evaluation", "attacks")
+_NOT_IN_THE_MANIFEST = ("seed", "engine", "evaluation", "attacks", "tracking")
 # The data's hash speaks for these, so the files may move.
 _MAY_MOVE = ("data.path", "data.test_path")
 _OR_ANEW = "or start a new run in another folder, without resuming."
@@ -67,7 +67,8 @@ def require_same_run(
     if changes:
         raise InputError(
             f"The run in {folder} has other settings: {'; '.join(changes[:4])}. Only evaluation, "
-            f"attacks and engine may change when it resumes. Set them as they were, {_OR_ANEW}"
+            "attacks, engine and tracking may change when it resumes. Set them as they were, "
+            f"{_OR_ANEW}"
         )
     for key in sorted((now.keys() | stored.keys()) - {"experiment"}):
         if now.get(key) != stored.get(key):

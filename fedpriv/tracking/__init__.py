@@ -1,0 +1,1 @@
+"""Sends a run's numbers to TensorBoard and MLflow, which are optional extras."""
