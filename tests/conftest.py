@@ -7,7 +7,7 @@ from hypothesis import settings
 from fedpriv.cli.app import main
 from fedpriv.data import idx
 from fedpriv.data.images import FILES, FashionMnist12k
-from fedpriv.models.network import single_thread
+from fedpriv.models.repeatable import single_thread
 from fedpriv.settings import plugins
 from support import write_idx
 

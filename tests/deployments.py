@@ -27,7 +27,7 @@ from fedpriv.deploy.server import DeployedConductor
 from fedpriv.deploy.status import run_folder
 from fedpriv.engine import flower, wire
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 from support import ROOT
 
 FIRST_NODE = 7000

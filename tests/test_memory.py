@@ -13,7 +13,7 @@ import fedpriv
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.runner import carry_out
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 
 pytestmark = pytest.mark.slow
 

@@ -17,7 +17,7 @@ import fedpriv
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.runner import carry_out
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 
 # The ready experiments, with cohorts small enough for a thousand rounds to take seconds.
 SMALL = {

@@ -18,7 +18,8 @@ from fedpriv.attacks.interface import MessageAttack, NotApplicableError
 from fedpriv.attacks.recovery import score_inputs, score_labels
 from fedpriv.attacks.truths import MessageTruth
 from fedpriv.attacks.views import Background, MessageView, Sighting, Unit
-from fedpriv.models.network import load_weights, outputs_of, seeded_torch, trained_parameters
+from fedpriv.models.network import load_weights, outputs_of, trained_parameters
+from fedpriv.models.repeatable import seeded_torch
 from fedpriv.settings.base import OnlyWith
 
 _SEARCHES = ("idlg", "inverting-gradients")

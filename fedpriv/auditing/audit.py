@@ -18,14 +18,14 @@ from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import Source
 from fedpriv.experiment.schema import Experiment, load_experiment
-from fedpriv.models.network import single_thread
+from fedpriv.models.repeatable import single_thread
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.claims import privacy_curve, state_claims
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.runs.preparation import prepare_site
-from fedpriv.runs.watcher import Watcher
 from fedpriv.settings.base import Settings
 from fedpriv.settings.validation import plain, validate
+from fedpriv.watcher import Watcher
 
 FORMAT = 1
 _USUAL_TRIALS, _TRIALS_WHERE_SLOW = 30_000, 3_000

@@ -18,7 +18,7 @@ from fedpriv.privacy.claims import Spending
 from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.randomness import Randomness
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 
 _MOST_CANARIES = 100
 # With fewer, only luck or a fault that the trials show anyway could lift the bound above 0.

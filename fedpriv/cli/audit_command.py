@@ -13,7 +13,7 @@ from fedpriv.errors import RunError
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.report.figures import claim_row
 from fedpriv.report.numbers import rounded_up
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 
 
 def show_audit(

@@ -12,7 +12,7 @@ from fedpriv.cli.signals import ending_tidily
 from fedpriv.deploy import layout, party_settings
 from fedpriv.errors import InputError, RunError
 from fedpriv.paths import user_path
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 
 _log = logging.getLogger("fedpriv.deploy")
 

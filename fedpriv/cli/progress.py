@@ -8,7 +8,7 @@ from rich import progress
 
 from fedpriv.cli.output import console
 from fedpriv.report.numbers import epsilon_text, headline_score, score_text
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 
 
 @contextmanager

@@ -17,8 +17,8 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.runs.result import Run
 from fedpriv.runs.runner import carry_out
-from fedpriv.runs.watcher import Watcher
 from fedpriv.settings.validation import validate
+from fedpriv.watcher import Watcher
 
 NOT_FINITE = {"poisoning.name": "non-finite", "poisoning.clients": 1}
 # Some clients missing, all of them missing, and cohorts that are small or empty from the start.

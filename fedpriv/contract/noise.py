@@ -12,7 +12,7 @@ from fedpriv.auditing.audit import audit_experiment
 from fedpriv.contract.candidate import CENTRAL, FALSE_ALARM, LOCAL, Candidate, require
 from fedpriv.contract.in_a_run import accepted
 from fedpriv.randomness import Randomness, Stream
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 
 _GUMBEL_SCALE = math.sqrt(6) / math.pi
 # For each law, the norm that it is analysed in and its distribution at a deviation of 1.

@@ -16,7 +16,7 @@ from fedpriv.contract import (
 )
 from fedpriv.contract.candidate import KINDS, BreachError, Candidate, Clause, NotForItError
 from fedpriv.errors import InputError
-from fedpriv.models.network import single_thread
+from fedpriv.models.repeatable import single_thread
 from fedpriv.randomness import Randomness
 from fedpriv.runs.quiet import quietly
 from fedpriv.settings import plugins

@@ -18,12 +18,12 @@ from fedpriv.engine.federation import Federation
 from fedpriv.engine.remote import RemoteFederation
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import Experiment
-from fedpriv.models.network import single_thread
+from fedpriv.models.repeatable import single_thread
 from fedpriv.runs.folder import ENDINGS, RunFolder
 from fedpriv.runs.result import Run, load
 from fedpriv.runs.runner import Conductor
 from fedpriv.runs.scorers import Utility
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 
 _log = logging.getLogger("fedpriv.deploy")
 

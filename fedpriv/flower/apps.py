@@ -21,11 +21,11 @@ from fedpriv.errors import InputError
 from fedpriv.experiment.reading import Source
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.flower.partitioned_nodes import PARTITION, WHO, PartitionedNodes
-from fedpriv.models.network import single_thread
+from fedpriv.models.repeatable import single_thread
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.runs.runner import Conductor
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 
 
 def experiment_apps(

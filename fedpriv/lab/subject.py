@@ -15,7 +15,7 @@ from fedpriv.lab.recorder import Recorder, Transcript
 from fedpriv.privacy.ceilings import Ceiling
 from fedpriv.privacy.claims import Claim, Spending, privacy_curve, state_claims
 from fedpriv.privacy.ledger import Ledger
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 
 
 @dataclass

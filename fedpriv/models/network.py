@@ -1,25 +1,20 @@
 """A module, seen as one flat vector of the weights that are trained and sent."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 from torch import nn
 
 from fedpriv.arrays import Floats, Indices
-from fedpriv.errors import InputError
 from fedpriv.models.frozen import FrozenFront, for_training, front_length
-from fedpriv.models.heads import body_of
 from fedpriv.models.losses import Loss
-from fedpriv.models.networks import Model
-from fedpriv.models.statistics import is_travelling, let_statistics_travel, mend_variances
-from fedpriv.randomness import Randomness, Stream
+from fedpriv.models.repeatable import seeded_torch as seeded_torch
+from fedpriv.models.repeatable import single_thread as single_thread
+from fedpriv.models.statistics import is_travelling, mend_variances
 
 _SCORED_AT_ONCE = 128
 _NUMBERS_SCORED_AT_ONCE = 100_000
@@ -123,69 +118,6 @@ class Network:
         ]
 
 
-def build_network(
-    model: Model, name: str, *, input_shape: tuple[int, ...], classes: int, randomness: Randomness
-) -> Network:
-    """Builds the one first model of a run, and checks that it fits the data."""
-    if "ratings" in model.tasks:
-        with seeded_torch(randomness.public("first weights")):
-            return Network(model.build(input_shape, classes))
-    batch = torch.zeros(2, *input_shape)
-    advice = (
-        f"It must be a float32 torch.nn.Module that maps inputs of shape {list(batch.shape)} to "
-        f"{'logits' if classes > 1 else 'predictions'} of shape {[2, classes]}."
-    )
-    with seeded_torch(randomness.public("first weights")):
-        try:
-            module = model.build(input_shape, classes)
-            if not isinstance(module, nn.Module):
-                raise TypeError(f"it gave a {type(module).__name__}")
-            _adapt_embeddings(module)
-            # This pass also gives lazy layers their shapes.
-            with torch.no_grad():
-                shape = list(module.eval()(batch).shape)
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(f'model.name = "{name}" does not work: {error!r}. {advice}') from error
-    if shape != [2, classes] and (shape, classes) != ([2], 1):
-        raise InputError(f'model.name = "{name}" gives outputs of shape {shape}. {advice}')
-    if not trained_parameters(module):
-        raise InputError(
-            f'model.name = "{name}" has no parameter to train. Set requires_grad on at least one.'
-        )
-    if {parameter.dtype for parameter in trained_parameters(module)} != {torch.float32}:
-        raise InputError(f'model.name = "{name}" must train float32 parameters only. {advice}')
-    let_statistics_travel(module)
-    return Network(module)
-
-
-def _adapt_embeddings(module: nn.Module) -> None:
-    """All inputs are float32, which holds ids exactly up to 2^24, and all updates are dense."""
-    for layer in module.modules():
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-            layer.sparse = False
-            layer.register_forward_pre_hook(_as_ids)
-
-
-def _as_ids(layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (arguments[0].long(), *arguments[1:]) if arguments else arguments
-
-
-def without_head(network: Network, name: str, input_shape: tuple[int, ...]) -> Network:
-    """Returns the network's body, or raises InputError if it has none that gives features."""
-    body, batch = body_of(network.module()), np.zeros((2, *input_shape), dtype=np.float32)
-    try:
-        if body is not None and outputs_of(body, batch, np.arange(2)).ndim == 2:
-            return Network(body)
-    except RuntimeError:
-        pass
-    raise InputError(
-        f'model.name = "{name}" cannot be split into a body and a personal head. Make its last '
-        'layer an nn.Linear, or set it to "mlp".'
-    )
-
-
 @torch.no_grad()
 def outputs_of(module: nn.Module, inputs: NDArray[Any], rows: Indices) -> Floats:
     # Narrow rows go through in larger blocks, or the calls would cost more than the arithmetic.
@@ -212,32 +144,3 @@ def load_weights(module: nn.Module, weights: torch.Tensor) -> None:
     parts = weights.split([parameter.numel() for parameter in parameters])
     for parameter, part in zip(parameters, parts, strict=True):
         parameter.copy_(part.view(parameter.shape))
-
-
-@contextmanager
-def seeded_torch(stream: Stream) -> Iterator[None]:
-    """Seeds torch's global generator, which initialisers and dropout read, then restores it."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(stream.below(2**63))
-        yield
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    # Finding the loaded libraries takes longer than a chunk of clients does.
-    return ThreadpoolController()
-
-
-@contextmanager
-def single_thread() -> Iterator[None]:
-    """Puts torch and NumPy on one thread, with gradients on, whatever the caller had set.
-
-    Results depend on the number of threads, and small kernels run slower on several.
-    """
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with torch.enable_grad(), _thread_pools().limit(limits=1, user_api="blas"):
-            yield
-    finally:
-        torch.set_num_threads(threads)

@@ -17,7 +17,8 @@ from fedpriv.lab.laboratory import Laboratory, alarms, cautions, watches_of
 from fedpriv.lab.recorder import Transcript, why_hidden
 from fedpriv.lab.stored_views import read_views
 from fedpriv.lab.subject import Kept, Subject
-from fedpriv.models.network import flat_weights, single_thread
+from fedpriv.models.network import flat_weights
+from fedpriv.models.repeatable import single_thread
 from fedpriv.paths import user_path
 from fedpriv.privacy.ledger import StoredLedger, read_ledger
 from fedpriv.report.page import render_page
@@ -25,7 +26,7 @@ from fedpriv.runs import folder as files
 from fedpriv.runs.folder import AttackFolder
 from fedpriv.runs.preparation import backend_for, prepare_site
 from fedpriv.runs.result import Run, load
-from fedpriv.runs.watcher import Warnings, Watcher
+from fedpriv.watcher import Warnings, Watcher
 
 _CHANGEABLE = ("attacks", "engine", "evaluation")
 _USUAL_ATTACKS = {

@@ -16,7 +16,8 @@ from fedpriv.data.partitions import Partition
 from fedpriv.data.preprocessing import Preprocessing
 from fedpriv.data.spellings import spelled
 from fedpriv.errors import InputError
-from fedpriv.models.network import outputs_of, single_thread
+from fedpriv.models.network import outputs_of
+from fedpriv.models.repeatable import single_thread
 from fedpriv.paths import user_path
 from fedpriv.settings.validation import show
 

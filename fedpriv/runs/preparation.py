@@ -11,7 +11,7 @@ from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.lab.laboratory import check_attacks, whole_federations
-from fedpriv.models.network import build_network, without_head
+from fedpriv.models.building import build_network, without_head
 from fedpriv.privacy.warnings import plan_warnings
 from fedpriv.runs.objective import loss_for, loss_warnings
 

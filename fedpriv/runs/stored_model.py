@@ -11,7 +11,7 @@ from torch import nn
 
 from fedpriv.errors import InputError
 from fedpriv.experiment.checking import read_model_table
-from fedpriv.models.network import build_network, without_head
+from fedpriv.models.building import build_network, without_head
 from fedpriv.randomness import Randomness
 from fedpriv.runs import folder as files
 

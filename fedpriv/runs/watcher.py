@@ -1,28 +1,4 @@
-"""Whoever follows a run while it goes on."""
+"""Moved to `fedpriv.watcher`."""
 
-import logging
-from collections.abc import Mapping
-from typing import Any
-
-
-class Watcher:
-    """Shows nothing. The command line's subclass shows progress."""
-
-    def stage_began(self, name: str, rounds: int) -> None:
-        pass
-
-    def round_ended(self, metrics: Mapping[str, Any]) -> None:
-        pass
-
-
-class Warnings:
-    """Tells each warning once, at once, and keeps it for the summary."""
-
-    def __init__(self) -> None:
-        self.told: list[str] = []
-
-    def tell(self, *sentences: str) -> None:
-        for sentence in sentences:
-            if sentence not in self.told:
-                self.told.append(sentence)
-                logging.getLogger("fedpriv").warning("%s", sentence)
+from fedpriv.watcher import Warnings as Warnings
+from fedpriv.watcher import Watcher as Watcher

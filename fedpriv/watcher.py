@@ -1,0 +1,28 @@
+"""Whoever follows a run while it goes on."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+
+class Watcher:
+    """Shows nothing. The command line's subclass shows progress."""
+
+    def stage_began(self, name: str, rounds: int) -> None:
+        pass
+
+    def round_ended(self, metrics: Mapping[str, Any]) -> None:
+        pass
+
+
+class Warnings:
+    """Tells each warning once, at once, and keeps it for the summary."""
+
+    def __init__(self) -> None:
+        self.told: list[str] = []
+
+    def tell(self, *sentences: str) -> None:
+        for sentence in sentences:
+            if sentence not in self.told:
+                self.told.append(sentence)
+                logging.getLogger("fedpriv").warning("%s", sentence)
