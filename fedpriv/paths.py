@@ -1,6 +1,7 @@
 """Paths as users type them, and files that are replaced in one step."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -9,13 +10,13 @@ def user_path(given: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
-def replace_file(path: Path, content: bytes, *, mode: int = 0o666) -> None:
+def replace_file(path: Path, content: bytes | Iterable[bytes], *, mode: int = 0o666) -> None:
     """A kill leaves the old file or the new one."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         partial.touch(mode)
         with partial.open("wb") as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -60,9 +60,17 @@ def assemble(
     per_node = half.chunk_size if hosts else 1
     app = BatchedClientApp(half, policy, transport.uplink, per_node)
     nodes = math.ceil(len(site.partition) / per_node)
-    clients = SimulationGrid(app, nodes, backend, helper=transport.helper, dropouts=dropouts)
+    clients = SimulationGrid(
+        app,
+        nodes,
+        backend,
+        helper=transport.helper,
+        dropouts=dropouts,
+        state_megabytes=experiment.engine.state_megabytes,
+    )
     inner: Grid = clients
-    if poisoner:
+    # One that only changes labels needs no replies, so they can still be summed as they come.
+    if poisoner and poisoner.forges:
         inner = PoisonedGrid(inner, poisoner, site, strategy.preview, policy)
     rules = server_rules(experiment, site, policy, ledger, per_node)
     return app, clients, transport.grid(inner, rules)

@@ -1,8 +1,9 @@
 """Our Flower Grid: it hosts the clients, and owns the one store of their state."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -11,6 +12,8 @@ from fedpriv.engine import flower, row_table, wire
 from fedpriv.engine.chunks import Backend, Chunk, answer_chunk
 from fedpriv.engine.client_app import BatchedClientApp
 from fedpriv.engine.dropouts import Dropouts
+from fedpriv.engine.state_forms import by_hosted_client
+from fedpriv.engine.state_store import StateStore
 
 
 @dataclass
@@ -46,7 +49,7 @@ class ClientGrid(flower.SynchronousGrid):
         super().__init__()
         self.traffic = Traffic()
         # What only a simulator can see. The engine empties the lists after each round.
-        self.states: dict[int, RecordDict] = {}
+        self.states = StateStore()
         self.update_norms: list[float] = []
         self.failures: list[str] = []
 
@@ -62,10 +65,13 @@ class SimulationGrid(ClientGrid):
         *,
         helper: ClientApp | None = None,
         dropouts: Dropouts | None = None,
+        state_megabytes: float | None = None,
     ) -> None:
         """`helper` runs on one more node, after the clients'."""
         super().__init__()
+        self.states = StateStore(state_megabytes)
         self._app = app
+        self._hosts = isinstance(app, BatchedClientApp) and app.clients_per_node > 1
         self._clients = clients
         self._helper = helper
         self._dropouts = dropouts
@@ -83,14 +89,13 @@ class SimulationGrid(ClientGrid):
         helper_node = flower.node_of(self._clients) if self._helper else None
         for message in (m for m in messages if m.metadata.dst_node_id == helper_node):
             yield self._helpers_reply(message)
-        chunks = self._chunks([m for m in messages if self._reaches_client(m, helper_node)])
-        if not chunks:
+        groups = self._groups([m for m in messages if self._reaches_client(m, helper_node)])
+        if not groups:
             return
-        for chunk, result in zip(chunks, self._backend.answer(self._app, chunks), strict=True):
-            for context, state in zip(chunk.contexts, result.states, strict=True):
-                if state or context.node_id in self.states:
-                    self.states[context.node_id] = state
-            for message in chunk.messages:
+        results = self._backend.answer(self._app, _Chunks(groups, self._chunk))
+        for group, result in zip(groups, results, strict=True):
+            for message, state in zip(group, result.states, strict=True):
+                self._keep(message.metadata.dst_node_id, state)
                 # Clients that share a node here would each download the model.
                 receivers = len(wire.hosted_in(message)) or 1
                 self.traffic.bytes_down += receivers * wire.payload_bytes(message)
@@ -98,9 +103,9 @@ class SimulationGrid(ClientGrid):
             self.traffic.client_updates += sum(map(wire.update_count, result.replies))
             self.update_norms += result.norms
             if result.failure:
-                clients = [flower.client_of(context.node_id) for context in chunk.contexts]
+                clients = [flower.client_of(asked.metadata.dst_node_id) for asked in group]
                 self.failures.append(f"Training clients {clients} raised:\n{result.failure}")
-            late = self._late_nodes(chunk.messages)
+            late = self._late_nodes(group)
             for reply in result.replies:
                 if reply.metadata.src_node_id in late:
                     self.traffic.late_updates += wire.update_count(reply)
@@ -119,9 +124,8 @@ class SimulationGrid(ClientGrid):
 
     def _helpers_reply(self, message: Message) -> list[Message]:
         assert self._helper is not None
-        context = self._context(self._clients)
-        result = answer_chunk(self._helper, Chunk([message], [context]))
-        self.states[context.node_id] = result.states[0]
+        result = answer_chunk(self._helper, self._chunk([message]))
+        self._keep(message.metadata.dst_node_id, result.states[0])
         # Like the clients' public keys it is not counted: a resumed run asks for it again.
         if wire.phase_of(message) != row_table.HELPER_KEY:
             self.traffic.bytes_between_servers += sum(
@@ -131,7 +135,7 @@ class SimulationGrid(ClientGrid):
             self.failures.append(f"The second server raised:\n{result.failure}")
         return result.replies
 
-    def _chunks(self, messages: list[Message]) -> list[Chunk]:
+    def _groups(self, messages: list[Message]) -> list[list[Message]]:
         by_client = {flower.client_of(asked.metadata.dst_node_id): asked for asked in messages}
         if len(by_client) < len(messages):
             raise ValueError("One exchange can carry only one message to each node.")
@@ -143,17 +147,48 @@ class SimulationGrid(ClientGrid):
             groups = [[client] for client in sorted(by_client)]
         else:
             groups = self._app.chunks(list(by_client)) if by_client else []
-        return [
-            Chunk([by_client[client] for client in group], list(map(self._context, group)))
-            for group in groups
-        ]
+        return [[by_client[client] for client in group] for group in groups]
 
-    def _context(self, client: int) -> Context:
-        node = flower.node_of(client)
+    def _chunk(self, messages: list[Message]) -> Chunk:
+        return Chunk(messages, list(map(self._context, messages)))
+
+    def _context(self, message: Message) -> Context:
+        node = message.metadata.dst_node_id
         return Context(
             run_id=self.run.run_id,
             node_id=node,
-            node_config={"partition-id": client, "num-partitions": self._clients},
-            state=self.states.get(node) or RecordDict(),
+            node_config={"partition-id": flower.client_of(node), "num-partitions": self._clients},
+            state=self._state_for(message),
             run_config={},
         )
+
+    def _state_for(self, message: Message) -> RecordDict:
+        """A shared node gets the state of the clients that the message names, and no other's."""
+        if not self._hosts:
+            return self.states.get(message.metadata.dst_node_id) or RecordDict()
+        state = RecordDict()
+        for client in wire.hosted_in(message) if self.states else ():
+            state.update(self.states.get(flower.node_of(client), {}))
+        return state
+
+    def _keep(self, node: int, state: RecordDict) -> None:
+        if self._hosts:
+            self.states.update(by_hosted_client(state, node))
+        elif state or node in self.states:
+            self.states[node] = state
+
+
+class _Chunks(Sequence[Chunk]):
+    """Makes a chunk when it is asked for, so that a cohort's state is never all in memory."""
+
+    def __init__(self, groups: list[list[Message]], make: Callable[[list[Message]], Chunk]) -> None:
+        self._groups = groups
+        self._make = make
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return _Chunks(self._groups[place], self._make)
+        return self._make(self._groups[place])

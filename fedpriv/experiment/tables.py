@@ -6,7 +6,7 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 
 from fedpriv.data.dataset import Task
 from fedpriv.privacy.settings import MOST_ROUNDS
-from fedpriv.settings.base import Count, Settings
+from fedpriv.settings.base import Count, OnlyWith, Settings
 
 USUAL_RIDGE: dict[Task, float] = {"classification": 1.0, "regression": 1e-6, "ratings": 10.0}
 
@@ -83,6 +83,9 @@ class EvaluationSettings(Settings):
     every: Annotated[int, Field(ge=0)] = 1
     """Scores on the test rows every so many rounds, and after the last. 0 scores only after the
     last."""
+    clients: Count | None = None
+    """In a larger population, the rounds before the last are scored on a fixed random sample worth
+    this many clients. By default 10,000. The last round is scored on all."""
     fine_tune: bool | None = None
     """If true, each client refits the model's last layer to its own rows, and is scored with
     that."""
@@ -102,4 +105,10 @@ class EngineSettings(Settings):
     workers: Count | None = None
     """Ray's workers, by default one for each CPU. More than the CPUs and the memory allow are
     capped, with a warning."""
+    address: Annotated[str | None, OnlyWith("backend", "auto", "ray")] = None
+    """The head of a running Ray cluster, as `"host:port"`. Clients then train on its nodes, which
+    are sent all the data."""
+    state_megabytes: Annotated[float, Field(ge=0, le=1e7)] | None = None
+    """The memory for the clients' state; the rest goes to a temporary file, with the same result.
+    By default an eighth of the free memory, from 20 to 400."""
     device: str = "cpu"

@@ -18,10 +18,12 @@ class Sampler(Settings):
     # None for any other way of drawing, which earns no credit for sampling.
     scheme: ClassVar[Scheme | None] = None
 
-    # The chance that a client of the cohort falls silent before it has uploaded.
     dropout_rate: Decay | None = None
-    # The chance that it uploads, but after the server has stopped waiting.
+    """The chance that a drawn client falls silent before it has uploaded. Its state stays as it
+    was."""
     straggler_rate: Decay | None = None
+    """The chance that a drawn client uploads too late, so that the server discards the update. Its
+    state moves on."""
 
     @property
     def loses_updates(self) -> bool:
@@ -54,6 +56,7 @@ class Poisson(Sampler):
     scheme = "poisson"
 
     rate: Rate = 0.25
+    """The chance of joining a round."""
 
     def inclusion_rate(self, population: int) -> float:
         return self.rate
@@ -79,6 +82,7 @@ class FixedSize(Sampler):
     scheme = "fixed"
 
     clients_per_round: Count
+    """The size of each cohort."""
 
     def inclusion_rate(self, population: int) -> float:
         if self.clients_per_round > population:

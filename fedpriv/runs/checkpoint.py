@@ -1,22 +1,33 @@
 """The checkpoint: a run's named arrays, and beside them how far its other records had come."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors import numpy as safetensors_numpy
 
-from fedpriv.arrays import State
+from fedpriv.arrays import Octets, State
 
-FORMAT = 1
+# Format 1 held the clients' arrays itself, under "client/".
+FORMAT = 2
 _PROGRESS = "progress"
 
 
 class UnusableCheckpointError(Exception):
     """The run cannot go on from the checkpoint. The message says why, as a clause."""
+
+
+class ClientsPlace(NamedTuple):
+    """The file of the clients' state, by the round in which it was begun, and how much counts."""
+
+    round: int
+    size: int
+    crc32: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +44,7 @@ class Progress:
     warnings: list[str]
     # The watches whose recordings had reached their limit on size.
     cut_watches: list[dict[str, Any]]
+    clients: ClientsPlace | None = None
 
     def as_state(self) -> State:
         text = json.dumps({"format": FORMAT, **asdict(self)})
@@ -40,12 +52,28 @@ class Progress:
 
 
 def read_checkpoint(path: Path) -> tuple[State, Progress]:
-    try:
+    with _reading(path):
         # From bytes, because Windows cannot replace a file that is mapped.
         state = safetensors_numpy.load(path.read_bytes())
-        stored = json.loads(state.pop(_PROGRESS).tobytes())
-        if (version := stored.pop("format")) != FORMAT:
-            raise ValueError(f"it has format {version}, and this fedpriv reads {FORMAT}")
-        return state, Progress(**stored)
+        return state, _progress_in(state.pop(_PROGRESS))
+
+
+def read_progress(path: Path) -> Progress:
+    with _reading(path), safe_open(path, "numpy") as file:
+        return _progress_in(file.get_tensor(_PROGRESS))
+
+
+def _progress_in(text: Octets) -> Progress:
+    stored = json.loads(text.tobytes())
+    if (version := stored.pop("format")) not in range(1, FORMAT + 1):
+        raise ValueError(f"it has format {version}, and this fedpriv reads up to {FORMAT}")
+    clients = stored.pop("clients", None)
+    return Progress(**stored, clients=clients and ClientsPlace(*clients))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         raise UnusableCheckpointError(f"{path} cannot be read ({error!r})") from error
