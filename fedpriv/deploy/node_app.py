@@ -19,9 +19,8 @@ from fedpriv.deploy.refusals import Refusal, RefusedError
 from fedpriv.deploy.site_budget import SiteBudget
 from fedpriv.deploy.site_store import SiteStore
 from fedpriv.engine import flower, helper_app, masking, wire
-from fedpriv.engine.assembly import client_policy, transport_for
-from fedpriv.engine.client_app import BatchedClientApp
 from fedpriv.engine.client_half import ClientHalf, Turn
+from fedpriv.engine.remote import node_app
 from fedpriv.errors import InputError
 from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.runs.preparation import prepare_site
@@ -60,15 +59,13 @@ class NodeApp:
         )
         if objection := self._budget.objection():
             _log.warning("%s This site will refuse the run.", objection)
-        transport = transport_for(experiment, site, terms.run_id)
-        self._app: ClientApp
+        app, transport = node_app(experiment, site, terms.run_id)
+        self._app: ClientApp = app
         if self._is_helper and transport.helper:
             self._app = transport.helper
             helper_app.give_key(self._store.state, identity.exchange_key)
         else:
-            half = _never_failing(experiment.client_half(site))
-            policy = client_policy(experiment, site, terms.run_id)
-            self._app = BatchedClientApp(half, policy, transport.uplink)
+            _keep_from_failing(app.half)
             masking.give_key(self._store.state, identity.exchange_key)
 
     def answer(self, message: Message, bundle: Agreement) -> Message:
@@ -141,7 +138,7 @@ def pinned_agreement(party: Path, settings: SiteSettings) -> Agreement:
     return agreement
 
 
-def _never_failing(half: ClientHalf) -> ClientHalf:
+def _keep_from_failing(half: ClientHalf) -> None:
     """Whether training raises can depend on the data. A zero update under noise does not tell."""
     train = half.updates
 
@@ -156,4 +153,3 @@ def _never_failing(half: ClientHalf) -> ClientHalf:
             return np.zeros((len(turn.clients), turn.update_size), dtype=np.float32)
 
     half.updates = updates  # type: ignore[method-assign]
-    return half

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +16,7 @@ from fedpriv.deploy.party_settings import SiteSettings
 from fedpriv.deploy.refusals import Refusal, RefusedError
 from fedpriv.errors import InputError
 from fedpriv.privacy.accountant import Accountant
-from fedpriv.privacy.events import Release
+from fedpriv.privacy.events import Adjacency, Release
 from fedpriv.privacy.plan import PrivacyPlan
 
 
@@ -65,7 +66,13 @@ class SiteLedger(BaseModel):
             return math.inf
         delta = (policy.delta or 0) - sum(run.breach_probability for run in runs)
         releases: Counter[Release] = sum((Counter(dict(run.releases)) for run in runs), Counter())
-        return math.inf if delta < 0 else Accountant(releases, policy.adjacency).epsilon(delta)
+        return math.inf if delta < 0 else _price(tuple(releases.items()), policy.adjacency, delta)
+
+
+@lru_cache(maxsize=1)
+def _price(releases: tuple[tuple[Release, int], ...], adjacency: Adjacency, delta: float) -> float:
+    """A round is checked before training and charged after it, and is priced once for both."""
+    return Accountant(dict(releases), adjacency).epsilon(delta)
 
 
 def terms_of(plan: PrivacyPlan, title: str) -> RunEntry:

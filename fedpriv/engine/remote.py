@@ -1,6 +1,6 @@
-"""A federation whose clients are not simulated here, but answer through a Grid that is given."""
+"""Both ends of a federation whose clients are not simulated here, but are real Flower nodes."""
 
-from fedpriv.engine.assembly import Parties, client_policy, server_rules, transport_for
+from fedpriv.engine.assembly import Parties, Transport, client_policy, server_rules, transport_for
 from fedpriv.engine.chunks import Backend, LocalBackend
 from fedpriv.engine.client_app import BatchedClientApp
 from fedpriv.engine.client_half import Site
@@ -9,6 +9,13 @@ from fedpriv.engine.simulation_grid import ClientGrid
 from fedpriv.engine.strategy import Strategy
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.ledger import Ledger
+
+
+def node_app(experiment: Experiment, site: Site, run_id: str) -> tuple[BatchedClientApp, Transport]:
+    """Returns the app of a node that is one client, and the way in which its updates travel."""
+    policy = client_policy(experiment, site, run_id)
+    transport = transport_for(experiment, site, run_id)
+    return BatchedClientApp(experiment.client_half(site), policy, transport.uplink), transport
 
 
 class RemoteFederation(Federation):
@@ -21,10 +28,7 @@ class RemoteFederation(Federation):
     def _parties(
         self, experiment: Experiment, site: Site, strategy: Strategy, backend: Backend
     ) -> Parties:
-        ledger = self._ledger
-        policy = client_policy(experiment, site, ledger.run_id)
-        transport = transport_for(experiment, site, ledger.run_id)
         # No message reaches this app. It tells the engine how the nodes' apps behave.
-        app = BatchedClientApp(experiment.client_half(site), policy, transport.uplink)
-        rules = server_rules(experiment, site, policy, ledger)
+        app, transport = node_app(experiment, site, self._ledger.run_id)
+        rules = server_rules(experiment, site, app.policy, self._ledger)
         return app, self._nodes, transport.grid(self._nodes, rules)

@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,10 +14,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from fedpriv.engine import flower, wire
-from fedpriv.engine.assembly import client_policy, transport_for
-from fedpriv.engine.client_app import BatchedClientApp
 from fedpriv.engine.federation import Federation
-from fedpriv.engine.remote import RemoteFederation
+from fedpriv.engine.remote import RemoteFederation, node_app
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import Source
 from fedpriv.experiment.schema import Experiment, load_experiment
@@ -31,7 +30,7 @@ from fedpriv.watcher import Watcher
 def experiment_apps(
     experiment: Source, *, out: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> tuple[ServerApp, ClientApp]:
-    """Returns apps that need a node for each client, and for SecEmb one more.
+    """Returns apps that need a node for each client, and one more for any second server.
 
     A node's `partition-id` says which it is. The ServerApp writes a run folder to `out`.
     """
@@ -49,21 +48,17 @@ def experiment_apps(
     return server_app, _NodeApp(recipe)
 
 
+@dataclass(frozen=True)
 class _Recipe:
     """Flower may pickle an app for each message, so it holds only how to load the experiment."""
 
-    def __init__(self, source: Source, overrides: dict[str, Any]) -> None:
-        self._given = source, overrides | {"engine.backend": "local"}
-        self._mark = secrets.randbits(128)
+    source: Source = field(compare=False)
+    overrides: dict[str, Any] = field(compare=False)
+    # By this a process knows the copies of one recipe, and loads it once.
+    mark: str = field(default_factory=secrets.token_hex)
 
     def load(self) -> Experiment:
-        return load_experiment(*self._given)
-
-    def __hash__(self) -> int:
-        return hash(self._mark)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Recipe) and other._mark == self._mark
+        return load_experiment(self.source, self.overrides | {"engine.backend": "local"})
 
 
 class _NodeApp(ClientApp):
@@ -88,11 +83,9 @@ class _NodeApp(ClientApp):
 
 @lru_cache(maxsize=1)
 def _apps_of(recipe: _Recipe, flower_run: int) -> tuple[int, ClientApp, ClientApp | None]:
-    experiment, run_id = recipe.load(), _run_id(flower_run)
-    site = prepare_site(experiment)
-    transport = transport_for(experiment, site, run_id)
-    half, policy = experiment.client_half(site), client_policy(experiment, site, run_id)
-    return len(site.partition), BatchedClientApp(half, policy, transport.uplink), transport.helper
+    experiment = recipe.load()
+    app, transport = node_app(experiment, prepare_site(experiment), _run_id(flower_run))
+    return experiment.population.clients, app, transport.helper
 
 
 def _serve(recipe: _Recipe, out: str | os.PathLike[str], grid: Grid, context: Context) -> None:
