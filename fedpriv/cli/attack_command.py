@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedpriv.cli.output import print_groups
+from fedpriv.cli.output import print_groups, print_report_path
 from fedpriv.cli.progress import watching
 from fedpriv.errors import RunError
 from fedpriv.lab.laboratory import alarms
@@ -21,6 +21,6 @@ def attack_folder(
         summary = attack_run(run_dir, names, overrides, folder, watcher, replay=replay).summary
     print()
     print_groups(row for row in figure_rows(summary) if row.group in ("Privacy", "Leakage"))
-    print(f"\nReport: {folder.path / files.REPORT}")
+    print_report_path(folder.path)
     for alarm in alarms(summary["leakage"]):
         raise RunError(alarm)

@@ -1,13 +1,12 @@
 """`fedpriv audit`."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 from fedpriv.auditing.audit import audit_experiment
-from fedpriv.cli.output import print_groups
+from fedpriv.cli.output import print_groups, print_json
 from fedpriv.cli.progress import watching
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import load_experiment
@@ -28,7 +27,7 @@ def show_audit(
     with nullcontext(Watcher()) if as_json else watching() as watcher:
         result = audit_experiment(experiment, trials, confidence, watcher)
     if as_json:
-        print(json.dumps(result, indent=2, allow_nan=False))
+        print_json(result)
     else:
         print()
         print_groups(_rows(result))

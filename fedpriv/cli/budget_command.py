@@ -1,13 +1,12 @@
 """`fedpriv budget`."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from fedpriv.cli.output import print_groups
+from fedpriv.cli.output import print_groups, print_json
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.privacy.budget import plan_without_data
@@ -44,7 +43,7 @@ def show_budget(
         logging.getLogger("fedpriv").warning("%s", warning)
     answer = _answer(plan)
     if as_json:
-        print(json.dumps(answer, indent=2, allow_nan=False))
+        print_json(answer)
     else:
         print_groups(_rows(plan, answer))
 

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from fedpriv.cli.options import AsJson
-from fedpriv.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, help="Look at data before a run.")
 
@@ -57,16 +56,3 @@ def _data_settings(assignments: list[str] | None) -> dict[str, Any]:
 
     given = parse_overrides(assignments or [], [])
     return {key.removeprefix("data."): value for key, value in given.items()}
-
-
-def require_unused(out: Path | None) -> None:
-    if out and out.exists():
-        raise InputError(f"{out} exists, and is never overwritten. Choose another --out.")
-
-
-def write_new(out: Path, text: str) -> None:
-    try:
-        with out.open("x", encoding="utf-8", newline="") as file:
-            file.write(text)
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}. Change --out.") from error

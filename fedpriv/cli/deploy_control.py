@@ -1,13 +1,12 @@
 """`fedpriv deploy up`, `status` and `down`."""
 
-import json
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedpriv.cli.output import print_groups
+from fedpriv.cli.output import print_groups, print_json, print_report_path
 from fedpriv.cli.signals import ending_tidily
 from fedpriv.deploy import layout
 from fedpriv.deploy.driving import Deployment
@@ -33,8 +32,8 @@ def bring_up(folder: Path, *, local: bool | None, detach: bool) -> None:
         finally:
             deployment.stop(driver)
     server = deployment.parties.get(layout.SERVER)
-    if server and (report := run_folder(server) / files.REPORT).exists():
-        print(f"\nReport: {report}")
+    if server and (run_folder(server) / files.REPORT).exists():
+        print_report_path(run_folder(server))
     if status:
         sys.exit(status if status in (1, 2) else 1)
 
@@ -50,7 +49,7 @@ def bring_down(folder: Path) -> None:
 def show_status(folder: Path, *, as_json: bool) -> None:
     status = status_of(Deployment.at(user_path(folder)))
     if as_json:
-        print(json.dumps(status, indent=2, allow_nan=False))
+        print_json(status)
     else:
         print_groups(_rows(status))
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fedpriv.cli.output import print_groups
+from fedpriv.cli.output import print_results
 from fedpriv.cli.signals import ending_tidily
 from fedpriv.deploy import layout, party_settings
 from fedpriv.errors import InputError, RunError
@@ -46,14 +46,9 @@ def serve(folder: Path, address: str | None) -> None:
 def _serve_run(party: Path, address: str | None) -> None:
     settings = party_settings.read_server_settings(party)
     from fedpriv.deploy.server import serve_run
-    from fedpriv.report.figures import figure_rows
-    from fedpriv.report.trust import randomness_sentence
 
     summary = serve_run(party, settings, address or settings.superlink, _RoundLog()).summary
-    print()
-    print_groups(figure_rows(summary))
-    if summary["privacy"][0]["epsilon"] is not None:
-        print(f"\n{randomness_sentence(summary)}")
+    print_results(summary, None)
     if summary["status"] == "diverged":
         raise RunError(f"The run diverged in round {summary['rounds']}. Its report has more.")
 

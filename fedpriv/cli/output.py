@@ -1,9 +1,16 @@
-"""Tables for a terminal, and unwrapped lines for a pipe."""
+"""What commands print: tables for a terminal, unwrapped lines for a pipe, and JSON."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
+
+from fedpriv.report.figures import figure_rows
+from fedpriv.report.trust import randomness_sentence
+from fedpriv.runs import folder as files
 
 _PIPED_WIDTH = 400
 
@@ -30,3 +37,27 @@ def print_groups(rows: Iterable[Sequence[str]]) -> None:
     with output.capture() as capture:
         output.print(table)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def print_results(
+    summary: Mapping[str, Any], folder: Path | None, notes: Sequence[str] | None = None
+) -> None:
+    """Prints how a run ended. Without `notes`, it says what its noise is good for."""
+    if notes is None:
+        is_noisy = summary["privacy"][0]["epsilon"] is not None
+        is_noisy &= summary["mechanism"]["mode"] != "none"
+        notes = [randomness_sentence(summary)] if is_noisy else []
+    print()
+    print_groups(figure_rows(summary))
+    if notes:
+        print("", *notes, sep="\n")
+    if folder:
+        print_report_path(folder)
+
+
+def print_report_path(folder: Path) -> None:
+    print(f"\nReport: {folder / files.REPORT}")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedpriv.cli.data_commands import require_unused, write_new
+from fedpriv.cli.out_file import require_unused, write_new
 from fedpriv.report.spreadsheet import csv_text
 from fedpriv.runs.prediction import predict
 from fedpriv.runs.result import load
