@@ -31,23 +31,36 @@ _TABLES = ("base", "variants", "sweep", "tune", "limits")
 
 class StudySettings(Settings):
     seeds: list[Annotated[int, Field(ge=0, lt=2**62)]] = Field(default=[0, 1, 2], min_length=1)
+    """Every variant runs with each."""
     adjacency: Adjacency = "replace"
+    """For all variants. Every mode allows `replace`. The base's own is ignored."""
     trials: Count | None = None
+    """The combinations that each variant may try. By default as many as the smallest grid has; a
+    larger one is sampled at random."""
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share of each client's training rows that scores the trials."""
     workers: Count | None = None
+    """Runs at a time, on Ray. By default every core, if the study takes over 30 seconds."""
 
 
 class Limits(Settings):
     observer: Literal["public", "server"] | None = None
+    """The variant must have a guarantee against this observer."""
     epsilon: NonNegative | None = None
+    """Its largest epsilon."""
     accuracy: Rate | None = None
+    """Its least accuracy."""
     error: NonNegative | None = None
+    """Its largest error."""
 
 
 class _VariantSettings(Settings):
     name: Annotated[str, Field(min_length=1, max_length=100)]
+    """The variant's name. The first variant is the baseline."""
     set: dict[str, Any] = Field(default_factory=dict)
+    """The keys to change, as with `--set`."""
     tune: dict[str, Any] | None = None
+    """A grid of its own, in place of the study's."""
 
 
 @dataclass(frozen=True)
