@@ -21,7 +21,7 @@ _SEEN = {
 
 
 class RatedItems(MessageAttack):
-    """Names the items that a user rated, from a plain upload or from one of SecEmb's views."""
+    """Names the items that a user rated, from a plain upload, a sum or the servers' shares."""
 
     view: Literal["client_update", "first_server", "second_server", "both_servers", "aggregate"] = (
         "client_update"

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedpriv.cli.data_commands import require_unused, write_new
+from fedpriv.cli.out_file import require_unused, write_new
 from fedpriv.cli.output import print_groups
-from fedpriv.data.drafts import draft_experiment
 from fedpriv.data.inspection import ColumnFacts, Inspection, inspect
 from fedpriv.data.table_files import Reading
 from fedpriv.data.tables import listed
+from fedpriv.experiment.drafts import draft_experiment
 from fedpriv.paths import user_path
 from fedpriv.report.numbers import counted
 from fedpriv.settings.validation import show, validate

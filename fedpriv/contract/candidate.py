@@ -9,6 +9,7 @@ from fedpriv.contract.small_data import settings_to_try, small_experiment
 from fedpriv.data.population import Population
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
+from fedpriv.experiment.matching import strategy_with
 from fedpriv.experiment.overrides import apply_overrides
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.randomness import Randomness
@@ -116,7 +117,7 @@ class Candidate:
         if kind == "rule":
             return content | {"strategy": {"malicious": 1, **named}}
         if getattr(self.cls, "law", None) == "gumbel":
-            content = content | {"strategy": {"name": "jl-classifier", "candidates": 20}}
+            content = content | {"strategy": {"name": strategy_with(lambda t: t.picks_one)}}
         return apply_overrides(content | {"privacy": content["privacy"] | named}, CENTRAL)
 
 

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from fedpriv.data.dataset import ClientCount, Dataset, digest_of
 from fedpriv.data.pooled import PooledSource
+from fedpriv.experiment.matching import strategy_with
 from fedpriv.randomness import Randomness
 
 _CLASSES, _TRAINING_ROWS, _TEST_ROWS = 4, 160, 160
@@ -52,7 +53,7 @@ def settings_to_try() -> list[dict[str, Any]]:
     ratings = {
         "data": {"name": "ratings", "clients": 8, "items": 60},
         "model.name": "matrix-factorisation",
-        "strategy.name": "secemb",
+        "strategy.name": strategy_with(lambda traits: traits.rows),
     }
     return [
         {},

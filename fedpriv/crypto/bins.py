@@ -66,7 +66,7 @@ class Bins:
 
 @lru_cache(maxsize=4)
 def flat_bins(table_rows: int, slots: int) -> Bins:
-    """SecEmb's own layout: each key ranges over the whole table."""
+    """The layout of arXiv 2505.12453: each key ranges over the whole table."""
     return Bins(np.arange(table_rows)[None], table_rows, copies=1, keys_per_bin=slots)
 
 

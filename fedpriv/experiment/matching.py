@@ -1,6 +1,6 @@
 """Whether an experiment's data, model, strategy and training settings suit one another."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,9 @@ from fedpriv.errors import InputError
 from fedpriv.experiment import sections
 from fedpriv.experiment.checking import Named
 from fedpriv.experiment.tables import TrainingSettings
+from fedpriv.privacy.protocol import Traits
 from fedpriv.settings import plugins
+from fedpriv.settings.places import package_of
 from fedpriv.settings.validation import one_of
 
 if TYPE_CHECKING:
@@ -21,6 +23,16 @@ if TYPE_CHECKING:
 def strategy_defaults(table: Mapping[str, Any], task: Task) -> dict[str, Any]:
     kind: Any = sections.settings_class("strategy", table)
     return kind.defaults_for(task)
+
+
+def strategy_with(trait: Callable[[Traits], object]) -> str:
+    """Returns the name of a strategy that comes with fedpriv, and declares such a trait."""
+    for name in plugins.installed("strategy"):
+        with suppress(InputError, ValueError):
+            kind = plugins.find("strategy", name, key="strategy")
+            if package_of(kind.__module__) == "fedpriv" and trait(kind().traits()):
+                return name
+    raise InputError("One of fedpriv's own strategies is missing. Install the project again.")
 
 
 def half_of(strategy: "Strategy") -> "type[ClientHalf]":

@@ -28,6 +28,8 @@ PLUGIN_KINDS = {
     "attacks": "attack",
 }
 NAMES = (*FIXED, *PLUGIN_KINDS)
+# The core names no other strategy.
+DEFAULT_STRATEGY = "fedavg"
 
 
 def plugin_name(section: str, table: Mapping[str, Any]) -> Any:
@@ -40,7 +42,7 @@ def plugin_name(section: str, table: Mapping[str, Any]) -> Any:
         return "poisson" if table.keys() - {"dropout_rate", "straggler_rate"} else "all"
     if section == "data":
         return usual_name(table)
-    return {"model": "linear", "strategy": "fedavg"}.get(section)
+    return {"model": "linear", "strategy": DEFAULT_STRATEGY}.get(section)
 
 
 def names_a_factory(section: str, name: Any) -> bool:

@@ -9,6 +9,7 @@ from fedpriv.engine.strategy import Strategy
 from fedpriv.errors import InputError
 from fedpriv.experiment.checking import Named, read_fixed, read_named, read_table
 from fedpriv.experiment.parts import expand_bare_classes, name_classes
+from fedpriv.experiment.sections import DEFAULT_STRATEGY
 from fedpriv.experiment.tables import TopSettings
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.planning import plan_privacy
@@ -68,7 +69,7 @@ def read_server_settings(
     if not isinstance(strategy, str | type | Mapping):
         raise InputError(
             f"strategy is a {type(strategy).__name__} object. Give its class or its name, with the "
-            'options beside it, as in {"name": "flower-fedadam", "eta": 0.01}.'
+            'options beside it, as in {"name": NAME, OPTION: VALUE}.'
         )
     named = {"name": strategy} if isinstance(strategy, str) else strategy
     content = plain({"strategy": named, "privacy": privacy, "sampling": sampling})
@@ -102,8 +103,8 @@ def _refuse_what_needs_our_clients(settings: ServerSettings) -> None:
     if strategy.client_half() != Strategy.client or has_own_protocol:
         raise InputError(
             f'strategy.name = "{name}" needs client code of its own, and a stock ClientApp only '
-            'trains the weights. Run it with `fedpriv run` or `fedpriv deploy`, or use "fedavg", '
-            "which takes any robust rule."
+            "trains the weights. Run it with `fedpriv run` or `fedpriv deploy`, or use "
+            f'"{DEFAULT_STRATEGY}", which takes any robust rule.'
         )
     if privacy.mode == "central" and strategy.reads_each_update():
         raise InputError(

@@ -45,7 +45,7 @@ def plan_without_data(schedule: dict[str, Any], privacy: dict[str, Any]) -> Priv
     if settings.mode == "correlated":
         raise InputError(
             'privacy.mode = "correlated" depends on the clients and on how many are malicious. '
-            "Price an experiment, such as cafcor."
+            "Price an experiment that has this mode; `fedpriv list` names the ready ones."
         )
     if settings.epsilon and not checked.rounds:
         raise InputError("rounds = 0 releases nothing, so it needs no noise. Set it to at least 1.")

@@ -80,8 +80,8 @@ def _refuse_unsound_secure_sums(privacy: PrivacySettings, protocol: Protocol) ->
     if protocol.reads_each_update:
         raise InputError(
             f"{asked} shows the server only the sum, but this strategy reads each update, as a "
-            'robust rule and personalised FedCEO do. Set strategy.rule to "mean" or '
-            'strategy.personalize to false, or use "local" noise without secure aggregation.'
+            'robust rule or a model for each client does. Set strategy.rule to "mean" and turn '
+            'off any personalising option, or use "local" noise without secure aggregation.'
         )
     if privacy.mode == "correlated":
         raise InputError(

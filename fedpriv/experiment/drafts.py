@@ -15,6 +15,7 @@ from fedpriv.data.rating_files import holds_ratings, rating_columns
 from fedpriv.data.spellings import name_key
 from fedpriv.data.tables import toml_key
 from fedpriv.errors import InputError
+from fedpriv.experiment.matching import strategy_with
 
 _LABELS = ("label", "target", "outcome", "class", "y", "diagnosis", "result")
 _SITES = ("client", "site", "hospital", "clinic", "centre", "center", "device", "branch", "school")
@@ -133,7 +134,7 @@ def _for_ratings(data: Mapping[str, Any], found: Inspection) -> dict[str, Any]:
         "training": {"weight_decay": 0.1},
         "sampling": {"clients_per_round": 100} if users > 200 else {"name": "all"},
         "privacy": {"mode": "none"},
-        "strategy": {"name": "secemb"},
+        "strategy": {"name": strategy_with(lambda traits: traits.rows)},
     }
 
 
