@@ -1,0 +1,230 @@
+"""What each combination of settings must be refused for, or may claim.
+
+It restates the rules of docs/trust.md and docs/privacy.md, and imports nothing from fedpriv.
+Figures come from the Gaussian formula and from dp-accounting's own accountants.
+"""
+
+import math
+from functools import cache
+
+import dp_accounting as dp
+import numpy as np
+from combinations import (
+    BATCH,
+    CLIENTS,
+    CLIENTS_PER_PERSON,
+    COHORT,
+    COUNT_STD,
+    FEDREP,
+    FLOWER_RULES,
+    LEAST_COHORT,
+    MASK,
+    POISONERS,
+    READING_POISONERS,
+    ROUNDS,
+    ROWS,
+)
+from dp_accounting.pld import pld_pmf
+from dp_accounting.pld import privacy_loss_distribution as losses
+from scipy import optimize, stats
+
+DELTA = 1e-5
+# Laplace losses have atoms, each of which is rounded up by as much as a step.
+_GRIDS = {"gaussian": 2e-3, "laplace": 2e-4}
+_START_SHARE = 0.3
+_WITH_START = ("private-fedrep", "priv-altmin")
+_WITHOUT_ONE_CLASSIFIER = (*FEDREP, "priv-altmin", "jl-classifier", "local-only", "secemb")
+
+
+def objections(case):
+    """Returns the settings that a refusal may blame. It is empty if the case must run."""
+    found = set()
+    for settings, applies in (*_impossible(case), *(_unsound(case) if _sends(case) else ())):
+        found |= set(settings.split()) if applies else set()
+    return found
+
+
+def _impossible(case):
+    yield "rule", case.rule and case.strategy not in ("fedavg", "cafcor")
+    yield "poisoning", case.poisoner and case.strategy in _WITHOUT_ONE_CLASSIFIER
+    yield "adjacency", case.mode == "none" and case.adjacency
+    yield "clipping clip_count_std", case.mode == "none" and case.adaptive
+    yield "server_noise", case.server_noise and case.mode != "central"
+
+
+def _unsound(case):
+    noisy, by_rows = case.mode != "none", case.unit != "client"
+    summed_securely = case.secure_aggregation or case.mode == "distributed"
+    hidden = summed_securely or case.strategy == "secemb"
+    reads_each = (
+        case.rule
+        or case.strategy == "personalised fedceo"
+        or case.strategy.removeprefix("flower-") in FLOWER_RULES
+    )
+    yield "adjacency", case.adjacency == "add-remove" and not _allows_add_remove(case)
+    yield "rule", reads_each and (summed_securely or _server_adds_noise(case))
+    yield "clipping", case.adaptive and (hidden or by_rows or not _server_adds_noise(case))
+    yield "correlated", case.mode == "correlated" and (by_rows or hidden)
+    yield (
+        "local secure_aggregation",
+        case.strategy == "secemb" and (case.mode == "local" or case.secure_aggregation),
+    )
+    yield "unit", by_rows and case.strategy in _WITHOUT_ONE_CLASSIFIER
+    yield "unit", by_rows and case.secure_aggregation and case.mode in ("none", "local")
+    yield "steps", by_rows and case.mode in ("central", "distributed") and _steps(case) > 1
+    needs_gaussian = by_rows or (noisy and (hidden or case.adaptive or case.mode == "correlated"))
+    yield "randomizer", case.law != "gaussian" and (needs_gaussian or case.server_noise)
+    selects = case.strategy == "jl-classifier"
+    yield "randomizer", noisy and selects != (case.law == "exponential")
+    yield "mode", noisy and selects and case.mode != "central"
+    yield (
+        "server_noise",
+        case.server_noise
+        and (by_rows or case.adaptive or case.strategy in (*_WITH_START, "personalised fedceo")),
+    )
+
+
+def adjacency(case):
+    if case.adjacency:
+        return case.adjacency
+    if case.unit == "client" and case.mode in ("local", "correlated"):
+        return "replace"
+    if _server_adds_noise(case) and case.strategy in (*FEDREP, "priv-altmin", "jl-classifier"):
+        return "replace"
+    return "add-remove" if _allows_add_remove(case) else "zero-out"
+
+
+def covered_observers(case):
+    """Returns those for whom the mechanism's epsilon is listed."""
+    if case.mode == "none":
+        return set()
+    rests_on_the_sum = _server_adds_noise(case) or case.mode == "distributed"
+    if case.poisoner in READING_POISONERS and rests_on_the_sum:
+        return {"public, were there no poisoners"}
+    return {"public"} if _server_adds_noise(case) else {"public", "server"}
+
+
+def cap(case):
+    """Returns the rounds that one client is charged for."""
+    if _server_adds_noise(case):
+        return ROUNDS
+    rate = _rate(case)
+    return min(math.ceil(rate * ROUNDS + 2 * math.sqrt(rate * (1 - rate) * ROUNDS)), ROUNDS)
+
+
+def epsilon(case, noise, rounds):
+    """Prices `rounds` of the case, where `noise` is its noise multiplier."""
+    relation = adjacency(case)
+    radii = 2 if relation == "replace" else 1
+    sharing = CLIENTS_PER_PERSON if case.unit == "person" else 1
+    joint = (noise**-2 + (2 * COUNT_STD) ** -2) ** -0.5 if case.adaptive else noise
+    if case.mode == "central" and case.strategy == "personalised fedceo":
+        joint = noise = noise / math.sqrt(_rate(case) * CLIENTS)
+    # The private start takes its share of the sum of mu^2, as a multiple of one round's.
+    start = cap(case) * _START_SHARE / (1 - _START_SHARE) if case.strategy in _WITH_START else 0
+
+    if case.mode == "distributed":
+        mu = radii * sharing * math.sqrt(rounds + start) / noise
+        return _gaussian(mu) if case.strategy == "secemb" else _concentrated(mu**2 / 2)
+    if case.mode == "correlated":
+        honest = LEAST_COHORT - (POISONERS if case.poisoner else 0)
+        covariance = MASK**2 * (honest * np.eye(honest) - 1) + noise**2 * np.eye(honest)
+        return _gaussian(radii * math.sqrt((rounds + start) * np.linalg.inv(covariance)[0, 0]))
+    if case.server_noise:
+        undone = np.linalg.inv(np.eye(ROUNDS) - 0.5 * np.eye(ROUNDS, k=-1))
+        turns = undone[:, :: round(1 / _rate(case))].sum(axis=1)
+        return _gaussian(radii * np.linalg.norm(turns) / noise)
+    if case.unit != "client":
+        units = ROWS // 2 if case.unit == "person" else ROWS
+        rate = BATCH / (units.min() if case.mode == "local" else units.mean())
+        noise /= math.sqrt(sharing) if _server_adds_noise(case) else 1
+        releases = ((noise, rounds * _steps(case) * sharing),)
+        return _sampled("gaussian", "poisson", float(rate), relation, releases)
+
+    releases = ((joint, rounds),)
+    if start:
+        # The start has no count of clipped updates, and is sized by the multiplier asked for.
+        releases += (((joint if case.calibrated else noise) / math.sqrt(start), 1),)
+    if _allows_add_remove(case):
+        return _sampled(case.law, case.sampler, _rate(case), relation, releases)
+    return _sampled(case.law, "all", 1.0, relation, releases)
+
+
+def _sends(case):
+    return case.strategy != "local-only"
+
+
+def _server_adds_noise(case):
+    return case.mode == "central" and case.strategy != "personalised fedceo"
+
+
+def _allows_add_remove(case):
+    """The same runs earn credit for sampling clients."""
+    displaces_state = case.sampler == "fixed" and case.strategy == "neural private-fedrep"
+    return _server_adds_noise(case) and not displaces_state and not case.server_noise
+
+
+def _rate(case):
+    return 1.0 if case.sampler == "all" else COHORT / CLIENTS
+
+
+def _steps(case):
+    return 1 if case.strategy == "cafcor" else case.steps
+
+
+@cache
+def _gaussian(mu):
+    def excess(epsilon):
+        tail = math.exp(epsilon + stats.norm.logcdf(-mu / 2 - epsilon / mu))
+        return stats.norm.cdf(mu / 2 - epsilon / mu) - tail - DELTA
+
+    return optimize.brentq(excess, 0, mu * (mu + 10))
+
+
+@cache
+def _concentrated(rho):
+    accountant = dp.rdp.RdpAccountant(orders=1 + np.geomspace(0.01, 500, 2000))
+    return accountant.compose(dp.ZCDpEvent(rho)).get_epsilon(DELTA)
+
+
+@cache
+def _sampled(law, sampler, rate, relation, releases):
+    """`releases` holds pairs of a noise multiplier and a count."""
+    radii = 2 if relation == "replace" or sampler == "fixed" else 1
+    if law == "exponential":
+        ((noise, count),) = releases
+        gumbel_scale = noise * math.sqrt(6) / math.pi
+        return count * math.log1p(rate * math.expm1(2 * radii / gumbel_scale))
+    if law == "gaussian" and rate == 1:
+        return _gaussian(radii * math.sqrt(sum(count / noise**2 for noise, count in releases)))
+    if law == "gaussian" and (sampler, relation) == ("poisson", "replace"):
+        accountant = dp.pld.PLDAccountant(dp.NeighboringRelation.REPLACE_ONE, _GRIDS[law])
+        for noise, count in releases:
+            accountant.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise)), count)
+        return accountant.get_epsilon(DELTA)
+    composed = losses.identity(_GRIDS[law])
+    for noise, count in releases:
+        if rate == 1 or radii == 1 or relation == "add-remove":
+            one = _mechanism(law, noise / radii, rate)
+        else:
+            one = _symmetrised(_mechanism(law, noise / 2, 1.0), rate, _GRIDS[law])
+        composed = composed.compose(one.self_compose(count))
+    return composed.get_epsilon_for_delta(DELTA)
+
+
+def _mechanism(law, noise, rate):
+    common = {"sampling_prob": rate, "value_discretization_interval": _GRIDS[law]}
+    if law == "laplace":
+        return losses.from_laplace_mechanism(noise / math.sqrt(2), **common)
+    return losses.from_gaussian_mechanism(noise, **common)
+
+
+def _symmetrised(unsampled, rate, grid):
+    """Returns the bound for a replaced client that is drawn with the chance `rate`."""
+    points = math.ceil(unsampled.get_epsilon_for_delta(1e-13) / grid)
+    epsilons = np.arange(points + 1) * grid
+    above = rate * unsampled.get_delta_for_epsilon(np.log1p(np.expm1(epsilons) / rate))
+    below = 1 - np.exp(-epsilons) * (1 - above)
+    deltas = np.concatenate([below[:0:-1], above])
+    pmf = pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(grid, -points, points, deltas)
+    return losses.PrivacyLossDistribution(pmf)
