@@ -34,7 +34,9 @@ def pad(batches: list[Indices]) -> tuple[Indices, Indices]:
     A short batch repeats its own first row, so no client's arithmetic sees another's data.
     """
     lengths = np.array([len(batch) for batch in batches])
-    matrix = np.empty((len(batches), lengths.max()), dtype=np.int64)
+    if (longest := lengths.max()) == lengths.min():
+        return np.array(batches, dtype=np.int64), lengths
+    matrix = np.empty((len(batches), longest), dtype=np.int64)
     for padded, batch in zip(matrix, batches, strict=True):
         padded[: len(batch)] = batch
         padded[len(batch) :] = batch[0]

@@ -9,14 +9,8 @@ import torch
 from fedpriv.arrays import Floats, Indices
 from fedpriv.data.dataset import Dataset
 from fedpriv.models.frozen import for_training
-from fedpriv.models.network import (
-    Network,
-    flat_weights,
-    flatten,
-    load_weights,
-    seeded_torch,
-    trained_parameters,
-)
+from fedpriv.models.network import Network, flat_weights, flatten, load_weights, trained_parameters
+from fedpriv.models.repeatable import seeded_torch
 from fedpriv.models.statistics import statistics_in
 from fedpriv.randomness import Stream
 

@@ -26,9 +26,11 @@ class ExampleLinear(StackedLinear):
         has_bias = len(self.parameters) == 2
         return _squared_lengths(gradient) * (_squared_lengths(self._inputs) + has_bias)
 
-    def clipped_sums(self, factors: Tensor) -> list[Tensor]:
+    def write_clipped_sums(self, factors: Tensor, sums: list[Tensor]) -> None:
         gradient = _finite(self._gradient) * factors.unsqueeze(2)
-        return [gradient.mT @ _finite(self._inputs), gradient.sum(dim=1)][: len(self.parameters)]
+        sums[0].baddbmm_(gradient.mT, _finite(self._inputs), beta=0)
+        for bias in sums[1:]:
+            bias.copy_(gradient.sum(dim=1))
 
 
 class ExampleConv(StackedConv):
@@ -55,8 +57,9 @@ class ExampleConv(StackedConv):
         self._gradients = [part.reshape(batch, clients, -1).transpose(0, 1) for part in parts]
         return torch.stack([_squared_lengths(part) for part in self._gradients]).sum(dim=0)
 
-    def clipped_sums(self, factors: Tensor) -> list[Tensor]:
-        return [factors.unsqueeze(1) @ _finite(part) for part in self._gradients]
+    def write_clipped_sums(self, factors: Tensor, sums: list[Tensor]) -> None:
+        for total, part in zip(sums, self._gradients, strict=True):
+            total.copy_((factors.unsqueeze(1) @ _finite(part)).view(total.shape))
 
 
 def _batch_in_channels(images: Tensor) -> Tensor:

@@ -1,18 +1,21 @@
 """Trains many clients at once, with batched matrix products and grouped convolutions."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.data.dataset import Dataset
-from fedpriv.models.losses import Loss
+from fedpriv.engine.devices import full_precision
 from fedpriv.models.network import Network
 from fedpriv.randomness import Stream
 
 from .batches import pad
+from .factored_linear import FactoredLinear
 from .kernel import Job
 from .per_example import ExampleConv, ExampleLinear, clip_factors
 from .stacked_layers import (
@@ -24,20 +27,24 @@ from .stacked_layers import (
     stackable_layers,
 )
 
-_Stacked = StackedLinear | StackedConv
+_Trained = StackedLinear | StackedConv | FactoredLinear
+_Layers = list[_Trained | nn.Module]
 
 # Larger tensors go back to the operating system after each step, and return as page faults.
 _ACTIVATIONS_PER_LAYER = 1_200_000
 
 
 class StackedKernel:
-    def __init__(self, network: Network, input_shape: tuple[int, ...]) -> None:
+    def __init__(self, network: Network, input_shape: tuple[int, ...], device: str = "cpu") -> None:
         """Raises NotStackableError for a module that needs the loop."""
         if network.loss.custom:
             raise NotStackableError("training.loss has no stacked form")
-        self._layers = stackable_layers(network.module(), input_shape)
+        layers = stackable_layers(network.module(), input_shape)
+        self._layers = [nn.ReLU() if isinstance(layer, nn.ReLU) else layer for layer in layers]
+        self._shapes = [[part.shape for part in layer.parameters()] for layer in self._layers]
         self._loss = network.loss
         self._size = network.size
+        self._device = device
         values = torch.zeros(1, *input_shape)
         self._widest = values.numel()
         with torch.no_grad():
@@ -49,36 +56,20 @@ class StackedKernel:
         return max(_ACTIVATIONS_PER_LAYER // (self._widest * max(batch_size, 1)), 1)
 
     def train(self, job: Job) -> Floats:
+        return self.train_on_device(job).cpu().numpy()
+
+    def train_on_device(self, job: Job) -> Tensor:
         # With the longest schedules first, the clients still at work are always a prefix.
         order = sorted(range(len(job.starts)), key=lambda position: -len(job.batches[position]))
-        weights = torch.empty(len(order), self._size)
-        matrix = weights.numpy()
-        for row, position in enumerate(order):
-            matrix[row] = job.starts[position]
-        pulls = torch.tensor([[job.learning_rate * job.proximal_mu[i]] for i in order])
-        anchors = weights.clone() if pulls.any() else None
-        drifts = None if job.corrections is None else torch.from_numpy(job.corrections[order])
-        layers = self._stack(weights, StackedLinear, StackedConv)
-        for step in range(len(job.batches[order[0]])):
-            batches = [job.batches[i][step] for i in order if step < len(job.batches[i])]
-            active = len(batches)
-            rows, lengths = pad(batches)
-            shares = _is_real(rows, lengths) * (-job.learning_rate / lengths[:, None])
-            gradients = iter(_gradients(layers, self._loss, job.data, rows, shares))
-            pulled = None if anchors is None else (anchors - weights)[:active] * pulls[:active]
-            if job.weight_decay:
-                weights[:active] *= 1 - job.learning_rate * job.weight_decay
-            if pulled is not None:
-                weights[:active] += pulled
-            if drifts is not None:
-                weights[:active].sub_(drifts[:active], alpha=job.learning_rate)
-            for layer in layers:
-                if isinstance(layer, _Stacked):
-                    layer.step(gradients, active)
-        with np.errstate(invalid="ignore", over="ignore"):
-            for row, position in enumerate(order):
-                matrix[row] -= job.starts[position]
-        return matrix if order == sorted(order) else matrix[np.argsort(order)]
+        steps = [
+            pad([job.batches[i][step] for i in order if step < len(job.batches[i])])
+            for step in range(len(job.batches[order[0]]))
+        ]
+        weights = torch.empty(len(order), self._size, device=self._device)
+        with full_precision(self._device):
+            self._descend(job, order, steps, weights)
+        weights[len(steps[0][0]) if steps else 0 :] = 0
+        return weights if order == sorted(order) else weights[self._put(np.argsort(order))]
 
     def clipped_sums(
         self,
@@ -88,68 +79,120 @@ class StackedKernel:
         clip_norm: float,
         streams: Iterable[Stream],
     ) -> Tensor:
-        sums = torch.zeros_like(weights)
-        filled = [position for position, batch in enumerate(batches) if len(batch)]
-        if not filled:
-            return sums
-        layers = self._stack(weights[filled], ExampleLinear, ExampleConv)
-        rows, lengths = pad([batches[position] for position in filled])
-        gradients = _gradients(layers, self._loss, data, rows, _is_real(rows, lengths))
-        trained = [layer for layer in layers if isinstance(layer, ExampleLinear | ExampleConv)]
-        norms = [
-            layer.squared_norms(slope) for layer, slope in zip(trained, gradients, strict=True)
+        if not (filled := [position for position, batch in enumerate(batches) if len(batch)]):
+            return torch.zeros_like(weights)
+        is_whole = len(filled) == len(batches)
+        own = (weights if is_whole else weights[filled]).to(self._device)
+        layers: _Layers = [
+            _stacked(layer, parameters, ExampleLinear, ExampleConv)
+            for layer, parameters in zip(self._layers, self._split(own), strict=True)
         ]
-        shares = self._loss.clip_shares(torch.from_numpy(data.labels[rows]))
-        factors = clip_factors(torch.stack(norms).sum(dim=0) / shares.square(), clip_norm)
-        parts = [part.flatten(1) for layer in trained for part in layer.clipped_sums(factors)]
-        sums[filled] = torch.cat(parts, dim=1)
-        return sums
+        rows, lengths = pad([batches[position] for position in filled])
+        sums = torch.empty_like(own)
+        trained = [
+            (layer, parts)
+            for layer, parts in zip(layers, self._split(sums), strict=True)
+            if isinstance(layer, ExampleLinear | ExampleConv)
+        ]
+        with full_precision(self._device):
+            slopes = self._gradients(layers, data, rows, _is_real(rows, lengths))
+            norms = [layer.squared_norms(s) for (layer, _), s in zip(trained, slopes, strict=True)]
+            shares = self._loss.clip_shares(self._put(data.labels[rows]))
+            factors = clip_factors(torch.stack(norms).sum(dim=0) / shares.square(), clip_norm)
+            for layer, parts in trained:
+                layer.write_clipped_sums(factors, parts)
+        if is_whole:
+            return sums.cpu()
+        return torch.zeros_like(weights).index_copy_(0, torch.tensor(filled), sums.cpu())
 
-    def _stack(
-        self, weights: Tensor, linear: type[StackedLinear], conv: type[StackedConv]
-    ) -> list[_Stacked | nn.Module]:
-        """Returns layers whose parameters are views of `weights`, so their steps land there."""
-        layers: list[_Stacked | nn.Module] = []
-        start = 0
-        for layer in self._layers:
-            views = []
-            for parameter in layer.parameters():
-                views.append(
-                    weights[:, start : start + parameter.numel()].unflatten(1, parameter.shape)
-                )
-                start += parameter.numel()
-            if isinstance(layer, nn.Linear):
-                layers.append(linear(layer, views))
-            elif isinstance(layer, nn.Conv2d):
-                layers.append(conv(layer, views))
+    def _descend(
+        self, job: Job, order: list[int], steps: list[tuple[Indices, Indices]], weights: Tensor
+    ) -> None:
+        """Takes the steps, and leaves each active client's change in its row of `weights`."""
+        first = job.starts[0]
+        is_common = all(start is first or np.array_equal(start, first) for start in job.starts)
+        starts = self._put(np.array([first] if is_common else [job.starts[i] for i in order]))
+        pulls = None
+        if any(job.proximal_mu):
+            pulls = self._put(np.float32([[job.learning_rate * job.proximal_mu[i]] for i in order]))
+        drifts = None if job.corrections is None else self._put(job.corrections[order])
+        is_plain = is_common and pulls is None and drifts is None and not job.weight_decay
+        widths = [rows.shape[1] for rows, _ in steps]
+
+        layers: _Layers = []
+        copied: list[tuple[Tensor, Tensor]] = []
+        parts = zip(self._layers, self._split(weights), self._split(starts), strict=True)
+        for layer, own, begun in parts:
+            is_linear = isinstance(layer, nn.Linear)
+            if is_plain and is_linear and FactoredLinear.pays(own[0].shape[1], widths):
+                layers.append(FactoredLinear([part[0] for part in begun], own))
             else:
-                layers.append(nn.ReLU() if isinstance(layer, nn.ReLU) else layer)
-        return layers
+                copied += [
+                    (part.copy_(start), start) for part, start in zip(own, begun, strict=True)
+                ]
+                layers.append(_stacked(layer, own, StackedLinear, StackedConv))
+
+        for rows, lengths in steps:
+            active = len(rows)
+            shares = _is_real(rows, lengths) * (-job.learning_rate / lengths[:, None])
+            gradients = iter(self._gradients(layers, job.data, rows, shares))
+            pulled = None if pulls is None else (starts - weights)[:active] * pulls[:active]
+            if job.weight_decay:
+                weights[:active] *= 1 - job.learning_rate * job.weight_decay
+            if pulled is not None:
+                weights[:active] += pulled
+            if drifts is not None:
+                weights[:active].sub_(drifts[:active], alpha=job.learning_rate)
+            for trained in layers:
+                if isinstance(trained, _Trained):
+                    trained.step(gradients, active)
+
+        for part, start in copied:
+            part -= start
+        for trained in layers:
+            if isinstance(trained, FactoredLinear):
+                trained.write_changes()
+
+    def _split(self, weights: Tensor) -> list[list[Tensor]]:
+        """Returns each layer's parameters as views of `weights`, so that steps land there."""
+        sizes = [shape.numel() for shapes in self._shapes for shape in shapes]
+        parts = iter(weights.split_with_sizes(sizes, dim=1))
+        return [[next(parts).view(-1, *shape) for shape in shapes] for shapes in self._shapes]
+
+    def _gradients(
+        self, layers: _Layers, data: Dataset, rows: Indices, shares: Doubles
+    ) -> tuple[Tensor, ...]:
+        """Returns what each trained layer asked for, for the losses weighted by `shares`."""
+        active = len(rows)
+        values = self._put(data.inputs.take(rows, axis=0))
+        starts_flat = isinstance(layers[0], nn.Flatten) or values.dim() == 3
+        values = values.flatten(2) if starts_flat else as_images(values)
+        wanted: list[Tensor] = []
+        for layer in layers:
+            if isinstance(layer, _Trained):
+                values, tensors = layer.forward(values, active)
+                wanted += tensors
+            elif not isinstance(layer, nn.Flatten):
+                values = layer.forward(values)
+            elif values.dim() == 4:
+                values = as_vectors(values, active)
+        errors = self._loss.slopes(values.detach(), self._put(data.labels[rows]))
+        errors *= self._put(shares.astype(np.float32)[:, :, None])
+        # Handing `errors` to autograd directly would make it import SymPy, which takes a second.
+        return torch.autograd.grad((values * errors).sum(), wanted)
+
+    def _put(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+
+def _stacked(
+    layer: nn.Module, parameters: list[Tensor], linear: type[StackedLinear], conv: type[StackedConv]
+) -> _Trained | nn.Module:
+    if isinstance(layer, nn.Linear):
+        return linear(parameters)
+    return conv(layer, parameters) if isinstance(layer, nn.Conv2d) else layer
 
 
 def _is_real(rows: Indices, lengths: Indices) -> Doubles:
     """Returns 1 for each example of the padded batches, and 0 for the padding."""
     return (np.arange(rows.shape[1]) < lengths[:, None]).astype(np.float64)
-
-
-def _gradients(
-    layers: list[_Stacked | nn.Module], loss: Loss, data: Dataset, rows: Indices, shares: Doubles
-) -> tuple[Tensor, ...]:
-    """Returns what each stacked layer asked for, in order, for the losses weighted by `shares`."""
-    active = len(rows)
-    values = torch.from_numpy(data.inputs.take(rows, axis=0))
-    starts_flat = isinstance(layers[0], nn.Flatten) or values.dim() == 3
-    values = values.flatten(2) if starts_flat else as_images(values)
-    wanted: list[Tensor] = []
-    for layer in layers:
-        if isinstance(layer, _Stacked):
-            values, tensors = layer.forward(values, active)
-            wanted += tensors
-        elif not isinstance(layer, nn.Flatten):
-            values = layer(values)
-        elif values.dim() == 4:
-            values = as_vectors(values, active)
-    errors = loss.slopes(values.detach(), torch.from_numpy(data.labels[rows]))
-    errors *= torch.from_numpy(shares).float().unsqueeze(2)
-    # Handing `errors` to autograd directly would make it import SymPy, which takes a second.
-    return torch.autograd.grad((values * errors).sum(), wanted)

@@ -67,7 +67,7 @@ def _has_stacked_form(layer: nn.Module, is_image: bool) -> bool:
 class StackedLinear:
     """Its step comes from the gradient at its output, so no weight gradient is ever stored."""
 
-    def __init__(self, layer: nn.Linear, parameters: list[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
 
     def forward(self, inputs: Tensor, active: int) -> tuple[Tensor, list[Tensor]]:

@@ -7,8 +7,9 @@ from fedpriv.clients.batches import client_batches
 from fedpriv.clients.kernel import Job
 from fedpriv.data.dataset import Dataset
 from fedpriv.experiment.tables import TrainingSettings
-from fedpriv.models.network import Network, seeded_torch
+from fedpriv.models.network import Network
 from fedpriv.models.networks import Cnn, Linear, Mlp
+from fedpriv.models.repeatable import seeded_torch
 from fedpriv.randomness import Randomness
 
 IMAGE = (1, 28, 28)

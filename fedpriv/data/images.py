@@ -44,8 +44,14 @@ class NamedImages(PooledSource):
     image_shape: ClassVar[tuple[int, int, int]] = (1, 28, 28)
 
     path: DataPath | None = None
+    """A folder to read the set from, instead of downloading it. For `cifar-10` and `emnist` the
+    published archive does too."""
     features: Features | None = None
+    """`pixels` run from 0 to 1. `normalised` subtracts the image's own mean and scales it to length
+    10, and `standardised` to variance 1. None costs privacy. By default `normalised` for `linear`
+    and `subspace`, else `pixels`."""
     downscale: Annotated[int, Field(ge=1, le=32)] | None = None
+    """Averages squares of this many pixels a side."""
 
     @abstractmethod
     def usual_folder(self) -> Path:

@@ -34,9 +34,10 @@ class Loss:
         labels = labels.unsqueeze(-1)
         if labels.is_floating_point():
             return outputs - labels.float()
-        errors = outputs.softmax(dim=-1).scatter_add_(-1, labels, torch.full(labels.shape, -1.0))
+        errors = outputs.softmax(dim=-1)
+        errors.scatter_add_(-1, labels, errors.new_full(labels.shape, -1.0))
         if self.class_weights is not None:
-            errors *= torch.tensor(self.class_weights)[labels]
+            errors *= errors.new_tensor(self.class_weights)[labels]
         return errors
 
     def clip_shares(self, labels: Tensor) -> Tensor:
@@ -45,6 +46,6 @@ class Loss:
         One bound for all rows would undo the class weights wherever it binds.
         """
         if self.class_weights is None:
-            return torch.ones(labels.shape, dtype=torch.float64)
-        weights = torch.tensor(self.class_weights, dtype=torch.float64)
+            return torch.ones_like(labels, dtype=torch.float64)
+        weights = labels.new_tensor(self.class_weights, dtype=torch.float64)
         return (weights / weights.max())[labels]
