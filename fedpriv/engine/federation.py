@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, MetricRecord
 from flwr.serverapp import Grid
 
 from fedpriv.arrays import Doubles, Floats, State
-from fedpriv.engine import flower, wire
+from fedpriv.engine import wire
 from fedpriv.engine.assembly import Parties, assemble
 from fedpriv.engine.chunks import Backend
 from fedpriv.engine.client_half import Site
+from fedpriv.engine.state_forms import named_arrays, states_among
 from fedpriv.engine.strategy import Facts, Strategy
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import Experiment
@@ -93,17 +94,16 @@ class Federation:
         self._last_lost, self.grid.round = last, max(self.grid.round, last)
 
     def snapshot(self) -> State:
-        """Returns all the state of server and clients. Call it between rounds."""
+        """Returns all the state of server and clients, in memory. Call it between rounds."""
+        return self.server_state() | named_arrays(self.clients.states)
+
+    def server_state(self) -> State:
         state: State = {"round": np.array(self.round), "weights": self.weights}
         if self.round == 0 and self._ledger.last_round >= OPENING_ROUND:
             state["opened"] = np.array(not self.awaits_opening)
         if self.grid.clip_norm is not None:
             state["clip_norm"] = np.array(self.grid.clip_norm)
         state |= {f"strategy/{key}": value for key, value in self.strategy.state.items()}
-        for node, records in self.clients.states.items():
-            for name, record in records.array_records.items():
-                for key, value in wire.unpack_state(record).items():
-                    state[f"client/{flower.client_of(node)}/{name}/{key}"] = value
         return state
 
     def restore(self, state: State) -> None:
@@ -117,13 +117,7 @@ class Federation:
             owner, _, key = path.partition("/")
             if owner == "strategy":
                 self.strategy.state[key] = value
-            elif owner == "client":
-                client, name, key = key.split("/", 2)
-                records = self.clients.states.setdefault(flower.node_of(int(client)), RecordDict())
-                held = records.array_records.get(name)
-                records[name] = wire.pack_state(
-                    {**(wire.unpack_state(held) if held else {}), key: value}
-                )
+        self.clients.states.update(states_among(state))
 
     def _play(self, round: int, play: _Play) -> tuple[bool, MetricRecord | None]:
         """Returns whether the round diverged, and the strategy's numbers."""
