@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fedpriv import InputError
-from fedpriv.data import idx
+from fedpriv.data import limits
 from fedpriv.data.images import FILES, FashionMnist, FashionMnist12k, Mnist, to_features
 from support import write_idx
 
@@ -81,7 +81,7 @@ def test_a_damaged_file_is_named(small_data, tmp_path, damage, message):
 
 
 def test_a_file_past_the_limit_is_refused(small_data, monkeypatch):
-    monkeypatch.setattr(idx, "LARGEST_FILE", 1000)
+    monkeypatch.setattr(limits, "LARGEST_FILE", 1000)
     with pytest.raises(InputError, match="limit"):
         Mnist().read(small_data, "pixels")
 
@@ -95,7 +95,7 @@ def mirror(small_data, tmp_path, monkeypatch):
         def log_message(self, *_):
             requests.append(self.path)
 
-    contents = (idx.read_content(folder / f"{name}.gz") for name in FILES)
+    contents = (limits.read_content(folder / f"{name}.gz") for name in FILES)
     with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(Mnist, "url", f"http://127.0.0.1:{server.server_port}/")

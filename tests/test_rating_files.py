@@ -6,7 +6,8 @@ from visits import population_of
 
 import fedpriv
 from fedpriv import InputError
-from fedpriv.data.rating_files import read_ratings
+from fedpriv.data.rating_files import rating_rows
+from fedpriv.data.table_files import Reading
 from fedpriv.experiment.schema import load_experiment
 
 CLEAN = "userId,movieId,rating,timestamp\n2,31,2.5,9\n10,7,4,9\n2,7,5,9\n10,100,0.5,9\n"
@@ -17,7 +18,9 @@ BARE = CLEAN.partition("\n")[2]
 def read(tmp_path, content, encoding=None):
     path = tmp_path / "ratings.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_ratings(path, encoding)
+    found = rating_rows([path], Reading(encoding=encoding))
+    order = found.sorted_rows()
+    return found.users[order], found.items[order], found.ratings[order], found.warnings
 
 
 @pytest.mark.parametrize(

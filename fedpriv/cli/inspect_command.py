@@ -1,6 +1,5 @@
 """`fedpriv data inspect`: how a path was read, and an experiment to start from."""
 
-import datetime
 import io
 import json
 import os
@@ -12,6 +11,7 @@ from typing import Any
 from fedpriv.cli.out_file import require_unused, write_new
 from fedpriv.cli.output import print_groups
 from fedpriv.data.inspection import ColumnFacts, Inspection, inspect
+from fedpriv.data.spellings import date_of
 from fedpriv.data.table_files import Reading
 from fedpriv.data.tables import listed
 from fedpriv.experiment.drafts import draft_experiment
@@ -67,10 +67,7 @@ def _described(column: ColumnFacts) -> str:
         values = listed(column.categories, _CATEGORIES_SHOWN)
         text += f", {counted(len(column.categories), 'value')}: {values}"
     elif column.extent:
-        epoch, is_date = datetime.date(1970, 1, 1), column.kind == "date"
-        low, high = (
-            epoch + datetime.timedelta(x) if is_date else f"{x:.10g}" for x in column.extent
-        )
+        low, high = (date_of(x) if column.kind == "date" else f"{x:.10g}" for x in column.extent)
         text += f", from {low} to {high}"
     if column.missing:
         text += f"; {column.missing:,} missing ({listed(column.missing_codes)})"

@@ -49,6 +49,11 @@ def read_npz(path: Path) -> dict[str, Table]:
     return tables
 
 
+def side_of(sides: Mapping[str, Table], *, test: bool) -> Table:
+    """A file that has only one side serves as either."""
+    return sides.get("test" if test else "train") or next(iter(sides.values()))
+
+
 def table_of_arrays(origin: str, arrays: Mapping[str, Any]) -> Table:
     """Takes "inputs", and under their roles' names any labels, clients and persons."""
     import pandas as pd

@@ -16,6 +16,7 @@ from fedpriv.data.array_files import (
     finite_inputs,
     joined,
     read_npz,
+    side_of,
     table_of_arrays,
 )
 from fedpriv.data.dataset import Features
@@ -93,10 +94,7 @@ class Arrays(TensorSource):
         return Sides(training, test or within)
 
     def read(self, paths: Sequence[Path], *, test: bool) -> list[Table]:
-        side = "test" if test else "train"
-        return [
-            file.get(side) or next(iter(file.values())) for file in self._files(paths, test=test)
-        ]
+        return [side_of(file, test=test) for file in self._files(paths, test=test)]
 
     def require_declared(self) -> None:
         super().require_declared()

@@ -1,14 +1,15 @@
 """`[data.columns]`: what the user states in public about each column."""
 
 import datetime
+import json
 import math
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
 from fedpriv.data.limits import MOST_CATEGORIES, MOST_COLUMNS
 from fedpriv.data.spellings import as_cell, category_key, date_readings, spelled
-from fedpriv.data.tables import setting_of
 from fedpriv.errors import InputError
 from fedpriv.settings.base import Settings
 from fedpriv.settings.validation import show, validate
@@ -114,3 +115,13 @@ def _as_column(name: str, table: Any) -> Column:
 
 
 Columns = Annotated[dict[str, Column], BeforeValidator(_as_columns)]
+
+
+def toml_key(name: str) -> str:
+    if re.fullmatch("[A-Za-z0-9_-]+", name):
+        return name
+    return json.dumps(name, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def setting_of(column: str, key: str = "") -> str:
+    return f"data.columns.{toml_key(column)}{key and '.'}{key}"

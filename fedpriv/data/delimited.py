@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TextIO
 
 from fedpriv.data.limits import read_content
+from fedpriv.data.raw_rows import RawRows, Row
 from fedpriv.data.spellings import is_value
-from fedpriv.data.tables import Grid, Row
 from fedpriv.errors import InputError
 from fedpriv.settings.validation import show
 
@@ -24,7 +24,7 @@ _UNIT_SEPARATOR = "\x1f"
 _LAST_LINE = "\x1e"
 
 
-def read_delimited(path: Path, encoding: str | None, separator: str | None) -> Grid:
+def read_delimited(path: Path, encoding: str | None, separator: str | None) -> RawRows:
     import chardet
 
     content = read_content(path)
@@ -38,7 +38,7 @@ def read_delimited(path: Path, encoding: str | None, separator: str | None) -> G
         if hint := _EXCELS_HINT.fullmatch(first[0]):
             separator, first[0] = separator or hint[1], "\n"
     separator = separator or _separator_of([line for line in first if line.strip()])
-    return Grid(
+    return RawRows(
         origin=str(path),
         rows=_rows(path, itertools.chain(first, lines), separator),
         separator=separator,

@@ -10,7 +10,7 @@ from pathlib import Path
 import platformdirs
 import requests
 
-from fedpriv.data import idx
+from fedpriv.data.limits import LARGEST_FILE, read_content
 from fedpriv.errors import InputError
 
 _log = logging.getLogger("fedpriv")
@@ -44,7 +44,7 @@ def cached_folder(name: str, url: str, checksums: Mapping[str, str]) -> Path:
     for file in missing:
         try:
             # Mirrors compress differently, so the checksum is that of the content.
-            _fetch(f"{url}{file}.gz", folder / f"{file}.gz", checksums[file], idx.read_content)
+            _fetch(f"{url}{file}.gz", folder / f"{file}.gz", checksums[file], read_content)
         except (OSError, InputError) as error:
             raise InputError(
                 f'data.name = "{name}" could not be downloaded from {url}{file}.gz ({error}). '
@@ -65,7 +65,7 @@ def _fetch(url: str, target: Path, checksum: str, checked: Callable[[Path], byte
             response.raise_for_status()
             for block in response.iter_content(2**20):
                 file.write(block)
-                if file.tell() > idx.LARGEST_FILE:
+                if file.tell() > LARGEST_FILE:
                     raise InputError("it is larger than 1 GiB")
         found = hashlib.sha256(checked(partial)).hexdigest()
         if found != checksum:

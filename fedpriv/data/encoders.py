@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.arrays import Doubles, Flags, Floats
-from fedpriv.data.columns import Column, Kind
+from fedpriv.data.columns import Column, Kind, setting_of
 from fedpriv.data.limits import MOST_CATEGORIES, require_numbers
 from fedpriv.data.spellings import as_cell, spelled
-from fedpriv.data.tables import Table, listed, setting_of
+from fedpriv.data.tables import Table, listed
 from fedpriv.data.values import Parts, categories_in, numbers_in
 from fedpriv.errors import InputError
 from fedpriv.settings.base import Positive

@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpriv.data import limits
+from fedpriv.data.limits import read_content
 from fedpriv.errors import InputError
 
 _UNSIGNED_BYTES = b"\x00\x00\x08"
-LARGEST_FILE = limits.LARGEST_FILE
 
 
 def find(folder: Path, name: str) -> Path:
@@ -29,10 +28,6 @@ def find(folder: Path, name: str) -> Path:
         f'data.path = "{folder}" holds neither {name}.gz nor {name}. '
         "Set it to the folder with the four idx files."
     )
-
-
-def read_content(path: Path) -> bytes:
-    return limits.read_content(path, LARGEST_FILE)
 
 
 def parse(content: bytes, *, dimensions: int, path: Path) -> NDArray[np.uint8]:

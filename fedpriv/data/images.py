@@ -11,9 +11,10 @@ from pydantic import Field
 
 from fedpriv.arrays import Octets
 from fedpriv.data import idx
-from fedpriv.data.array_files import LABEL, are_images, joined, read_npz
+from fedpriv.data.array_files import LABEL, are_images, joined, read_npz, side_of
 from fedpriv.data.dataset import DataPath, Dataset, Features, digest_of
 from fedpriv.data.download import cached_folder
+from fedpriv.data.limits import read_content
 from fedpriv.data.pooled import PooledSource
 from fedpriv.data.preprocessing import Pictures, Preprocessing
 from fedpriv.data.preprocessing import to_features as to_features
@@ -143,7 +144,7 @@ class IdxImages(NamedImages):
 
     def read_shelf(self, source: Path, *, test: bool) -> Shelf:
         paths = [idx.find(source, file) for file in (FILES[2:] if test else FILES[:2])]
-        return pair_of(paths, list(map(idx.read_content, paths)))
+        return pair_of(paths, list(map(read_content, paths)))
 
     def check_published(self, source: Path, digests: tuple[str, ...], *, is_own: bool) -> list[str]:
         if digests == self.checksums:
@@ -214,8 +215,7 @@ def pair_of(paths: list[Path], contents: list[bytes]) -> Shelf:
 
 
 def _shelf_of_arrays(path: Path, *, test: bool) -> Shelf:
-    sides = read_npz(path)
-    table = sides.get("test" if test else "train") or next(iter(sides.values()))
+    table = side_of(read_npz(path), test=test)
     images, cells = joined([table]), table.column(LABEL, "a set of images")
     if not are_images(images):
         raise InputError(f"{path} holds {images.dtype} inputs. Save the images as uint8 pixels.")

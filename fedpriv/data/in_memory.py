@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator, WithJsonSchema
 
+from fedpriv.settings.base import Settings
+
 _STAND_IN = "given from Python"
 
 
@@ -31,3 +33,8 @@ InMemory = Annotated[str, PlainValidator(_held), WithJsonSchema({})]
 
 def value_of(setting: str | None) -> Any:
     return setting.value if isinstance(setting, Held) else None
+
+
+def held_in(settings: Settings) -> dict[str, Held]:
+    """Returns the settings that carry data, which a dump would turn into plain text."""
+    return {key: value for key, value in settings if isinstance(value, Held)}

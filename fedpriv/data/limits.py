@@ -19,8 +19,8 @@ DEEPEST_FOLDER = 8
 MOST_AXES = 6
 
 
-def require_size(path: Path, size: int, largest: int = LARGEST_FILE) -> None:
-    if size > largest:
+def require_size(path: Path, size: int) -> None:
+    if size > LARGEST_FILE:
         raise InputError(f"{path} holds more than 1 GiB, the limit for one file. Use a part of it.")
 
 
@@ -47,18 +47,18 @@ def require_small_archive(path: Path) -> None:
         require_size(path, sum(member.file_size for member in archive.infolist()))
 
 
-def read_content(path: Path, largest: int = LARGEST_FILE) -> bytes:
+def read_content(path: Path) -> bytes:
     """Returns a file's bytes, decompressed if its name ends in .gz."""
     try:
-        require_size(path, size := path.stat().st_size, largest)
+        require_size(path, size := path.stat().st_size)
         if path.suffix.lower() != ".gz":
             return path.read_bytes()
         with gzip.open(path) as file:
             # No stream of this format grows by more.
-            content = file.read(min(largest, 1100 * size) + 1)
+            content = file.read(min(LARGEST_FILE, 1100 * size) + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(
             f"{path} cannot be read: {error}. Check its path, or fetch it again."
         ) from error
-    require_size(path, len(content), largest)
+    require_size(path, len(content))
     return content

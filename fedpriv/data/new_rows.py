@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.arrays import Indices
-from fedpriv.data.array_files import are_images, finite_inputs, joined, read_npz, table_of_arrays
+from fedpriv.data.array_files import (
+    are_images,
+    finite_inputs,
+    joined,
+    read_npz,
+    side_of,
+    table_of_arrays,
+)
 from fedpriv.data.columns import Column
 from fedpriv.data.encoders import encode
 from fedpriv.data.image_files import decode_images, image_files
@@ -62,7 +69,7 @@ def read_new_rows(source: Any, saved: Preprocessing, options: Mapping[str, Any])
         return _images(source, saved.pictures)
     else:
         sides = read_npz(source)
-        table = sides.get("test") or sides["train"]
+        table = side_of(sides, test=True)
         table.notes += [f"Of {source}, the test rows were read."] if len(sides) > 1 else []
     if not saved.pictures:
         inputs = finite_inputs([table], saved.array_shape)

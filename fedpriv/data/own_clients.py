@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedpriv.data.columns import Column
-from fedpriv.data.tables import Table, setting_of
+from fedpriv.data.columns import Column, setting_of
+from fedpriv.data.tables import Table
 from fedpriv.data.values import Coded, categories_in, gaps_in
 from fedpriv.errors import InputError
 

@@ -1,10 +1,8 @@
 """What the sources of a user's own rows share: their clients, persons, labels and test rows."""
 
-import itertools
 import os
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -13,17 +11,18 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fedpriv.arrays import Flags, Floats, Indices
-from fedpriv.data.columns import Column, Columns, Kind
-from fedpriv.data.dataset import DataPath, Dataset, Task, digest_of
+from fedpriv.data.columns import Column, Columns, Kind, setting_of
+from fedpriv.data.dataset import DataPath, Dataset, Task
 from fedpriv.data.encoders import Encoder, declared_encoder, fitted_encoder
-from fedpriv.data.in_memory import Held
+from fedpriv.data.in_memory import held_in
 from fedpriv.data.own_clients import clients_by_column, clients_by_site, ids_in
+from fedpriv.data.own_dataset import dataset_of, fingerprinted
 from fedpriv.data.own_labels import checked_labels, guessed_kind
 from fedpriv.data.pooled import Dealing, PooledSource
 from fedpriv.data.preprocessing import Preprocessing
 from fedpriv.data.spellings import name_key
 from fedpriv.data.splits import TestShare, rows_to_test
-from fedpriv.data.tables import Table, listed, setting_of
+from fedpriv.data.tables import Table, listed
 from fedpriv.data.values import Coded
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness
@@ -121,7 +120,7 @@ class OwnData(PooledSource):
         return None if self._has_own_clients else self.clients
 
     def table(self) -> dict[str, Any]:
-        table = super().table() | {k: value for k, value in self if isinstance(value, Held)}
+        table = super().table() | held_in(self)
         # Written out, these defaults would read as a wish to split or to deal out the rows.
         idle = {"test_share"} if self.may_bring_test_rows() else set()
         is_one_file = isinstance(self.path, str) and os.path.isfile(self.path)  # noqa: PTH113
@@ -132,23 +131,12 @@ class OwnData(PooledSource):
     def load(self, randomness: Randomness, unfitted: Indices | None = None) -> Dataset:
         """`unfitted` names training rows of the result on which nothing may be fitted."""
         training, test = self._sides
-        tables, given = [*training, *test], sum(map(len, training))
+        tables = [*training, *test]
         label = self._label_encoder(tables)
         labels, is_labelled = checked_labels(label, tables)
-        clients = self._clients(training, test)
-        owners, person = clients.codes if clients else None, self.roles().person
-        if person and not all(table.find(person) for table in test):
-            persons = self._persons(training, len(labels) - given)
-        else:
-            persons = self._persons(tables)
-        tested = np.arange(len(labels)) >= given
-        if test and "test_share" in self.model_fields_set:
-            raise InputError(f"{test[0].origin} gives the test rows. Remove data.test_share.")
-        if not test:
-            rows = np.flatnonzero(is_labelled)
-            own = [None if ids is None else ids[rows] for ids in (owners, persons)]
-            stream = randomness.public("test rows")
-            tested[rows] = rows_to_test(len(rows), own[0], own[1], self.test_share, stream)
+        clients, persons = self._clients(training, test), self._persons(training, test)
+        owners = clients.codes if clients else None
+        tested = self._tested(is_labelled, owners, persons, randomness)
         trains = is_labelled & ~tested
         fits = trains.copy()
         if unfitted is not None:
@@ -158,9 +146,9 @@ class OwnData(PooledSource):
             label = self._label_encoder(tables, fits)
             labels = label.labels(tables)[0]
         inputs, preprocessing = self.inputs_of(tables, fits)
-        data = self._dataset(tables, inputs, labels, label, preprocessing, clients, persons)
+        data = dataset_of(tables, inputs, labels, label, preprocessing, clients, persons)
         order = np.concatenate([np.flatnonzero(trains), np.flatnonzero(is_labelled & tested)])
-        data = _fingerprinted(data.rearranged(order, train_count=int(trains.sum())))
+        data = fingerprinted(data.rearranged(order, train_count=int(trains.sum())))
         # The cells take more memory than the inputs, and whatever needs them is now known.
         _ = self.task, self._has_own_clients
         del self.__dict__["_sides"]
@@ -184,9 +172,9 @@ class OwnData(PooledSource):
         rows, persons = np.arange(0), None
         if tables:
             labels, is_labelled = checked_labels(label, tables)
-            rows, persons = np.flatnonzero(is_labelled), None if test else self._persons(tables)
-        data = self._dataset(tables, inputs, labels, label, preprocessing, None, persons)
-        return _fingerprinted(data.rearranged(rows, train_count=0 if test else len(rows)))
+            rows, persons = np.flatnonzero(is_labelled), None if test else self._persons(tables, [])
+        data = dataset_of(tables, inputs, labels, label, preprocessing, None, persons)
+        return fingerprinted(data.rearranged(rows, train_count=0 if test else len(rows)))
 
     @cached_property
     def _columns_by_key(self) -> dict[str, Column]:
@@ -235,46 +223,27 @@ class OwnData(PooledSource):
             )
         return clients
 
-    def _persons(self, tables: Sequence[Table], unnamed_rows: int = 0) -> Indices | None:
-        """Each of the last `unnamed_rows` rows is a person of its own."""
+    def _persons(self, training: list[Table], test: list[Table]) -> Indices | None:
+        """Where the test rows name no persons, each is a person of its own."""
         if not (name := self.roles().person):
             return None
-        found = ids_in(tables, name, self.column(name), "person")
-        return np.concatenate([found.codes, len(found.names) + np.arange(unnamed_rows)])
+        unnamed = 0 if all(table.find(name) for table in test) else sum(map(len, test))
+        found = ids_in(training if unnamed else training + test, name, self.column(name), "person")
+        return np.concatenate([found.codes, len(found.names) + np.arange(unnamed)])
 
-    def _dataset(
-        self,
-        tables: Sequence[Table],
-        inputs: Floats,
-        labels: Any,
-        label: Encoder,
-        preprocessing: Preprocessing,
-        clients: Coded | None,
-        persons: Indices | None,
-    ) -> Dataset:
-        fitted = [part.name for part in (*(preprocessing.columns or ()), label) if part.fitted]
-        warnings = list(dict.fromkeys(itertools.chain(*(table.notes for table in tables))))
-        if fitted:
-            warnings.append(
-                f"The scales or categories of {listed(fitted)} were fitted on the private rows. "
-                "That is outside the guarantee, and both the model and its saved preprocessing "
-                "depend on it. Declare them under [data.columns]; `fedpriv data inspect` drafts it."
-            )
-        update = {"label": label, "fitted": bool(fitted) or preprocessing.fitted}
-        return Dataset(
-            inputs=inputs,
-            labels=labels,
-            train_count=len(labels),
-            classes=len(label.class_names) or 1,
-            sha256="",
-            owners=clients.codes if clients else None,
-            persons=persons,
-            client_names=tuple(clients.names if clients else ()),
-            class_names=label.class_names,
-            label_scale=label.scale,
-            preprocessing=preprocessing.model_copy(update=update).saved(),
-            warnings=tuple(warnings),
-        )
+    def _tested(
+        self, usable: Flags, owners: Indices | None, persons: Indices | None, randomness: Randomness
+    ) -> Flags:
+        """Marks the test rows: those that were given as such, or else a share of the usable."""
+        training, test = self._sides
+        if test and "test_share" in self.model_fields_set:
+            raise InputError(f"{test[0].origin} gives the test rows. Remove data.test_share.")
+        tested = np.arange(len(usable)) >= sum(map(len, training))
+        if not test:
+            rows, stream = np.flatnonzero(usable), randomness.public("test rows")
+            owners, persons = (None if ids is None else ids[rows] for ids in (owners, persons))
+            tested[rows] = rows_to_test(len(rows), owners, persons, self.test_share, stream)
+        return tested
 
 
 def paths_in(setting: str | list[str] | None) -> list[Path]:
@@ -285,10 +254,3 @@ def _checked(tables: list[Table]) -> list[Table]:
     for table in tables:
         table.require_rows()
     return tables
-
-
-def _fingerprinted(data: Dataset) -> Dataset:
-    """The digest is of what training sees, so a file that was only saved again keeps it."""
-    ids = [ids for ids in (data.owners, data.persons) if ids is not None]
-    digest = digest_of(data.inputs.reshape(-1), data.labels, *ids, np.array([data.train_count]))
-    return replace(data, sha256=digest)

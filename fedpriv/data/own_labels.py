@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.arrays import Flags
-from fedpriv.data.columns import Column, Kind
+from fedpriv.data.columns import Column, Kind, setting_of
 from fedpriv.data.encoders import Encoder
-from fedpriv.data.tables import Table, listed, setting_of
+from fedpriv.data.tables import Table, listed
 from fedpriv.data.values import gaps_in, kind_of, numbers_in
 from fedpriv.errors import InputError
 from fedpriv.settings.validation import show

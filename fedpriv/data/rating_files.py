@@ -61,15 +61,6 @@ class RatingRows:
         return (public, *(note for table in self.tables for note in table.notes))
 
 
-def read_ratings(
-    path: Path, encoding: str | None
-) -> tuple[Indices, Indices, Doubles, tuple[str, ...]]:
-    """Returns users, items and ratings, sorted, and warnings."""
-    found = rating_rows([path], Reading(encoding=encoding))
-    order = found.sorted_rows()
-    return found.users[order], found.items[order], found.ratings[order], found.warnings
-
-
 def rating_rows(sources: Sequence[Any], reading: Reading, *, gaps: bool = False) -> RatingRows:
     """Takes files, folders or DataFrames. With `gaps`, a missing rating is NaN and no fault."""
     tables = [

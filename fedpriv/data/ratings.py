@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fedpriv.arrays import Doubles, Indices
 from fedpriv.data.dataset import ClientCount, DataPath, Dataset, DataSource, digest_of
-from fedpriv.data.in_memory import Held, InMemory, value_of
+from fedpriv.data.in_memory import InMemory, held_in, value_of
 from fedpriv.data.preprocessing import Preprocessing
 from fedpriv.data.rating_files import rating_rows
 from fedpriv.data.splits import TestShare
@@ -64,7 +64,7 @@ class Ratings(DataSource, Reading):
         return None
 
     def table(self) -> dict[str, Any]:
-        return super().table() | {key: value for key, value in self if isinstance(value, Held)}
+        return super().table() | held_in(self)
 
     def load(self, randomness: Randomness) -> Dataset:
         source, found = Path(self.path) if self.path else value_of(self.frame), None

@@ -148,6 +148,11 @@ def numbered_date(number: float) -> float:
     return _days(digits[:4], digits[4:6], digits[6:]) if is_compact else math.nan
 
 
+def date_of(days: float) -> datetime.date:
+    """Inverts `date_readings`, and drops the time of day."""
+    return datetime.date.fromordinal(_EPOCH + math.floor(days))
+
+
 def is_value(cell: Cell) -> bool:
     """Tells a number or a date from text."""
     return not all(map(math.isnan, (*number_readings(cell), *date_readings(cell))))

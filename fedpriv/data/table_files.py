@@ -10,7 +10,8 @@ from pydantic import AfterValidator, Field
 
 from fedpriv.data import limits
 from fedpriv.data.delimited import read_delimited
-from fedpriv.data.layout import Layout, table_in
+from fedpriv.data.layout import table_in
+from fedpriv.data.raw_rows import Layout
 from fedpriv.data.spellings import natural_order
 from fedpriv.data.tables import Table, listed, table_of_frame
 from fedpriv.data.workbooks import opened_sheet
@@ -93,8 +94,8 @@ class Reading(Settings):
         if suffix in _PARQUET:
             return _read_parquet(path, layout.skip_rows or ())
         if suffix in _WORKBOOKS:
-            with opened_sheet(path, self.sheet, layout.wanted) as grid:
-                return table_in(grid, layout)
+            with opened_sheet(path, self.sheet, layout.wanted) as raw:
+                return table_in(raw, layout)
         return table_in(read_delimited(path, self.encoding, self.separator), layout)
 
 

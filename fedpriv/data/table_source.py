@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import model_validator
 
 from fedpriv.arrays import Flags, Floats
-from fedpriv.data.columns import Column
+from fedpriv.data.columns import Column, setting_of
 from fedpriv.data.encoders import Encoder, declared_encoder, encode, fitted_encoder
 from fedpriv.data.in_memory import InMemory, value_of
 from fedpriv.data.own_clients import site_names
@@ -17,7 +17,7 @@ from fedpriv.data.own_data import OwnData, Roles, Sides, paths_in
 from fedpriv.data.preprocessing import Preprocessing
 from fedpriv.data.spellings import name_key, natural_order
 from fedpriv.data.table_files import TABLE_SUFFIXES, Reading, files_at
-from fedpriv.data.tables import Cells, Table, listed, setting_of
+from fedpriv.data.tables import Cells, Table, listed
 from fedpriv.data.values import holds_codes, kind_of
 from fedpriv.errors import InputError
 from fedpriv.settings.validation import show

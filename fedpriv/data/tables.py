@@ -1,9 +1,8 @@
 """A table as it was read: named columns of cells that are not yet numbers or categories."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -20,23 +19,6 @@ from fedpriv.settings.validation import nearest, show
 
 if TYPE_CHECKING:
     import pandas as pd
-
-# A row's number, as a spreadsheet shows it, and its cells.
-Row = tuple[int, list[Any]]
-
-
-@dataclass(kw_only=True)
-class Grid:
-    """A file's rows, with its titles and its header still among them."""
-
-    origin: str
-    rows: Iterator[Row]
-    # None for a workbook, whose rows end at their last value.
-    separator: str | None
-    # How it was read; what was left out; and what a run must be told before it starts.
-    guesses: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,16 +168,6 @@ def distinct_names(names: list[str], origin: str, notes: list[str]) -> list[str]
         if seen[name] > 1:
             notes.append(f"{origin} repeats a name, so one column is called {show(distinct[-1])}.")
     return distinct
-
-
-def toml_key(name: str) -> str:
-    if re.fullmatch("[A-Za-z0-9_-]+", name):
-        return name
-    return json.dumps(name, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def setting_of(column: str, key: str = "") -> str:
-    return f"data.columns.{toml_key(column)}{key and '.'}{key}"
 
 
 def listed(values: Iterable[Any], most: int = 12) -> str:

@@ -9,9 +9,9 @@ import numpy as np
 
 from fedpriv.arrays import Doubles, Flags, Indices
 from fedpriv.data import spellings
-from fedpriv.data.columns import Column, Kind
+from fedpriv.data.columns import Column, Kind, setting_of
 from fedpriv.data.spellings import BLANKS, GAPS, GAPS_AMONG_NUMBERS, natural_order, spelled
-from fedpriv.data.tables import Cells, Table, listed, setting_of
+from fedpriv.data.tables import Cells, Table, listed
 from fedpriv.errors import InputError
 from fedpriv.settings.validation import did_you_mean, show
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.data.limits import require_small_archive
+from fedpriv.data.raw_rows import RawRows, Row
 from fedpriv.data.spellings import as_cell, name_key
-from fedpriv.data.tables import Grid, Row
 from fedpriv.errors import InputError
 from fedpriv.settings.validation import one_of, show
 
@@ -17,7 +17,7 @@ _ROWS_EXAMINED = 50
 
 
 @contextmanager
-def opened_sheet(path: Path, sheet: str | None, wanted: Sequence[str]) -> Iterator[Grid]:
+def opened_sheet(path: Path, sheet: str | None, wanted: Sequence[str]) -> Iterator[RawRows]:
     """Without a `sheet`, it is the widest of those that name the most `wanted` columns."""
     import openpyxl
 
@@ -36,12 +36,12 @@ def opened_sheet(path: Path, sheet: str | None, wanted: Sequence[str]) -> Iterat
             raise InputError(
                 f"{path} has no sheet {show(sheet)}. Set data.sheet to {one_of([*sheets] or [''])}."
             )
-        grid = Grid(origin=str(path), rows=_rows(path, sheets[chosen[0]]), separator=None)
+        raw = RawRows(origin=str(path), rows=_rows(path, sheets[chosen[0]]), separator=None)
         if not sheet and len(sheets) > 1:
-            grid.notes.append(f"Of the sheets of {path}, {show(chosen[0])} was read (data.sheet).")
+            raw.notes.append(f"Of the sheets of {path}, {show(chosen[0])} was read (data.sheet).")
         if not sheet and len(best) > 1:
-            grid.doubts.append(f"{path} has several like tables. Set data.sheet to {one_of(best)}.")
-        yield grid
+            raw.doubts.append(f"{path} has several like tables. Set data.sheet to {one_of(best)}.")
+        yield raw
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Drafts an experiment for data that has been inspected, with its `[data.columns]`."""
 
-import datetime
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -8,12 +7,12 @@ from typing import Any
 
 import tomli_w
 
+from fedpriv.data.columns import toml_key
 from fedpriv.data.inspection import ColumnFacts, Inspection
 from fedpriv.data.limits import MOST_CATEGORIES
 from fedpriv.data.own_labels import MOST_GUESSED_CLASSES
 from fedpriv.data.rating_files import holds_ratings, rating_columns
-from fedpriv.data.spellings import name_key
-from fedpriv.data.tables import toml_key
+from fedpriv.data.spellings import date_of, name_key
 from fedpriv.errors import InputError
 from fedpriv.experiment.matching import strategy_with
 
@@ -100,9 +99,7 @@ def _bounds(column: ColumnFacts) -> list[Any]:
     assert column.extent
     low, high = column.extent
     if column.kind == "date":
-        first, last = (
-            datetime.date(1970, 1, 1) + datetime.timedelta(math.floor(day)) for day in (low, high)
-        )
+        first, last = date_of(low), date_of(high)
         return [f"{first.year:04}-01-01", f"{last.year:04}-12-31"]
     step = 10.0 ** math.floor(math.log10((high / 2 - low / 2) or abs(high) or 1) + 0.3)
     ends = math.floor(low / step), max(math.ceil(high / step), math.floor(low / step) + 1)
