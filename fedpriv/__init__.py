@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fedpriv.runs.result import Run, load
     from fedpriv.runs.runner import run
     from fedpriv.studies.comparing import compare
+    from fedpriv.verifying.verify import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "load",
     "run",
     "simulate",
+    "verify",
 ]
 
 # Started in a checkout, Python finds this folder first, and only the installed copy
@@ -56,6 +58,7 @@ _HOMES = {
     "Run": "fedpriv.runs.result",
     "run": "fedpriv.runs.runner",
     "simulate": "fedpriv.flower.simulation",
+    "verify": "fedpriv.verifying.verify",
 }
 
 

@@ -62,10 +62,11 @@ EXPERIMENTS = {
 
 
 def results_in(folder):
-    """Returns all that a run wrote, but its times and the report, which shows them."""
+    """Returns all that a run wrote, but its times, the report that shows them, and its keys."""
     found = {path.name: path.read_bytes() for path in folder.iterdir()}
     summary = json.loads(found["summary.json"])
     del summary["cost"]["seconds"], summary["cost"]["training_seconds"]
+    found["ledger.jsonl.sig"] = bool(found["ledger.jsonl.sig"])
     return found | {"summary.json": summary, "report.html": bool(found["report.html"])}
 
 

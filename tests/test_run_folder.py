@@ -17,6 +17,7 @@ FILES = {
     "summary.json",
     "metrics.jsonl",
     "ledger.jsonl",
+    "ledger.jsonl.sig",
     "model.safetensors",
     "report.html",
     "preprocessing.json",

@@ -8,8 +8,14 @@ from typing import Annotated
 import typer
 
 import fedpriv
-from fedpriv.cli import data_commands, deploy_commands, forget_command, plugin_commands
-from fedpriv.cli.options import AsJson, Assignments, Removals
+from fedpriv.cli import (
+    data_commands,
+    deploy_commands,
+    forget_command,
+    plugin_commands,
+    verify_commands,
+)
+from fedpriv.cli.options import AsJson, Assignments, Removals, SigningKey
 from fedpriv.errors import InputError, RunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -44,6 +50,7 @@ def _run(
         bool,
         typer.Option("--resume", help="Go on with the folder's run, or start it if there is none."),
     ] = False,
+    key: SigningKey = None,
 ) -> None:
     """Train, account, attack and write a report.
 
@@ -53,7 +60,7 @@ def _run(
     from fedpriv.experiment.overrides import parse_overrides
 
     overrides = parse_overrides(assignments or [], removals or [])
-    run_experiment(experiment, out, overrides, resume=resume)
+    run_experiment(experiment, out, overrides, resume=resume, key=key)
 
 
 @app.command("compare")
@@ -177,6 +184,8 @@ def _list() -> None:
     show_parts()
 
 
+app.command("verify")(verify_commands.verify)
+app.command("keygen")(verify_commands.keygen)
 app.command("forget")(forget_command.forget)
 app.command("predict")(data_commands.predict)
 app.add_typer(data_commands.app, name="data")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedpriv.cli.options import Assignments
+from fedpriv.cli.options import Assignments, SigningKey
 from fedpriv.errors import RunError
 
 
@@ -37,13 +37,13 @@ def forget(
         int | None, typer.Option(help="When verifying gives up. By default after 100.")
     ] = None,
     assignments: Assignments = None,
+    key: SigningKey = None,
 ) -> None:
     """Take a client out of a finished run, into a new folder. The run's own stays as it is."""
-    from fedpriv.cli.output import print_groups
+    from fedpriv.cli.output import print_results
     from fedpriv.cli.progress import watching
     from fedpriv.experiment.overrides import parse_overrides
     from fedpriv.forgetting.forget import fulfil, request_for
-    from fedpriv.report.figures import figure_rows
     from fedpriv.runs import folder as files
 
     overrides = parse_overrides(assignments or [], [])
@@ -59,15 +59,12 @@ def forget(
     )
     beside = request.origin.path.resolve()
     usual = files.unused_path(beside.parent, f"{beside.name}-without-{request.client}")
-    folder = files.RunFolder(out or usual)
+    folder = files.RunFolder(out or usual, key=key)
     with watching() as watcher:
         summary = fulfil(request, folder, watcher).summary
-    print()
-    print_groups(figure_rows(summary))
-    print("", *summary["forgetting"]["statements"], sep="\n")
-    print(f"\nReport: {folder.path / files.REPORT}")
-    if summary["status"] == "diverged":
+    print_results(summary, folder.path, summary["forgetting"]["statements"])
+    if summary["status"] in files.BAD_ENDINGS:
         raise RunError(
-            f"Retraining diverged in round {summary['rounds']}. The folder holds the model from "
-            "before that round."
+            f"Retraining {summary['status']} in round {summary['rounds']}. The folder holds the "
+            "model from before that round."
         )

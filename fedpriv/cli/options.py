@@ -1,5 +1,6 @@
 """Flags that several commands have."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,5 +16,13 @@ Assignments = Annotated[
 Removals = Annotated[
     list[str] | None,
     typer.Option("--unset", metavar="KEY", help="Remove a setting, so that its default applies."),
+]
+SigningKey = Annotated[
+    Path | None,
+    typer.Option(
+        "--key",
+        metavar="PRIVATE",
+        help="Sign with this key from `fedpriv keygen`. By default with one that is never stored.",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]

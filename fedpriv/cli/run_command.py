@@ -5,20 +5,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedpriv.cli.output import print_groups
+from fedpriv.cli.output import print_results
 from fedpriv.cli.progress import watching
 from fedpriv.cli.signals import ending_tidily
 from fedpriv.errors import RunError
-from fedpriv.report.figures import figure_rows
-from fedpriv.report.trust import randomness_sentence
-from fedpriv.runs import folder as files
 from fedpriv.runs.resuming import locate
 
 
 def run_experiment(
-    source: str | None, out: Path | None, overrides: Mapping[str, Any], *, resume: bool = False
+    source: str | None,
+    out: Path | None,
+    overrides: Mapping[str, Any],
+    *,
+    resume: bool = False,
+    key: Path | None = None,
 ) -> None:
-    experiment, folder = locate(source, out, overrides, resume=resume, parent=Path("runs"))
+    experiment, folder = locate(source, out, overrides, resume=resume, parent=Path("runs"), key=key)
     assert folder is not None
     from fedpriv.runs.runner import carry_out
 
@@ -31,11 +33,7 @@ def run_experiment(
         raise
     except OSError as error:
         raise RunError(f"The run in {folder.path} could not go on: {error}") from error
-    print()
-    print_groups(figure_rows(summary))
-    if summary["privacy"][0]["epsilon"] is not None and summary["mechanism"]["mode"] != "none":
-        print(f"\n{randomness_sentence(summary)}")
-    print(f"\nReport: {folder.path / files.REPORT}")
+    print_results(summary, folder.path)
     if summary["status"] == "diverged":
         raise RunError(
             f"The run diverged in round {summary['rounds']}: the model was no longer finite. "

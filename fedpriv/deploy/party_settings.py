@@ -92,6 +92,9 @@ class ServerSettings(Settings):
     """Whether `deploy up` also starts the sites."""
     run: str
     """The run's name under `runs/`."""
+    key: str | None = None
+    """A private key from `fedpriv keygen` that signs the run, as a path from the server's folder.
+    By default the key is never stored, and the signatures show no origin."""
     min_sites: Count | None = None
     """Lets the run start with this many sites. By default it needs all."""
     join_seconds: Seconds = 300.0

@@ -19,6 +19,7 @@ from fedpriv.engine.remote import RemoteFederation
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.models.repeatable import single_thread
+from fedpriv.paths import user_path
 from fedpriv.runs.folder import ENDINGS, RunFolder
 from fedpriv.runs.result import Run, load
 from fedpriv.runs.runner import Conductor
@@ -30,7 +31,8 @@ _log = logging.getLogger("fedpriv.deploy")
 
 def serve_run(party: Path, settings: ServerSettings, address: str, watcher: Watcher) -> Run:
     """Starts the run, or goes on with it. One that has ended is returned as it is."""
-    agreement, folder = Agreement.read(party), RunFolder(party / settings.run, resume=True)
+    agreement, key = Agreement.read(party), settings.key and party / user_path(settings.key)
+    folder = RunFolder(party / settings.run, resume=True, key=key or None)
     if folder.stored_summary().get("status") in ENDINGS:
         return load(folder.path)
     terms = agreement.terms

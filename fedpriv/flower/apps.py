@@ -3,7 +3,7 @@
 import logging
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -28,11 +28,16 @@ from fedpriv.watcher import Watcher
 
 
 def experiment_apps(
-    experiment: Source, *, out: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+    experiment: Source,
+    *,
+    out: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    key: str | os.PathLike[str] | None = None,
 ) -> tuple[ServerApp, ClientApp]:
     """Returns apps that need a node for each client, and one more for any second server.
 
-    A node's `partition-id` says which it is. The ServerApp writes a run folder to `out`.
+    A node's `partition-id` says which it is. The ServerApp writes a run folder to `out`, and
+    signs it with the private key in the file `key`, if one is given.
     """
     recipe = _Recipe(experiment, dict(overrides or {}))
     loaded = recipe.load()
@@ -44,7 +49,7 @@ def experiment_apps(
     for name in filter(powers.get, powers):
         raise InputError(f"Only fedpriv's own simulator can do {name}. Remove it with overrides.")
     server_app = ServerApp()
-    server_app.main()(partial(_serve, recipe, out))
+    server_app.main()(partial(_serve, recipe, partial(RunFolder, out, key=key)))
     return server_app, _NodeApp(recipe)
 
 
@@ -88,8 +93,10 @@ def _apps_of(recipe: _Recipe, flower_run: int) -> tuple[int, ClientApp, ClientAp
     return experiment.population.clients, app, transport.helper
 
 
-def _serve(recipe: _Recipe, out: str | os.PathLike[str], grid: Grid, context: Context) -> None:
-    experiment, folder = recipe.load(), RunFolder(out)
+def _serve(
+    recipe: _Recipe, make_folder: Callable[[], RunFolder], grid: Grid, context: Context
+) -> None:
+    experiment, folder = recipe.load(), make_folder()
     has_helper = experiment.plan.protocol.has_two_servers
     nodes = PartitionedNodes(
         grid, experiment.population.clients + has_helper, has_helper=has_helper

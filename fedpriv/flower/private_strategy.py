@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any, BinaryIO, NoReturn
 
 import numpy as np
@@ -14,11 +15,13 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 from pydantic import Field
 
+from fedpriv.crypto.signing_keys import read_private_key
 from fedpriv.engine import wire
 from fedpriv.engine.cohort_grid import CohortGrid, ServerRules
 from fedpriv.engine.strategy import Facts
 from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.errors import InputError, RunError
+from fedpriv.experiment.sections import DEFAULT_STRATEGY
 from fedpriv.experiment.tables import TrainingSettings
 from fedpriv.flower.layout import Layout
 from fedpriv.flower.server_settings import read_server_settings
@@ -27,6 +30,7 @@ from fedpriv.paths import user_path
 from fedpriv.privacy.claims import state_claims
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.signatures import Signer
 from fedpriv.privacy.warnings import plan_warnings
 from fedpriv.settings.base import Count, Settings
 from fedpriv.settings.validation import plain, show, validate
@@ -46,21 +50,26 @@ class PrivateStrategy(Strategy):
 
     `strategy`, `privacy` and `sampling` are an experiment's tables; a strategy may be a bare name
     or class. `num_nodes` is the federation's public size, and `ledger` a new file. With a `seed`
-    the noise repeats, and whoever knows it can remove the noise.
+    the noise repeats, and whoever knows it can remove the noise. `key` is the file of a private
+    key that signs the ledger.
     """
 
     def __init__(
         self,
-        strategy: str | type | Mapping[str, Any] = "fedavg",
+        strategy: str | type | Mapping[str, Any] = DEFAULT_STRATEGY,
         *,
         num_nodes: int,
         privacy: Mapping[str, Any],
         sampling: Mapping[str, Any] | None = None,
         ledger: str | os.PathLike[str] | None = None,
         seed: int | None = None,
+        key: str | os.PathLike[str] | None = None,
     ) -> None:
         self._options = validate(_Options, plain({"num_nodes": num_nodes, "ledger": ledger}))
         self._settings = read_server_settings(strategy, privacy, sampling, seed)
+        if key is not None and ledger is None:
+            raise InputError("A key signs the ledger's file, and there is none. Give `ledger` too.")
+        self._key = None if key is None else read_private_key(key)
         self._ledger: Ledger | None = None
         self._plan: PrivacyPlan | None = None
 
@@ -182,27 +191,34 @@ class PrivateStrategy(Strategy):
         ledger.finish(
             round, status="completed", model_sha256=hashlib.sha256(weights.data).hexdigest()
         )
+        ledger.seal({})
         return result
 
     @contextmanager
     def _new_ledger(self, plan: PrivacyPlan) -> Iterator[Ledger]:
         with ExitStack() as resources:
-            file = resources.enter_context(self._ledger_file()) if self._options.ledger else None
-            ledger = Ledger(self._settings.randomness.secret("run id").read(16).hex(), file)
+            file, signer = None, None
+            if self._options.ledger:
+                signer = Signer(path := user_path(self._options.ledger), self._key)
+                file = resources.enter_context(_new_file(path, signer))
+            ledger = Ledger(self._settings.randomness.secret("run id").read(16).hex(), file, signer)
             ledger.admit(plan.terms, {"experiment": self._settings.content(plan)})
             self._plan, self._ledger = plan, ledger
             yield ledger
 
-    def _ledger_file(self) -> BinaryIO:
-        path = user_path(self._options.ledger or "")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            return path.open("xb")
-        except OSError as error:
-            raise InputError(
-                f"ledger = {show(str(path))} cannot be created: {error.strerror}. Give the path of "
-                "a new file; a ledger is never overwritten."
-            ) from None
+
+def _new_file(path: Path, signer: Signer) -> BinaryIO:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("xb")
+        # Signatures that outlived their ledger are of no use.
+        signer.path.unlink(missing_ok=True)
+        return file
+    except OSError as error:
+        raise InputError(
+            f"ledger = {show(str(path))} cannot be created: {error.strerror}. Give the path of "
+            "a new file; a ledger is never overwritten."
+        ) from None
 
 
 def _refuse_a_single_step() -> NoReturn:

@@ -12,14 +12,15 @@ from fedpriv.engine.client_half import Site
 from fedpriv.forgetting.request import Mode, Request
 from fedpriv.models.frozen import has_hooks
 from fedpriv.report.numbers import epsilon_text
+from fedpriv.runs.folder import BAD_ENDINGS
 
 _FITTED = "its preprocessing was fitted on rows that include the client's"
 _WRAPPERS = (nn.Sequential, nn.Flatten, nn.Identity)
 
 
 def why_not(mode: Mode, request: Request) -> str | None:
-    if mode != "retrain" and request.origin.summary["status"] == "diverged":
-        return "the run diverged"
+    if mode != "retrain" and (status := request.origin.summary["status"]) in BAD_ENDINGS:
+        return f"the run {status}"
     if mode == "covered":
         return _why_not_covered(request)
     if request.origin.is_deployed:

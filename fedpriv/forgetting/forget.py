@@ -12,11 +12,11 @@ from fedpriv.forgetting.origin import Origin
 from fedpriv.forgetting.request import Mode, Options, Request
 from fedpriv.forgetting.retraining import retrained
 from fedpriv.forgetting.writing import recorded, staged
-from fedpriv.models.network import single_thread
-from fedpriv.runs.folder import RunFolder
+from fedpriv.models.repeatable import single_thread
+from fedpriv.runs.folder import RunFolder, folder_at
 from fedpriv.runs.result import Run
-from fedpriv.runs.watcher import Warnings, Watcher
 from fedpriv.settings.validation import validate
+from fedpriv.watcher import Warnings, Watcher
 
 _CHEAPEST_FIRST: tuple[Mode, ...] = ("covered", "verified", "retrain")
 _AMENDMENTS = {
@@ -41,6 +41,7 @@ def forget(
     tolerance: float | None = None,
     max_rounds: int | None = None,
     overrides: Mapping[str, Any] | None = None,
+    key: str | os.PathLike[str] | None = None,
 ) -> Run:
     """Returns a finished run without one client, whose `summary["forgetting"]` says how.
 
@@ -48,10 +49,11 @@ def forget(
     `run_dir` never changes. `mode` is "covered", "estimate", "verified" or "retrain"; "auto" takes
     the cheapest with a guarantee. `epsilon` and `delta` are the most that the guarantee may have.
     `tolerance` and `max_rounds` are for "verified". `overrides` gives data or code again that was
-    in memory or has moved. Bad input raises InputError, and a failed verification RunError.
+    in memory or has moved. `key` is the file of a private key that signs the new folder. Bad input
+    raises InputError, and a failed verification RunError.
     """
     limits = {"epsilon": epsilon, "delta": delta, "tolerance": tolerance, "max_rounds": max_rounds}
-    folder = None if out is None else RunFolder(out)
+    folder = folder_at(out, key=key)
     request = request_for(run_dir, client, overrides or {}, mode=mode, **limits)
     return fulfil(request, folder, Watcher())
 

@@ -14,17 +14,16 @@ from fedpriv.experiment.overrides import apply_overrides
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.forgetting.history import accounts_in, joint_claims
 from fedpriv.paths import user_path
-from fedpriv.privacy.ledger import canonical, read_ledger
+from fedpriv.privacy.ledger import read_ledger
+from fedpriv.privacy.signatures import require_sealed
 from fedpriv.runs import folder as files
-from fedpriv.runs.checkpoint import UnusableCheckpointError, read_checkpoint
+from fedpriv.runs.changed_settings import added_table, changed_table
+from fedpriv.runs.checkpoint import UnusableCheckpointError, read_progress
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.runs.result import load
 from fedpriv.runs.sameness import start_of
 
 _SUMMARY_TABLES = ("mechanism", "strategy", "data", "model", "utility", "engine", "versions")
-_FREE = ("engine", "evaluation", "attacks")
-# Files may move. The data's digest speaks for its own.
-_PLACES = ("path", "test_path")
 
 
 class Origin:
@@ -53,8 +52,8 @@ class Origin:
     def experiment(self) -> Experiment:
         experiment = self.experiment_with({})
         stored, content = self.run._experiment, experiment.content()
-        added = _added_table(stored, apply_overrides(stored, self.overrides))
-        if table := added or _changed_table(stored, content):
+        added = added_table(stored, apply_overrides(stored, self.overrides))
+        if table := added or changed_table(stored, content):
             raise InputError(
                 f"[{table}] is no longer that of the run in {self.path}. When a client is "
                 "forgotten, only the places of files, [engine] and [evaluation] may change."
@@ -70,7 +69,7 @@ class Origin:
                 "would not keep their rows. Restore it, the leaving client's rows too."
             )
         try:
-            start = read_checkpoint(self.path / files.CHECKPOINT)[1].start
+            start = read_progress(self.path / files.CHECKPOINT).start
         except UnusableCheckpointError:
             return site
         if start != start_of(site):
@@ -97,30 +96,19 @@ class Origin:
         if self.model_sha256 != json.loads(self.ending)["body"]["model_sha256"]:
             raise ValueError(f"{files.MODEL} is not the model that its ledger names")
         settings = ledger.manifest["experiment"], self.run._experiment
-        if table := _added_table(*settings) or _changed_table(*settings):
+        digests = files.digests_in(self.path)
+        # A run that resumed under a later version has that one's further settings.
+        is_sealed = self._sealed().get(files.EXPERIMENT) == digests.get(files.EXPERIMENT)
+        if table := changed_table(*settings) or (not is_sealed and added_table(*settings)):
             raise ValueError(f"{table} in {files.EXPERIMENT} is not what its ledger holds")
         if "preprocessing" in summary["data"] and self.run._preprocessing is None:
             raise ValueError(f"{files.PREPROCESSING} is missing")
         self.accounts = accounts_in(ledger)
         self.forgotten: list[int] = self.run._experiment["data"].get("forgotten", [])
 
-
-def _added_table(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
-    """Returns a table that has a setting which it had not."""
-    tables = (name for name in after if name not in _FREE and isinstance(after[name], dict))
-    return next((name for name in tables if after[name].keys() - before.get(name, {})), None)
-
-
-def _changed_table(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
-    """A later version may add settings, so only those of `before` are compared."""
-
-    def differs(key: str, old: Any, new: Any) -> bool:
-        if isinstance(old, dict) and isinstance(new, dict):
-            return any(differs(inner, old[inner], new.get(inner)) for inner in old)
-        if isinstance(old, str) and isinstance(new, str):
-            # A plugin is named "file:class", and its file may have moved.
-            old, new = old.rpartition(":")[2], new.rpartition(":")[2]
-        return key not in _PLACES and canonical(old) != canonical(new)
-
-    names = (name for name in before if name not in _FREE)
-    return next((name for name in names if differs(name, before[name], after.get(name))), None)
+    def _sealed(self) -> dict[str, str]:
+        """The new folder's signature will vouch for these charges, so theirs must hold."""
+        ledger, path = self.ledger, self.path / files.SIGNATURES
+        if ledger.format == 1 and not path.exists():
+            return {}
+        return require_sealed(ledger.run_id, [*ledger.lines, self.ending], path)

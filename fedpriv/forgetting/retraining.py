@@ -13,7 +13,7 @@ from fedpriv.report.numbers import epsilon_text
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.result import Run
 from fedpriv.runs.runner import Conductor
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 
 _OWN_CLASS = (
     "A class that was read from the data is no remaining client's, and keeps its name and its "

@@ -33,7 +33,7 @@ def staged(out: RunFolder | None) -> Iterator[RunFolder | None]:
         with out._made():
             stage = tempfile.TemporaryDirectory(prefix=".unfinished-", dir=out.path)
         with stage as path:
-            yield RunFolder(path)
+            yield RunFolder(path, key=out.key)
             out._require_unused()
             for file in sorted(Path(path).iterdir(), key=lambda file: file.name == files.SUMMARY):
                 file.replace(out.path / file.name)
@@ -70,7 +70,7 @@ def _write(amended: Amended, folder: RunFolder) -> None:
     run, manifest = amended.run, amended.outcome.request.origin.ledger.manifest
     settings = {name: run._experiment[name] for name in manifest["experiment"]}
     with folder.create() as file:
-        ledger = Ledger(secrets.token_hex(16), file)
+        ledger = Ledger(secrets.token_hex(16), file, folder.signer)
         ledger.admit(amended.terms, manifest | {"experiment": settings})
         amended.outcome.enter(ledger)
         folder.write_experiment(run._experiment)
@@ -83,4 +83,4 @@ def _write(amended: Amended, folder: RunFolder) -> None:
         digest = hashlib.sha256(amended.model).hexdigest()
         ledger.finish(len(run.metrics), status="completed", model_sha256=digest)
         folder.write(files.REPORT, render_page(run.summary, run.metrics, run._experiment).encode())
-        folder.write_summary(run.summary)
+        folder.conclude(run.summary, ledger)

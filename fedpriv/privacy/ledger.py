@@ -4,7 +4,6 @@ Each line is canonical JSON, `{body, prev, round, run, seq, type}`. Real numbers
 strings, so that the bytes, and with them the hashes, do not depend on a JSON library.
 """
 
-import hashlib
 import json
 import os
 from collections import deque
@@ -13,15 +12,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from fedpriv.crypto.merkle import MerkleTree, leaf_of
 from fedpriv.errors import InputError, RunError
 from fedpriv.privacy.claims import Spending, Terms
 from fedpriv.privacy.events import OPENING_ROUND, Release
+from fedpriv.privacy.signatures import Signer
 
-FORMAT = 1
+# Format 1 had no guard and no signatures. A run that began in it goes on in it.
+FORMAT = 2
 _NO_PREVIOUS = "0" * 64
 # The entries that show a round to have been sent.
 _OF_A_ROUND = ("open", "charge", "release")
 _OF_THE_GUARD = ("alert", "command", "ack")
+ENTRIES = ("admit", "forget", *_OF_A_ROUND, *_OF_THE_GUARD, "final")
 
 
 def canonical(value: Any) -> bytes:
@@ -32,33 +35,42 @@ def canonical(value: Any) -> bytes:
 
 
 def leaf_hash(line: bytes) -> str:
-    return hashlib.sha256(b"\x00" + line).hexdigest()
+    return leaf_of(line).hex()
 
 
 class Ledger:
-    """Keeps a run's spending, and appends each entry to `file` if there is one."""
+    """Keeps a run's spending, and appends each entry to `file` if there is one.
 
-    def __init__(self, run_id: str, file: BinaryIO | None = None) -> None:
+    A `signer` signs it wherever a round can end: after a release, an ack, and the last entry.
+    """
+
+    def __init__(
+        self, run_id: str, file: BinaryIO | None = None, signer: Signer | None = None
+    ) -> None:
         self.run_id = run_id
         self.spending = Spending()
         # The newest round that may have been sent.
         self.last_round = OPENING_ROUND - 1
         # The guard's entries so far, as they are stored. A run that resumes takes them up.
         self.guard_entries: list[dict[str, Any]] = []
+        # It began in format 1. Its run keeps that behaviour, so that a replay matches.
+        self.predates_guard = False
         self._file = file
         self._previous = _NO_PREVIOUS
-        self._entries = 0
+        self._signer = signer
+        self._tree = MerkleTree()
         # In a reopened ledger, the stored lines that the run has not reached again.
         self._ahead: deque[bytes] = deque()
         self._is_torn = False
 
     @classmethod
-    def reopened(cls, stored: "StoredLedger", file: BinaryIO) -> "Ledger":
+    def reopened(cls, stored: "StoredLedger", file: BinaryIO, signer: Signer | None) -> "Ledger":
         """Returns the ledger as it was after `admit`. It leaves the file as it is.
 
         No charge is ever taken out. The run must skip the later entries, or repeat them exactly.
         """
-        ledger = cls(stored.run_id, file)
+        ledger = cls(stored.run_id, file, signer)
+        ledger.predates_guard = stored.format == 1
         ledger._ahead.extend(stored.lines)
         file.seek(stored.open_end)
         ledger.skip(1)
@@ -68,6 +80,10 @@ class Ledger:
     def place(self) -> tuple[int, str]:
         """How many entries the run has made, and the last one's hash."""
         return self._entries, self._previous
+
+    @property
+    def _entries(self) -> int:
+        return self._tree.count
 
     @property
     def is_ahead(self) -> bool:
@@ -88,15 +104,25 @@ class Ledger:
             if entry["type"] == "charge":
                 _spend(self.spending, entry["round"], entry["body"])
             self._count(line, entry["type"], entry["round"])
+        last = self.guard_entries[-1] if self.guard_entries else {}
+        # A command that a stop cut short is carried out by stopping, or when the run resumes.
+        if entries is None and last.get("type") == "command" and not self._is_torn:
+            self.ack(last["round"], last["seq"])
 
     def drop_ending(self) -> None:
         """Removes a half-written line, and the `final` entry of a run that now goes on."""
+        # The signatures go first, so that a kill leaves none for an entry that is gone.
+        if self._signer:
+            self._signer.drop_ending()
         if self._file:
             self._file.truncate()
 
-    def admit(self, terms: Terms, manifest: Mapping[str, Any]) -> None:
+    def admit(
+        self, terms: Terms, manifest: Mapping[str, Any], rules: Sequence[Mapping[str, Any]] = ()
+    ) -> None:
         """Opens the ledger. The manifest must not hold the seed, which would give the noise."""
-        self.append("admit", 0, {"format": FORMAT, "terms": asdict(terms), "manifest": manifest})
+        body = {"format": FORMAT, "terms": asdict(terms), "manifest": manifest, "rules": [*rules]}
+        self.append("admit", 0, body)
 
     def charge(
         self,
@@ -134,6 +160,7 @@ class Ledger:
 
     def release(self, round: int, weights_sha256: str) -> None:
         self.append("release", round, {"weights_sha256": weights_sha256})
+        self.sign()
 
     def alert(self, round: int, body: Mapping[str, Any]) -> None:
         """Notes that a rule fired."""
@@ -148,6 +175,7 @@ class Ledger:
     def ack(self, round: int, command: int) -> None:
         """Notes that the command was carried out."""
         self.append("ack", round, {"command": command})
+        self.sign()
 
     def finish(self, round: int, *, status: str, model_sha256: str) -> None:
         self.skip()
@@ -155,6 +183,16 @@ class Ledger:
         if not self._is_torn:
             self.append("final", round, {"status": status, "model_sha256": model_sha256})
             self.sync()
+            self.sign()
+
+    def sign(self) -> None:
+        if self._signer:
+            self._signer.checkpoint(self.run_id, self._tree)
+
+    def seal(self, digests: Mapping[str, str]) -> None:
+        """Binds the run's other files to a ledger that has its `final` entry."""
+        if self._signer and not self._is_torn:
+            self._signer.seal(self.run_id, self._tree, digests)
 
     def append(self, type: str, round: int, body: Mapping[str, Any]) -> None:
         line = canonical(
@@ -187,7 +225,8 @@ class Ledger:
             os.fsync(self._file.fileno())
 
     def _count(self, line: bytes, type: str, round: int) -> None:
-        self._previous, self._entries = leaf_hash(line), self._entries + 1
+        self._tree.add(leaf := leaf_of(line))
+        self._previous = leaf.hex()
         if type in _OF_A_ROUND:
             self.last_round = round
         elif type in _OF_THE_GUARD:
@@ -200,6 +239,7 @@ class StoredLedger:
 
     terms: Terms
     spending: Spending
+    format: int
     run_id: str
     # The SHA-256 of the weights after each round.
     models: dict[int, str]
@@ -212,40 +252,51 @@ class StoredLedger:
 def read_ledger(path: Path) -> StoredLedger:
     """Reads a ledger and checks its chain. Raises InputError if it is damaged."""
     try:
-        # A kill can leave half a line after the last line break. Its round was never sent.
-        *written, _ = path.read_bytes().split(b"\n")
-        lines = [line.removesuffix(b"\r") for line in written]
-        admit, *later = _chained_entries(lines)
-        if admit["body"]["format"] != FORMAT:
-            raise ValueError(f"it has format {admit['body']['format']}, not {FORMAT}")
-        spending = Spending()
-        for entry in (entry for entry in later if entry["type"] == "charge"):
-            _spend(spending, entry["round"], entry["body"])
-        terms = _with_reals(admit["body"]["terms"], "delta")
-        terms["breach_probability"] = float(terms.get("breach_probability", 0))
-        sides = terms.pop("side_claims", {})
-        released = (entry for entry in later if entry["type"] == "release")
-        kept = len(lines) - bool(later and later[-1]["type"] == "final")
-        return StoredLedger(
-            Terms(**terms, side_claims=_with_reals(sides, *sides)),
-            spending,
-            run_id=admit["run"],
-            models={entry["round"]: entry["body"]["weights_sha256"] for entry in released},
-            manifest=admit["body"]["manifest"],
-            lines=lines[:kept],
-            open_end=sum(len(line) + 1 for line in written[:kept]),
-        )
+        return parse_ledger(path.read_bytes())
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path} cannot be read as a ledger: {error}. Restore it from a copy."
         ) from error
 
 
-def _chained_entries(lines: Iterable[bytes]) -> Iterable[dict[str, Any]]:
+def parse_ledger(content: bytes) -> StoredLedger:
+    lines = whole_lines(content)
+    admit, *later = chained_entries(lines)
+    if (version := admit["body"]["format"]) not in range(1, FORMAT + 1):
+        raise ValueError(f"it has format {version}, and this fedpriv reads up to {FORMAT}")
+    spending = Spending()
+    for entry in (entry for entry in later if entry["type"] == "charge"):
+        _spend(spending, entry["round"], entry["body"])
+    terms = _with_reals(admit["body"]["terms"], "delta")
+    terms["breach_probability"] = float(terms.get("breach_probability", 0))
+    sides = terms.pop("side_claims", {})
+    released = (entry for entry in later if entry["type"] == "release")
+    kept = len(lines) - bool(later and later[-1]["type"] == "final")
+    return StoredLedger(
+        Terms(**terms, side_claims=_with_reals(sides, *sides)),
+        spending,
+        format=version,
+        run_id=admit["run"],
+        models={entry["round"]: entry["body"]["weights_sha256"] for entry in released},
+        manifest=admit["body"]["manifest"],
+        lines=lines[:kept],
+        open_end=sum(len(line) + 1 for line in content.split(b"\n")[:kept]),
+    )
+
+
+def whole_lines(content: bytes) -> list[bytes]:
+    """A kill can leave half a line after the last line break. Its round was never sent."""
+    return [line.removesuffix(b"\r") for line in content.split(b"\n")[:-1]]
+
+
+def chained_entries(lines: Iterable[bytes]) -> Iterable[dict[str, Any]]:
     previous = _NO_PREVIOUS
     for number, line in enumerate(lines, start=1):
-        entry = json.loads(line)
-        if entry["prev"] != previous:
+        try:
+            follows = (entry := json.loads(line))["prev"] == previous
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"line {number} is not an entry") from None
+        if not follows:
             raise ValueError(f"line {number} does not follow from the line before it")
         previous = leaf_hash(line)
         yield entry

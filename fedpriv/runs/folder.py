@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import filelock
 import numpy as np
@@ -15,9 +15,14 @@ import tomli_w
 from safetensors import numpy as safetensors_numpy
 
 from fedpriv.arrays import State
+from fedpriv.crypto.signing_keys import KeyPath, read_private_key
 from fedpriv.errors import InputError, RunError
 from fedpriv.paths import replace_file, user_path
+from fedpriv.privacy.signatures import SUFFIX, Signer, text_digest
 from fedpriv.settings.validation import show
+
+if TYPE_CHECKING:
+    from fedpriv.privacy.ledger import Ledger
 
 # The version of the folder as a whole, recorded in the summary. The checkpoint repeats it.
 FORMAT = 1
@@ -26,14 +31,19 @@ EXPERIMENT = "experiment.toml"
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 LEDGER = "ledger.jsonl"
+SIGNATURES = LEDGER + SUFFIX
 MODEL = "model.safetensors"
 REPORT = "report.html"
 CHECKPOINT = "checkpoint.safetensors"
 VIEWS = "views.safetensors"
 PREPROCESSING = "preprocessing.json"
-_FILES = (EXPERIMENT, SUMMARY, METRICS, LEDGER, MODEL, REPORT, CHECKPOINT, VIEWS, PREPROCESSING)
+# The files that the last signature binds. The ledger itself binds the model.
+SEALED = (EXPERIMENT, SUMMARY, METRICS, REPORT, PREPROCESSING)
+_FILES = (*SEALED, LEDGER, SIGNATURES, MODEL, CHECKPOINT, VIEWS)
 # The statuses of a run that has nothing left to play
-ENDINGS = ("completed", "diverged")
+ENDINGS = ("completed", "stopped", "diverged", "aborted")
+# Those of them in which a rule found the run broken
+BAD_ENDINGS = ("diverged", "aborted")
 _LOCK = "run.lock"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -49,6 +59,12 @@ def read_metrics(path: Path, most: int | None = None) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines[:most]]
 
 
+def digests_in(folder: Path) -> dict[str, str]:
+    """Returns one for each of the sealed files that is there."""
+    paths = (folder / name for name in SEALED)
+    return {path.name: text_digest(path.read_bytes()) for path in paths if path.exists()}
+
+
 class _Folder:
     """Nothing is written before `create`."""
 
@@ -61,7 +77,7 @@ class _Folder:
         replace_file(self.path / name, content)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        self.write(SUMMARY, f"{json.dumps(summary, indent=2, allow_nan=False)}\n".encode())
+        self.write(SUMMARY, _summary_bytes(summary))
 
     def _require_unused(self, other_way: str = "") -> None:
         for name in _FILES:
@@ -96,10 +112,22 @@ class AttackFolder(_Folder):
 
 
 class RunFolder(_Folder):
-    """With `resume`, it may hold a run already. The ledger is a run's first file."""
+    """With `resume`, it may hold a run already. The ledger is a run's first file.
 
-    def __init__(self, path: str | os.PathLike[str], *, resume: bool = False) -> None:
+    `key` is the file of the private key that is to sign the run.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, resume: bool = False, key: KeyPath | None = None
+    ) -> None:
         super().__init__(path)
+        self.key = key
+        self.signer = Signer(self.path / LEDGER, None if key is None else read_private_key(key))
+        if key is not None and user_path(key).resolve().is_relative_to(self.path.resolve()):
+            raise InputError(
+                f"The key {key} is inside {self.path}, and whoever is given the run would get it "
+                "too. Move the key, or choose another folder."
+            )
         self._resumes = resume
         if not os.path.lexists(self.path / LEDGER):
             self._require_unused()
@@ -151,6 +179,11 @@ class RunFolder(_Folder):
                 "space, or move the folder, and go on with --resume, or resume=True."
             ) from error
 
+    def conclude(self, summary: Mapping[str, Any], ledger: "Ledger") -> None:
+        """Seals the files. The summary comes last, since its status says that they are whole."""
+        ledger.seal(digests_in(self.path) | {SUMMARY: text_digest(_summary_bytes(summary))})
+        self.write_summary(summary)
+
     def write_experiment(self, content: Mapping[str, Any]) -> None:
         self.write(EXPERIMENT, tomli_w.dumps(content).encode())
 
@@ -191,6 +224,18 @@ class RunFolder(_Folder):
                 f"Another run is writing to {self.path} now. Wait for it or stop it, or choose "
                 "another folder with --out, or with `out` in Python."
             ) from None
+
+
+def folder_at(
+    out: str | os.PathLike[str] | None, *, resume: bool = False, key: KeyPath | None = None
+) -> RunFolder | None:
+    if out is None and key is not None:
+        raise InputError("A key signs a run's folder, and there is none. Give `out` as well.")
+    return None if out is None else RunFolder(out, resume=resume, key=key)
+
+
+def _summary_bytes(summary: Mapping[str, Any]) -> bytes:
+    return f"{json.dumps(summary, indent=2, allow_nan=False)}\n".encode()
 
 
 def is_full_disk(error: BaseException) -> bool:

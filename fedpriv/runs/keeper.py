@@ -19,6 +19,7 @@ from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.runs import folder as files
 from fedpriv.runs.checkpoint import Progress, UnusableCheckpointError, read_checkpoint
+from fedpriv.runs.client_log import ClientLog
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.sameness import require_same_start, start_of
 from fedpriv.runs.training import Training
@@ -32,6 +33,11 @@ class Keeper:
         self._start = start_of(site)
         self._is_secure = site.randomness.secure
         self._sightings_stored = -1
+        self._clients = ClientLog(
+            folder.path / files.CHECKPOINT,
+            training.federation.clients.states,
+            appends=self._is_secure,
+        )
 
     def save(self) -> None:
         """Call it between rounds."""
@@ -52,8 +58,10 @@ class Keeper:
             standing=training.standing.snapshot(),
             warnings=training.raised,
             cut_watches=[asdict(watch) for watch in transcripts if transcripts[watch].is_cut],
+            clients=self._clients.write(federation.round),
         )
-        self._folder.write_checkpoint(federation.snapshot() | progress.as_state())
+        self._folder.write_checkpoint(federation.server_state() | progress.as_state())
+        self._clients.drop_unused()
 
     def restore(self) -> None:
         """Raises InputError if the run cannot go on, and then has changed no file."""
@@ -86,6 +94,7 @@ class Keeper:
         if rounds and not federation.strategy.state_is_complete:
             raise UnusableCheckpointError("the strategy keeps state that no checkpoint holds")
         metrics, transcripts = self._metrics(rounds), self._transcripts(rounds)
+        self._clients.read(progress.clients)
 
         self._ledger.skip(progress.ledger_place[0])
         federation.restore(state)

@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fedpriv.crypto.signing_keys import KeyPath
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import Source, read_toml
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.paths import user_path
 from fedpriv.runs import folder as files
-from fedpriv.runs.folder import RunFolder, unused_path
+from fedpriv.runs.folder import RunFolder, folder_at, unused_path
 
 _USUAL_EXPERIMENT = "quickstart"
 
@@ -24,11 +25,12 @@ def locate(
     *,
     resume: bool,
     parent: Path | None = None,
+    key: KeyPath | None = None,
 ) -> tuple[Experiment, RunFolder | None]:
     """Without `out`, the folder is one under `parent`, or none. Raises InputError."""
     if resume and (named := _run_named_by(source)) and (out is None or _is_same(named, out)):
         source, out = None, named
-    folder = None if out is None else RunFolder(out, resume=resume)
+    folder = None if parent and out is None else folder_at(out, resume=resume, key=key)
     if folder and resume and source is None:
         return _stored_experiment(folder, overrides), folder
     if resume and not (folder or parent):
@@ -36,7 +38,7 @@ def locate(
     experiment = load_experiment(_USUAL_EXPERIMENT if source is None else source, overrides)
     if parent and not folder:
         earlier = _earlier_run(parent, experiment) if resume else None
-        folder = RunFolder(earlier or unused_path(parent, experiment.title), resume=resume)
+        folder = RunFolder(earlier or unused_path(parent, experiment.title), resume=resume, key=key)
     return experiment, folder
 
 

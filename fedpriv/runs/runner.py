@@ -16,7 +16,7 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.lab.laboratory import Laboratory, alarms, cautions
 from fedpriv.lab.stored_views import views_bytes
 from fedpriv.lab.subject import Kept, Subject
-from fedpriv.models.network import single_thread
+from fedpriv.models.repeatable import single_thread
 from fedpriv.privacy.ledger import Ledger, canonical, read_ledger
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
@@ -34,7 +34,7 @@ from fedpriv.runs.stored_model import model_bytes
 from fedpriv.runs.summary import describe_setup, describe_spending
 from fedpriv.runs.traffic import describe_traffic
 from fedpriv.runs.training import Training
-from fedpriv.runs.watcher import Warnings, Watcher
+from fedpriv.watcher import Warnings, Watcher
 
 
 def run(
@@ -43,6 +43,7 @@ def run(
     out: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
     resume: bool = False,
+    key: str | os.PathLike[str] | None = None,
 ) -> Run:
     """Runs a ready experiment's name, a TOML file's path, or a dict with the same tables.
 
@@ -53,8 +54,10 @@ def run(
 
     With `resume` it goes on with the run in `out`, or starts it if there is none. The experiment
     is by default that run's own, and otherwise "quickstart".
+
+    `key` is the file of a private key that signs the run, so that `verify` can show its origin.
     """
-    return carry_out(*locate(experiment, out, overrides, resume=resume), Watcher())
+    return carry_out(*locate(experiment, out, overrides, resume=resume, key=key), Watcher())
 
 
 def carry_out(experiment: Experiment, folder: RunFolder | None, watcher: Watcher) -> Run:
@@ -81,6 +84,7 @@ class Conductor:
         resources.enter_context(folder.explaining_a_full_disk() if folder else nullcontext())
         self._ledger = self._open_ledger(resources)
         federation = self._federation()
+        resources.callback(federation.clients.states.clear)
         self._training = Training(
             experiment, site, federation, self._ledger, self._warnings, self._scorer()
         )
@@ -149,6 +153,8 @@ class Conductor:
             folder.write_preprocessing(self._site.data.preprocessing)
         (folder.path / files.METRICS).touch()
         self._first_summary = self._summary("incomplete", utility={})
+        # It would be written again in every secure round, and `load` has it from the ledger.
+        self._first_summary.pop("participation", None)
         folder.write_summary(self._first_summary)
         folder.rewind(len(self._training.metrics))
 
@@ -181,10 +187,13 @@ class Conductor:
             stored = read_ledger(folder.path / files.LEDGER)
             require_same_run(folder.path, stored.manifest, manifest, self._experiment.top.seed)
             self._is_resumed = True
-            return Ledger.reopened(stored, file)
-        ledger = Ledger(self._run_id(manifest), file)
+            if folder.stored_summary().get("status") not in files.ENDINGS:
+                folder.signer.take_up(stored.run_id, stored.lines)
+            return Ledger.reopened(stored, file, folder.signer)
+        ledger = Ledger(self._run_id(manifest), file, folder.signer if folder else None)
         ledger.admit(self._experiment.plan.terms, manifest)
         ledger.sync()
+        ledger.sign()
         return ledger
 
     def _finish(self, status: str) -> Run:
@@ -205,10 +214,9 @@ class Conductor:
             except Exception as error:
                 # A report that cannot be drawn must not cost the results.
                 if not files.is_full_disk(error):
-                    folder.write_summary(summary)
+                    folder.conclude(summary, self._ledger)
                 raise
-            # It comes last, since its status says that the folder is whole.
-            folder.write_summary(summary)
+            folder.conclude(summary, self._ledger)
         preprocessing = self._site.data.preprocessing
         return Run(summary, training.metrics, content, lambda: module, preprocessing)
 

@@ -15,6 +15,7 @@ from fedpriv.experiment.reading import read_toml
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.privacy.ledger import canonical
 from fedpriv.runs import folder as files
+from fedpriv.runs.changed_settings import without_place
 from fedpriv.runs.stored_model import model_bytes
 
 # The seed would give away the noise. The rest cannot change the model.
@@ -58,7 +59,7 @@ def require_same_run(
             )
         for names in (before, after):
             if key in names:
-                names[key] = _without_place(names[key])
+                names[key] = without_place(names[key])
     changes = [
         f"{key} was {before.get(key, 'not set')} and is now {after.get(key, 'not set')}"
         for key in after | before
@@ -102,8 +103,3 @@ def _defaults_added_since(folder: Path, before: Mapping[str, Any]) -> dict[str, 
 
 def _in_the_manifest(content: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in content.items() if key not in _NOT_IN_THE_MANIFEST}
-
-
-def _without_place(name: str) -> str:
-    """A plugin's file may move, and a cell that is run again gives its class a new number."""
-    return name.rpartition(":")[2].partition("#")[0]

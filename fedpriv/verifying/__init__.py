@@ -1,0 +1,1 @@
+"""Checks a run's ledger, its signatures and the files that they bind."""
