@@ -71,7 +71,7 @@ class RuledStrategy(Strategy):
         # No honest client sends a malformed update.
         malicious = max((self.malicious or 0) - rejected, 0)
         if 2 * malicious >= len(clients):
-            self.warn(
+            self.report_no_quorum(
                 "Some rounds were skipped, because too few clients replied to outnumber "
                 f"strategy.malicious = {self.malicious}. Sample more clients."
             )

@@ -63,7 +63,7 @@ class _Stock(Strategy):
             updates = received_mean(replies)[None]
         weights = self._aggregated(server_round, self.sent, updates, self.state)
         if weights is None:
-            self.warn(
+            self.report_no_quorum(
                 f"Some rounds were skipped, because too few clients replied for "
                 f"{self.original.__name__}. Sample more clients."
             )

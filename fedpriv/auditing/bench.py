@@ -76,6 +76,7 @@ class Bench:
             # A record's clip is inside the half, so there the run's own half takes the step.
             client_half=experiment.client_half if records else CanaryHalf,
             poisoning=None,
+            guard=None,
         )
 
     @property

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -14,6 +16,12 @@ from fedpriv.engine.decoding import updates_in
 from fedpriv.engine.masking import KeyDirectory
 from fedpriv.engine.simulation_grid import SimulationGrid
 from fedpriv.errors import RunError
+from fedpriv.guard.admission import SMALL_COHORT, Rulebook, admit
+from fedpriv.guard.drift import Drift
+from fedpriv.guard.loop import Guard
+from fedpriv.guard.metrics import cohort_is_secret
+from fedpriv.guard.predicates import Frame
+from fedpriv.guard.settings import GuardSettings
 from fedpriv.privacy.events import OPENING_ROUND, Release
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.plan import PrivacyPlan
@@ -27,6 +35,7 @@ class ServerRules:
     """What the server holds itself to. A strategy has no say in it."""
 
     plan: PrivacyPlan
+    rulebook: Rulebook | None = None
     sampler: Sampler
     randomizer: Randomizer
     randomness: Randomness
@@ -46,6 +55,7 @@ class CohortGrid(flower.SynchronousGrid):
     """Wraps any Grid. A strategy sees the round's cohort as the nodes, and each checked reply.
 
     A malformed update reaches it as an error, and a client that declined or failed not at all.
+    It reports what it sees to the guard, which decides what follows.
     """
 
     def __init__(self, inner: Grid, rules: ServerRules) -> None:
@@ -53,7 +63,16 @@ class CohortGrid(flower.SynchronousGrid):
         self._inner = inner
         self._rules = rules
         self._cohort: list[int] = []
+        # Those who were drawn, but are isolated. Nothing is sent to them.
+        self._barred: list[int] = []
         self._phases_left: tuple[str, ...] = ()
+        book = rules.rulebook or admit(GuardSettings(), rules.plan, rules.sampler, target=None)
+        self.guard = Guard(book, rules.ledger)
+        self._drift = Drift(rules.plan, rules.sampler, rules.randomizer)
+        # Of this round: how many were due, the sound updates of each exchange, and any lost sum.
+        self._due = 0
+        self._arrivals: list[int] = []
+        self._lost_a_sum = False
         self._directory = KeyDirectory(inner)
         self._public_keys: dict[int, bytes] = {}
         self.rounds_skipped = 0
@@ -69,33 +88,48 @@ class CohortGrid(flower.SynchronousGrid):
         """Draws the cohort and charges the ledger, once for all of the round's exchanges."""
         if round == self.round:
             return
-        rules, terms = self._rules, self._rules.plan.terms
+        rules, guard = self._rules, self.guard
         if not self.round < round <= rules.plan.protocol.rounds:
             raise RunError(
                 f"The strategy asked for round {round} after round {self.round}. The privacy "
                 f"plan covers rounds 1 to {rules.plan.protocol.rounds}, each once and in order."
             )
-        cohort, previous = self._drawn(round), self.round
-        if terms.max_participations is not None:
-            taken = rules.ledger.spending.participations
-            cohort = [client for client in cohort if taken[client] < terms.max_participations]
+        previous, self.round = self.round, round
+        self._cohort, self._barred, self._phases_left = [], [], ()
+        self._arrivals, self._lost_a_sum = [], False
+        if not guard.allows(round):
+            return
+        due, isolated = guard.without_retired(round, self._drawn(round)), guard.memory.isolated
+        self._due, cohort = len(due), [client for client in due if client not in isolated]
         if rules.pairwise_masks:
             self._public_keys = self._directory.keys_of(cohort)
             cohort = list(self._public_keys)
-        self.round, self._cohort, self._phases_left = round, [], ()
-        if len(cohort) < (terms.min_cohort or 0):
+        frame = {"cohort": len(cohort), "drifted_settings": self._drifted()}
+        fired = guard.before(round, frame, has_failures=len(cohort) < len(due), note=self._drifts)
+        if SMALL_COHORT in fired:
             self.rounds_skipped += bool(cohort)
-            cohort = []
-        elif terms.mode != "none" and self._bound is not None:
-            named = cohort if terms.holds_against_server else None
-            rules.ledger.charge(
-                round, self._cost(cohort, previous), clip_norm=self._bound, clients=named
-            )
-        self._cohort = cohort
+        elif guard.is_collecting:
+            if rules.plan.terms.mode != "none":
+                self._charge(cohort, self._cost(cohort, previous))
+            self._cohort, self._barred = cohort, [client for client in due if client in isolated]
         self._phases_left = (wire.OPENING_PHASE,) if round == OPENING_ROUND else rules.phases
 
+    def close_round(self, result: Frame, strategy_lacked_quorum: bool) -> bool:
+        """Tells whether the guard lets the round's model out. `result` describes that model."""
+        replies = min(self._arrivals, default=0)
+        frame = {
+            **result,
+            "replies": replies,
+            "without_quorum": self._lost_a_sum or strategy_lacked_quorum,
+            "drifted_settings": self._drifted(),
+            "clip_norm": self.clip_norm or 0,
+        }
+        # A secure sum can also be lost to clients that fall silent after their upload.
+        has_failures = replies < self._due or bool(self._plan.secure_sum)
+        return self.guard.after(self.round, frame, has_failures=has_failures, note=self._drifts)
+
     def get_node_ids(self) -> Iterable[int]:
-        return [flower.node_of(client) for client in self._cohort]
+        return [flower.node_of(client) for client in sorted(self._cohort + self._barred)]
 
     def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
         if not {message.metadata.dst_node_id for message in messages} <= set(self.get_node_ids()):
@@ -104,17 +138,61 @@ class CohortGrid(flower.SynchronousGrid):
         for message in messages:
             message.content = self._stamped(message.content)
         asked = {message.metadata.dst_node_id: message for message in messages}
-        replies = {}
-        for reply in self._replies(messages, timeout):
+        # A robust rule counts an isolated client as one of the malicious that it allows for.
+        replies = {
+            node: flower.error_reply(asked.pop(node), flower.SERVER_REJECTED, "It is isolated.")
+            for node in asked.keys() & map(flower.node_of, self._barred)
+        }
+        for reply in self._replies(list(asked.values()), timeout):
             update = wire.checked_vector(reply, np.float32, self._update_size)
             node, bound = reply.metadata.src_node_id, self._bound_on_replies
             checked = None if update is None else update.copy()
             if checked is None or not math.isfinite(self._rules.randomizer.clip(checked, bound)):
+                self._reject([flower.client_of(node)])
                 reply = flower.error_reply(asked[node], flower.SERVER_REJECTED, "It is malformed.")
             elif bound is not None:
                 reply.content[wire.ARRAYS] = wire.pack(checked)
             replies[node] = reply
         return [replies[node] for node in sorted(replies)]
+
+    def _reject(self, clients: Iterable[int]) -> None:
+        """Tells the guard of clients whose update was dropped as malformed."""
+        senders = list(clients)
+        self.guard.strike(senders)
+        self._arrivals[-1] -= len(senders)
+
+    @contextmanager
+    def _striking_if_malformed(self, answer: Message) -> Iterator[None]:
+        """Drops an answer to one of a protocol's questions, if reading it fails."""
+        try:
+            yield
+        except wire.MalformedError:
+            self.guard.strike([flower.sender_of(answer)])
+
+    def _lose_sum(self) -> None:
+        """Tells the guard that too few clients were left for a hidden sum to be revealed."""
+        self.sums_lost += 1
+        self._lost_a_sum = True
+        if not cohort_is_secret(plan := self._plan):
+            return
+        if (release := plan.releases[0]).rate < 1 or plan.terms.adjacency == "add-remove":
+            # One client more or fewer may have decided the fate of all the others' updates. No
+            # noise covers that, so it is charged as a release without any.
+            self._charge([], replace(release, noise_multiplier=0.0, sampling="all", rate=1.0))
+
+    def _charge(self, cohort: list[int], cost: Release | dict[Release, list[int]]) -> None:
+        if self._bound is not None:
+            named = cohort if self._rules.plan.terms.holds_against_server else None
+            self._rules.ledger.charge(self.round, cost, clip_norm=self._bound, clients=named)
+
+    def _drifted(self) -> int:
+        rules = self._rules
+        self._drift.look(rules.plan, rules.sampler, rules.randomizer, self.clip_norm)
+        return len(self._drift.seen)
+
+    @property
+    def _drifts(self) -> str:
+        return ", ".join(sorted(self._drift.seen))
 
     @property
     def _plan(self) -> PrivacyPlan:
@@ -139,7 +217,9 @@ class CohortGrid(flower.SynchronousGrid):
         rules, protocol = self._rules, self._rules.plan.protocol
         population, stream = len(rules.sizes), rules.randomness.secret("cohort", round=round)
         if protocol.correlation is None:
-            return rules.sampler.draw(population, stream)
+            drawn = rules.sampler.draw(population, stream)
+            self._drift.look_at_draw(rules.sampler, population, len(drawn))
+            return drawn
         size = protocol.cohort_size
         return protocol.correlation.cohort(round, population=population, size=size, stream=stream)
 
@@ -167,6 +247,8 @@ class CohortGrid(flower.SynchronousGrid):
                 "Declare every exchange in the strategy's `phases`."
             )
         self._phases_left = self._phases_left[self._phases_left.index(phase) + 1 :]
+        self._arrivals.append(0)
+        self._drifted()
         return phase
 
     def _stamped(self, content: RecordDict) -> RecordDict:
@@ -182,20 +264,40 @@ class CohortGrid(flower.SynchronousGrid):
 
     def _replies(self, messages: list[Message], timeout: float | None) -> Iterator[Message]:
         """Yields at most one reply a node, in a fixed order, and none that is an error."""
+        return chain.from_iterable(self._replies_by_chunk(messages, timeout))
+
+    def _replies_by_chunk(
+        self, messages: list[Message], timeout: float | None
+    ) -> Iterator[Iterable[Message]]:
+        """Yields the replies of each simulated chunk. Those of a real Grid are one chunk."""
         chunks: Iterable[Iterable[Message]]
         if isinstance(self._inner, SimulationGrid):
             chunks = self._inner.replies_by_chunk(messages)
         else:
             chunks = [self._inner.send_and_receive(messages, timeout=timeout)]
-        awaited = {message.metadata.dst_node_id: message for message in messages}
-        for chunk in chunks:
-            for reply in sorted(chunk, key=lambda reply: reply.metadata.src_node_id):
-                node = reply.metadata.src_node_id
-                if node in awaited and reply.has_content():
-                    asked = awaited.pop(node)
-                    if (encoder := self._rules.plan.encoder) and not wire.is_query(asked):
-                        updates = updates_in(reply, encoder, self._update_size)
-                        reply.content[wire.ARRAYS] = wire.pack(updates)
-                    if self.listener:
-                        self.listener(asked, reply)
-                    yield reply
+        sent = {message.metadata.dst_node_id: message for message in messages}
+        answered: set[int] = set()
+        return (self._accepted(chunk, sent, answered) for chunk in chunks)
+
+    def _accepted(
+        self, chunk: Iterable[Message], sent: dict[int, Message], answered: set[int]
+    ) -> Iterator[Message]:
+        for reply in sorted(chunk, key=lambda reply: reply.metadata.src_node_id):
+            node = reply.metadata.src_node_id
+            # A message in the name of a node that was not asked is held against nobody.
+            if node not in sent or not reply.has_content():
+                continue
+            asked = sent[node]
+            if node in answered or reply.metadata.reply_to_message_id != asked.metadata.message_id:
+                if node != flower.node_of(self._rules.helper):
+                    self.guard.strike(wire.hosted_in(asked) or [flower.client_of(node)])
+                continue
+            answered.add(node)
+            if not wire.is_query(asked):
+                self._arrivals[-1] += wire.update_count(reply) or 1
+                if encoder := self._rules.plan.encoder:
+                    updates = updates_in(reply, encoder, self._update_size)
+                    reply.content[wire.ARRAYS] = wire.pack(updates)
+            if self.listener:
+                self.listener(asked, reply)
+            yield reply

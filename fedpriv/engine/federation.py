@@ -1,7 +1,5 @@
 """One federation: a strategy, its clients and the Grids between them, played round by round."""
 
-import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,19 +7,18 @@ import numpy as np
 from flwr.app import ArrayRecord, MetricRecord
 from flwr.serverapp import Grid
 
-from fedpriv.arrays import Doubles, Floats, State
-from fedpriv.engine import wire
+from fedpriv.arrays import Doubles, State
 from fedpriv.engine.assembly import Parties, assemble
 from fedpriv.engine.chunks import Backend
 from fedpriv.engine.client_half import Site
+from fedpriv.engine.guarded_round import Play, Played, play_guarded
 from fedpriv.engine.state_forms import named_arrays, states_among
 from fedpriv.engine.strategy import Facts, Strategy
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import Experiment
+from fedpriv.guard.memory import Memory
 from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.privacy.ledger import Ledger
-
-_Play = Callable[[int, ArrayRecord, Grid], tuple[ArrayRecord | None, MetricRecord | None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +27,8 @@ class RoundResult:
     # Before clipping. They are private: no message carries them, and no claim covers them.
     update_norms: Doubles
     diverged: bool
+    # A rule kept the round's model back, or the round from being sent.
+    is_withheld: bool
     strategy_metrics: dict[str, Any]
     warnings: list[str]
     # It was sent before a kill, and its result was not kept.
@@ -53,6 +52,7 @@ class Federation:
         self._is_secure = site.randomness.secure
         self._last_lost = 0
         self.app, self.clients, self.grid = self._parties(experiment, site, self.strategy, backend)
+        self.guard = self.grid.guard
 
     def _parties(
         self, experiment: Experiment, site: Site, strategy: Strategy, backend: Backend
@@ -64,33 +64,39 @@ class Federation:
     def awaits_opening(self) -> bool:
         return self.grid.round < OPENING_ROUND
 
+    def goes_on(self) -> bool:
+        """Tells whether there is a round left that the guard allows."""
+        return self.round < self._last_lost or self.guard.allows(self.round + 1)
+
     def play_opening(self) -> None:
         self._play(OPENING_ROUND, self.strategy.play_opening)
         self.clients.update_norms.clear()
 
     def play_round(self) -> RoundResult:
-        """Plays the next round. If it diverges or raises, the model stays as it was."""
+        """Plays the next round. If a rule withholds it, or it raises, the model stays as it was."""
         if self.awaits_opening:
             self.play_opening()
         clip_norm, is_lost = self.grid.clip_norm, self.round < self._last_lost
         if is_lost:
             self.round += 1
-            diverged, metrics = False, None
+            played = Played(self.weights)
         else:
-            diverged, metrics = self._play(self.round + 1, self.strategy.play_round)
+            played = self._play(self.round + 1, self.strategy.play_round)
         norms = np.array(self.clients.update_norms)
         self.clients.update_norms.clear()
         return RoundResult(
             clip_norm=clip_norm,
             update_norms=norms,
-            diverged=diverged,
-            strategy_metrics=dict(metrics or {}),
+            diverged=self.guard.status == "diverged",
+            is_withheld=played.weights is None,
+            strategy_metrics=played.metrics,
             warnings=self.strategy.take_raised_warnings(),
             is_lost=is_lost,
         )
 
     def give_up_rounds(self, last: int) -> None:
         """Sends no round up to `last` again. Each will pass with the model as it is."""
+        last = max(last, self.guard.catch_up(after=self.grid.round))
         self._last_lost, self.grid.round = last, max(self.grid.round, last)
 
     def snapshot(self) -> State:
@@ -104,7 +110,7 @@ class Federation:
         if self.grid.clip_norm is not None:
             state["clip_norm"] = np.array(self.grid.clip_norm)
         state |= {f"strategy/{key}": value for key, value in self.strategy.state.items()}
-        return state
+        return state | {f"guard/{k}": value for k, value in self.guard.memory.as_state().items()}
 
     def restore(self, state: State) -> None:
         """Takes up a snapshot, in a federation that has not played yet."""
@@ -113,32 +119,27 @@ class Federation:
             self.grid.round = self.round
         self.weights = state["weights"]
         self.grid.clip_norm = float(state["clip_norm"]) if "clip_norm" in state else None
-        for path, value in state.items():
-            owner, _, key = path.partition("/")
-            if owner == "strategy":
-                self.strategy.state[key] = value
+        self.strategy.state.update(_part_of(state, "strategy/"))
+        self.guard.restore(Memory.of(_part_of(state, "guard/")))
         self.clients.states.update(states_among(state))
 
-    def _play(self, round: int, play: _Play) -> tuple[bool, MetricRecord | None]:
-        """Returns whether the round diverged, and the strategy's numbers."""
-        self.grid.open_round(round)
-        if self._is_secure:
-            self._ledger.open(round)
-        with np.errstate(over="ignore", invalid="ignore"):
-            arrays, metrics = play(round, wire.pack(self.weights), self.grid)
-        if self.clients.failures:
-            raise RunError(f"Round {round} failed. {self.clients.failures[0]}")
-        weights = self.weights if arrays is None else self._checked(wire.unpack(arrays))
-        diverged = not np.isfinite(weights).all()
-        if not diverged:
-            self._ledger.release(round, hashlib.sha256(weights.data).hexdigest())
-            self.round, self.weights = round, weights
-        return diverged, metrics
+    def _play(self, round: int, play: Play) -> Played:
+        def sent(
+            round: int, arrays: ArrayRecord, grid: Grid
+        ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+            if self._is_secure:
+                self._ledger.open(round)
+            result = play(round, arrays, grid)
+            if self.clients.failures:
+                raise RunError(f"Round {round} failed. {self.clients.failures[0]}")
+            return result
 
-    def _checked(self, weights: Floats) -> Floats:
-        if weights.shape != self.weights.shape:
-            raise RunError(
-                f"The strategy returned a model of shape {weights.shape}, not {self.weights.shape}."
-            )
-        with np.errstate(over="ignore"):
-            return weights.astype(np.float32)
+        played = play_guarded(round, sent, self.weights, self.strategy, self.grid)
+        self.round = round
+        if played.weights is not None:
+            self.weights = played.weights
+        return played
+
+
+def _part_of(state: State, prefix: str) -> State:
+    return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}

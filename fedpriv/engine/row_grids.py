@@ -1,7 +1,6 @@
 """The first server's side of updates that touch some rows of a table, as SummingGrids."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -36,11 +35,13 @@ class RowGrid(SummingGrid):
         if not self._cohort:
             return total
         if encoding is None:
-            for places, values in self._named_rows(content, phase, np.float32, timeout):
+            for client, places, values in self._named_rows(content, phase, np.float32, timeout):
                 if self._bounded(update := values.astype(np.float64)):
                     total[places] += update
+                else:
+                    self._reject([client])
         elif (words := self._sum_of_words(content, phase, timeout)) is None:
-            self.sums_lost += 1
+            self._lose_sum()
         else:
             total = encoding.decode(self._terms.with_noise(words, server=0, round=self.round))
         return total
@@ -48,7 +49,7 @@ class RowGrid(SummingGrid):
     def _sum_of_words(self, content: RecordDict, phase: str, timeout: float | None) -> Words | None:
         """Returns the sum with the second server's noise, or None if it would refuse."""
         total, senders = np.zeros(self._table.model_size, dtype=np.uint32), 0
-        for places, values in self._named_rows(content, phase, np.uint32, timeout):
+        for _, places, values in self._named_rows(content, phase, np.uint32, timeout):
             total[places] += values
             senders += 1
         if senders < self._terms.min_cohort:
@@ -57,19 +58,23 @@ class RowGrid(SummingGrid):
 
     def _named_rows(
         self, content: RecordDict, phase: str, dtype: DTypeLike, timeout: float | None
-    ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-        """Yields each well-formed update's places in the flat model, and its values."""
+    ) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
+        """Yields each well-formed update's sender, its places in the flat model, and its values."""
         table = self._table
         dense = np.arange(table.rows * table.width, table.model_size)
         for reply in self._replies(self._instructions(content, phase), timeout):
+            client = flower.sender_of(reply)
             try:
                 rows = wire.part(reply, "rows", np.int32, None).astype(np.int64)
             except wire.MalformedError:
+                self._reject([client])
                 continue
             values = wire.checked_vector(reply, dtype, len(rows) * table.width + table.dense)
             if values is not None and (np.diff([-1, *rows, table.rows]) > 0).all():
                 places = rows[:, None] * table.width + np.arange(table.width)
-                yield np.concatenate([places.reshape(-1), dense]), values
+                yield client, np.concatenate([places.reshape(-1), dense]), values
+            else:
+                self._reject([client])
 
 
 class TwoServerGrid(RowGrid):
@@ -116,7 +121,7 @@ class TwoServerGrid(RowGrid):
         nothing = dict.fromkeys(self._cohort, ArrayRecord())
         messages, requests = self._addressed(content, nothing, wire.query_type(row_table.ASK)), {}
         for reply in self._replies(messages, timeout):
-            with suppress(wire.MalformedError):
+            with self._striking_if_malformed(reply):
                 requests[flower.sender_of(reply)] = (
                     wire.part(reply, "common", np.uint8, *self._table.common_shape),
                     wire.part(reply, "seed", np.uint8, row_table.SEED_BYTES),
@@ -125,12 +130,13 @@ class TwoServerGrid(RowGrid):
         return requests
 
     def _final_words(self, messages: list[Message], timeout: float | None) -> dict[int, Words]:
-        size = self._table.answer_words + self._table.dense
-        return {
-            flower.sender_of(reply): words
-            for reply in self._replies(messages, timeout)
-            if (words := wire.checked_vector(reply, np.uint32, size)) is not None
-        }
+        size, uploads = self._table.answer_words + self._table.dense, {}
+        for reply in self._replies(messages, timeout):
+            if (words := wire.checked_vector(reply, np.uint32, size)) is None:
+                self._reject([flower.sender_of(reply)])
+            else:
+                uploads[flower.sender_of(reply)] = words
+        return uploads
 
     def _keys(self, requests: list[_Request]) -> ServerKeys:
         common, seeds, _ = zip(*requests, strict=True)

@@ -1,7 +1,6 @@
 """The server's side of secure aggregation: a SummingGrid that is shown the sum and nothing else."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 from flwr.app import ArrayRecord, Message, RecordDict
@@ -35,8 +34,10 @@ class SecureGrid(SummingGrid):
         else:
             graph = secure_uplink.Cohort(config, rules, self._rules.ledger.run_id).graph
             total = self._unmasked_sum(content, phase, graph, encoding, timeout)
-        self.sums_lost += total is None
-        return np.zeros(self._update_size) if total is None else encoding.decode(total)
+        if total is None:
+            self._lose_sum()
+            return np.zeros(self._update_size)
+        return encoding.decode(total)
 
     def _unmasked_sum(
         self,
@@ -48,31 +49,35 @@ class SecureGrid(SummingGrid):
     ) -> Words | None:
         """Returns None as soon as fewer clients are left than may be unmasked."""
 
-        def ask(action: str, parts: Mapping[int, ArrayRecord], width: int) -> dict[int, ByClient]:
+        def ask(
+            action: str,
+            parts: Mapping[int, ArrayRecord],
+            width: int,
+            is_sound: Callable[[int, ByClient], bool] = lambda client, answer: True,
+        ) -> dict[int, ByClient]:
             only_config = RecordDict({wire.CONFIG: content[wire.CONFIG]})
             messages = self._addressed(only_config, parts, wire.query_type(action))
             answers = {}
             for reply in self._replies(messages, timeout):
-                with suppress(wire.MalformedError):
-                    answers[flower.sender_of(reply)] = wire.by_client(reply, width)
+                client = flower.sender_of(reply)
+                with self._striking_if_malformed(reply):
+                    if not is_sound(client, answer := wire.by_client(reply, width)):
+                        raise wire.MalformedError("It is not for the peers that it should be.")
+                    answers[client] = answer
             return answers
 
+        def has_keys(client: int, answer: ByClient) -> bool:
+            return client in answer and secure_sum.are_usable(answer[client])
+
         nothing = dict.fromkeys(self._cohort, ArrayRecord())
-        keys = {
-            client: answer[client]
-            for client, answer in ask(ADVERTISE, nothing, secure_sum.PUBLIC_BYTES).items()
-            if client in answer and secure_sum.are_usable(answer[client])
-        }
+        advertised = ask(ADVERTISE, nothing, secure_sum.PUBLIC_BYTES, has_keys)
+        keys = {client: answer[client] for client, answer in advertised.items()}
         if len(keys) < graph.least_survivors:
             return None
 
         peers = {client: [p for p in graph.neighbours(client) if p in keys] for client in keys}
         directories = {c: wire.pack_by_client({p: keys[p] for p in peers[c]}) for c in keys}
-        boxes = {
-            client: answer
-            for client, answer in ask(SHARE, directories, secure_sum.BOX_BYTES).items()
-            if sorted(answer) == peers[client]
-        }
+        boxes = ask(SHARE, directories, secure_sum.BOX_BYTES, lambda c, to: sorted(to) == peers[c])
         if len(boxes) < graph.least_survivors:
             return None
 

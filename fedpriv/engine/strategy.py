@@ -66,6 +66,8 @@ class Strategy(Settings, flower_strategy.Strategy):
     phases: ClassVar[tuple[str, ...]] = (wire.DEFAULT_PHASE,)
     # False if it remembers anything outside `state`. It is then resumed by playing it from round 1.
     state_is_complete: ClassVar[bool] = True
+    # Those of its numbers that every round has. A guard rule may read them as "strategy.NAME".
+    guard_metrics: ClassVar[tuple[str, ...]] = ()
 
     malicious: Annotated[int, Field(ge=0, le=10**7)] | None = None
     """The number of malicious clients to allow for, by default as many as poison the run. Robust
@@ -75,6 +77,7 @@ class Strategy(Settings, flower_strategy.Strategy):
     _facts: Facts = PrivateAttr()
     _sent: Floats = PrivateAttr()
     _raised: list[str] = PrivateAttr(default_factory=list)
+    _lacks_quorum: bool = PrivateAttr(default=False)
 
     @property
     def state(self) -> State:
@@ -150,6 +153,15 @@ class Strategy(Settings, flower_strategy.Strategy):
     def take_raised_warnings(self) -> list[str]:
         raised, self._raised = self._raised, []
         return raised
+
+    def report_no_quorum(self, sentence: str) -> None:
+        """Tells the guard and the user that too few replied. Then return None for the model."""
+        self._lacks_quorum = True
+        self.warn(sentence)
+
+    def take_lack_of_quorum(self) -> bool:
+        lacked, self._lacks_quorum = self._lacks_quorum, False
+        return lacked
 
     def instructions(
         self,

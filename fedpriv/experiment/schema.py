@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,8 @@ from fedpriv.experiment.tables import (
     TrainingSettings,
 )
 from fedpriv.experiment.units import records_of
+from fedpriv.guard.admission import Rulebook, admit
+from fedpriv.guard.settings import GuardSettings
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.protocol import Protocol
@@ -49,7 +52,7 @@ if TYPE_CHECKING:
 
 _TABLES = (
     *("data", "model", "training", "sampling", "privacy"),
-    *("strategy", "poisoning", "evaluation", "engine", "tracking"),
+    *("strategy", "poisoning", "guard", "evaluation", "engine", "tracking"),
 )
 
 
@@ -71,6 +74,7 @@ class Experiment:
     is_personal: bool
     poisoning: Named[Poisoner] | None
     attacks: "list[Named[Attack]]"
+    guard: GuardSettings | None
     evaluation: EvaluationSettings
     engine: EngineSettings
     tracking: TrackingSettings | None
@@ -91,6 +95,16 @@ class Experiment:
     @property
     def poisoners(self) -> list[int]:
         return self.poisoning.plugin.ids(self.population.clients) if self.poisoning else []
+
+    @cached_property
+    def rulebook(self) -> Rulebook:
+        return admit(
+            self.guard or GuardSettings(),
+            self.plan,
+            self.sampling.plugin,
+            target=self.privacy.epsilon,
+            declared=self.strategy.plugin.guard_metrics,
+        )
 
     def content(self) -> dict[str, Any]:
         """Returns the experiment as TOML's tables. Reading them back gives the same run."""
@@ -120,6 +134,7 @@ def load_experiment(
     data: Named[DataSource] = read_named("data", read_table("data", content))
     training = read_fixed(TrainingSettings, "training", content)
     privacy = read_fixed(PrivacySettings, "privacy", content)
+    guard = read_fixed(GuardSettings, "guard", content)
     evaluation = read_fixed(EvaluationSettings, "evaluation", content)
     engine = read_fixed(EngineSettings, "engine", content)
     tracking = read_fixed(TrackingSettings, "tracking", content)
@@ -180,7 +195,7 @@ def load_experiment(
         named["strategy.client"] = half, half
     code = code_in(named, document.folder)
     warnings += taken_on_trust(code, plan)
-    return Experiment(
+    experiment = Experiment(
         title=document.title,
         top=top,
         data=data,
@@ -196,12 +211,16 @@ def load_experiment(
         is_personal=is_personal,
         poisoning=poisoning,
         attacks=attacks,
+        guard=guard if guard.table() else None,
         evaluation=evaluation,
         engine=engine,
         tracking=tracking if tracking.model_fields_set else None,
         warnings=warnings,
         code=code,
     )
+    # Admission comes before any work.
+    _ = experiment.rulebook
+    return experiment
 
 
 def _resolved_training(

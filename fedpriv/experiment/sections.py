@@ -6,6 +6,7 @@ from typing import Any
 from fedpriv.data.kinds import usual_name
 from fedpriv.errors import InputError
 from fedpriv.experiment.tables import EngineSettings, EvaluationSettings, TrainingSettings
+from fedpriv.guard.settings import GuardSettings
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.settings import plugins
 from fedpriv.settings.base import Settings
@@ -14,6 +15,7 @@ from fedpriv.tracking.settings import TrackingSettings
 FIXED: dict[str, type[Settings]] = {
     "training": TrainingSettings,
     "privacy": PrivacySettings,
+    "guard": GuardSettings,
     "evaluation": EvaluationSettings,
     "engine": EngineSettings,
     "tracking": TrackingSettings,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fedpriv.experiment.schema import Experiment
+from fedpriv.guard.settings import GuardSettings, Rule
 from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.settings import PrivacySettings
@@ -53,4 +54,13 @@ def with_noise(experiment: Experiment, multiplier: float, observer: str) -> Expe
 
 def _under(experiment: Experiment, privacy: PrivacySettings, protocol: Protocol) -> Experiment:
     plan = plan_privacy(privacy, protocol)
-    return replace(experiment, privacy=plan.resolve(privacy), plan=plan)
+    guard = experiment.guard and _same_length(experiment)
+    return replace(experiment, privacy=plan.resolve(privacy), plan=plan, guard=guard)
+
+
+def _same_length(experiment: Experiment) -> GuardSettings:
+    """The user's rules may not fit other defences. A copy plays as many rounds as they allowed."""
+    last = experiment.rulebook.last_round()
+    stop = Rule(id="as-the-run", metric="round", op=">", threshold=last, on="next", action="STOP")
+    skips = experiment.guard and experiment.guard.abort_after_skips
+    return GuardSettings(abort_after_skips=skips, rules=[stop])

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fedpriv.report.forgetting import forgetting_lines
+from fedpriv.report.guarding import guard_lines
 from fedpriv.report.leakage import attack_title, result_text
 from fedpriv.report.numbers import (
     FURTHER_SCORES,
@@ -35,7 +36,8 @@ class Row(NamedTuple):
 def figure_rows(summary: Mapping[str, Any]) -> list[Row]:
     clients = (Row("Per client", *line) for line in client_lines(summary))
     forgetting = (Row("Forgetting", *line) for line in forgetting_lines(summary))
-    measured = [*_utility(summary), *clients, *_privacy(summary), *_leakage(summary)]
+    guarding = (Row("Guard", *line) for line in guard_lines(summary))
+    measured = [*_utility(summary), *clients, *_privacy(summary), *guarding, *_leakage(summary)]
     return [*forgetting, *measured, *_cost(summary)]
 
 

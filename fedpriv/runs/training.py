@@ -16,11 +16,13 @@ from fedpriv.lab.laboratory import watches_of
 from fedpriv.lab.recorder import Recorder
 from fedpriv.privacy.claims import state_claims
 from fedpriv.privacy.ledger import Ledger
+from fedpriv.report.guarding import guard_warnings
 from fedpriv.runs.diagnostics import round_diagnostics
+from fedpriv.runs.estimates import estimator_for
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.scorers import Utility
 from fedpriv.runs.standing import Standing
-from fedpriv.runs.watcher import Warnings, Watcher
+from fedpriv.watcher import Warnings, Watcher
 
 # Pricing and checkpoints cost as much as a small round, so neither happens in every round.
 _PRICES_PER_RUN = 10
@@ -42,6 +44,7 @@ class Training:
         self.recorder = Recorder(experiment, site, federation, watches_of(experiment.attacks))
         self._experiment = experiment
         self._score = score
+        self._estimate = estimator_for(experiment, site)
         self._scored: tuple[Floats, Utility] | None = None
         self._ledger = ledger
         self._warnings = warnings
@@ -50,8 +53,20 @@ class Training:
         self.metrics: list[dict[str, Any]] = []
         # The warnings that the rounds have given.
         self.raised: list[str] = []
-        self.diverged = False
         self.seconds = 0.0
+
+    @property
+    def status(self) -> str:
+        """How the rounds ended, once they have."""
+        return self.federation.guard.status
+
+    @property
+    def is_aborted(self) -> bool:
+        return self.status in ("aborted", "diverged")
+
+    @property
+    def diverged(self) -> bool:
+        return self.is_aborted
 
     def play(self, folder: RunFolder | None, watcher: Watcher, save: Callable[[], None]) -> None:
         """Plays the rounds that are left. `save` writes a checkpoint."""
@@ -62,11 +77,13 @@ class Training:
         if is_secure and self.federation.awaits_opening:
             save()
             self.federation.play_opening()
-        started, saved = time.perf_counter() - self.seconds, -math.inf
-        while self.federation.round < rounds and not self.diverged:
-            if is_secure or time.perf_counter() - saved > _SECONDS_BETWEEN_CHECKPOINTS:
+        started, next_save = time.perf_counter() - self.seconds, -math.inf
+        while self.federation.goes_on():
+            if (now := time.perf_counter()) > next_save or is_secure:
                 save()
-                saved = time.perf_counter()
+                # Saving much client state is slow, and must stay a small share of the time.
+                took = time.perf_counter() - now
+                next_save = now + took + _SECONDS_BETWEEN_CHECKPOINTS * max(1, took)
             self.metrics.append(self._play_round())
             if folder:
                 folder.append_metrics(self.metrics[-1])
@@ -84,7 +101,8 @@ class Training:
                 f"{lost} of the sums were never unmasked, because fewer clients were left than "
                 f"{limit} allows. They were charged, and taught the model nothing."
             )
-        if not self.diverged:
+        self._warnings.tell(*guard_warnings(self.federation.guard.describe()))
+        if not self.is_aborted:
             save()
 
     def warn(self, *sentences: str) -> None:
@@ -101,8 +119,7 @@ class Training:
     def _play_round(self) -> dict[str, Any]:
         experiment, round = self._experiment, self.federation.round + 1
         result = self.recorder.play_round()
-        self.diverged = result.diverged
-        is_last = round == experiment.top.rounds
+        is_last = not self.federation.goes_on()
         every = experiment.evaluation.every
         line: dict[str, Any] = {"round": round}
         if result.is_lost:
@@ -111,8 +128,11 @@ class Training:
                 f"Round {round} was under way when the run stopped. A secure round is never sent "
                 "twice, so it stays charged, and taught the model nothing."
             )
+        if result.is_withheld:
+            line["withheld"] = True
         if not result.diverged and (is_last or (every and round % every == 0)):
-            line |= self.utility()
+            estimate = None if is_last else self._estimate
+            line |= estimate(self.federation.weights) if estimate else self.utility()
         if is_last or round % math.ceil(experiment.top.rounds / _PRICES_PER_RUN) == 0:
             public = state_claims(experiment.plan.terms, self._ledger.spending)[0]
             line["epsilon"] = public.epsilon
