@@ -1,16 +1,18 @@
 """The manual's examples run, and its tables agree with the code."""
 
 import re
+import runpy
 import shlex
 import tomllib
+from pathlib import Path
 
 import pytest
+from manual import blocks_of
 
 import fedpriv
 from fedpriv.experiment import sections
-from fedpriv.experiment.tables import TopSettings
 from fedpriv.report.numbers import rounded_up
-from fedpriv.settings import plugins
+from fedpriv.settings.base import Settings
 from fedpriv.studies.arms import arms_of
 from fedpriv.studies.reading import read_study
 from support import ROOT
@@ -20,7 +22,7 @@ PAGES = {
 }
 
 # Their blocks build on each other, so tests of their own run them in order.
-RUN_ELSEWHERE = ("deployment.md", "plugins.md", "tutorial.md")
+RUN_ELSEWHERE = ("deployment.md", "plugins.md", "start.md", "tutorial.md")
 
 
 def examples(language):
@@ -30,6 +32,13 @@ def examples(language):
         if path.name not in RUN_ELSEWHERE
         for number, block in enumerate(re.findall(f"```{language}\n(.*?)```", text, re.DOTALL))
     ]
+
+
+def run_commands(block, command):
+    for line in block.splitlines():
+        prompt, program, *arguments = shlex.split(line)
+        done = command(*arguments)
+        assert (prompt, program, done.status) == ("$", "fedpriv", 0), done.err
 
 
 @pytest.mark.slow
@@ -56,9 +65,7 @@ def test_an_example_experiment_learns(block):
 @pytest.mark.slow
 @pytest.mark.parametrize("block", examples("console"))
 def test_an_example_command_succeeds(block, command):
-    for line in block.splitlines():
-        prompt, program, *arguments = shlex.split(line)
-        assert (prompt, program, command(*arguments).status) == ("$", "fedpriv", 0)
+    run_commands(block, command)
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -66,14 +73,33 @@ def test_ci_runs_the_readmes_test_command():
     assert (ROOT / ".ci/run").read_text().endswith(test_command)
 
 
-def test_every_setting_and_part_is_in_the_manual():
-    classes = [TopSettings, *sections.FIXED.values()]
-    names = {name for kind in plugins.KINDS if kind != "client" for name in plugins.installed(kind)}
-    for section, kind in sections.PLUGIN_KINDS.items():
-        classes += [sections.settings_class(section, {"name": n}) for n in plugins.installed(kind)]
-    names |= {key for settings in classes for key in settings.model_fields}
-    mentioned = set(re.findall(r"`(?:\w+\.)?([\w-]+)`", "".join(PAGES.values())))
-    assert names - mentioned == set()
+@pytest.mark.slow
+def test_the_start_leads_to_a_release_that_verifies(command):
+    for language, block, file in blocks_of("docs/start.md"):
+        if file:
+            Path(file).write_text(block, encoding="utf-8")
+        elif language == "python":
+            exec(block, {})
+        elif language == "console":
+            run_commands(block, command)
+    summary = fedpriv.load("runs/release").summary
+    assert summary["mechanism"]["randomness"] == "secure"
+    assert all(0.2 < claim["epsilon"] <= 1 for claim in summary["privacy"])
+    assert summary["utility"]["accuracy"] > 0.7
+
+
+def test_the_reference_is_what_the_schema_gives():
+    script = runpy.run_path(ROOT / "scripts/write_reference.py")
+    assert script["page"]() == PAGES[script["PAGE"]], "Run scripts/write_reference.py."
+
+
+def test_a_setting_without_its_sentence_stops_the_reference(monkeypatch):
+    class Mute(Settings):
+        every: int = 1
+
+    monkeypatch.setitem(sections.FIXED, "evaluation", Mute)
+    with pytest.raises(ValueError, match=r"Mute\.every has no docstring"):
+        runpy.run_path(ROOT / "scripts/write_reference.py")["page"]()
 
 
 def test_the_table_of_epsilons_is_what_the_accountant_gives():
@@ -83,10 +109,23 @@ def test_the_table_of_epsilons_is_what_the_accountant_gives():
             rounded_up(fedpriv.epsilon(**common, delta=1e-5, adjacency=adjacency))
             for adjacency in ("add-remove", "zero-out", "replace")
         ]
-        assert f"| {' | '.join(cells)} |" in PAGES[ROOT / "docs/privacy.md"]
+        assert f"| {' | '.join(cells)} |" in PAGES[ROOT / "docs/trust.md"]
 
 
-def test_every_link_leads_to_a_file():
-    links = [(path, link) for path in PAGES for link in re.findall(r"\]\(([^)#]+)", PAGES[path])]
-    assert links
-    assert [link for path, link in links if not (path.parent / link).exists()] == []
+def anchors_in(text):
+    """Returns the headings as GitHub spells their anchors."""
+    prose = re.sub("```.*?```", "", text, flags=re.DOTALL)
+    headings = re.findall("^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken, reached = [], set()
+    for path, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+            target = (path.parent / file).resolve() if file else path
+            reached |= {target} if path.name == "README.md" else set()
+            if not target.exists() or (anchor and anchor not in anchors_in(PAGES[target])):
+                broken.append(f"{path.name}: {file}#{anchor}")
+    assert broken == []
+    assert set(PAGES) - reached == {ROOT / "README.md"}
