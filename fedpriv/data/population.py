@@ -1,8 +1,8 @@
 """A run's data and its division among clients, each made when it is first needed."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,17 +25,29 @@ class PersonalTests:
     labels: NDArray[Any]
 
 
+class Arrangement(NamedTuple):
+    """The data with its held-out rows last, and which rows each client has."""
+
+    data: Dataset
+    training: Partition
+    held_out: Partition
+
+
 @dataclass(frozen=True)
 class Population:
+    """The rows pass through three steps: they are `loaded`, `dealt` out and `arranged`."""
+
     source: DataSource
     randomness: Randomness
+    # What the source loads, where another process has loaded it already
+    preloaded: Dataset | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     @cached_property
     def clients(self) -> int:
         if count := self.source.client_count():
             return count
-        assert self._loaded.owners is not None
-        return len(self._loaded.client_names) or int(self._loaded.owners.max()) + 1
+        assert self.loaded.owners is not None
+        return len(self.loaded.client_names) or int(self.loaded.owners.max()) + 1
 
     @property
     def relabels(self) -> bool:
@@ -44,7 +56,7 @@ class Population:
     @cached_property
     def data(self) -> Dataset:
         """The clients' rows carry their own labels, and the test rows the published ones."""
-        data = self._arranged[0]
+        data = self.arranged.data
         if not self.relabels:
             return data
         labels = data.labels.copy()
@@ -55,12 +67,12 @@ class Population:
     @cached_property
     def partition(self) -> Partition:
         """The rows on which each client trains."""
-        return self._arranged[1]
+        return self.arranged.training
 
     @cached_property
     def held_out(self) -> Partition:
         """The rows that `data.holdout` keeps from each client's training."""
-        return self._arranged[2]
+        return self.arranged.held_out
 
     @cached_property
     def held_out_clients(self) -> list[int]:
@@ -69,11 +81,11 @@ class Population:
         return holdout.client_ids(self.clients, stream) if holdout else []
 
     def divide(self, rows: Indices, randomness: Randomness) -> Partition:
-        return self._divide(self._arranged[0], rows, randomness)
+        return self._divide(self.arranged.data, rows, randomness)
 
     def absent_clients(self) -> Partition | None:
         """Deals the test rows to clients like those that train, if the data comes as a pool."""
-        data = self._arranged[0]
+        data = self.arranged.data
         size = data.train_count / (self.clients - len(self.held_out_clients))
         count = min(int(len(data.test_rows) / size), self.clients)
         if not count or data.owners is not None or not isinstance(self.source, PooledSource):
@@ -85,7 +97,7 @@ class Population:
     @cached_property
     def personal_tests(self) -> PersonalTests:
         """Where test rows have no client, each gets one like each row that it trains on."""
-        data = self._arranged[0]
+        data = self.arranged.data
         tests = data.test_rows
         if data.owners is not None and not (len(tests) and data.owners[tests].max() < 0):
             owned = tests[data.owners[tests] >= 0]
@@ -101,22 +113,22 @@ class Population:
         return PersonalTests(rows, owners, labels)
 
     @cached_property
-    def _loaded(self) -> Dataset:
-        return self.source.load(self.randomness)
+    def loaded(self) -> Dataset:
+        return self.preloaded or self.source.load(self.randomness)
 
     @cached_property
-    def _dealt(self) -> Partition:
-        return self._divide(self._loaded, self._loaded.train_rows, self.randomness)
+    def dealt(self) -> Partition:
+        return self._divide(self.loaded, self.loaded.train_rows, self.randomness)
 
     @cached_property
-    def _arranged(self) -> tuple[Dataset, Partition, Partition]:
-        """Returns the data with its held-out rows last, the training rows, and the held-out."""
-        data, holdout = self._loaded, self.source.holdout
+    def arranged(self) -> Arrangement:
+        """Its labels are still the published ones, also where clients have their own."""
+        data, holdout = self.loaded, self.source.holdout
         if self.relabels and data.classes == 1:
             raise InputError("data.relabel permutes classes, and this label has none. Remove it.")
-        dealt = self._dealt
+        dealt = self.dealt
         if holdout is None:
-            return data, dealt, Partition.empty(len(dealt))
+            return Arrangement(data, dealt, Partition.empty(len(dealt)))
         rows, owners = dealt.rows, dealt.owners
         persons = None if data.persons is None else data.persons[rows]
         held = set_aside(owners, persons, holdout.rows, self.randomness.public("held-out rows"))
@@ -125,7 +137,7 @@ class Population:
             raise InputError("data.holdout leaves no row to train on. Lower it.")
         order = np.concatenate([np.sort(rows[~held]), data.test_rows, np.sort(rows[held])])
         places = np.argsort(order)[rows]
-        return (
+        return Arrangement(
             data.rearranged(order, train_count=int(np.sum(~held)), held_out_count=int(held.sum())),
             Partition.by_owner(places[~held], owners[~held], self.clients),
             Partition.by_owner(places[held], owners[held], self.clients),
@@ -142,9 +154,35 @@ class Population:
         return Partition.by_owner(rows, owners, self.clients)
 
     def _own_labels(self, owners: Indices, classes: Indices) -> Indices:
-        names = np.tile(np.arange(self._loaded.classes), (self.clients, 1))
+        names = np.tile(np.arange(self.loaded.classes), (self.clients, 1))
         generator = self.randomness.public("own labels").numpy_generator()
         return generator.permuted(names, axis=1)[owners, classes]
+
+
+@dataclass(frozen=True)
+class GivenPopulation(Population):
+    """Clients whose rows are handed over. The source loads nothing, and nothing is held out."""
+
+    rows: Dataset
+    training: Partition
+    # Otherwise the rows' labels are final, whatever `data.relabel` says.
+    may_relabel: bool = field(default=False, kw_only=True)
+
+    @cached_property
+    def clients(self) -> int:
+        return len(self.training)
+
+    @property
+    def relabels(self) -> bool:
+        return self.may_relabel and super().relabels
+
+    @cached_property
+    def loaded(self) -> Dataset:
+        return self.rows
+
+    @cached_property
+    def arranged(self) -> Arrangement:
+        return Arrangement(self.rows, self.training, Partition.empty(self.clients))
 
 
 def _deal(data: Dataset, rows: Indices, how: Dealing, generator: np.random.Generator) -> Partition:

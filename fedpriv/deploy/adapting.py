@@ -9,7 +9,7 @@ from typing import Any
 from fedpriv.data.dataset import Dataset, DataSource
 from fedpriv.data.population import Population
 from fedpriv.deploy.agreement import PLUGINS, DataFacts
-from fedpriv.deploy.holdings import SERVER, PartyPopulation, facts_of, rows_bytes
+from fedpriv.deploy.holdings import facts_of, party_population, rows_bytes
 from fedpriv.errors import InputError
 from fedpriv.experiment import plugin_code
 from fedpriv.experiment.overrides import apply_overrides
@@ -156,7 +156,7 @@ def _absent_population(
     if not (sites := len(rows) if rows else source.client_count()):
         raise InputError("The number of sites is unknown. Set data.clients, or give --rows.")
     facts = facts_of(source.read_part(None), rows, None)
-    return PartyPopulation(source, randomness, facts, sites, SERVER, None)
+    return party_population(source, randomness, facts=facts, sites=sites)
 
 
 def _test_set(source: DataSource, own: OwnData) -> Dataset:

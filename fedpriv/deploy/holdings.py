@@ -1,7 +1,7 @@
 """The rows that one party holds, and the experiment as that party sees it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from safetensors import numpy as safetensors_numpy
 from fedpriv.arrays import Indices
 from fedpriv.data.dataset import Dataset, DataSource, digest_of
 from fedpriv.data.partitions import Partition
-from fedpriv.data.population import Population
+from fedpriv.data.population import GivenPopulation
 from fedpriv.deploy import layout
 from fedpriv.deploy.agreement import EXPERIMENT, DataFacts, Terms
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.experiment.units import PersonCounts
+from fedpriv.randomness import Randomness
 
 SERVER = -1
 _COLUMNS = ("inputs", "labels", "owners", "persons")
@@ -39,69 +40,59 @@ class Holding(Dataset):
 
 
 @dataclass(frozen=True)
-class PartyPopulation(Population):
+class PartyPopulation(GivenPopulation):
     """The federation as one party knows it: its own rows, and what is public about the rest."""
 
     facts: DataFacts
-    sites: int
-    client: int
-    file: Path | None
-
-    @cached_property
-    def clients(self) -> int:
-        return self.sites
-
-    @property
-    def relabels(self) -> bool:
-        return False
 
     @property
     def person_counts(self) -> PersonCounts:
-        sizes, most = np.array(self.facts.sizes or [1] * self.sites), self.facts.clients_per_person
-        return PersonCounts(sizes, max(int(sizes.sum()) // (most or 1), 1), most or 1)
+        sizes, most = _public_sizes(self.facts, self.clients), self.facts.clients_per_person or 1
+        return PersonCounts(sizes, max(int(sizes.sum()) // most, 1), most)
 
     @property
     def own_units(self) -> int:
-        """This party's number of persons, where they are the unit, and otherwise of rows."""
-        data = self._loaded
-        if self.facts.clients_per_person and data.persons is not None:
-            return len(np.unique(data.persons))
-        return data.train_count
+        return _units_in(self.rows, self.facts)
 
-    @cached_property
-    def _loaded(self) -> Dataset:
-        columns, facts = _read(self.file, self.source, self.facts), self.facts
-        return Holding(
-            **columns,
-            shape=facts.input_shape,
-            train_count=0 if self.client == SERVER else len(columns["labels"]),
-            sha256=digest_of(columns["inputs"], columns["labels"]),
-            **facts.model_dump(exclude={"input_shape", *_COUNTS}),
-        )
 
-    @cached_property
-    def _arranged(self) -> tuple[Dataset, Partition, Partition]:
-        data, own = self._loaded, self.client
-        sizes = np.array(self.facts.sizes or [1] * self.sites)
-        if is_site := 0 <= own < self.sites:
-            if self.facts.sizes and sizes[own] != self.own_units:
-                units = "persons" if self.facts.clients_per_person else "rows"
-                raise InputError(
-                    f"{self.file} has {self.own_units:,} {units}, and the noise is sized for "
-                    f"{sizes[own]:,} at this site. Give those rows, or ask for a new bundle."
-                )
-            sizes[own] = data.train_count
-        offsets = np.concatenate([[0], np.cumsum(sizes)])
-        rows = np.full(offsets[-1], _ELSEWHERE)
-        if is_site:
-            rows[offsets[own] : offsets[own + 1]] = data.train_rows
-        return data, Partition(rows, offsets), Partition.empty(self.sites)
+def party_population(
+    source: DataSource,
+    randomness: Randomness,
+    *,
+    facts: DataFacts,
+    sites: int,
+    client: int = SERVER,
+    file: Path | None = None,
+) -> PartyPopulation:
+    """Raises InputError unless the file holds what the other parties count on."""
+    columns = _read(file, source, facts)
+    data = Holding(
+        **columns,
+        shape=facts.input_shape,
+        train_count=0 if client == SERVER else len(columns["labels"]),
+        sha256=digest_of(columns["inputs"], columns["labels"]),
+        **facts.model_dump(exclude={"input_shape", *_COUNTS}),
+    )
+    sizes = _public_sizes(facts, sites)
+    if is_site := 0 <= client < sites:
+        if facts.sizes and sizes[client] != (found := _units_in(data, facts)):
+            units = "persons" if facts.clients_per_person else "rows"
+            raise InputError(
+                f"{file} has {found:,} {units}, and the noise is sized for "
+                f"{sizes[client]:,} at this site. Give those rows, or ask for a new bundle."
+            )
+        sizes[client] = data.train_count
+    offsets = np.concatenate([[0], np.cumsum(sizes)])
+    rows = np.full(offsets[-1], _ELSEWHERE)
+    if is_site:
+        rows[offsets[client] : offsets[client + 1]] = data.train_rows
+    return PartyPopulation(source, randomness, data, Partition(rows, offsets), facts)
 
 
 def load_party(party: Path, terms: Terms, file: Path | None, *, client: int) -> Experiment:
     """Loads the plugins of the party's `app` folder, so a site must check its pin first."""
     populate = partial(
-        PartyPopulation, facts=terms.data, sites=len(terms.sites), client=client, file=file
+        party_population, facts=terms.data, sites=len(terms.sites), client=client, file=file
     )
     experiment = load_experiment(party / layout.APP / EXPERIMENT, populate=populate)
     if experiment.privacy.randomness != "secure":
@@ -123,6 +114,17 @@ def rows_bytes(data: Dataset, rows: Indices) -> bytes:
     if "persons" in columns:
         columns["persons"] = np.unique(columns["persons"], return_inverse=True)[1]
     return safetensors_numpy.save(columns, metadata={"format": str(layout.FORMAT)})
+
+
+def _public_sizes(facts: DataFacts, sites: int) -> Indices:
+    return np.array(facts.sizes or [1] * sites)
+
+
+def _units_in(data: Dataset, facts: DataFacts) -> int:
+    """Counts persons, where they are the unit, and otherwise rows."""
+    if facts.clients_per_person and data.persons is not None:
+        return len(np.unique(data.persons))
+    return data.train_count
 
 
 def _read(file: Path | None, source: DataSource, facts: DataFacts) -> dict[str, Any]:

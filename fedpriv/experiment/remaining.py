@@ -9,7 +9,7 @@ from fedpriv.arrays import Indices
 from fedpriv.data.dataset import Dataset
 from fedpriv.data.own_data import OwnData
 from fedpriv.data.partitions import Partition
-from fedpriv.data.population import Population
+from fedpriv.data.population import Arrangement, Population
 from fedpriv.errors import InputError
 
 
@@ -39,22 +39,22 @@ class _Remaining(Population):
         return self.randomness.without
 
     @cached_property
-    def _dealt(self) -> Partition:
-        return self.everyone._dealt
+    def dealt(self) -> Partition:
+        return self.everyone.dealt
 
     @cached_property
-    def _loaded(self) -> Dataset:
+    def loaded(self) -> Dataset:
         """Scales and categories are fitted again. The digest still names the whole of the data."""
-        data = self.everyone._loaded
+        data = self.everyone.loaded
         if not (isinstance(self.source, OwnData) and (data.preprocessing or {}).get("fitted")):
             return data
-        theirs = self._rows_of_the_gone(self._dealt)
+        theirs = self._rows_of_the_gone(self.dealt)
         self._require_a_row(data.train_count - len(theirs), "train")
         return replace(self.source.load(self.randomness, unfitted=theirs), sha256=data.sha256)
 
     @cached_property
-    def _arranged(self) -> tuple[Dataset, Partition, Partition]:
-        data, training, held_out = super()._arranged
+    def arranged(self) -> Arrangement:
+        data, training, held_out = super().arranged
         stays = np.ones(len(data.labels), dtype=bool)
         if data.owners is not None:
             stays = ~np.isin(data.owners, self._gone)
@@ -73,7 +73,7 @@ class _Remaining(Population):
             train_count=int(stays[data.train_rows].sum()),
             held_out_count=int(stays[held_out.rows].sum()),
         )
-        return left, renumbered(training), renumbered(held_out)
+        return Arrangement(left, renumbered(training), renumbered(held_out))
 
     def _rows_of_the_gone(self, part: Partition) -> Indices:
         return part.rows[np.isin(part.owners, self._gone)]

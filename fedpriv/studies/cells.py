@@ -19,7 +19,7 @@ from fedpriv.privacy.ledger import canonical
 from fedpriv.runs.quiet import quietly
 from fedpriv.runs.runner import carry_out
 from fedpriv.runs.watcher import Watcher
-from fedpriv.studies.validation import ValidatingPopulation
+from fedpriv.studies.validation import validating_population
 
 # A cell's result: its run's `summary`, or the text of its `error`
 Outcome = dict[str, Any]
@@ -36,7 +36,7 @@ class Job:
 
     def experiment(self) -> Experiment:
         share = self.validation_share
-        populate = partial(ValidatingPopulation, share=share) if share else Population
+        populate = partial(validating_population, share=share) if share else Population
         with chdir(self.folder):
             return load_experiment(self.content, populate=populate)
 
