@@ -12,15 +12,11 @@ from fedpriv.engine import wire
 from fedpriv.engine.strategy import received_mean
 from fedpriv.privacy.protocol import Traits
 from fedpriv.privacy.settings import ClipNorm
-from fedpriv.settings.base import Decay, OnlyWith, Positive
+from fedpriv.settings.base import Decay, OnlyWith, Positive, default_by
 
 from .bases import SpectralStart, orthonormal_rows
 
 _LINEAR = OnlyWith("form", "linear")
-
-
-def _by_form(linear: Any, neural: Any) -> Any:
-    return Field(default_factory=lambda given: linear if given.get("form") == "linear" else neural)
 
 
 class PrivateFedRep(SpectralStart):
@@ -29,9 +25,9 @@ class PrivateFedRep(SpectralStart):
     form: Literal["linear", "neural"] = "linear"
     """The paper's linear form, or any model with its last linear layer as the head. Without it,
     classification gets `neural`."""
-    server_learning_rate: Positive = _by_form(1.5, 3.0)
+    server_learning_rate: Positive = default_by("form", "linear", 1.5, 3.0)
     """The step size on the body. By default 1.5 for `linear` and 3 for `neural`."""
-    batches: Literal["same", "disjoint"] = _by_form("same", "disjoint")
+    batches: Literal["same", "disjoint"] = default_by("form", "linear", "same", "disjoint")
     """Whether the head and the gradient use the same rows, or a fresh split in each round. By
     default `same` for `linear` and `disjoint` for `neural`."""
     start_share: Annotated[Decay, _LINEAR] = 0.3

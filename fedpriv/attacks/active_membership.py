@@ -15,7 +15,7 @@ from fedpriv.attacks.truths import Truth
 from fedpriv.privacy.ceilings import Ceiling
 from fedpriv.privacy.inputs import InputRandomizer, SymbolRandomizer
 from fedpriv.settings import plugins
-from fedpriv.settings.base import OnlyWith, Positive
+from fedpriv.settings.base import OnlyWith, Positive, default_by
 from fedpriv.settings.validation import validate
 
 _ATTENTION = OnlyWith("construction", "attention")
@@ -30,14 +30,6 @@ _MOVES = {
 }
 
 
-def _by_construction(attention: Any, others: Any) -> Any:
-    return Field(
-        default_factory=lambda given: (
-            attention if given.get("construction") == "attention" else others
-        )
-    )
-
-
 class ActiveMembership(GameAttack):
     """A dishonest server asks whether a client holds a record, with a model built around it."""
 
@@ -45,17 +37,21 @@ class ActiveMembership(GameAttack):
     """`fully-connected`: one unit computes max(tau - L1 distance to the target, 0). `attention`: of
     four heads, one is blind to the target. `likelihood`: no model; it reads the randomized
     records."""
-    games: Annotated[int, Field(ge=20, le=10**6)] = _by_construction(400, 2000)
+    games: Annotated[int, Field(ge=20, le=10**6)] = default_by(
+        "construction", "attention", 400, 2000
+    )
     """By default 2,000, or 400 for `attention`. Where a threshold must be fitted, further games are
     played for it and not scored."""
     records: Annotated[int, Field(ge=1, le=1000)] = 16
     """How many different records the client holds."""
-    embedding: Literal["features", "one-hot"] = _by_construction("one-hot", "features")
+    embedding: Literal["features", "one-hot"] = default_by(
+        "construction", "attention", "one-hot", "features"
+    )
     """A record is random ReLU features of a row, or the nearest of some public rows as a one-hot
     vector. By default `features`, or `one-hot` for `attention`."""
     features: _Width = 32
     """How many features a record has, each of unit variance."""
-    symbols: _Width = _by_construction(64, 256)
+    symbols: _Width = default_by("construction", "attention", 64, 256)
     """The size of the public alphabet, which is made of test rows. By default 256, or 64 for
     `attention`."""
     patterns: Annotated[Annotated[int, Field(ge=2)] | None, _ATTENTION] = None

@@ -6,6 +6,7 @@ from scipy import special
 from fedpriv.arrays import Doubles
 from fedpriv.attacks.findings import ALARM, Finding, lower_limit
 from fedpriv.attacks.truths import Truth
+from fedpriv.models.scoring import share_below
 
 # A rate that rests on fewer false positives than this is mostly luck.
 LEAST_FALSE_POSITIVES = 10
@@ -17,8 +18,8 @@ def auc_with_interval(
     members: Doubles, others: Doubles, confidence: float = 0.95
 ) -> tuple[float, float, float]:
     """Returns the AUC, ties counting half, and the ends of DeLong's interval around it."""
-    beaten = _share_below(members, others)
-    beating = _share_below(others, members)
+    beaten = share_below(members, others)
+    beating = share_below(others, members)
     auc = float(beaten.mean())
     if min(len(members), len(others)) < LEAST_FALSE_POSITIVES:
         return auc, 0.0, 1.0
@@ -36,12 +37,6 @@ def true_positive_rates(
     thresholds = np.append(np.sort(others)[::-1], -np.inf)[allowed]
     missed = np.searchsorted(np.sort(members), thresholds, side="right")
     return np.where(allowed == len(others), 1.0, (len(members) - missed) / len(members))
-
-
-def _share_below(scores: Doubles, rivals: Doubles) -> Doubles:
-    ordered = np.sort(rivals)
-    ranks = np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")
-    return ranks / (2 * len(rivals))
 
 
 def auc_finding(scores: Doubles, truth: Truth) -> Finding:

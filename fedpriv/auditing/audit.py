@@ -22,6 +22,7 @@ from fedpriv.models.repeatable import single_thread
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.claims import privacy_curve, state_claims
 from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.settings import USUAL_DELTA
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.settings.base import Settings
 from fedpriv.settings.validation import plain, validate
@@ -33,8 +34,6 @@ _MOST_IN_ONE_RUN = 10_000
 _SHARES_GUESSED = (0.01, 0.03, 0.1, 0.3)
 # A clip of each coordinate alone would pass a canary that lies along one axis.
 _WIDTH = 8
-# The Gaussian methods get a delta to report at, also where the claim's is 0.
-_USUAL_DELTA = 1e-5
 
 
 class _Options(Settings):
@@ -166,7 +165,8 @@ def _bench_checks(
 def _training_check(experiment: Experiment, site: Site, tail: float, watcher: Watcher) -> _Check:
     """It takes the canaries' variance as 1. A fitted one would refute correct code most times."""
     scores, spending = in_training.canary_scores(experiment, site, watcher)
-    terms = replace(experiment.plan.terms, delta=experiment.plan.terms.delta or _USUAL_DELTA)
+    # The method gets a delta to report at, also where the claim's is 0.
+    terms = replace(experiment.plan.terms, delta=experiment.plan.terms.delta or USUAL_DELTA)
     curve = privacy_curve(terms, spending)
     assert curve is not None and terms.delta is not None
     mu = float(scores.mean() + special.ndtri(tail) / math.sqrt(len(scores)))

@@ -37,13 +37,18 @@ def mean_auc(scores: NDArray[Any], labels: Indices) -> float | None:
     classes = np.unique(labels)
     if len(classes) < 2 or np.isnan(scores).any():
         return None
-    areas = []
-    for label in classes:
-        own, rest = np.sort(scores[labels == label, label]), np.sort(scores[labels != label, label])
-        # A tie counts half.
-        beaten = np.searchsorted(rest, own, "left") + np.searchsorted(rest, own, "right")
-        areas.append(beaten.mean() / (2 * len(rest)))
-    return float(np.mean(areas))
+    sides = ((np.sort(scores[labels == c, c]), scores[labels != c, c]) for c in classes)
+    return float(np.mean([_ranks(own, rest).mean() / (2 * len(rest)) for own, rest in sides]))
+
+
+def share_below(scores: NDArray[Any], rivals: NDArray[Any]) -> Doubles:
+    """Returns, for each score, the share of the rivals that it beats. A tie counts half."""
+    return _ranks(scores, rivals) / (2 * len(rivals))
+
+
+def _ranks(scores: NDArray[Any], rivals: NDArray[Any]) -> Indices:
+    ordered = np.sort(rivals)
+    return np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")
 
 
 def regression_utility(

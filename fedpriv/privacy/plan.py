@@ -7,7 +7,8 @@ from functools import cached_property
 
 from fedpriv.privacy import adaptive, correlated
 from fedpriv.privacy.adaptive import AdaptiveClipping
-from fedpriv.privacy.claims import Spending, Terms, charged_release
+from fedpriv.privacy.analysis import charged_release
+from fedpriv.privacy.claims import Spending, Terms
 from fedpriv.privacy.encoder import Encoder
 from fedpriv.privacy.encoding import Encoding, WordSize
 from fedpriv.privacy.events import OPENING_ROUND, Release, costliest

@@ -7,8 +7,9 @@ from dataclasses import replace
 from fedpriv.errors import InputError
 from fedpriv.privacy import adaptive, correlated, exact
 from fedpriv.privacy.adaptive import AdaptiveClipping
+from fedpriv.privacy.analysis import decide_terms
 from fedpriv.privacy.calibration import calibrate
-from fedpriv.privacy.claims import Terms, decide_terms, privacy_curve
+from fedpriv.privacy.claims import Terms, privacy_curve
 from fedpriv.privacy.correlation import Correlation, usual_separation
 from fedpriv.privacy.hidden_sums import SecureSum, plan_secure_sum, plan_words
 from fedpriv.privacy.plan import PrivacyPlan

@@ -11,6 +11,7 @@ from fedpriv.settings.base import Count, Decay, NonNegative, OnlyWith, Positive,
 
 Mode = Literal["none", "central", "local", "distributed", "correlated"]
 
+USUAL_DELTA = 1e-5
 # dp-accounting answers infinity near 1e-15, where its own truncation takes over.
 SMALLEST_DELTA = 1e-12
 # Updates travel as float32, which loses its precision under 1e-38.

@@ -3,6 +3,7 @@
 import math
 
 from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.settings import USUAL_DELTA
 
 _MANY_MASKED_UPLOADS = 20_000
 
@@ -17,7 +18,7 @@ def plan_warnings(plan: PrivacyPlan) -> list[str]:
         warnings.append(
             f"privacy.delta = {terms.delta} is not below 1 / {units} {terms.unit}s, so even "
             f"publishing one {terms.unit}'s data outright would meet it. Set it to "
-            f"{min(1e-5, 0.1 / units):.2g} or less."
+            f"{min(USUAL_DELTA, 0.1 / units):.2g} or less."
         )
     if (terms.max_participations or math.inf) < round(plan.protocol.rate * plan.protocol.rounds):
         warnings.append(

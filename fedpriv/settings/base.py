@@ -28,6 +28,11 @@ class OnlyWith:
         self.otherwise = otherwise
 
 
+def default_by(key: str, value: str, then: Any, otherwise: Any) -> Any:
+    """Returns a field whose default depends on whether the earlier setting `key` has `value`."""
+    return Field(default_factory=lambda given: then if given.get(key) == value else otherwise)
+
+
 class Settings(BaseModel):
     """One table of an experiment. Nothing is coerced: `true` and "4" are not numbers."""
 
