@@ -164,7 +164,7 @@ class DirectLink(flower.SynchronousGrid):
         quick = {"join_seconds": 0.01, "reply_seconds": 60.0} | changes
         settings = read_server_settings(server).model_copy(update=quick)
         experiment = load_party(server, self.bundle.terms, server / layout.ROWS, client=SERVER)
-        sites = DeployedGrid(self, self.ids, settings)
+        sites = DeployedGrid(self, self.ids, settings, self.bundle.terms)
         sites.call_roll()
         folder = RunFolder(run_folder(server), resume=True)
         with ExitStack() as resources:

@@ -70,7 +70,8 @@ def canary_scores(experiment: Experiment, site: Site, watcher: Watcher) -> tuple
     sees_each = plan.terms.holds_against_server and not plan.hides_updates
     federation.grid.listener = hear if sees_each else None
     watcher.stage_began("Training with canary clients", experiment.top.rounds)
-    while federation.round < experiment.top.rounds and not federation.play_round().diverged:
+    while federation.goes_on():
+        federation.play_round()
         watcher.round_ended({"round": federation.round})
     change = federation.weights.astype(np.float64) - site.network.first_weights()
     scores = []

@@ -46,11 +46,12 @@ def serve(folder: Path, address: str | None) -> None:
 def _serve_run(party: Path, address: str | None) -> None:
     settings = party_settings.read_server_settings(party)
     from fedpriv.deploy.server import serve_run
+    from fedpriv.report.guarding import fault_sentence
 
     summary = serve_run(party, settings, address or settings.superlink, _RoundLog()).summary
     print_results(summary, None)
-    if summary["status"] == "diverged":
-        raise RunError(f"The run diverged in round {summary['rounds']}. Its report has more.")
+    if fault := fault_sentence(summary):
+        raise RunError(fault)
 
 
 class _RoundLog(Watcher):

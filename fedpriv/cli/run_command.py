@@ -9,6 +9,7 @@ from fedpriv.cli.output import print_results
 from fedpriv.cli.progress import watching
 from fedpriv.cli.signals import ending_tidily
 from fedpriv.errors import RunError
+from fedpriv.report.guarding import fault_sentence
 from fedpriv.runs.resuming import locate
 
 
@@ -34,9 +35,5 @@ def run_experiment(
     except OSError as error:
         raise RunError(f"The run in {folder.path} could not go on: {error}") from error
     print_results(summary, folder.path)
-    if summary["status"] == "diverged":
-        raise RunError(
-            f"The run diverged in round {summary['rounds']}: the model was no longer finite. "
-            "The folder holds the model from before that round. Lower the noise, "
-            "privacy.clip_norm or strategy.server_learning_rate."
-        )
+    if fault := fault_sentence(summary):
+        raise RunError(fault)

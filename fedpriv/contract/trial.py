@@ -14,6 +14,7 @@ from fedpriv.engine.federation import Federation
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.ledger import Ledger
+from fedpriv.report.guarding import ending_sentence
 from fedpriv.runs.preparation import prepare_site
 
 
@@ -42,6 +43,8 @@ class Trial:
                 raise (self._raised[0] if self._raised else error) from None
             if result.diverged:
                 raise BreachError(f"The model is not finite after round {round}{when}.")
+            if self.federation.guard.is_aborted:
+                raise BreachError(ending_sentence(self.federation.guard.describe()["ending"]))
             self.models[round] = self.federation.weights
         return self
 

@@ -8,6 +8,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedpriv.deploy import layout, peers
+from fedpriv.deploy.agreement import Terms
 from fedpriv.deploy.node_app import ROLL_CALL
 from fedpriv.deploy.party_settings import ServerSettings
 from fedpriv.deploy.refusals import Refusal
@@ -18,18 +19,22 @@ from fedpriv.errors import RunError
 _SECONDS_BETWEEN_PULLS = 0.5
 _OFFLINE = "it was not connected"
 _LATE = "it did not answer within reply_seconds"
+_UNSIGNED = "its signature was wrong"
 _LOST = "its connection was lost"
 
 
 class DeployedGrid(ClientGrid):
     """A site that is away, late or unwilling is left out of an exchange, and never holds it up."""
 
-    def __init__(self, link: Grid, nodes: dict[str, int], settings: ServerSettings) -> None:
+    def __init__(
+        self, link: Grid, nodes: dict[str, int], settings: ServerSettings, terms: Terms
+    ) -> None:
         """`nodes` has each name's node id at the SuperLink, in the order of the client ids."""
         super().__init__()
         self._link = link
         self._names, self._ids = list(nodes), list(nodes.values())
         self._settings = settings
+        self._terms = terms
         self._signatures: dict[str, bytes] = {}
         self.absences: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
@@ -108,6 +113,10 @@ class DeployedGrid(ClientGrid):
             said = (reply.has_error() and reply.error.reason) or ""
             self._note(asked, Refusal.__members__.get(said, _LOST))
             return []
+        if peers.would_be_refused(self._terms, number, asked, reply):
+            self._note(asked, _UNSIGNED)
+            # Passed on, it would make the peers refuse. Empty, the guard holds it against the site.
+            return [Message(RecordDict(), reply_to=asked)]
         if isinstance(signature := wire.config_of(reply, peers.SIGNATURES).get(str(number)), bytes):
             self._signatures[str(number)] = signature
         answer = Message(reply.content, reply_to=asked)

@@ -49,27 +49,50 @@ class Peers:
         for name, keys in pinned.items():
             if config.get(name, keys) != keys:
                 raise RefusedError(Refusal.UNKNOWN_KEY, f'The server sent another "{name}".')
-        signatures = wire.config_of(message, SIGNATURES)
         for client, content in relayed.items():
-            key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(sites[client].signing_key))
-            try:
-                key.verify(signatures[str(client)], self._statement(message, round, content))
-            except (InvalidSignature, KeyError, TypeError):
-                raise RefusedError(Refusal.UNKNOWN_KEY, f"Site {client} did not sign it.") from None
+            statement = _statement(self._terms, message, round, content)
+            if not _has_signed(self._terms, client, statement, message):
+                raise RefusedError(Refusal.UNKNOWN_KEY, f"Site {client} did not sign it.")
 
     def sign(self, message: Message, round: int, reply: Message) -> None:
         """Adds a signature to a reply that the server will pass on."""
-        if message.metadata.message_type == wire.query_type(secure_uplink.ADVERTISE):
-            content = wire.by_client(reply, secure_sum.PUBLIC_BYTES)[self._number]
-        elif message.metadata.message_type == wire.query_type(row_table.ASK):
-            content = wire.part(reply, "box", np.uint8, row_table.BOX_BYTES).tobytes()
-        else:
-            return
-        signature = self._identity.signing_key.sign(self._statement(message, round, content))
-        reply.content[SIGNATURES] = ConfigRecord({str(self._number): signature})
+        if (content := _made_for_peers(message, reply, self._number)) is not None:
+            statement = _statement(self._terms, message, round, content)
+            signature = self._identity.signing_key.sign(statement)
+            reply.content[SIGNATURES] = ConfigRecord({str(self._number): signature})
 
-    def _statement(self, message: Message, round: int, content: bytes) -> bytes:
-        """It names the cohort, so that two neighbours cannot have been told different ones."""
-        config = wire.config_of(message)
-        cohort, phase = config.get(wire.COHORT, []), config.get(wire.PHASE)
-        return canonical([self._terms.run_id, round, phase, cohort, content.hex()])
+
+def would_be_refused(terms: Terms, client: int, message: Message, reply: Message) -> bool:
+    """Tells the server whether a site's reply lacks the signature that its peers will ask for."""
+    try:
+        content = _made_for_peers(message, reply, client)
+    except (wire.MalformedError, KeyError):
+        return True
+    if content is None:
+        return False
+    statement = _statement(terms, message, wire.config_of(message)[wire.ROUND], content)
+    return not _has_signed(terms, client, statement, reply)
+
+
+def _made_for_peers(message: Message, reply: Message, client: int) -> bytes | None:
+    if message.metadata.message_type == wire.query_type(secure_uplink.ADVERTISE):
+        return wire.by_client(reply, secure_sum.PUBLIC_BYTES)[client]
+    if message.metadata.message_type == wire.query_type(row_table.ASK):
+        return wire.part(reply, "box", np.uint8, row_table.BOX_BYTES).tobytes()
+    return None
+
+
+def _has_signed(terms: Terms, client: int, statement: bytes, carrier: Message) -> bool:
+    key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(terms.sites[client].signing_key))
+    try:
+        key.verify(wire.config_of(carrier, SIGNATURES)[str(client)], statement)
+    except (InvalidSignature, KeyError, TypeError):
+        return False
+    return True
+
+
+def _statement(terms: Terms, message: Message, round: int, content: bytes) -> bytes:
+    """It names the cohort, so that two neighbours cannot have been told different ones."""
+    config = wire.config_of(message)
+    cohort, phase = config.get(wire.COHORT, []), config.get(wire.PHASE)
+    return canonical([terms.run_id, round, phase, cohort, content.hex()])

@@ -44,7 +44,7 @@ def serve_run(party: Path, settings: ServerSettings, address: str, watcher: Watc
             nodes = _register(link, terms, settings.join_seconds)
             bundle = flower_runtime.pack_bundle(agreement.files)
             flower_grid = resources.enter_context(link.run(bundle, patience=settings.join_seconds))
-            sites = DeployedGrid(flower_grid, nodes, settings)
+            sites = DeployedGrid(flower_grid, nodes, settings, terms)
             _log.info("Waiting for %d nodes.", len(nodes))
             sites.call_roll()
             (party / layout.ONLINE).touch()

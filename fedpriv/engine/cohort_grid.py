@@ -294,7 +294,9 @@ class CohortGrid(flower.SynchronousGrid):
                 continue
             answered.add(node)
             if not wire.is_query(asked):
-                self._arrivals[-1] += wire.update_count(reply) or 1
+                # Only a simulator's reply is believed to speak for several clients.
+                is_simulated = isinstance(self._inner, SimulationGrid)
+                self._arrivals[-1] += max(is_simulated * wire.update_count(reply), 1)
                 if encoder := self._rules.plan.encoder:
                     updates = updates_in(reply, encoder, self._update_size)
                     reply.content[wire.ARRAYS] = wire.pack(updates)

@@ -16,8 +16,8 @@ from flwr.serverapp.strategy import Result, Strategy
 from pydantic import Field
 
 from fedpriv.crypto.signing_keys import read_private_key
-from fedpriv.engine import wire
 from fedpriv.engine.cohort_grid import CohortGrid, ServerRules
+from fedpriv.engine.guarded_round import play_guarded
 from fedpriv.engine.strategy import Facts
 from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.errors import InputError, RunError
@@ -26,12 +26,15 @@ from fedpriv.experiment.tables import TrainingSettings
 from fedpriv.flower.layout import Layout
 from fedpriv.flower.server_settings import read_server_settings
 from fedpriv.flower.stock_nodes import StockNodes, await_nodes
+from fedpriv.guard.admission import Rulebook
+from fedpriv.guard.loop import Guard
 from fedpriv.paths import user_path
 from fedpriv.privacy.claims import state_claims
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.signatures import Signer
 from fedpriv.privacy.warnings import plan_warnings
+from fedpriv.report.guarding import ending_sentence, guard_warnings
 from fedpriv.settings.base import Count, Settings
 from fedpriv.settings.validation import plain, show, validate
 
@@ -48,10 +51,10 @@ class _Options(Settings):
 class PrivateStrategy(Strategy):
     """Runs a strategy of ours on stock ClientApps, which reply with their full weights.
 
-    `strategy`, `privacy` and `sampling` are an experiment's tables; a strategy may be a bare name
-    or class. `num_nodes` is the federation's public size, and `ledger` a new file. With a `seed`
-    the noise repeats, and whoever knows it can remove the noise. `key` is the file of a private
-    key that signs the ledger.
+    `strategy`, `privacy`, `sampling` and `guard` are an experiment's tables; a strategy may be a
+    bare name or class. `num_nodes` is the federation's public size, and `ledger` a new file. With
+    a `seed` the noise repeats, and whoever knows it can remove the noise. `key` is the file of a
+    private key that signs the ledger.
     """
 
     def __init__(
@@ -61,17 +64,24 @@ class PrivateStrategy(Strategy):
         num_nodes: int,
         privacy: Mapping[str, Any],
         sampling: Mapping[str, Any] | None = None,
+        guard: Mapping[str, Any] | None = None,
         ledger: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         key: str | os.PathLike[str] | None = None,
     ) -> None:
         self._options = validate(_Options, plain({"num_nodes": num_nodes, "ledger": ledger}))
-        self._settings = read_server_settings(strategy, privacy, sampling, seed)
+        self._settings = read_server_settings(strategy, privacy, sampling, guard, seed)
         if key is not None and ledger is None:
             raise InputError("A key signs the ledger's file, and there is none. Give `ledger` too.")
         self._key = None if key is None else read_private_key(key)
         self._ledger: Ledger | None = None
         self._plan: PrivacyPlan | None = None
+        self._guard: Guard | None = None
+
+    @property
+    def guard(self) -> dict[str, Any]:
+        """What the rules did, as in a run's summary. It is empty until `start` is called."""
+        return self._guard.describe() if self._guard else {}
 
     @property
     def claims(self) -> list[dict[str, Any]]:
@@ -90,7 +100,10 @@ class PrivateStrategy(Strategy):
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: _Evaluate | None = None,
     ) -> Result:
-        """Like Flower's, but no client is asked to evaluate, and clients' metrics are dropped."""
+        """Like Flower's, but no client is asked to evaluate, and clients' metrics are dropped.
+
+        If a guard rule stops the run it returns the last model, and if one aborts it, it raises.
+        """
         if self._ledger:
             raise InputError(
                 "This strategy has spent its budget on an earlier start, and its claims cover that "
@@ -102,6 +115,7 @@ class PrivateStrategy(Strategy):
             raise InputError("initial_arrays holds no real weights. Give the model's ArrayRecord.")
         settings, nodes = self._settings, self._options.num_nodes
         plan = settings.plan(nodes, num_rounds)
+        book = settings.rulebook(plan)
         inner = StockNodes(
             grid,
             await_nodes(grid, nodes, timeout),
@@ -111,9 +125,10 @@ class PrivateStrategy(Strategy):
             config=train_config or ConfigRecord(),
             timeout=timeout,
         )
-        with self._new_ledger(plan) as ledger:
+        with self._new_ledger(book) as ledger:
             kind = CohortGrid if plan.protocol.reads_each_update else SummingGrid
-            cohorts = kind(inner, self._rules(plan, ledger, layout))
+            cohorts = kind(inner, self._rules(book, ledger, layout))
+            self._guard = cohorts.guard
             result = self._play(plan, ledger, cohorts, layout, evaluate_fn or (lambda *_: None))
         self.summary()
         return result
@@ -134,10 +149,11 @@ class PrivateStrategy(Strategy):
     def aggregate_evaluate(self, *_: Any, **__: Any) -> None:
         return None
 
-    def _rules(self, plan: PrivacyPlan, ledger: Ledger, layout: Layout) -> ServerRules:
+    def _rules(self, book: Rulebook, ledger: Ledger, layout: Layout) -> ServerRules:
         settings, nodes = self._settings, self._options.num_nodes
         return ServerRules(
-            plan=plan,
+            plan=book.plan,
+            rulebook=book,
             sampler=settings.sampling.plugin,
             randomizer=settings.randomizer,
             randomness=settings.randomness,
@@ -168,19 +184,8 @@ class PrivateStrategy(Strategy):
         strategy = self._settings.strategy.plugin.started(facts)
         weights, result, told = layout.first(), Result(), set()
         warnings = [*plan_warnings(plan), *strategy.warnings()]
-        for round in range(plan.protocol.rounds + 1):
-            if round:
-                cohorts.open_round(round)
-                with np.errstate(over="ignore", invalid="ignore"):
-                    arrays, metrics = strategy.play_round(round, wire.pack(weights), cohorts)
-                    weights = weights if arrays is None else wire.unpack(arrays).astype(np.float32)
-                if not np.isfinite(weights).all():
-                    raise RunError(
-                        f"The model diverged in round {round}. Lower the noise or rates."
-                    )
-                ledger.release(round, hashlib.sha256(weights.data).hexdigest())
-                if metrics:
-                    result.train_metrics_clientapp[round] = metrics
+        guard, round = cohorts.guard, 0
+        while True:
             for sentence in (*warnings, *strategy.take_raised_warnings()):
                 if sentence not in told:
                     told.add(sentence)
@@ -188,21 +193,33 @@ class PrivateStrategy(Strategy):
             result.arrays = layout.record(weights)
             if (scores := evaluate(round, result.arrays)) is not None:
                 result.evaluate_metrics_serverapp[round] = scores
+            if not guard.allows(round + 1):
+                break
+            round += 1
+            played = play_guarded(round, strategy.play_round, weights, strategy, cohorts)
+            weights = weights if played.weights is None else played.weights
+            if played.metrics:
+                result.train_metrics_clientapp[round] = MetricRecord(played.metrics)
         ledger.finish(
-            round, status="completed", model_sha256=hashlib.sha256(weights.data).hexdigest()
+            round, status=guard.status, model_sha256=hashlib.sha256(weights.data).hexdigest()
         )
         ledger.seal({})
+        if guard.is_aborted:
+            raise RunError(ending_sentence(self.guard["ending"]))
+        for sentence in guard_warnings(self.guard):
+            _LOG.warning("%s", sentence)
         return result
 
     @contextmanager
-    def _new_ledger(self, plan: PrivacyPlan) -> Iterator[Ledger]:
+    def _new_ledger(self, book: Rulebook) -> Iterator[Ledger]:
+        plan = book.plan
         with ExitStack() as resources:
             file, signer = None, None
             if self._options.ledger:
                 signer = Signer(path := user_path(self._options.ledger), self._key)
                 file = resources.enter_context(_new_file(path, signer))
             ledger = Ledger(self._settings.randomness.secret("run id").read(16).hex(), file, signer)
-            ledger.admit(plan.terms, {"experiment": self._settings.content(plan)})
+            ledger.admit(plan.terms, {"experiment": self._settings.content(plan)}, book.tables())
             self._plan, self._ledger = plan, ledger
             yield ledger
 

@@ -11,6 +11,8 @@ from fedpriv.experiment.checking import Named, read_fixed, read_named, read_tabl
 from fedpriv.experiment.parts import expand_bare_classes, name_classes
 from fedpriv.experiment.sections import DEFAULT_STRATEGY
 from fedpriv.experiment.tables import TopSettings
+from fedpriv.guard.admission import Rulebook, admit
+from fedpriv.guard.settings import GuardSettings
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.protocol import Protocol
@@ -32,6 +34,7 @@ class ServerSettings:
     strategy: Named[Strategy]
     sampling: Named[Sampler]
     privacy: PrivacySettings
+    guard: GuardSettings
     randomizer: Randomizer
     randomness: Randomness
 
@@ -53,6 +56,10 @@ class ServerSettings:
         strategy.check(protocol)
         return plan_privacy(self.privacy, protocol)
 
+    def rulebook(self, plan: PrivacyPlan) -> Rulebook:
+        target, declared = self.privacy.epsilon, self.strategy.plugin.guard_metrics
+        return admit(self.guard, plan, self.sampling.plugin, target=target, declared=declared)
+
     def content(self, plan: PrivacyPlan) -> dict[str, Any]:
         return {
             "rounds": plan.protocol.rounds,
@@ -64,7 +71,11 @@ class ServerSettings:
 
 
 def read_server_settings(
-    strategy: Any, privacy: Mapping[str, Any], sampling: Mapping[str, Any] | None, seed: int | None
+    strategy: Any,
+    privacy: Mapping[str, Any],
+    sampling: Mapping[str, Any] | None,
+    guard: Mapping[str, Any] | None,
+    seed: int | None,
 ) -> ServerSettings:
     if not isinstance(strategy, str | type | Mapping):
         raise InputError(
@@ -72,7 +83,7 @@ def read_server_settings(
             'options beside it, as in {"name": NAME, OPTION: VALUE}.'
         )
     named = {"name": strategy} if isinstance(strategy, str) else strategy
-    content = plain({"strategy": named, "privacy": privacy, "sampling": sampling})
+    content = plain({"strategy": named, "privacy": privacy, "sampling": sampling, "guard": guard})
     expand_bare_classes(content)
     name_classes(content)
     table, randomness = read_table("privacy", content), "secure" if seed is None else "seeded"
@@ -87,6 +98,7 @@ def read_server_settings(
         strategy=read_named("strategy", read_table("strategy", content)),
         sampling=read_named("sampling", read_table("sampling", content)),
         privacy=chosen,
+        guard=read_fixed(GuardSettings, "guard", content),
         randomizer=plugins.build(
             "randomizer", chosen.randomizer, options, key="privacy.randomizer"
         ),

@@ -83,7 +83,8 @@ class StockNodes(flower.SynchronousGrid):
         if weights is None:
             reason = reply.error.reason if reply.has_error() else "It holds other weights."
             _LOG.warning("The reply of node %d is left out. %s", reply.metadata.src_node_id, reason)
-            return None
+            # The Grid above holds a reply without an update against its sender.
+            return None if reply.has_error() else Message(RecordDict(), reply_to=asked)
         with np.errstate(over="ignore", invalid="ignore"):
             update = weights - wire.vector_of(asked)
         counts = (record.get(wire.ROWS) for record in reply.content.metric_records.values())

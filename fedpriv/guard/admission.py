@@ -90,6 +90,8 @@ def admit(
             f"guard.max_epsilon = {settings.max_epsilon} does not cover one round, which costs "
             f"epsilon {book.forecast.after(1):.4g}. Raise it, or add more noise."
         )
+    if own and not book.last_round():
+        raise InputError("guard.rules end the run before its first round. Loosen their thresholds.")
     return book
 
 

@@ -57,6 +57,10 @@ class Guard:
             return "stopped"
         return "diverged" if ending.rule == admission.DIVERGENCE else "aborted"
 
+    @property
+    def is_aborted(self) -> bool:
+        return self._machine.state is State.ABORTED
+
     def allows(self, round: int) -> bool:
         """Ends the run if the round is past its last, or would cost more than it may spend."""
         self._machine.lose_open_round()

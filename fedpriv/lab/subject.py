@@ -61,7 +61,8 @@ class Subject:
     def train(self, site: Site, stage: str) -> Floats:
         federation, rounds = self._federation(site), self.experiment.top.rounds
         self.watcher.stage_began(stage, rounds)
-        while federation.round < rounds and not federation.play_round().diverged:
+        while federation.goes_on():
+            federation.play_round()
             self.watcher.round_ended({"round": federation.round})
         return federation.weights
 
@@ -79,7 +80,7 @@ class Subject:
         """Plays from the start, until the watches have what they ask for."""
         federation = self._federation(site)
         recorder = Recorder(self.experiment, site, federation, watches)
-        while federation.round < self.experiment.top.rounds and not recorder.is_done:
+        while not recorder.is_done and federation.goes_on():
             if recorder.play_round().diverged:
                 break
             after_round(federation)

@@ -72,7 +72,7 @@ def _utility(summary: Mapping[str, Any]) -> Iterator[Row]:
             part = "vector" if data.get("task") == "ratings" else "head"
             where = f"{where}, with each client's own {part}"
         yield Row("Utility", SCORE_NAMES[score], f"{score_text(score, scores[score])} on {where}")
-    elif not scores and summary["status"] == "completed":
+    elif not scores and summary["status"] in ("completed", "stopped"):
         yield Row("Utility", "Score", "not measured, since the server has no test set")
     further = (key for key in FURTHER_SCORES if scores.get(key) is not None)
     if texts := [f"{FURTHER_SCORES[key]} {score_text(key, scores[key])}" for key in further]:

@@ -69,8 +69,8 @@ def guard_warnings(guard: Mapping[str, Any]) -> Iterator[str]:
 def ending_sentence(ending: Mapping[str, Any]) -> str:
     if ending["rule"] == admission.DIVERGENCE:
         return (
-            f"The run diverged in round {ending['round']}: the model was no longer finite. The one "
-            "from before that round is kept. Lower the noise, privacy.clip_norm or "
+            f"The run diverged in round {ending['round']}: the model was no longer finite. The "
+            "model from before that round is kept. Lower the noise, privacy.clip_norm or "
             "strategy.server_learning_rate."
         )
     return (

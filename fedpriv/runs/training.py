@@ -62,7 +62,7 @@ class Training:
 
     @property
     def is_aborted(self) -> bool:
-        return self.status in ("aborted", "diverged")
+        return self.federation.guard.is_aborted
 
     @property
     def diverged(self) -> bool:
