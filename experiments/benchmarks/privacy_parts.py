@@ -1,6 +1,6 @@
 """`quickstart` under each server noise and encoder, and the time that exact noise takes.
 
-docs/server-noise.md, docs/encoders.md and docs/privacy.md have the method and the results.
+docs/privacy.md has the method and the results.
 """
 
 import statistics

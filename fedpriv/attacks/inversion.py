@@ -43,6 +43,8 @@ class Inversion(MessageAttack):
     method: Literal["auto", "analytic", "idlg", "inverting-gradients", "imprint", "labels"] = "auto"
     """`auto` is `analytic` where that fits, and else `inverting-gradients`."""
     view: Literal["client_update", "aggregate"] = "client_update"
+    clients: Annotated[int, Field(ge=1, le=10**5)] = 12
+    """How many clients to attack. With the method `labels`, the default is 200."""
     steps: Annotated[int, Field(ge=1, le=10**6), _SEARCHING] = 300
     """The steps of one search."""
     restarts: Annotated[int, Field(ge=1, le=100), _SEARCHING] = 1
@@ -57,7 +59,7 @@ class Inversion(MessageAttack):
     @classmethod
     def _usual_clients(cls, given: dict[str, Any]) -> dict[str, Any]:
         """A label is cheap to guess and often guessed right, and a search takes seconds."""
-        return {"clients": 200 if given.get("method") == "labels" else 12, **given}
+        return {"clients": 200, **given} if given.get("method") == "labels" else given
 
     @model_validator(mode="after")
     def _traps_at_once(self) -> Self:

@@ -31,7 +31,7 @@ ValueBits = Annotated[int, Field(ge=2, le=MOST_VALUE_BITS)]
 
 
 class PrivacySettings(Settings):
-    """What the user asks for. `fedpriv.privacy.plan` fills in what is None."""
+    """What the user asks for. `fedpriv.privacy.planning` fills in what is None."""
 
     alternatives = (("epsilon", "noise_multiplier"),)
 
