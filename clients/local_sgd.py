@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from fedpriv.arrays import Floats, Indices
 from fedpriv.engine.client_half import ClientHalf, Site, Turn
@@ -14,6 +15,9 @@ from .kernel import Job, Kernel
 from .loop_kernel import LoopKernel
 from .stacked_kernel import StackedKernel
 from .stacked_layers import NotStackableError
+
+# A GPU has no cache to stay within, and needs more work in each call.
+_LARGER_ON_A_GPU = 16
 
 
 class LocalSgd(ClientHalf):
@@ -29,7 +33,7 @@ class LocalSgd(ClientHalf):
             network, self._data = behind[0], replace(site.data, inputs=behind[1])
         self._kernel: Kernel
         try:
-            stacked = StackedKernel(network, self._data.input_shape)
+            stacked = StackedKernel(network, self._data.input_shape, site.device)
         except NotStackableError as reason:
             self._kernel = LoopKernel(network)
             self.kernel_note = f"loop, because {reason}"
@@ -37,6 +41,10 @@ class LocalSgd(ClientHalf):
             self._kernel, self.kernel_note = stacked, "stacked"
             batch_size = min(site.training.batch_size, int(site.partition.sizes.max()))
             self.chunk_size = min(self.chunk_size, stacked.clients_that_fit(batch_size))
+            if site.device != "cpu":
+                self.kernel_note = f"stacked, on {site.device}"
+                self.chunk_size *= _LARGER_ON_A_GPU
+                self.trains_on_device = type(self).updates is LocalSgd.updates
         if behind:
             self.kernel_note += "; the frozen first layers ran once for each row"
 
@@ -47,6 +55,10 @@ class LocalSgd(ClientHalf):
     def updates(self, turn: Turn) -> Floats:
         return self.train(turn)
 
+    def updates_on_device(self, turn: Turn) -> Tensor:
+        assert isinstance(self._kernel, StackedKernel)
+        return self._kernel.train_on_device(self._job(turn, None))
+
     def steps(self, client: int, round: int) -> int:
         return len(self._batches(client, round))
 
@@ -54,9 +66,15 @@ class LocalSgd(ClientHalf):
         """`corrections`, [k, d], is added to each client's gradient in every step."""
         if turn.guards and corrections is not None:
             raise ValueError("DP-SGD takes no corrections. Set `runs_dp_sgd = False` in this half.")
+        job = self._job(turn, corrections)
+        if turn.guards:
+            return train_privately(self._kernel, job, turn.guards)
+        return self._kernel.train(job)
+
+    def _job(self, turn: Turn, corrections: Floats | None) -> Job:
         site = self.site
         batches = [self._batches(c, turn.round) for c in ([] if turn.guards else turn.clients)]
-        job = Job(
+        return Job(
             data=self._data,
             starts=turn.models,
             batches=batches,
@@ -68,9 +86,6 @@ class LocalSgd(ClientHalf):
             clients=turn.clients,
             round=turn.round,
         )
-        if turn.guards:
-            return train_privately(self._kernel, job, turn.guards)
-        return self._kernel.train(job)
 
     def _batches(self, client: int, round: int) -> list[Indices]:
         site, rows = self.site, self.site.partition.rows_of(client)

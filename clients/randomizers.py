@@ -8,6 +8,9 @@ from fedpriv.arrays import Doubles, Floats
 from fedpriv.privacy.randomizer import Randomizer
 from fedpriv.randomness import Stream
 
+# BLAS would split a longer sum among threads, and the last bits would depend on their number.
+_BLOCK = 4096
+
 
 class Gaussian(Randomizer):
     """Clips the L2 norm and adds Gaussian noise."""
@@ -15,8 +18,10 @@ class Gaussian(Randomizer):
     law = "gaussian"
 
     def norm(self, update: Doubles) -> float:
-        # BLAS would split the sum among threads, and the last bits would depend on their number.
-        return math.sqrt(np.einsum("i,i->", update, update))
+        whole = update.size - update.size % _BLOCK
+        blocks, rest = update[:whole].reshape(-1, _BLOCK), update[whole:]
+        with np.errstate(over="ignore", invalid="ignore"):
+            return math.sqrt(np.vecdot(blocks, blocks).sum() + rest @ rest)
 
     def unit_noise(self, size: int, stream: Stream) -> Floats:
         return stream.normal(size)

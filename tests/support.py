@@ -72,6 +72,7 @@ def tapped(federation, *, to_nodes=None, to_server=None):
     `to_nodes` and `to_server` may change a message in place, and lose it by returning False.
     """
     carry, seen = federation.clients.replies_by_chunk, []
+    federation.grid.lets_chunks_sum = False
 
     def passing(change, messages):
         return [message for message in messages if not change or change(message) is not False]

@@ -73,7 +73,10 @@ def assemble(
     if poisoner and poisoner.forges:
         inner = PoisonedGrid(inner, poisoner, site, strategy.preview, policy)
     rules = server_rules(experiment, site, policy, ledger, per_node)
-    return app, clients, transport.grid(inner, rules)
+    grid = transport.grid(inner, rules)
+    if isinstance(grid, SummingGrid):
+        grid.lets_chunks_sum = not (dropouts or policy.encoder)
+    return app, clients, grid
 
 
 def server_rules(
@@ -83,6 +86,7 @@ def server_rules(
     persons = np.array(records.persons_at) if records and records.persons_at else None
     return ServerRules(
         plan=experiment.plan,
+        rulebook=experiment.rulebook,
         sampler=experiment.sampling.plugin,
         randomizer=experiment.randomizer,
         randomness=site.randomness,

@@ -11,7 +11,8 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedpriv.arrays import Floats
-from fedpriv.engine import flower, masking, wire
+from fedpriv.engine import device_sums, flower, masking, wire
+from fedpriv.engine.adding import Adding, Entry, Tally
 from fedpriv.engine.client_half import ClientHalf, Turn
 from fedpriv.engine.seats import Seat, seats_for
 from fedpriv.engine.uplink import Uplink, Upload
@@ -73,8 +74,10 @@ class BatchedClientApp(ClientApp):
         if wire.is_query(messages[0]):
             contents = self._queries[action](seats)
         else:
-            uploads: defaultdict[int, list[Upload]] = defaultdict(list)
             willing = [seat for seat in seats if self._takes_turn(seat, action)]
+            if adding := self._adding(willing):
+                return self._summed(willing, action, adding)
+            uploads: defaultdict[int, list[Upload]] = defaultdict(list)
             for upload, norm in self._train(willing, action) if willing else ():
                 uploads[id(upload.seat.message)].append(upload)
                 norms.append(norm)
@@ -102,6 +105,42 @@ class BatchedClientApp(ClientApp):
         seat.write(_POLICY_STATE, record)
         return takes
 
+    def _adding(self, seats: list[Seat]) -> Adding | None:
+        """Returns how to sum the updates here, if that was asked for and skips no protocol."""
+        if not seats or type(self._uplink) is not Uplink:
+            return None
+        asked = wire.config_of(seats[0].message, wire.SUMMED)
+        is_worth_it = len(seats) > 1 or self.half.site.device != "cpu"
+        return Adding(**asked) if asked and is_worth_it else None
+
+    def _summed(self, seats: list[Seat], phase: str, adding: Adding) -> Answers:
+        """Returns one reply for all. A client that declined has none."""
+        policy = self.policy.in_round(seats[0].round)
+        tally, norms = self._summed_on_device(seats, phase, adding) or (None, [])
+        if tally is None:
+            trained, metric = self._train(seats, phase), self._uplink.metric
+            entries = [Entry(u.seat.client, u.update, metric(u.seat, u.fitted)) for u, _ in trained]
+            tally = Tally(np.zeros(policy.update_size)).add(entries, adding, policy.randomizer)
+            norms = [norm for _, norm in trained]
+        return Answers([Message(tally.content(), reply_to=seats[0].message)], norms)
+
+    def _summed_on_device(
+        self, seats: list[Seat], phase: str, adding: Adding
+    ) -> tuple[Tally, list[float]] | None:
+        """Returns None where more than an L2 clip must happen to each update."""
+        policy, config = self.policy.in_round(seats[0].round), seats[0].config
+        if not self.half.trains_on_device or adding.on_grid or config.get(wire.MOMENTUM):
+            return None
+        if not policy.only_clips_l2:
+            return None
+        updates = self.half.updates_on_device(self._turn(seats, phase, policy))
+        clip_norm, metric = _clip_norm(policy, seats[0]), self._uplink.metric
+        weights = [(metric(seat, True) or 0) if adding.by_rows else 1.0 for seat in seats]
+        total, norms = device_sums.clipped_sum(updates, clip_norm, weights)
+        fitted = (norm <= (clip_norm or math.inf) for norm in norms)
+        count = sum(map(adding.count_for, map(metric, seats, fitted)))
+        return Tally(total, count, [seat.client for seat in seats]), norms
+
     def _train(self, seats: list[Seat], phase: str) -> list[tuple[Upload, float]]:
         policy = self.policy.in_round(seats[0].round)
         turn = self._turn(seats, phase, policy)
@@ -109,9 +148,7 @@ class BatchedClientApp(ClientApp):
         masks = self._masks(turn, seats, policy)
         trained = []
         for row, (seat, update) in enumerate(zip(seats, updates, strict=True)):
-            clip_norm = policy.clip_norm
-            if policy.server_sets_clip_norm:
-                clip_norm = float(seat.config[wire.CLIP_NORM])
+            clip_norm = _clip_norm(policy, seat)
             norm = policy.protect(
                 update, clip_norm=clip_norm, client=seat.client, round=turn.round, phase=phase
             )
@@ -163,6 +200,10 @@ class BatchedClientApp(ClientApp):
             return None
         masks = masking.unit_masks(turn, seats, policy, self.half.site.partition)
         return masks * np.float32(policy.masking.multiplier * policy.clip_norm)
+
+
+def _clip_norm(policy: ClientPolicy, seat: Seat) -> float | None:
+    return float(seat.config[wire.CLIP_NORM]) if policy.server_sets_clip_norm else policy.clip_norm
 
 
 def _reply(instruction: Message, content: RecordDict | None) -> Message:

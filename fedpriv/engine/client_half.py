@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from fedpriv.arrays import Doubles, Floats, Indices, State
 from fedpriv.data.dataset import Dataset, Task
 from fedpriv.data.partitions import Partition
@@ -29,6 +31,7 @@ class Site:
     network: Network
     training: TrainingSettings
     randomness: Randomness
+    device: str = "cpu"
 
     @property
     def ridge(self) -> float:
@@ -76,6 +79,8 @@ class ClientHalf(ABC):
     takes_one_step: ClassVar[bool] = False
     # How the half trains, for the run's record.
     kernel_note: str = "its own"
+    # Whether `updates_on_device` gives what `updates` would.
+    trains_on_device: bool = False
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -112,6 +117,10 @@ class ClientHalf(ABC):
     def step_size(cls, training: TrainingSettings) -> float:
         """Returns the factor between a step's mean gradient and its part of the update."""
         return training.learning_rate
+
+    def updates_on_device(self, turn: Turn) -> Tensor:
+        """Leaves the updates on `site.device`, for the engine to clip and sum them there."""
+        raise NotImplementedError(f"{type(self).__name__} trains on the CPU.")
 
     @abstractmethod
     def updates(self, turn: Turn) -> Floats:

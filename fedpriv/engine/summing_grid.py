@@ -4,10 +4,9 @@ It is the only path to a central guarantee. The strategy writes to one node, whi
 the whole cohort, and gets one reply. So it learns neither who took part nor how many did.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby, repeat
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from fedpriv.arrays import Doubles
 from fedpriv.engine import flower, wire
+from fedpriv.engine.adding import Adding, Entry, Tally
 from fedpriv.engine.cohort_grid import CohortGrid
+from fedpriv.engine.simulation_grid import SimulationGrid
 from fedpriv.errors import RunError
 from fedpriv.privacy import exact
 from fedpriv.privacy.correlation import CorrelatedNoise
@@ -26,6 +27,9 @@ COHORT_NODE = 0
 
 class SummingGrid(CohortGrid):
     """Replies with the mean update, also for an empty cohort."""
+
+    # Only fedpriv's own clients may be asked to, and only if no reply is late or encoded.
+    lets_chunks_sum = False
 
     def get_node_ids(self) -> Iterable[int]:
         return [COHORT_NODE]
@@ -37,7 +41,8 @@ class SummingGrid(CohortGrid):
         content = self._stamped(messages[0].content)
         # Adaptive clipping moves it while the sum is taken.
         if (clip_norm := self._bound) is None:
-            mean = self._mean_by_rows(self._instructions(content, phase), timeout)
+            tally = self._tally(content, phase, Adding(by_rows=True), timeout)
+            mean = tally.total / (tally.count or 1)
         else:
             # Equal weights and a public divisor, so one client moves the mean by a known amount.
             total = self.revealed_sum = self._bounded_sum(content, phase, timeout)
@@ -46,33 +51,44 @@ class SummingGrid(CohortGrid):
             record = wire.pack(mean.astype(np.float32))
         return [Message(RecordDict({wire.ARRAYS: record}), reply_to=messages[0])]
 
-    def _mean_by_rows(self, instructions: list[Message], timeout: float | None) -> Doubles:
-        """Plain federated averaging, for runs with neither clipping nor noise."""
-        total, rows = np.zeros(self._update_size), 0.0
-        for reply, _, updates in self._uploads(instructions, np.float32, timeout):
-            for update, weight in zip(updates, _metric(reply, wire.ROWS), strict=False):
-                if 0 < weight < math.inf and np.isfinite(update).all():
-                    total += update * np.float64(weight)
-                    rows += weight
-        return total / (rows or 1)
-
     def _bounded_sum(self, content: RecordDict, phase: str, timeout: float | None) -> Doubles:
         """Returns the sum of the cohort's updates. Subclasses get it without seeing them."""
-        plan, instructions = self._plan, self._instructions(content, phase)
-        total, centred_count = np.zeros(self._update_size), 0.0
-        row = np.empty_like(total)
-        for reply, _, updates in self._uploads(instructions, np.float32, timeout):
-            fitted = _metric(reply, wire.FITTED) if plan.adaptive else []
-            for place, update in enumerate(updates):
-                row[:] = update
-                if self._bounded(row):
-                    total += row
-                    centred_count += 0.5 if fitted[place : place + 1] == [1] else -0.5
+        plan, tally = self._plan, self._tally(content, phase, self._adding, timeout)
         if plan.adaptive and self.clip_norm:
-            count = self._noisy_count(centred_count, plan.adaptive.count_std, phase)
+            count = self._noisy_count(tally.count, plan.adaptive.count_std, phase)
             cohort = plan.protocol.cohort_size
             self.clip_norm = plan.adaptive.next_clip_norm(self.clip_norm, count, cohort)
-        return total
+        return tally.total
+
+    @property
+    def _adding(self) -> Adding:
+        return Adding(bound=self._bound_on_replies, on_grid=self._plan.noise_is_exact)
+
+    def _tally(
+        self, content: RecordDict, phase: str, adding: Adding, timeout: float | None
+    ) -> Tally:
+        """Sums each chunk first, so that the bytes are the same wherever that is done."""
+        is_direct = isinstance(self._inner, SimulationGrid) and not self.listener
+        takes_sums = self.lets_chunks_sum and is_direct
+        if takes_sums:
+            content = RecordDict({**content, wire.SUMMED: adding.record()})
+        instructions = self._instructions(content, phase)
+        asked = {message.metadata.dst_node_id: message for message in instructions}
+        key, randomizer = wire.ROWS if adding.by_rows else wire.FITTED, self._rules.randomizer
+        tally = Tally(np.zeros(self._update_size))
+        for replies in self._replies_by_chunk(instructions, timeout):
+            entries: list[Entry] = []
+            for reply in replies:
+                if takes_sums and wire.is_sum(reply):
+                    tally.merge(Tally.carried_by(reply))
+                elif rows := self._rows_in(reply, asked, np.float32):
+                    entries += map(Entry, *rows, chain(_metric(reply, key), repeat(None)))
+            if len(entries) > 1:
+                tally.merge(Tally(np.zeros(self._update_size)).add(entries, adding, randomizer))
+            elif entries:
+                tally.add(entries, adding, randomizer)
+        self._reject(tally.rejected)
+        return tally
 
     def _noisy_count(self, centred_count: float, std: float, phase: str) -> float:
         stream = self._rules.randomness.secret(f"count noise {phase}", round=self.round)
@@ -82,13 +98,7 @@ class SummingGrid(CohortGrid):
         return float(exact.with_noise(count, bound=0.5, multiplier=2 * std, stream=stream)[0])
 
     def _bounded(self, update: Doubles) -> bool:
-        """Clips again, in place, what a client should have. Returns False if it is not finite."""
-        norm, bound = self._rules.randomizer.norm(update), self._bound_on_replies
-        if bound is not None and bound < norm < math.inf:
-            update *= bound / norm
-        if bound is not None and self._plan.noise_is_exact:
-            update[:] = exact.on_grid(update, bound)
-        return math.isfinite(norm)
+        return self._adding.fits(update, self._rules.randomizer)
 
     def _with_noise(self, total: Doubles, clip_norm: float, phase: str) -> Doubles:
         plan, randomizer = self._plan, self._rules.randomizer
@@ -141,14 +151,24 @@ class SummingGrid(CohortGrid):
         """Yields each well-formed reply, the clients that it speaks for, and a row for each."""
         asked = {message.metadata.dst_node_id: message for message in instructions}
         for reply in self._replies(instructions, timeout):
-            if self._rules.clients_per_node == 1:
-                clients, shape = [flower.sender_of(reply)], [self._update_size]
-            else:
-                hosted = wire.hosted_in(asked[reply.metadata.src_node_id])
-                clients = sorted(set(wire.hosted_in(reply)).intersection(hosted))
-                shape = [len(clients), self._update_size]
-            if (rows := wire.checked_vector(reply, dtype, *shape)) is not None:
-                yield reply, clients, rows.reshape(len(clients), self._update_size)
+            if rows := self._rows_in(reply, asked, dtype):
+                yield reply, *rows
+
+    def _rows_in(
+        self, reply: Message, asked: Mapping[int, Message], dtype: DTypeLike
+    ) -> tuple[list[int], NDArray[Any]] | None:
+        """Returns the clients that a well-formed reply speaks for, and a row for each."""
+        if self._rules.clients_per_node == 1:
+            hosted = clients = [flower.sender_of(reply)]
+            shape = [self._update_size]
+        else:
+            hosted = wire.hosted_in(asked[reply.metadata.src_node_id])
+            clients = sorted(set(wire.hosted_in(reply)).intersection(hosted))
+            shape = [len(clients), self._update_size]
+        if (rows := wire.checked_vector(reply, dtype, *shape)) is None:
+            self._reject(hosted)
+            return None
+        return clients, rows.reshape(len(clients), self._update_size)
 
 
 def _metric(reply: Message, key: str) -> list[float]:

@@ -43,23 +43,28 @@ class Uplink:
 
     def downloads(self, seats: list[Seat]) -> tuple[list[Floats], list[Indices]]:
         """Returns each client's model, and the rows in it where it holds only some."""
-        messages = {id(seat.message): seat.message for seat in seats}
-        models = {key: wire.vector_of(message) for key, message in messages.items()}
-        return [models[id(seat.message)] for seat in seats], []
+        keys = [id(seat.message.content[wire.ARRAYS]) for seat in seats]
+        distinct = dict(zip(keys, seats, strict=True))
+        models = {key: wire.vector_of(seat.message) for key, seat in distinct.items()}
+        return [models[key] for key in keys], []
 
     def content(self, uploads: list[Upload]) -> RecordDict:
         """Returns one node's reply. It gets several uploads only if the node hosts several."""
         policy = self.policy.in_round(uploads[0].seat.round)
         content = carrying(uploads, [_as_sent(upload, policy) for upload in uploads])
-        if policy.clip_norm is None:
-            rows_of = self.half.site.partition.rows_of
-            key, values = wire.ROWS, [len(rows_of(upload.seat.client)) for upload in uploads]
-        elif policy.server_sets_clip_norm:
-            key, values = wire.FITTED, [int(upload.fitted) for upload in uploads]
-        else:
-            return content
-        content[wire.METRICS] = MetricRecord({key: values if uploads[0].seat.suffix else values[0]})
+        if policy.clip_norm is None or policy.server_sets_clip_norm:
+            key = wire.ROWS if policy.clip_norm is None else wire.FITTED
+            values: Any = [self.metric(upload.seat, upload.fitted) for upload in uploads]
+            values = values if uploads[0].seat.suffix else values[0]
+            content[wire.METRICS] = MetricRecord({key: values})
         return content
+
+    def metric(self, seat: Seat, fitted: bool) -> int | None:
+        """Returns the one number that may go beside an update: its rows, or whether it fitted."""
+        policy = self.policy.in_round(seat.round)
+        if policy.clip_norm is None:
+            return len(self.half.site.partition.rows_of(seat.client))
+        return int(fitted) if policy.server_sets_clip_norm else None
 
 
 def _as_sent(upload: Upload, policy: ClientPolicy) -> NDArray[Any]:

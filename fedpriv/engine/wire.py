@@ -21,6 +21,8 @@ METRICS = "metrics"
 PROTOCOL = "protocol"
 # Which of a node's clients a message is for, or from
 HOSTED = "hosted"
+# In an instruction, how a simulated chunk may add up its updates. In a reply, that it has.
+SUMMED = "summed"
 # Arrays that a strategy sends beside the model
 BESIDE = "beside"
 # Keys within them
@@ -150,6 +152,18 @@ def unpack_state(record: ArrayRecord) -> State:
 
 
 def payload_bytes(message: Message) -> int:
+    """Returns the size of the numbers that travel, or would if each client sent its own."""
+    if not is_sum(message):
+        return carried_bytes(message)
+    return update_count(message) * vector_of(message).size * np.dtype(np.float32).itemsize
+
+
+def is_sum(message: Message) -> bool:
+    is_reply = bool(message.metadata.reply_to_message_id)
+    return is_reply and has_vector(message) and SUMMED in message.content
+
+
+def carried_bytes(message: Message) -> int:
     """Returns the size of the numbers in a message's arrays."""
     if not message.has_content():
         return 0

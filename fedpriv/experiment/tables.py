@@ -112,3 +112,4 @@ class EngineSettings(Settings):
     """The memory for the clients' state; the rest goes to a temporary file, with the same result.
     By default an eighth of the free memory, from 20 to 400."""
     device: str = "cpu"
+    """Where clients train: "cpu", "cuda", or one GPU, such as "cuda:1"."""

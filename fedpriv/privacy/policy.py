@@ -58,6 +58,12 @@ class ClientPolicy:
     encoder: Encoder | None = None
     opening: "ClientPolicy | None" = None
 
+    @property
+    def only_clips_l2(self) -> bool:
+        """Tells whether `protect` does no more than shrink an update to an L2 bound."""
+        is_l2 = self.randomizer.law == "gaussian" and type(self.randomizer).clip is Randomizer.clip
+        return is_l2 and not (self.noise_multiplier or self.records or self.masking)
+
     def in_round(self, round: int) -> "ClientPolicy":
         return self.opening if self.opening and round == OPENING_ROUND else self
 

@@ -48,6 +48,7 @@ def prepare_site(experiment: Experiment) -> Site:
         network=network,
         training=experiment.training,
         randomness=population.randomness,
+        device=experiment.engine.device,
     )
     experiment.client_half.check(site)
     client_policy(experiment, site, run_id="")

@@ -1,0 +1,106 @@
+"""The server's check and sum of updates.
+
+A simulator may sum a chunk where it was trained, so that one vector comes back in place of many.
+It is the same code in both places, and gives the same bytes.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from fedpriv.arrays import Doubles, Floats
+from fedpriv.engine import wire
+from fedpriv.privacy import exact
+from fedpriv.privacy.randomizer import Randomizer
+
+
+class Entry(NamedTuple):
+    """`metric` is the client's count of rows, or 1 if its update fitted the clip norm."""
+
+    client: int
+    update: Floats
+    metric: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adding:
+    """With `by_rows`, for runs with neither clipping nor noise, each update weighs its rows."""
+
+    by_rows: bool = False
+    bound: float | None = None
+    on_grid: bool = False
+
+    def record(self) -> ConfigRecord:
+        return ConfigRecord({key: value for key, value in vars(self).items() if value is not None})
+
+    def count_for(self, metric: float | None) -> float:
+        if self.by_rows:
+            return metric or 0
+        return 0.5 if metric == 1 else -0.5
+
+    def fits(self, update: Doubles, randomizer: Randomizer) -> bool:
+        """Clips again, in place, what a client should have. Returns False if it is not finite."""
+        norm, bound = randomizer.norm(update), self.bound
+        if bound is not None and bound < norm < math.inf:
+            update *= bound / norm
+        if bound is not None and self.on_grid:
+            update[:] = exact.on_grid(update, bound)
+        return math.isfinite(norm)
+
+
+@dataclass
+class Tally:
+    """`count` is the sum of the rows, or how many more than half of the updates fitted."""
+
+    total: Doubles
+    count: float = 0.0
+    added: list[int] = field(default_factory=list)
+    rejected: list[int] = field(default_factory=list)
+
+    @classmethod
+    def carried_by(cls, reply: Message) -> "Tally":
+        record, clients = wire.config_of(reply, wire.SUMMED), wire.hosted_in(reply)
+        total: Any = wire.vector_of(reply)
+        return cls(total, record["count"], clients[: record["added"]], clients[record["added"] :])
+
+    def content(self) -> RecordDict:
+        return RecordDict(
+            {
+                wire.ARRAYS: wire.pack(self.total),
+                wire.HOSTED: ConfigRecord({wire.CLIENTS: self.added + self.rejected}),
+                wire.SUMMED: ConfigRecord({"count": self.count, "added": len(self.added)}),
+            }
+        )
+
+    def add(self, entries: list[Entry], adding: Adding, randomizer: Randomizer) -> "Tally":
+        row = self._row
+        for client, update, metric in entries:
+            row[:] = update
+            if _weighed(row, metric) if adding.by_rows else adding.fits(row, randomizer):
+                self.total += row
+                self.count += adding.count_for(metric)
+                self.added.append(client)
+            else:
+                self.rejected.append(client)
+        return self
+
+    def merge(self, other: "Tally") -> None:
+        self.total += other.total
+        self.count += other.count
+        self.added += other.added
+        self.rejected += other.rejected
+
+    @cached_property
+    def _row(self) -> Doubles:
+        return np.empty_like(self.total)
+
+
+def _weighed(update: Doubles, rows: float | None) -> bool:
+    if rows is None or not (0 <= rows < math.inf and np.isfinite(update).all()):
+        return False
+    update *= rows
+    return True
