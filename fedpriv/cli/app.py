@@ -15,7 +15,7 @@ from fedpriv.cli import (
     plugin_commands,
     verify_commands,
 )
-from fedpriv.cli.options import AsJson, Assignments, Removals, SigningKey
+from fedpriv.cli.options import AsJson, Assignments, Removals, SigningKey, overrides_of
 from fedpriv.errors import InputError, RunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -57,9 +57,8 @@ def _run(
     EXPERIMENT is a TOML file, or the name of a ready experiment: by default quickstart.
     """
     from fedpriv.cli.run_command import run_experiment
-    from fedpriv.experiment.overrides import parse_overrides
 
-    overrides = parse_overrides(assignments or [], removals or [])
+    overrides = overrides_of(assignments, removals)
     run_experiment(experiment, out, overrides, resume=resume, key=key)
 
 
@@ -103,9 +102,8 @@ def _attack(
 ) -> None:
     """Measure what a finished run leaks. Its own files stay as they are."""
     from fedpriv.cli.attack_command import attack_folder
-    from fedpriv.experiment.overrides import parse_overrides
 
-    overrides = parse_overrides(assignments or [], removals or [])
+    overrides = overrides_of(assignments, removals)
     attack_folder(run_dir, names or [], overrides, out, replay=replay)
 
 
@@ -123,9 +121,8 @@ def _audit(
 ) -> None:
     """Test a claimed epsilon with canaries. Exit with 1 if a lower bound exceeds it."""
     from fedpriv.cli.audit_command import show_audit
-    from fedpriv.experiment.overrides import parse_overrides
 
-    overrides = parse_overrides(assignments or [], removals or [])
+    overrides = overrides_of(assignments, removals)
     show_audit(experiment, overrides, trials=trials, confidence=confidence, as_json=as_json)
 
 
@@ -158,11 +155,10 @@ def _budget(
     Give flags alone, or an EXPERIMENT, whose settings the flags then change.
     """
     from fedpriv.cli.budget_command import show_budget
-    from fedpriv.experiment.overrides import parse_overrides
 
     show_budget(
         experiment,
-        overrides=parse_overrides(assignments or [], removals or []),
+        overrides=overrides_of(assignments, removals),
         schedule={"sampling": sampling, "rate": rate, "rounds": rounds},
         privacy={
             "mode": mode,

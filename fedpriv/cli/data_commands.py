@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedpriv.cli.options import AsJson
+from fedpriv.cli.options import AsJson, overrides_of
 
 app = typer.Typer(no_args_is_help=True, help="Look at data before a run.")
 
@@ -52,7 +52,5 @@ def predict(
 
 
 def _data_settings(assignments: list[str] | None) -> dict[str, Any]:
-    from fedpriv.experiment.overrides import parse_overrides
-
-    given = parse_overrides(assignments or [], [])
+    given = overrides_of(assignments)
     return {key.removeprefix("data."): value for key, value in given.items()}

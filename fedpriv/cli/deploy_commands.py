@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedpriv.cli.options import AsJson, Assignments, Removals
+from fedpriv.cli.options import AsJson, Assignments, Removals, overrides_of
 
 app = typer.Typer(no_args_is_help=True, help="Run an experiment on real sites, through Flower.")
 
@@ -46,12 +46,11 @@ def _init(
     """
     from fedpriv.cli.deploy_init import own_data_of, write_project
     from fedpriv.deploy.project import Reach, holds_deployment
-    from fedpriv.experiment.overrides import parse_overrides
 
     if keep and holds_deployment(out):
         print(f"{out} holds a deployment already, which stays as it is.")
         return
-    overrides = parse_overrides(assignments or [], removals or [])
+    overrides = overrides_of(assignments, removals)
     own, reach = own_data_of(own_data, rows, test), Reach(host=host, port=port)
     write_project(experiment, overrides, out, own, reach, further=further)
 

@@ -1,7 +1,7 @@
 """Flags that several commands have."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,3 +26,11 @@ SigningKey = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+
+
+def overrides_of(
+    assignments: list[str] | None, removals: list[str] | None = None
+) -> dict[str, Any]:
+    from fedpriv.experiment.overrides import parse_overrides
+
+    return parse_overrides(assignments or [], removals or [])

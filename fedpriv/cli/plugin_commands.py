@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from fedpriv.cli.options import overrides_of
 from fedpriv.errors import RunError
 
 
@@ -45,9 +46,8 @@ def check(
 ) -> None:
     """Test a plugin against the contract of its kind. Exit with 1 if it fails."""
     from fedpriv.contract.suite import check as run_contract
-    from fedpriv.experiment.overrides import parse_overrides
 
-    report = run_contract(name, parse_overrides(assignments or [], []), kind=kind)
+    report = run_contract(name, overrides_of(assignments), kind=kind)
     print(report)
     if not report.passed:
         raise RunError(f"{name} breaks its contract. Repair the lines that are named above.")

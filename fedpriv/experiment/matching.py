@@ -9,7 +9,9 @@ from fedpriv.errors import InputError
 from fedpriv.experiment import sections
 from fedpriv.experiment.checking import Named
 from fedpriv.experiment.tables import TrainingSettings
+from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.protocol import Traits
+from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.settings import plugins
 from fedpriv.settings.places import package_of
 from fedpriv.settings.validation import one_of
@@ -85,6 +87,16 @@ def idle_settings(
             f"{poisoners} clients that poison this run. The privacy claims count all {poisoners}."
         )
     return warnings
+
+
+def idle_limits(privacy: PrivacySettings, plan: PrivacyPlan) -> list[str]:
+    return [
+        f"privacy.{key} has no effect where the server adds the noise."
+        for key in ("max_participations", "client_budget")
+        if getattr(privacy, key)
+        and not plan.terms.holds_against_server
+        and not (key == "max_participations" and plan.protocol.correlation)
+    ]
 
 
 def _suited(section: str, task: Task) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """An experiment that has been checked, with every default filled in."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,10 +17,17 @@ from fedpriv.experiment.checking import (
     read_table,
     read_top,
 )
-from fedpriv.experiment.matching import half_of, idle_settings, refuse_mismatches, strategy_defaults
+from fedpriv.experiment.matching import (
+    half_of,
+    idle_limits,
+    idle_settings,
+    refuse_mismatches,
+    strategy_defaults,
+)
 from fedpriv.experiment.overrides import apply_overrides
 from fedpriv.experiment.parts import anchor_files, fill_in_options, name_classes, named_parts
 from fedpriv.experiment.plugin_code import Code, code_in, taken_on_trust
+from fedpriv.experiment.protocols import servers_protocol, with_poisoners
 from fedpriv.experiment.reading import Source, read_document
 from fedpriv.experiment.remaining import remaining
 from fedpriv.experiment.tables import (
@@ -35,7 +42,6 @@ from fedpriv.guard.admission import Rulebook, admit
 from fedpriv.guard.settings import GuardSettings
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.planning import plan_privacy
-from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.randomizer import Randomizer
 from fedpriv.privacy.samplers import Sampler
 from fedpriv.privacy.settings import PrivacySettings
@@ -123,13 +129,10 @@ def load_experiment(
 ) -> Experiment:
     """Raises InputError about the first fault. It reads the data only if the plan depends on it.
 
-    `populate` is for a party of a deployment, which holds only its own part of the data.
+    `populate` is for rows other than all that the data set loads, such as one site's own.
     """
     document = read_document(source)
-    content = apply_overrides(document.content, {} if overrides is None else overrides)
-    anchor_files(content, Path.cwd())
-    name_classes(content)
-    fill_in_options(content)
+    content = _settled(document.content, {} if overrides is None else overrides)
     top = read_top(content)
     data: Named[DataSource] = read_named("data", read_table("data", content))
     training = read_fixed(TrainingSettings, "training", content)
@@ -162,39 +165,25 @@ def load_experiment(
     is_personal = half.shares != "model" or task == "ratings" or bool(evaluation.fine_tune)
     warnings = idle_settings(training, strategy, poisoners=poisoners, is_personal=is_personal)
     training = _resolved_training(training, half, task if is_personal else None)
-    poisoner = poisoning.plugin if poisoning and poisoners else None
-    protocol = Protocol(
-        **vars(strategy.plugin.traits()),
-        law=randomizer.law,
-        sampling=sampling.plugin.scheme or "poisson",
-        sampling_is_unanalysed=sampling.plugin.scheme is None,
-        rate=sampling.plugin.inclusion_rate(population.clients),
-        rounds=top.rounds,
-        population=population.clients,
-        exchanges_per_round=len(strategy.plugin.phases),
-        reads_each_update=strategy.plugin.reads_each_update(),
+    protocol = replace(
+        servers_protocol(
+            strategy.plugin,
+            sampling.plugin,
+            randomizer,
+            clients=population.clients,
+            rounds=top.rounds,
+        ),
         splits_central_noise=strategy.plugin.splits_central_noise(),
         clients_keep_state=half.keeps_state,
-        malicious=max(strategy.plugin.malicious or 0, poisoners),
-        poisoners_read_replies=bool(poisoner and poisoner.reads_honest_replies),
-        poisoners_forge=bool(poisoner and poisoner.forges),
         dropouts_can_lose_the_sum=sampling.plugin.loses_updates and privacy.sums_securely,
         records=records_of(privacy, training, population, half),
     )
+    if poisoning and poisoners:
+        protocol = with_poisoners(protocol, poisoning.plugin, poisoners)
     strategy.plugin.check(protocol)
     plan = plan_privacy(privacy, protocol)
-    warnings += [
-        f"privacy.{key} has no effect where the server adds the noise."
-        for key in ("max_participations", "client_budget")
-        if getattr(privacy, key)
-        and not plan.terms.holds_against_server
-        and not (key == "max_participations" and plan.protocol.correlation)
-    ]
-    named = named_parts(content)
-    if half.__module__ != type(strategy.plugin).__module__:
-        named["strategy.client"] = half, half
-    code = code_in(named, document.folder)
-    warnings += taken_on_trust(code, plan)
+    code = _foreign_code(content, strategy.plugin, document.folder)
+    warnings += [*idle_limits(privacy, plan), *taken_on_trust(code, plan)]
     experiment = Experiment(
         title=document.title,
         top=top,
@@ -221,6 +210,24 @@ def load_experiment(
     # Admission comes before any work.
     _ = experiment.rulebook
     return experiment
+
+
+def _settled(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the tables with the overrides made, and with every part named in text."""
+    content = apply_overrides(written, overrides)
+    anchor_files(content, Path.cwd())
+    name_classes(content)
+    fill_in_options(content)
+    return content
+
+
+def _foreign_code(
+    content: Mapping[str, Any], strategy: "Strategy", folder: Path
+) -> dict[str, Code]:
+    named, half = named_parts(content), half_of(strategy)
+    if half.__module__ != type(strategy).__module__:
+        named["strategy.client"] = half, half
+    return code_in(named, folder)
 
 
 def _resolved_training(
