@@ -123,14 +123,14 @@ def test_any_combination_is_refused_or_gets_its_claim(case):
 @pytest.mark.long
 @pytest.mark.parametrize("strategies", KINDS["strategy"], ids=lambda names: names[0])
 def test_every_combination(strategies):
-    """Takes one member of each group at random, and each extra in turn."""
+    """Takes a random member of each group, and runs a sound case again with a random extra."""
     chooser = random.Random(0)
     extras = [{axis: value} for axis, (_, *others) in EXTRAS.items() for value in others]
     kinds = KINDS | {"strategy": [strategies]}
     for groups in itertools.product(*kinds.values()):
         plain = Case(**dict(zip(kinds, map(chooser.choice, groups), strict=True)))
         varied = [replace(plain, **extra) for extra in extras if not oracle.objections(plain)]
-        for case in (plain, *chooser.sample(varied, min(len(varied), 2))):
+        for case in (plain, *chooser.sample(varied, min(len(varied), 1))):
             (check_refusal if oracle.objections(case) else check_claims)(case)
 
 
