@@ -35,6 +35,12 @@ ROWS = [
     Case("secemb", "distributed"),
     Case("cafcor", "correlated", rule="caf", poisoner="foe"),
 ]
+# These go with the most other settings, so they are drawn more often.
+_FAVOURED = {
+    "strategy": ["fedavg", "fedavg", "cafcor"],
+    "mode": ["central", "central"],
+    "secure_aggregation": [False],
+}
 
 
 def variations(case, axis):
@@ -46,10 +52,10 @@ def sound_cases(draw):
     """Most combinations are unsound, so each setting is drawn from those that keep it sound."""
     case, chooser = Case(), draw(st.randoms(use_true_random=True))
     for axis in AXES:
-        sound = [other for other in variations(case, axis) if not oracle.objections(other)]
-        # The usual choice of an extra leaves more of the others open.
-        usual = [case] * len(sound) if axis in EXTRAS else []
-        case = chooser.choice(sound + usual)
+        groups = KINDS.get(axis) or [[value] for value in EXTRAS[axis]]
+        values = [chooser.choice(group) for group in groups] + _FAVOURED.get(axis, [])
+        others = [replace(case, **{axis: value}) for value in values]
+        case = chooser.choice([other for other in others if not oracle.objections(other)] or [case])
     return case
 
 
