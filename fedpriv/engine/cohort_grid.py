@@ -16,12 +16,11 @@ from fedpriv.engine.decoding import updates_in
 from fedpriv.engine.masking import KeyDirectory
 from fedpriv.engine.simulation_grid import SimulationGrid
 from fedpriv.errors import RunError
-from fedpriv.guard.admission import SMALL_COHORT, Rulebook, admit
+from fedpriv.guard.admission import SMALL_COHORT, Rulebook
 from fedpriv.guard.drift import Drift
 from fedpriv.guard.loop import Guard
 from fedpriv.guard.metrics import cohort_is_secret
 from fedpriv.guard.predicates import Frame
-from fedpriv.guard.settings import GuardSettings
 from fedpriv.privacy.events import OPENING_ROUND, Release
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.plan import PrivacyPlan
@@ -35,7 +34,7 @@ class ServerRules:
     """What the server holds itself to. A strategy has no say in it."""
 
     plan: PrivacyPlan
-    rulebook: Rulebook | None = None
+    rulebook: Rulebook
     sampler: Sampler
     randomizer: Randomizer
     randomness: Randomness
@@ -66,8 +65,7 @@ class CohortGrid(flower.SynchronousGrid):
         # Those who were drawn, but are isolated. Nothing is sent to them.
         self._barred: list[int] = []
         self._phases_left: tuple[str, ...] = ()
-        book = rules.rulebook or admit(GuardSettings(), rules.plan, rules.sampler, target=None)
-        self.guard = Guard(book, rules.ledger)
+        self.guard = Guard(rules.rulebook, rules.ledger)
         self._drift = Drift(rules.plan, rules.sampler, rules.randomizer)
         # Of this round: how many were due, the sound updates of each exchange, and any lost sum.
         self._due = 0

@@ -16,7 +16,7 @@ _DEEDS = {
 }
 _REMEDIES = {
     admission.BUDGET: "For more rounds, add noise or raise guard.max_epsilon in a new run.",
-    admission.OVERSPENT: "More was charged than the plan allows, so do not release the model.",
+    admission.OVERSPENT: "More was charged than planned, so the promised epsilon does not hold.",
     admission.DRIFT: "A plugin or the checkpoint changed a setting that the claim rests on.",
     admission.NO_PROGRESS: (
         "Too few clients replied in each of those rounds. Tolerate more dropouts, or raise "

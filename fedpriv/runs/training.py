@@ -101,6 +101,13 @@ class Training:
                 f"{lost} of the sums were never unmasked, because fewer clients were left than "
                 f"{limit} allows. They were charged, and taught the model nothing."
             )
+        charged, planned = self._ledger.spending.releases, self._experiment.plan.noise_multiplier
+        if lost and planned and not all(release.noise_multiplier for release in charged):
+            self._warnings.tell(
+                "One client more or fewer can decide whether a secure sum is lost, which this "
+                "run's analysis does not cover, so it has no guarantee. Where sites can fail, "
+                'sample all of them and set privacy.adjacency to "zero-out".'
+            )
         self._warnings.tell(*guard_warnings(self.federation.guard.describe()))
         if not self.is_aborted:
             save()
