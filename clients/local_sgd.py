@@ -16,9 +16,6 @@ from .loop_kernel import LoopKernel
 from .stacked_kernel import StackedKernel
 from .stacked_layers import NotStackableError
 
-# A GPU has no cache to stay within, and needs more work in each call.
-_LARGER_ON_A_GPU = 16
-
 
 class LocalSgd(ClientHalf):
     """Runs SGD from the server's model and answers with the change in the weights."""
@@ -40,10 +37,9 @@ class LocalSgd(ClientHalf):
         else:
             self._kernel, self.kernel_note = stacked, "stacked"
             batch_size = min(site.training.batch_size, int(site.partition.sizes.max()))
-            self.chunk_size = min(self.chunk_size, stacked.clients_that_fit(batch_size))
+            self.chunk_size = stacked.clients_that_fit(batch_size)
             if site.device != "cpu":
                 self.kernel_note = f"stacked, on {site.device}"
-                self.chunk_size *= _LARGER_ON_A_GPU
                 self.trains_on_device = type(self).updates is LocalSgd.updates
         if behind:
             self.kernel_note += "; the frozen first layers ran once for each row"

@@ -17,6 +17,8 @@ from fedpriv.arrays import Doubles, Floats, Indices
 
 _KEY_BYTES = 32
 _FIRST_COUNTER = modes.CTR(bytes(16))
+# Encrypting zeros gives the keystream. Making new ones would take a third as long again.
+_ZEROS = memoryview(bytes(2**20))
 
 
 class Stream:
@@ -26,7 +28,7 @@ class Stream:
         self._keystream = Cipher(algorithms.AES(key), _FIRST_COUNTER).encryptor()
 
     def read(self, count: int) -> bytes:
-        return self._keystream.update(bytes(count))
+        return self._keystream.update(_ZEROS[:count] if count <= len(_ZEROS) else bytes(count))
 
     def words(self, count: int) -> NDArray[np.uint64]:
         return np.frombuffer(self.read(8 * count), dtype="<u8")
