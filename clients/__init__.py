@@ -1,1 +1,3 @@
-"""Code that runs on a device. It imports the core, and never `fedpriv.strategies`."""
+"""Internal. Code that runs on a device. It imports the core, and never `fedpriv.strategies`."""
+
+__all__: list[str] = []

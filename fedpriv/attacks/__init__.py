@@ -1,1 +1,3 @@
-"""Measures of what an observer learns from a run."""
+"""Internal. Measures of what an observer learns from a run."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""Tests a claimed epsilon from below, with canaries."""
+"""Internal. Tests a claimed epsilon from below, with canaries."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""The command line."""
+"""Internal. The command line."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""Protocols that add values up without showing them. They know nothing of Flower or of models."""
+"""Internal. Sums that hide their parts, and signatures. They know nothing of Flower or models."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""Data sets, and their division among clients."""
+"""Internal. Data sets, and their division among clients."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""Runs an experiment across real processes and machines, on Flower's SuperLink and SuperNodes."""
+"""Internal. Runs an experiment on real machines, through Flower's SuperLink and SuperNodes."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""The experiment file: reading it, overriding its keys and checking it."""
+"""Internal. The experiment file: reading it, overriding its keys and checking it."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""Runs attacks: it records or replays their views, keeps the truth, and makes the controls."""
+"""Internal. Runs attacks: records or replays their views, keeps the truth, makes the controls."""
+
+__all__: list[str] = []

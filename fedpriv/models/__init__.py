@@ -1,1 +1,3 @@
-"""Networks, and their weights as one flat vector."""
+"""Internal. Networks, and their weights as one flat vector."""
+
+__all__: list[str] = []

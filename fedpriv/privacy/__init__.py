@@ -1,1 +1,3 @@
-"""Privacy maths and bookkeeping. Nothing here imports Flower, Ray or torch."""
+"""Internal. Privacy maths and bookkeeping. Nothing here imports Flower, Ray or torch."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""A run's results, put into words, tables and plots."""
+"""Internal. A run's results, put into words, tables and plots."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""The interfaces of robust rules and of poisoners, and the geometry that both use."""
+"""Internal. The interfaces of robust rules and of poisoners, and the geometry that both use."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""Writes a new plugin as an installable package."""
+"""Internal. Writes a new plugin as an installable package."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""Typed settings: their base class, their error messages and the plugins that carry them."""
+"""Internal. Typed settings: their base class, their messages and the plugins that carry them."""
+
+__all__: list[str] = []
