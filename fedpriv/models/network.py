@@ -12,8 +12,6 @@ from torch import nn
 from fedpriv.arrays import Floats, Indices
 from fedpriv.models.frozen import FrozenFront, for_training, front_length
 from fedpriv.models.losses import Loss
-from fedpriv.models.repeatable import seeded_torch as seeded_torch
-from fedpriv.models.repeatable import single_thread as single_thread
 from fedpriv.models.statistics import is_travelling, mend_variances
 
 _SCORED_AT_ONCE = 128

@@ -18,8 +18,8 @@ from fedpriv.lab.laboratory import whole_federations
 from fedpriv.privacy.ledger import canonical
 from fedpriv.runs.quiet import quietly
 from fedpriv.runs.runner import carry_out
-from fedpriv.runs.watcher import Watcher
 from fedpriv.studies.validation import validating_population
+from fedpriv.watcher import Watcher
 
 # A cell's result: its run's `summary`, or the text of its `error`
 Outcome = dict[str, Any]

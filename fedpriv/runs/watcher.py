@@ -1,4 +1,0 @@
-"""Moved to `fedpriv.watcher`."""
-
-from fedpriv.watcher import Warnings as Warnings
-from fedpriv.watcher import Watcher as Watcher
