@@ -1,13 +1,16 @@
-"""A digest of a class or function that has no file of its own, as in a notebook or a script."""
+"""Digests of code that no single file stands for: a notebook's class, and fedpriv itself."""
 
 import hashlib
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
 # A class's bookkeeping, which says where it stands and not what it does.
 _PLACES = ("__firstlineno__", "__module__", "__static_attributes__", "__slotnames__")
+_WITHOUT_CODE = ("docker", "experiments")
 
 
 def fingerprint(part: Any) -> str:
@@ -18,6 +21,22 @@ def fingerprint(part: Any) -> str:
     """
     home = (part.func if isinstance(part, partial) else part).__module__
     return hashlib.sha256(repr(list(_pieces(part, home, set()))).encode()).hexdigest()
+
+
+@cache
+def own_code() -> str:
+    """Researchers edit the built-in parts too, and the version number does not show that.
+
+    It is the same for a checkout and for its wheel, whose folders lie differently.
+    """
+    sources = {}
+    for package in ("fedpriv", "fedpriv.clients", "fedpriv.strategies"):
+        folder = Path(str(import_module(package).__file__)).parent
+        for path in folder.rglob("*.py"):
+            parts = (*package.split("."), *path.relative_to(folder).parts)
+            if parts[1] not in _WITHOUT_CODE:
+                sources[parts] = path.read_bytes()
+    return hashlib.sha256(b"".join(sources[parts] for parts in sorted(sources))).hexdigest()
 
 
 def _pieces(thing: Any, home: str, seen: set[int]) -> Iterator[Any]:

@@ -32,7 +32,7 @@ class PretendRay(LocalBackend):
     name = "ray"
     fails = False
 
-    def __init__(self, **size):
+    def __init__(self, hosts):
         pass
 
     def load(self, app):

@@ -17,7 +17,7 @@ from fedpriv.engine.ray_runtime import ray_runtime
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.runner import carry_out
-from fedpriv.runs.watcher import Watcher
+from fedpriv.watcher import Watcher
 from support import CENTRAL, LOCAL
 
 pytestmark = [

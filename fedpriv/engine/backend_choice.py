@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,10 +12,14 @@ from flwr.clientapp import ClientApp
 
 from fedpriv.engine import resources, wire
 from fedpriv.engine.chunks import Backend, Chunk, ChunkResult, LocalBackend, answer_chunk
+from fedpriv.engine.devices import check_device
 from fedpriv.engine.ray_backend import RayBackend
+from fedpriv.engine.ray_hosts import cluster, this_machine
 from fedpriv.engine.resources import RaySize
 from fedpriv.errors import InputError, RunError
+from fedpriv.experiment.plugin_code import Code
 from fedpriv.experiment.tables import EngineSettings
+from fedpriv.settings.validation import show
 
 # Measured on two cores: Ray's start with the workers' imports, one call, and moving replies.
 _START_SECONDS = 10.0
@@ -67,7 +71,7 @@ class AutoBackend:
         self._timings: deque[Timing] = deque(maxlen=5)
         self._ray: RayBackend | None = None
 
-    def answer(self, app: ClientApp, chunks: list[Chunk]) -> Iterator[ChunkResult]:
+    def answer(self, app: ClientApp, chunks: Sequence[Chunk]) -> Iterator[ChunkResult]:
         if self._ray is None and self._is_worth_it():
             self._try_ray(app)
         self._exchanges_left -= 1
@@ -88,7 +92,7 @@ class AutoBackend:
             size = self._size(self._asked_workers)
             self._workers = size.workers
             if self._is_worth_it():
-                self._ray = RayBackend(**vars(size))
+                self._ray = RayBackend(this_machine(size))
                 self._ray.load(app)
                 self.name = RayBackend.name
         except (InputError, RunError) as error:
@@ -96,13 +100,13 @@ class AutoBackend:
             self._ray, self._workers = None, 1
             self._warn(f"The run stays in one process. {error}")
 
-    def _timed(self, app: ClientApp, chunks: list[Chunk]) -> Iterator[ChunkResult]:
+    def _timed(self, app: ClientApp, chunks: Sequence[Chunk]) -> Iterator[ChunkResult]:
         seconds, reply_bytes = 0.0, 0
         for chunk in chunks:
             start = time.perf_counter()
             result = answer_chunk(app, chunk)
             seconds += time.perf_counter() - start
-            reply_bytes += wire.payload_bytes(result.replies[0]) * len(result.replies)
+            reply_bytes += wire.carried_bytes(result.replies[0]) * len(result.replies)
             yield result
         if chunks:
             self._timings.append(
@@ -117,9 +121,26 @@ def choose_backend(
     data_bytes: int,
     model_bytes: int,
     warn: Callable[[str], None],
+    code: Iterable[Code] = (),
 ) -> Backend:
-    """Returns a backend that has started nothing yet, or raises InputError."""
-    resources.check_device(engine.device)
+    """Returns a backend that has started nothing yet, or raises InputError.
+
+    A cluster is joined and checked at once.
+    """
+    check_device(engine.device)
+    if engine.device != "cpu":
+        if engine.backend == "ray" or engine.address is not None:
+            raise InputError(
+                f"engine.device = {show(engine.device)} trains in one process, so it cannot go "
+                'with Ray. Set engine.backend to "local", or engine.device to "cpu".'
+            )
+        return LocalBackend()
+    if engine.address is not None:
+        each = resources.worker_bytes(model_bytes)
+        hosts = cluster(engine.address, code, worker_bytes=each, warn=warn)
+        backend = RayBackend(hosts, workers=engine.workers, warn=warn)
+        backend.open()
+        return backend
     if engine.backend == "ray" and not resources.ray_is_available():
         raise InputError(
             'engine.backend = "ray" needs Ray, on Linux or macOS. Set it to "local" or "auto".'
@@ -128,7 +149,7 @@ def choose_backend(
         return LocalBackend()
     size = partial(resources.size_ray, data_bytes=data_bytes, model_bytes=model_bytes, warn=warn)
     if engine.backend == "ray":
-        return RayBackend(**vars(size(engine.workers)))
+        return RayBackend(this_machine(size(engine.workers)))
     cpus = resources.visible_cpus()
     if engine.workers and engine.workers > cpus:
         warn(f"engine.workers = {engine.workers} is more than the {cpus} CPUs, and is capped.")

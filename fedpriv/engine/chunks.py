@@ -1,7 +1,7 @@
 """The unit of work that a backend runs: some clients' messages, with those clients' state."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -32,7 +32,7 @@ class ChunkResult:
 class Backend(Protocol):
     name: str
 
-    def answer(self, app: ClientApp, chunks: list[Chunk]) -> Iterator[ChunkResult]:
+    def answer(self, app: ClientApp, chunks: Sequence[Chunk]) -> Iterator[ChunkResult]:
         """Yields each chunk's result, in the order given."""
 
     def close(self) -> None: ...
@@ -43,7 +43,7 @@ class LocalBackend:
 
     name = "local"
 
-    def answer(self, app: ClientApp, chunks: list[Chunk]) -> Iterator[ChunkResult]:
+    def answer(self, app: ClientApp, chunks: Sequence[Chunk]) -> Iterator[ChunkResult]:
         return (answer_chunk(app, chunk) for chunk in chunks)
 
     def close(self) -> None:

@@ -33,8 +33,7 @@ def ray_runtime(*, cpus: int, object_store_bytes: int) -> Iterator[None]:
     others = _descendants()
     started: set[psutil.Process] = set()
     try:
-        with _interrupts_deferred(), _launch_environment(folder), warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
+        with launching(), _launch_environment(folder):
             try:
                 ray.init(
                     # "local" ignores RAY_ADDRESS, and a count of TPUs skips the probe for them.
@@ -52,13 +51,21 @@ def ray_runtime(*, cpus: int, object_store_bytes: int) -> Iterator[None]:
                 started = _descendants() - others
         yield
     finally:
-        with _interrupts_deferred():
+        with interrupts_deferred():
             for process in list(started):
                 with suppress(psutil.Error):
                     started.update(process.children(recursive=True))
             ray.shutdown()
             _end(started)
             shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def launching() -> Iterator[None]:
+    """Goes around `ray.init`."""
+    with interrupts_deferred(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        yield
 
 
 @contextmanager
@@ -81,7 +88,7 @@ def set_home(home: str | None) -> None:
 
 
 @contextmanager
-def _interrupts_deferred() -> Iterator[None]:
+def interrupts_deferred() -> Iterator[None]:
     """Ray cannot clean up after a start or stop that was cut short.
 
     This also takes back the handler for SIGTERM, which Ray replaces.

@@ -7,10 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import psutil
-import torch
 
 from fedpriv.errors import InputError
-from fedpriv.settings.validation import show
 
 # A worker that has imported torch and Flower, and Ray's own processes.
 _WORKER_BYTES = 500 * 10**6
@@ -51,8 +49,7 @@ def size_ray(
     cpus, memory = machine_limits()
     # While the actors change to a reference run, the store holds the data twice.
     shared = _LEAST_STORE_BYTES + 2 * data_bytes
-    in_flight = _MODELS_PER_WORKER * max(model_bytes, 4 * 10**6)
-    each = _WORKER_BYTES + 2 * in_flight
+    each = worker_bytes(model_bytes)
     fitting = (memory - _RAY_BYTES - shared) // each
     if fitting < 1:
         raise InputError(
@@ -65,13 +62,12 @@ def size_ray(
             f"engine.workers = {asked_workers} is more than {cpus} CPUs and {memory / 1e9:.1f} GB "
             f"of free memory allow. At most {workers} will run; the result is the same."
         )
-    return RaySize(workers=workers, object_store_bytes=shared + workers * in_flight)
+    return RaySize(workers=workers, object_store_bytes=shared + workers * _in_flight(model_bytes))
 
 
-def check_device(device: str) -> None:
-    if device != "cpu":
-        raise InputError(
-            f"engine.device = {show(device)} cannot be used: torch sees "
-            f"{torch.cuda.device_count()} GPUs here, and fedpriv trains on the CPU only. "
-            'Set it to "cpu".'
-        )
+def worker_bytes(model_bytes: int) -> int:
+    return _WORKER_BYTES + 2 * _in_flight(model_bytes)
+
+
+def _in_flight(model_bytes: int) -> int:
+    return _MODELS_PER_WORKER * max(model_bytes, 4 * 10**6)

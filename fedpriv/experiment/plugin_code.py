@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,8 @@ class Code:
     digest: str
     # No package provides it, so its file must go wherever the experiment does.
     stands_alone: bool = False
+    # The name by which its file is imported, unless the experiment names the file itself.
+    module: str | None = None
 
 
 def code_in(named: Mapping[str, tuple[Any, Any]], folder: Path) -> dict[str, Code]:
@@ -69,6 +71,20 @@ def plugin_files(experiment: "Experiment") -> list[Path]:
     return sorted({c.path for c in experiment.code.values() if c.path and c.stands_alone})
 
 
+def travelling_files(code: Iterable[Code]) -> list[files.SourceFile]:
+    """Returns the files that no package provides, with modules before what may import them."""
+    alone = {(part.path, part.digest): part.module for part in code if part.stands_alone}
+    imported = {path: name for (path, _), name in alone.items() if path and name}
+    return [
+        *(files.SourceFile(path, path.read_bytes(), name) for path, name in imported.items()),
+        *(source for source in files.loaded() if (source.path, _digest(source.content)) in alone),
+    ]
+
+
+def installed_modules(code: Iterable[Code]) -> list[str]:
+    return sorted({part.module for part in code if part.module and not part.stands_alone})
+
+
 def content_with_files(experiment: "Experiment", moved: Mapping[Path, str]) -> dict[str, Any]:
     """Returns the experiment's tables, with each of `plugin_files` named by its path in `moved`."""
     content = experiment.content()
@@ -84,7 +100,7 @@ def _code_of(name: Any, part: Any, folder: Path) -> Code | None:
         source = files.source_of(part.__module__)
         # The file may only import what it names.
         is_own = source and source.path == Path(file[0])
-        content = source.content if source and is_own else Path(file[0]).read_bytes()
+        content = source.content if source and is_own else files.read(Path(file[0]))
         return Code(file[1], Path(file[0]), _digest(content), stands_alone=True)
     module = part.__module__ or "__main__"
     qualname = getattr(part, "__qualname__", type(part).__qualname__)
@@ -100,7 +116,7 @@ def _code_of(name: Any, part: Any, folder: Path) -> Code | None:
         return Code(qualname, None, f"bytecode:{fingerprint(part)}")
     path = Path(given).absolute()
     is_beside = path.parent in (folder, Path.cwd()) and path.stem == module
-    return Code(qualname, path, _digest(path.read_bytes()), stands_alone=is_beside)
+    return Code(qualname, path, _digest(path.read_bytes()), is_beside, module)
 
 
 def _digest(content: bytes) -> str:

@@ -18,6 +18,7 @@ from flwr.serverapp import ServerApp
 from fedpriv.engine import flower, resources
 from fedpriv.engine.chunks import Backend, Chunk, LocalBackend
 from fedpriv.engine.ray_backend import RayBackend
+from fedpriv.engine.ray_hosts import this_machine
 from fedpriv.errors import InputError
 from fedpriv.experiment.overrides import dotted
 from fedpriv.settings.base import Count, Settings
@@ -77,7 +78,7 @@ def _backend(options: _Options) -> Backend:
     size = resources.size_ray(
         options.workers, data_bytes=0, model_bytes=_ROOM_FOR_A_MODEL, warn=_LOG.warning
     )
-    return RayBackend(workers=size.workers, object_store_bytes=size.object_store_bytes)
+    return RayBackend(this_machine(size))
 
 
 class _AppGrid(flower.SynchronousGrid):

@@ -63,6 +63,7 @@ def backend_for(experiment: Experiment, site: Site, warn: Callable[[str], None])
         data_bytes=site.data.inputs.nbytes,
         model_bytes=4 * site.network.size,
         warn=warn,
+        code=experiment.code.values(),
     )
 
 

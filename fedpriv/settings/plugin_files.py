@@ -21,20 +21,28 @@ _NAME = re.compile(r"(.+\.py):([^\W\d][\w.]*)", re.DOTALL)
 class SourceFile:
     path: Path
     content: bytes
+    # Set for a file that is imported by name where it lies, and sent to where it does not.
+    imported_as: str | None = None
 
     @property
     def module_name(self) -> str:
         digest = hashlib.sha256(bytes(self.path) + b"\0" + self.content).hexdigest()
-        return f"_fedpriv_file_{digest[:16]}"
+        return self.imported_as or f"_fedpriv_file_{digest[:16]}"
 
 
 _LOADED: dict[str, SourceFile] = {}
+_RECEIVED: dict[Path, bytes] = {}
 
 
 def split(name: Any) -> tuple[str, str] | None:
     """Returns the two parts of "file.py:Class", or None for any other name."""
     match = _NAME.fullmatch(name) if isinstance(name, str) else None
     return (match[1], match[2]) if match else None
+
+
+def read(path: Path) -> bytes:
+    """A cluster's node has only the bytes that it was sent. Raises OSError."""
+    return _RECEIVED[path] if path in _RECEIVED else path.read_bytes()
 
 
 def load(source: SourceFile) -> ModuleType:
@@ -60,4 +68,11 @@ def loaded() -> list[SourceFile]:
 
 def adopt(sources: Iterable[SourceFile]) -> None:
     for source in sources:
+        load(source)
+
+
+def receive(sources: Iterable[SourceFile]) -> None:
+    """Adopts them on another machine, where they then stand in for the files at their paths."""
+    for source in sources:
+        _RECEIVED[source.path] = source.content
         load(source)

@@ -149,7 +149,7 @@ def _is_current(source: plugin_files.SourceFile) -> bool:
 def _from_file(path: str, attribute: str, *, given: str) -> Any:
     file = Path(os.path.abspath(user_path(path)))  # noqa: PTH100
     try:
-        source = plugin_files.SourceFile(file, file.read_bytes())
+        source = plugin_files.SourceFile(file, plugin_files.read(file))
     except (OSError, ValueError) as error:
         raise InputError(
             f"{given} cannot be read: {error}. In an experiment's file the path starts from that "
