@@ -49,8 +49,8 @@ def run(
 
     `out` is the run's folder; with None nothing is written. `overrides` maps dotted keys to new
     values, and None removes a key. Bad input raises InputError before any work. A client that
-    fails raises RunError, as does an attack that disproves the run's claim. A run that diverges
-    returns, with that status in its summary.
+    fails raises RunError, as does an attack that disproves the run's claim. A run that diverges, or
+    that a guard's rule stops or aborts, returns with that status in its summary.
 
     With `resume` it goes on with the run in `out`, or starts it if there is none. The experiment
     is by default that run's own, and otherwise "quickstart".
@@ -108,7 +108,7 @@ class Conductor:
             training.play(folder, watcher, self._save)
             adds_noise = experiment.plan.noise_multiplier > 0
             self._warnings.tell(*diagnostic_warnings(training.metrics, adds_noise=adds_noise))
-            if experiment.attacks and not training.diverged:
+            if experiment.attacks and not training.is_aborted:
                 self._measure(watcher)
         except Exception as error:
             # On a full disk the run stays "incomplete", as after a kill.
@@ -118,7 +118,7 @@ class Conductor:
         except (KeyboardInterrupt, SystemExit):
             self._finish("interrupted")
             raise
-        return self._finish("diverged" if training.diverged else "completed")
+        return self._finish(training.status)
 
     def _federation(self) -> Federation:
         return Federation(self._experiment, self._site, self._ledger, self._backend)
@@ -191,7 +191,7 @@ class Conductor:
                 folder.signer.take_up(stored.run_id, stored.lines)
             return Ledger.reopened(stored, file, folder.signer)
         ledger = Ledger(self._run_id(manifest), file, folder.signer if folder else None)
-        ledger.admit(self._experiment.plan.terms, manifest)
+        ledger.admit(self._experiment.plan.terms, manifest, self._experiment.rulebook.tables())
         ledger.sync()
         ledger.sign()
         return ledger
@@ -235,8 +235,9 @@ class Conductor:
             "status": status,
             "rounds": len(training.metrics),
             "utility": utility,
-            **(self._describe_clients() if status == "completed" else {}),
+            **(self._describe_clients() if status in ("completed", "stopped") else {}),
             **describe_spending(self._experiment.plan.terms, self._ledger.spending),
+            "guard": training.federation.guard.describe(),
             "leakage": self._leakage,
             "cost": self._cost(),
             **describe_poisoning(self._experiment, training.standing),
