@@ -1,69 +1,158 @@
-"""The layout is the trust boundary, so the imports must keep to it."""
+"""The layout is the trust boundary, so the imports must keep to it, and to docs/architecture.md."""
 
-import ast
+import re
+import tomllib
 
 import pytest
+from imports import PACKAGES, imports_in, modules_of_the_product
 
-import fedpriv
 from support import ROOT
 
-MACHINERY = ("flwr", "ray")
+MODULES = modules_of_the_product()
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+# What the page's tables list in their first column, in order.
+LISTED = [
+    path
+    for cell in re.findall(r"^\| (`.*?`) \|", PAGE, re.M)
+    for path in re.findall("`(.+?)`", cell)
+]
+LAYERS = [
+    path.removeprefix("fedpriv/").removesuffix("/").removesuffix(".py")
+    for path in LISTED
+    if re.fullmatch(r"fedpriv/.+", path)
+]
+# An experiment holds a strategy and a client half, whose interfaces need the engine's Grids.
+NAMED_AS_TYPES = {"experiment": ("fedpriv.engine.strategy.", "fedpriv.engine.client_half.")}
+
+MATHS = (
+    *(f"fedpriv.{layer}." for layer in LAYERS[: LAYERS.index("engine")]),
+    *(f"fedpriv.strategies.{name}" for name in ("operators", "rules", "server_optimizers")),
+    *(f"fedpriv.clients.{name}" for name in ("local_sgd", "randomizers", "encoders", "poisoners")),
+)
+FREE_OF_TORCH = ("fedpriv.privacy.", "fedpriv.crypto.", "fedpriv.robustness.", "fedpriv.guard.")
 
 
-def imports_in(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def with_line(module, line):
+    """Returns the product's imports as they would be with one more."""
+    return MODULES | {module: [*MODULES[module], *imports_in(line, module.rpartition(".")[0])]}
+
+
+def layer_of(name):
+    """The plugins' folders come above the core, and `fedpriv` itself is in no layer."""
+    package, layer, *_ = [*name.split("."), ""]
+    return layer if package == "fedpriv" and layer in (*LAYERS, *PACKAGES) else None
+
+
+def out_of_order(modules):
+    heights = {layer: place for place, layer in enumerate(LAYERS)}
+    heights |= {"strategies": len(LAYERS), "clients": len(LAYERS)}
+    return [
+        f"{module} imports {name}"
+        for module, imports in modules.items()
+        for name, is_for_types_only in imports
+        if (own := layer_of(module)) and (other := layer_of(name)) and own != other
+        if heights[other] >= heights[own]
+        if not (is_for_types_only and name.startswith(NAMED_AS_TYPES.get(own, ())))
+    ]
+
+
+def libraries_behind(starts, modules):
+    """Returns each library that those modules come to import, with one module that does."""
+    waiting = [module for module in modules if f"{module}.".startswith(starts)]
+    seen, libraries = set(waiting), {}
+    for module in waiting:
+        for name in (found.name for found in modules[module] if not found.is_for_types_only):
+            libraries[name.partition(".")[0]] = module
+            further = {name, name.rpartition(".")[0]}.intersection(modules) - seen
+            seen |= further
+            waiting += further
+    return libraries
+
+
+def strategies_named_in(text):
+    names = PROJECT["project"]["entry-points"]["fedpriv.strategy"]
+    words = {re.sub("^(flower|private|priv)-|-", "", name) for name in names}
+    return re.findall("|".join(words), re.sub("[-_]", "", text.lower()))
+
+
+def test_each_part_imports_only_from_the_layers_below_it():
+    assert out_of_order(MODULES) == []
 
 
 @pytest.mark.parametrize(
-    ("files", "forbidden"),
+    ("module", "line"),
     [
-        ("fedpriv/**/*.py", ("fedpriv.strategies", "fedpriv.clients")),
-        ("strategies/*.py", ("fedpriv.clients",)),
-        ("clients/*.py", ("fedpriv.strategies", *MACHINERY)),
-        ("fedpriv/privacy/*.py", ("torch", "fedpriv.engine", *MACHINERY)),
-        ("fedpriv/crypto/*.py", ("torch", "fedpriv.engine", "fedpriv.privacy", *MACHINERY)),
-        ("fedpriv/robustness/*.py", ("torch", "fedpriv.engine", *MACHINERY)),
-        ("fedpriv/attacks/*.py", ("fedpriv.engine", "fedpriv.runs", "fedpriv.lab", *MACHINERY)),
+        ("fedpriv.privacy.claims", "from fedpriv.engine import wire"),
+        ("fedpriv.privacy.claims", "def late():\n    from ..runs import folder"),
+        ("fedpriv.experiment.schema", "from fedpriv.engine.strategy import Strategy"),
+        (
+            "fedpriv.data.dataset",
+            "if TYPE_CHECKING:\n    from fedpriv.engine.strategy import Facts",
+        ),
+        ("fedpriv.cli.app", "from fedpriv import strategies"),
+        ("fedpriv.strategies.fedavg", "import fedpriv.clients.local_sgd"),
+        ("fedpriv.clients.local_sgd", "from ..strategies import rules"),
     ],
 )
-def test_a_folder_imports_nothing_from_across_its_boundary(files, forbidden):
-    found = [(path.name, name) for path in ROOT.glob(files) for name in imports_in(path)]
-    assert found
-    assert [(file, name) for file, name in found if name.startswith(forbidden)] == []
+def test_an_import_from_above_or_across_is_noticed(module, line):
+    assert set(out_of_order(with_line(module, line))) > set(out_of_order(MODULES))
+
+
+def test_the_maths_needs_neither_flower_nor_ray_however_indirectly():
+    assert all(any(f"{module}.".startswith(start) for module in MODULES) for start in MATHS)
+    found = libraries_behind(MATHS, MODULES)
+    assert "numpy" in found
+    assert [(name, found[name]) for name in ("flwr", "ray") if name in found] == []
+    assert libraries_behind(FREE_OF_TORCH, MODULES).get("torch") is None
+
+
+def test_an_indirect_import_of_flower_is_noticed():
+    broken = with_line("fedpriv.strategies.shrinkage", "from fedpriv.engine import wire")
+    assert "flwr" in libraries_behind(MATHS, broken)
+
+
+def test_code_for_devices_imports_neither_flower_nor_ray_itself():
+    own = (module for module in MODULES if module.startswith("fedpriv.clients."))
+    assert {"flwr", "ray"}.isdisjoint(i.name.partition(".")[0] for m in own for i in MODULES[m])
 
 
 def test_one_module_of_the_engine_and_one_of_the_deployment_touch_flowers_internals():
     public = ("flwr.app.", "flwr.clientapp.", "flwr.serverapp.")
     touching = {
-        path.name
-        for folder in ("fedpriv", "strategies", "clients")
-        for path in (ROOT / folder).rglob("*.py")
-        for name in imports_in(path)
+        module
+        for module, imports in MODULES.items()
+        for name, _ in imports
         if name.startswith("flwr") and not name.startswith(public)
     }
-    assert touching == {"flower.py", "flower_runtime.py"}
+    assert touching == {"fedpriv.engine.flower", "fedpriv.deploy.flower_runtime"}
 
 
-def test_the_public_names_are_these():
-    assert sorted(fedpriv.__all__) == [
-        "InputError",
-        "Run",
-        "RunError",
-        "__version__",
-        "attack",
-        "audit",
-        "compare",
-        "correlated_epsilon",
-        "epsilon",
-        "forget",
-        "load",
-        "run",
-        "simulate",
-    ]
-    assert fedpriv.strategies.__all__ == ["caf", "shrink_stack"]
-    assert fedpriv.flower.__all__ == ["LocalDpMod", "PrivateStrategy", "experiment_apps"]
-    assert all(hasattr(fedpriv, name) for name in fedpriv.__all__)
+def test_no_module_imports_anothers_private_name():
+    names = (name for imports in MODULES.values() for name, _ in imports)
+    assert [name for name in names if re.match(r"fedpriv\..*\b_[^_]", name)] == []
+
+
+def test_the_core_names_no_strategy_but_the_default_and_that_once():
+    sources = (path for path in (ROOT / "fedpriv").rglob("*") if path.suffix in (".py", ".jinja"))
+    named = {
+        path.relative_to(ROOT).as_posix(): found
+        for path in sources
+        if (found := strategies_named_in(path.read_text(encoding="utf-8")))
+    }
+    assert named == {"fedpriv/experiment/sections.py": ["fedavg"]}
+
+
+def test_a_strategys_name_is_noticed_however_it_is_spelt():
+    assert len(strategies_named_in("# As in FedRep, SecEmb, Multi-Krum and jl_classifier")) == 4
+
+
+def test_the_architecture_page_lists_just_the_folders_that_exist():
+    in_the_core = {
+        path.relative_to(ROOT).as_posix() + "/" * path.is_dir()
+        for path in (ROOT / "fedpriv").glob("[!_]*")
+        if path.suffix == ".py" or (path / "__init__.py").exists()
+    }
+    marks = (*ROOT.glob("*/*.py"), *ROOT.glob("*/*.ipynb"), *ROOT.glob("*/architecture.md"))
+    at_the_top = {f"{path.parent.name}/" for path in marks}
+    assert sorted(LISTED) == sorted(in_the_core | at_the_top)

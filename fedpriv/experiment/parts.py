@@ -10,9 +10,9 @@ from typing import Any
 
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
-from fedpriv.experiment.tables import OBJECT_PREFIX
 from fedpriv.settings import plugins
 from fedpriv.settings.base import Settings
+from fedpriv.settings.plugins import OBJECT_PREFIX
 
 # Each with the key of its options.
 _NAMED_BY_KEY = {

@@ -7,11 +7,10 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 from fedpriv.data.dataset import Task
 from fedpriv.privacy.settings import MOST_ROUNDS
 from fedpriv.settings.base import Count, OnlyWith, Settings
+from fedpriv.settings.plugins import OBJECT_PREFIX
 
 USUAL_RIDGE: dict[Task, float] = {"classification": 1.0, "regression": 1e-6, "ratings": 10.0}
 
-# Starts the recorded name of something that was given from Python and cannot be imported.
-OBJECT_PREFIX = "object:"
 
 _Repeats = Annotated[int, Field(ge=1, le=10**6)]
 _Weight = Annotated[float, Field(ge=1e-6, le=1e6)]

@@ -1,7 +1,7 @@
 """The tables of a PrivateStrategy, and what a server cannot do for clients that are not ours."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedpriv.engine import wire
@@ -9,13 +9,13 @@ from fedpriv.engine.strategy import Strategy
 from fedpriv.errors import InputError
 from fedpriv.experiment.checking import Named, read_fixed, read_named, read_table
 from fedpriv.experiment.parts import expand_bare_classes, name_classes
+from fedpriv.experiment.protocols import servers_protocol
 from fedpriv.experiment.sections import DEFAULT_STRATEGY
 from fedpriv.experiment.tables import TopSettings
 from fedpriv.guard.admission import Rulebook, admit
 from fedpriv.guard.settings import GuardSettings
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.planning import plan_privacy
-from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.randomizer import Randomizer
 from fedpriv.privacy.samplers import Sampler
 from fedpriv.privacy.settings import PrivacySettings
@@ -39,20 +39,11 @@ class ServerSettings:
     randomness: Randomness
 
     def plan(self, nodes: int, rounds: int) -> PrivacyPlan:
-        strategy, sampler = self.strategy.plugin, self.sampling.plugin
-        protocol = Protocol(
-            **vars(strategy.traits()),
-            law=self.randomizer.law,
-            sampling=sampler.scheme or "poisson",
-            sampling_is_unanalysed=sampler.scheme is None,
-            rate=sampler.inclusion_rate(nodes),
-            rounds=validate(TopSettings, plain({"rounds": rounds})).rounds,
-            population=nodes,
-            reads_each_update=strategy.reads_each_update(),
-            # Nothing tells the server whether a ClientApp uses its Context's state.
-            clients_keep_state=True,
-            malicious=strategy.malicious or 0,
-        )
+        strategy, sampler, noise = self.strategy.plugin, self.sampling.plugin, self.randomizer
+        rounds = validate(TopSettings, plain({"rounds": rounds})).rounds
+        protocol = servers_protocol(strategy, sampler, noise, clients=nodes, rounds=rounds)
+        # Nothing tells the server whether a ClientApp uses its Context's state.
+        protocol = replace(protocol, clients_keep_state=True)
         strategy.check(protocol)
         return plan_privacy(self.privacy, protocol)
 

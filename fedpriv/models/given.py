@@ -8,8 +8,8 @@ from pydantic import PrivateAttr
 from torch import nn
 
 from fedpriv.errors import InputError
-from fedpriv.experiment.tables import OBJECT_PREFIX
 from fedpriv.models.networks import Model
+from fedpriv.settings.plugins import OBJECT_PREFIX
 
 
 class GivenModel(Model):

@@ -9,9 +9,9 @@ import torch
 from fedpriv.data.dataset import Dataset
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
-from fedpriv.experiment.tables import OBJECT_PREFIX
 from fedpriv.models.losses import Loss
 from fedpriv.settings import plugins
+from fedpriv.settings.plugins import OBJECT_PREFIX
 from fedpriv.settings.validation import did_you_mean, one_of, show
 
 

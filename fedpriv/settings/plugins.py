@@ -38,6 +38,8 @@ INTERFACES = {
 KINDS = tuple(INTERFACES)
 
 NOTEBOOK = "<notebook>:"
+# Starts the recorded name of something that was given from Python and cannot be imported.
+OBJECT_PREFIX = "object:"
 _IN_MEMORY: dict[str, type] = {}
 
 
@@ -57,10 +59,10 @@ def interface(kind: str) -> Any:
 def find(kind: str, name: Any, *, key: str) -> Any:
     """Returns the class of that kind and name. `key` is the setting that asked for it."""
     if kind == "strategy" and isinstance(name, str) and ":" not in name:
-        name = name if name in installed(kind) else _stock_name(name) or name
+        name = name if name in installed(kind) else _adapted(name) or name
     found, base = lookup(kind, name, key=key), interface(kind)
-    if kind == "strategy" and (stock := _stock_name(found)):
-        found = lookup(kind, stock, key=key)
+    if kind == "strategy" and (adapted := _adapted(found)):
+        found = lookup(kind, adapted, key=key)
     if not isinstance(found, type) or not issubclass(found, base):
         place = f" ({place_of(found)})" if isinstance(found, type) else ""
         raise InputError(
@@ -135,11 +137,10 @@ def _entry_points(kind: str) -> list[EntryPoint]:
     return sorted(entry_points(group=f"fedpriv.{kind}"), key=lambda point: point.name)
 
 
-def _stock_name(given: Any) -> str | None:
-    """Returns the entry point that stands for one of Flower's own strategies."""
-    from fedpriv.engine.stock_names import stock_entry_point
-
-    return stock_entry_point(given)
+def _adapted(given: Any) -> str | None:
+    """Returns the installed name that stands for another framework's strategy, if one does."""
+    names = (point.load()(given) for point in _entry_points("strategy_adapter"))
+    return next(filter(None, names), None)
 
 
 def _is_current(source: plugin_files.SourceFile) -> bool:

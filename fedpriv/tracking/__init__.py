@@ -1,1 +1,3 @@
-"""Sends a run's numbers to TensorBoard and MLflow, which are optional extras."""
+"""Internal. Sends a run's numbers to TensorBoard and MLflow, which are optional extras."""
+
+__all__: list[str] = []
