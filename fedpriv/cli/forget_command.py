@@ -44,6 +44,7 @@ def forget(
     from fedpriv.cli.progress import watching
     from fedpriv.experiment.overrides import parse_overrides
     from fedpriv.forgetting.forget import fulfil, request_for
+    from fedpriv.report.guarding import fault_sentence
     from fedpriv.runs import folder as files
 
     overrides = parse_overrides(assignments or [], [])
@@ -63,8 +64,5 @@ def forget(
     with watching() as watcher:
         summary = fulfil(request, folder, watcher).summary
     print_results(summary, folder.path, summary["forgetting"]["statements"])
-    if summary["status"] in files.BAD_ENDINGS:
-        raise RunError(
-            f"Retraining {summary['status']} in round {summary['rounds']}. The folder holds the "
-            "model from before that round."
-        )
+    if fault := fault_sentence(summary):
+        raise RunError(fault)
