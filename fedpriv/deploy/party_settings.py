@@ -91,7 +91,7 @@ class ServerSettings(Settings):
     hosts_sites: bool
     """Whether `deploy up` also starts the sites."""
     run: str
-    """The run's name under `runs/`."""
+    """The run's folder, from the server's own."""
     key: str | None = None
     """A private key from `fedpriv keygen` that signs the run, as a path from the server's folder.
     By default the key is never stored, and the signatures show no origin."""
