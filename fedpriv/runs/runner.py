@@ -34,6 +34,7 @@ from fedpriv.runs.stored_model import model_bytes
 from fedpriv.runs.summary import describe_setup, describe_spending
 from fedpriv.runs.traffic import describe_traffic
 from fedpriv.runs.training import Training
+from fedpriv.tracking.trackers import Trackers
 from fedpriv.watcher import Warnings, Watcher
 
 
@@ -78,6 +79,7 @@ class Conductor:
         self._leakage: list[dict[str, Any]] = []
         self._site = site = prepare_site(experiment)
         self._setup = self._describe_setup()
+        self._trackers = Trackers(experiment.tracking, self._warnings.tell)
         self._backend = backend_for(experiment, site, self._warnings.tell)
         resources.enter_context(closing(self._backend))
         self._is_resumed = False
@@ -105,7 +107,14 @@ class Conductor:
         try:
             if folder:
                 self._begin(folder)
-            training.play(folder, watcher, self._save)
+            self._trackers.begin(
+                (folder.path.resolve().name if folder else experiment.title,),
+                experiment.content(),
+                training.metrics,
+                folder=folder.path if folder else None,
+                is_resumed=self._is_resumed,
+            )
+            training.play(folder, self._trackers.beside(watcher), self._save)
             adds_noise = experiment.plan.noise_multiplier > 0
             self._warnings.tell(*diagnostic_warnings(training.metrics, adds_noise=adds_noise))
             if experiment.attacks and not training.is_aborted:
@@ -207,6 +216,7 @@ class Conductor:
             room = training.recorder.bytes_left
             folder.write_views(views_bytes(self._kept, self._ledger.run_id, room))
         summary = self._summary(status, training.utility())
+        self._trackers.end(summary)
         content = self._experiment.content()
         if folder:
             try:
