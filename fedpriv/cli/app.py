@@ -69,14 +69,18 @@ def _compare(
         Path | None,
         typer.Option(metavar="DIR", help="The study's folder. By default studies/ and its name."),
     ] = None,
+    assignments: Assignments = None,
+    removals: Removals = None,
 ) -> None:
     """Run variants by settings by seeds, and compare them. Finished runs are reused.
 
-    STUDY is a TOML file, or the name of a ready study, such as trust-models.
+    STUDY is a TOML file, or the name of a ready study, such as trust-models. --set changes a key
+    of the study, such as seeds, or else of its base experiment, such as data.path.
     """
     from fedpriv.cli.compare_command import compare_study
+    from fedpriv.experiment.overrides import parse_overrides
 
-    compare_study(study, out)
+    compare_study(study, out, parse_overrides(assignments or [], removals or []))
 
 
 @app.command("attack")

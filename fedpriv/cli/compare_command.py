@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 from fedpriv.cli.signals import ending_tidily
 from fedpriv.errors import RunError
@@ -11,8 +12,8 @@ from fedpriv.studies.comparing import StudyWatcher, carry_out_study
 from fedpriv.studies.reading import read_study
 
 
-def compare_study(source: str, out: Path | None) -> None:
-    study = read_study(source)
+def compare_study(source: str, out: Path | None, overrides: dict[str, Any]) -> None:
+    study = read_study(source, overrides)
     folder = out or Path("studies", study.title)
     try:
         with ending_tidily():

@@ -196,7 +196,8 @@ def _gaps(
         for part, found in zip(parts, outputs, strict=True)
     ]
     trains, has_unseen, is_absent = (part.counts(clients) > 0 for part in parts)
-    paired = trains & has_unseen
+    # The model did not learn from a poisoner's rows as they are, so they would hide the gap.
+    paired = trains & has_unseen & ~np.isin(np.arange(clients), experiment.poisoners)
     if not paired.any():
         return {}
     gaps = describe_gaps(losses[0][paired], losses[1][paired], losses[2][is_absent])

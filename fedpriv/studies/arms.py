@@ -9,7 +9,7 @@ from typing import Any
 
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
-from fedpriv.experiment.overrides import apply_overrides
+from fedpriv.experiment.overrides import apply_overrides, dotted
 from fedpriv.experiment.parts import anchor_files
 from fedpriv.randomness import Randomness
 from fedpriv.settings.validation import show
@@ -45,7 +45,8 @@ class Arm:
 def arms_of(study: Study) -> list[Arm]:
     _refuse_unfair(study)
     trials = trials_of(study)
-    if (runs := len(study.variants) * _size(study.sweep) * (trials + 1)) > _MOST_RUNS:
+    points = sum(map(_size, study.sweep))
+    if (runs := len(study.variants) * points * (trials + 1)) > _MOST_RUNS:
         raise InputError(f"The study has {runs:,} runs for each seed. Sweep or tune fewer values.")
     arms: list[Arm] = []
     for variant in study.variants:
@@ -57,12 +58,13 @@ def arms_of(study: Study) -> list[Arm]:
         raise InputError(
             f"{key} is swept or tuned, but no variant has such a setting to vary. Check its name."
         )
+    _refuse_overruled(study, arms)
     return arms
 
 
 def trials_of(study: Study) -> int:
     """The tuning budget: by default, what the smallest grid holds."""
-    sizes = [_size(variant.tune) for variant in study.variants if variant.tune]
+    sizes = [_size(variant.tune) for variant in study.variants if _size(variant.tune) > 1]
     return study.settings.trials or min(sizes, default=1)
 
 
@@ -76,7 +78,7 @@ def naming(place: str) -> Iterator[None]:
 
 def _arms(study: Study, variant: Variant, trials: int) -> Iterator[Arm]:
     start, seen = apply_overrides(study.base.content, variant.changes), []
-    for values in _points(study.sweep, range(_size(study.sweep))):
+    for values in (p for grid in study.sweep for p in _points(grid, range(_size(grid)))):
         swept, point = _varied(start, values, variant)
         if point in seen:
             continue
@@ -132,6 +134,8 @@ def _can_vary(content: Mapping[str, Any], key: str, fixed: Changes) -> bool:
 
 def _on_shared_terms(content: dict[str, Any], study: Study) -> dict[str, Any]:
     shared: Changes = {"engine.backend": "local"}
+    if isinstance(engine := content.get("engine"), dict) and "device" in engine:
+        shared["engine.device"] = engine["device"]
     privacy, base = content.get("privacy"), study.base.content.get("privacy")
     if isinstance(privacy, dict) and privacy.get("mode") != "none":
         delta = base.get("delta", _USUAL_DELTA) if isinstance(base, dict) else _USUAL_DELTA
@@ -142,7 +146,7 @@ def _on_shared_terms(content: dict[str, Any], study: Study) -> dict[str, Any]:
 
 
 def _refuse_unfair(study: Study) -> None:
-    for keys in (*(variant.changes for variant in study.variants), *_grids(study)):
+    for keys in (*(variant.changes for variant in study.variants), *map(_keys, _grids(study))):
         for key in keys:
             if key in _SHARED:
                 raise InputError(
@@ -150,22 +154,39 @@ def _refuse_unfair(study: Study) -> None:
                     "Set seeds and adjacency at the study's top, and unit and delta in its base."
                 )
     for variant in study.variants:
-        for key in (*variant.changes, *variant.tune):
+        for key in (*variant.changes, *_keys(variant.tune)):
             if key.partition(".")[0] == "data" and key != _FEATURES:
                 raise InputError(
                     f"The variant {show(variant.name)} changes {key}, and variants must share "
                     "their data and partitions. Set it in the base, or sweep it."
                 )
-        for key in variant.tune:
-            if key in study.sweep or key in ("privacy.epsilon", "privacy.noise_multiplier"):
+        for key in _keys(variant.tune):
+            if key in study.swept or key in ("privacy.epsilon", "privacy.noise_multiplier"):
                 raise InputError(
                     f"{key} cannot be tuned, since it is swept or sets the guarantee. Leave it to "
                     "[sweep]."
                 )
 
 
+def _refuse_overruled(study: Study, arms: list[Arm]) -> None:
+    base = dict(dotted(study.base.content))
+    contents = [dict(dotted(each.content)) for arm in arms for each in arm.candidates]
+    for key in (key for key in study.overrides if key in base and not key.startswith("engine.")):
+        is_varied = any(key in grid for grid in _grids(study))
+        if not is_varied and all(content.get(key) != base[key] for content in contents):
+            raise InputError(
+                f"{key} = {show(base[key])} would change no run, since each variant or the sweep "
+                "decides it. Change those instead."
+            )
+
+
+def _keys(grid: Grid) -> list[str]:
+    """A value may be a table, which sets the keys in it."""
+    return [k for key, values in grid.items() for value in values for k, _ in dotted({key: value})]
+
+
 def _grids(study: Study) -> Iterator[Grid]:
-    return itertools.chain([study.sweep], (variant.tune for variant in study.variants))
+    return itertools.chain(study.sweep, (variant.tune for variant in study.variants))
 
 
 def _size(grid: Grid) -> int:

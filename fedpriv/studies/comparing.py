@@ -2,7 +2,9 @@
 
 import os
 import statistics
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from fedpriv.engine.resources import ray_is_available, visible_cpus
 from fedpriv.errors import InputError
@@ -30,13 +32,20 @@ class StudyWatcher:
         pass
 
 
-def compare(study: Source, *, out: str | os.PathLike[str] | None = None) -> Comparison:
+def compare(
+    study: Source,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Comparison:
     """Runs a ready study's name, a TOML file's path, or a dict with the same tables.
 
     `out` is the study's folder; with None nothing is written. Runs that it already holds are not
-    made again. Bad input raises InputError before the first run. A run that fails leaves a gap.
+    made again. `overrides` maps dotted keys of the study, or else of its base, to new values, and
+    None removes a key. Bad input raises InputError before the first run. A run that fails leaves
+    a gap.
     """
-    return carry_out_study(read_study(study), Store(out), StudyWatcher())
+    return carry_out_study(read_study(study, overrides), Store(out), StudyWatcher())
 
 
 def carry_out_study(study: Study, store: Store, watcher: StudyWatcher) -> Comparison:
@@ -76,10 +85,17 @@ class _Comparer:
             cells |= {key: (arm, False) for key, _ in self._schedule.tuning_cells(arm, seed)}
             cells[self._final(arm, seed)[0]] = arm, True
         left = [cells[key] for key in cells if not self._store.get(key)]
-        jobs = {arm.variant: self._final(arm, self._settings.seeds[0])[1] for arm, _ in left}
+        # What is swept may change the cost, so a variant is timed halfway along its arms.
+        waiting = defaultdict(list)
+        for arm, _ in left:
+            waiting[arm.variant].append(arm)
+        seed = self._settings.seeds[0]
+        jobs = {name: self._final(arms[len(arms) // 2], seed)[1] for name, arms in waiting.items()}
         guesses = {variant: estimate_seconds(job) for variant, job in jobs.items()}
         seconds = sum(guesses[arm.variant][is_final] for arm, is_final in left)
-        usual = visible_cpus() if seconds > _SECONDS_THAT_REPAY_RAY else 1
+        # Workers would queue for the one GPU.
+        on_cpu = all(s["engine"]["device"] == "cpu" for s in self._schedule.settings.values())
+        usual = visible_cpus() if on_cpu and seconds > _SECONDS_THAT_REPAY_RAY else 1
         workers = (
             max(min(self._settings.workers or usual, len(left)), 1) if ray_is_available() else 1
         )

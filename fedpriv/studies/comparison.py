@@ -1,21 +1,19 @@
 """A finished study as Python sees it, and the files in which it is reported."""
 
-from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 import tomli_w
-from matplotlib.figure import Figure
 
 from fedpriv.report.canvas import Plot, data_url, drawn
 from fedpriv.report.page import templates
 from fedpriv.report.spreadsheet import csv_text
-from fedpriv.studies import store, tables
-from fedpriv.studies.arms import trials_of
-from fedpriv.studies.figures import study_figures
+from fedpriv.studies import notes, store, tables
+from fedpriv.studies.figures import Drawing, study_figures
+from fedpriv.studies.measures import measure_named
 from fedpriv.studies.reading import Study
-from fedpriv.studies.scores import CONFIDENCE, ArmResult
+from fedpriv.studies.scores import ArmResult
 from fedpriv.studies.verdict import Verdict, judge
 
 _BEST_HEADER = '# Set privacy.randomness = "secure" before you release a model. Deployments do.\n'
@@ -33,7 +31,11 @@ class Comparison:
         self._results = results
         self._task = task
         self._verdict = judge(results, study.limits, task) if study.limits else Verdict(None, [])
-        self.table = pd.DataFrame(tables.numeric_rows(results, list(study.sweep), task))
+        self._further = [measure_named(name, task) for name in study.settings.columns]
+        table = tables.Table(results, study.swept, self._further, task)
+        self._rows = table.readable_rows()
+        self._notes = notes.main_notes(study, results, self._further)
+        self.table = pd.DataFrame(table.numeric_rows())
         self.best: dict[str, Any] | None = None
         if best := self._verdict.best:
             self.best = {key: value for key, value in best.settings.items() if key != "engine"}
@@ -46,7 +48,7 @@ class Comparison:
     def __repr__(self) -> str:
         header, *rows = self._rows
         text = pd.DataFrame(rows, columns=header).to_string(index=False)
-        return "\n\n".join([text, *self._notes()[:2], *self._verdict.sentences])
+        return "\n\n".join([text, "\n".join(self._notes), *self._verdict.sentences])
 
     def _repr_html_(self) -> str:
         return templates().get_template("study.html.jinja").render(self._context())
@@ -55,9 +57,9 @@ class Comparison:
         folder.clear_results()
         folder.write("table.csv", csv_text(self.table).encode())
         folder.write("table.tex", tables.latex(self._rows).encode())
-        for number, (name, _, figure, svg) in enumerate(self._figures, start=1):
-            for kind, image in (("svg", svg), ("pdf", drawn(figure, "pdf"))):
-                folder.write(f"{store.FIGURES}/{number}-{name}.{kind}", image)
+        for number, (drawing, svg) in enumerate(self._figures, start=1):
+            for kind, image in (("svg", svg), ("pdf", drawn(drawing.figure, "pdf"))):
+                folder.write(f"{store.FIGURES}/{number}-{drawing.name}.{kind}", image)
         if self.best:
             folder.write(store.BEST, (_BEST_HEADER + tomli_w.dumps(self.best)).encode())
         page = templates().get_template("page.html.jinja")
@@ -65,72 +67,26 @@ class Comparison:
         folder.write(store.REPORT, page.render(context).encode())
 
     @cached_property
-    def _rows(self) -> list[list[str]]:
-        return tables.readable_rows(self._results, list(self._study.sweep), self._task)
-
-    @cached_property
-    def _figures(self) -> list[tuple[str, str, Figure, bytes]]:
-        """Each one's name, caption, figure and SVG."""
-        has_results = any(result.summaries for result in self._results)
-        figures = study_figures(self._results, self._task) if has_results else ()
-        return [(name, caption, figure, drawn(figure, "svg")) for name, caption, figure in figures]
+    def _figures(self) -> list[tuple[Drawing, bytes]]:
+        """Each with its SVG."""
+        if not any(result.summaries for result in self._results):
+            return []
+        drawings = study_figures(self._results, self._study.swept, self._further, self._task)
+        return [(drawing, drawn(drawing.figure, "svg")) for drawing in drawings]
 
     def _context(self) -> dict[str, Any]:
-        warned = defaultdict(list)
-        for result in self._results:
-            summaries = result.summaries.values()
-            told = [sentence for summary in summaries for sentence in summary["warnings"]]
-            if any(summary["status"] == "diverged" for summary in summaries):
-                told.append("A run diverged, and is scored on its last finite model.")
-            for sentence in dict.fromkeys(told):
-                warned[sentence].append(result.arm.label)
+        changes = self._study.overrides.items()
         return {
             "summary": {"title": self._study.title},
+            "description": self._study.settings.description,
+            "changes": [
+                f"{key} removed" if value is None else tables.changes_text({key: value})
+                for key, value in changes
+            ],
             "verdict": self._verdict.sentences,
             "rows": self._rows,
-            "notes": self._notes(),
-            "plots": [
-                Plot(caption, data_url("svg+xml", svg)) for _, caption, _, svg in self._figures
-            ],
-            "warnings": warned,
+            "notes": [*self._notes, *notes.further_notes(self._results)],
+            "plots": [Plot(d.caption, data_url("svg+xml", svg)) for d, svg in self._figures],
+            "warnings": notes.warnings_of(self._results),
             "errors": self.errors,
         }
-
-    def _notes(self) -> list[str]:
-        settings, summaries = (
-            self._study.settings,
-            (s for r in self._results for s in r.summaries.values()),
-        )
-        claims = [c for summary in summaries for c in summary["privacy"][:2] if c["epsilon"]]
-        notes = ["No variant has a DP guarantee, unless it sends nothing."]
-        if claims:
-            notes = [
-                f"Each epsilon is for one {claims[0]['unit']}, under {claims[0]['adjacency']}, at "
-                f"delta {claims[0]['delta']:g}, and for a single run. Neither tuning nor choosing "
-                "among these results is inside it."
-            ]
-        notes.append(
-            f"Figures are means over the seeds {settings.seeds}, with {CONFIDENCE:.0%} t "
-            "intervals. Differences are paired by seed, since variants share each seed's partition."
-        )
-        if any(len(result.arm.candidates) > 1 for result in self._results):
-            notes.append(
-                f"Each variant was allowed {trials_of(self._study)} trials at each point, scored "
-                "on validation data and never on the test rows. The final runs train on all rows."
-            )
-        if any(s["model"]["personal"] for r in self._results for s in r.summaries.values()):
-            notes.append(
-                "A personalised score is that of each client's own model, on rows like its own. "
-                "Differences, figures and the recommendation use it where a variant has one."
-            )
-        mechanisms = (s["mechanism"] for r in self._results for s in r.summaries.values())
-        if any(_skips_protocol(mechanism) for mechanism in mechanisms):
-            notes.append(
-                "Masks were simulated, so traffic and time leave out keys and shares. "
-                'privacy.masks = "pairwise" runs the whole protocol.'
-            )
-        return notes
-
-
-def _skips_protocol(mechanism: dict[str, Any]) -> bool:
-    return mechanism.get("secure_aggregation", mechanism).get("masks") in ("skipped", "simulated")

@@ -1,92 +1,132 @@
-"""A study's figures: utility against epsilon, leakage against utility, and utility against cost."""
+"""Which figures a study has: results against epsilon or the swept key, leakage, and cost."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
-from matplotlib import ticker
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedpriv.report.canvas import styled
 from fedpriv.report.numbers import SCORE_NAMES, metric_name
-from fedpriv.studies.scores import ArmResult, Estimate, score, score_name
-from fedpriv.studies.tables import attack_names, leaked, sent_bytes
+from fedpriv.studies.drawing import Chart
+from fedpriv.studies.measures import Measure
+from fedpriv.studies.panels import EPSILON, Panel, key_across, panels_of, values_of
+from fedpriv.studies.scores import ArmResult, score, score_name
+from fedpriv.studies.tables import (
+    attack_names,
+    changes_text,
+    leaked,
+    sent_bytes,
+    setting_title,
+    value_text,
+)
 
-_Read = Callable[[ArmResult], Estimate | None]
-_MARKERS = "osD^vP*X"
-
-
-def study_figures(results: list[ArmResult], task: str) -> Iterator[tuple[str, str, Figure]]:
-    """Yields each one's file name, its caption, and the figure."""
-    name = SCORE_NAMES[score_name(task)]
-
-    def utility(result: ArmResult) -> Estimate | None:
-        return result.estimate(score)
-
-    for observer in ("public", "server"):
-        if any(result.epsilon(observer) for result in results):
-            across = partial(_epsilon, observer)
-            axes = _plot(
-                results, across, utility, f"Epsilon against the {observer}", name, level=True
-            )
-            _logarithmic(axes, ticker.FormatStrFormatter("%g"))
-            caption = (
-                f"{name} against epsilon. A dotted level has no guarantee against the {observer}."
-            )
-            yield f"epsilon-{observer}", caption, _finished(axes)
-    for attack in attack_names(results):
-        title = f"{metric_name(attack[2])} of {attack[0]}"
-        leakage = partial(ArmResult.estimate, read=partial(leaked, attack))
-        caption = f"What {attack[0]} learnt from the view {attack[1]}. A low value proves nothing."
-        yield "leakage", caption, _finished(_plot(results, utility, leakage, name, title))
-    traffic = partial(ArmResult.estimate, read=sent_bytes)
-    axes = _plot(results, traffic, utility, "Traffic of a run", name)
-    axes.xaxis.set_major_formatter(ticker.EngFormatter("B"))
-    axes.set_xlim(left=0, right=1.05 * axes.get_xlim()[1])
-    yield "cost", f"{name} against the bytes sent up and down.", _finished(axes)
+_OBSERVERS = ("public", "server")
 
 
-def _epsilon(observer: str, result: ArmResult) -> Estimate | None:
-    return Estimate(epsilon, None) if (epsilon := result.epsilon(observer)) else None
+@dataclass(frozen=True)
+class Drawing:
+    # The stem of its file
+    name: str
+    caption: str
+    figure: Figure
 
 
-def _plot(
-    results: list[ArmResult], across: _Read, up: _Read, x: str, y: str, *, level: bool = False
-) -> Axes:
-    """With `level`, a variant that has one score and no place across is a horizontal line."""
-    axes = Figure(figsize=(5.2, 3.9), layout="constrained").add_subplot()
-    axes.set_xlabel(x, parse_math=False)
-    axes.set_ylabel(y, parse_math=False)
-    handles = {}
-    for number, (variant, group) in enumerate(itertools.groupby(results, lambda r: r.arm.variant)):
-        found = [(across(result), height) for result in group if (height := up(result))]
-        points = sorted(((at.mean, h.mean, h.margin or 0) for at, h in found if at))
-        colour, marker = f"C{number % 10}", _MARKERS[number % len(_MARKERS)]
-        if points:
-            places, heights, margins = zip(*points, strict=True)
-            # Lines would zigzag where several settings are swept.
-            is_curve = level and len(set(places)) == len(places)
-            form = f"{colour}{marker}{'-' if is_curve else ''}"
-            handles[variant] = axes.errorbar(places, heights, margins, fmt=form, capsize=2)[0]
-        elif level and len(found) == 1:
-            handles[variant] = axes.axhline(found[0][1].mean, color=colour, linestyle=":")
-    # Labels are set afterwards, since matplotlib hides one that starts with an underscore.
-    blanks = [" "] * len(handles)
-    legend = axes.figure.legend(
-        handles.values(), blanks, loc="outside lower center", ncols=3, frameon=False, fontsize=9
-    )
-    for text, variant in zip(legend.get_texts(), handles, strict=True):
-        text.set(text=variant, parse_math=False)
-    return axes
+def study_figures(
+    results: list[ArmResult], swept: list[str], further: list[Measure], task: str
+) -> Iterator[Drawing]:
+    name = score_name(task)
+    utility = Measure(name, SCORE_NAMES[name], score, "percent" if name == "accuracy" else "number")
+    further = [m for m in further if any(result.estimate(m.read) for result in results)]
+    variants = list(dict.fromkeys(result.arm.variant for result in results))
+    across, figures = key_across(results, swept), _Figures(variants, utility)
+    attacks = [
+        Measure("leakage", f"{metric_name(a[2])} of {a[0]}", partial(leaked, a))
+        for a in attack_names(results)
+    ]
+    for panel in panels_of(results, across):
+        if across in (None, EPSILON) or _epsilon_varies(panel.results):
+            yield from figures.against_epsilon(panel, further if across == EPSILON else [])
+        if across and across != EPSILON:
+            for measure in (utility, *further, *attacks):
+                yield figures.against_setting(panel, across, measure)
+    for (attack, view, _), measure in zip(attack_names(results), attacks, strict=True):
+        caption = f"What {attack} learnt from the view {view}. A low value proves nothing."
+        yield Drawing("leakage", caption, figures.scatter(results, utility, measure))
+    traffic = Measure("cost", "Traffic of a run", sent_bytes, "bytes")
+    caption = f"{utility.title} against the bytes sent up and down."
+    yield Drawing("cost", caption, figures.scatter(results, traffic, utility))
 
 
-def _logarithmic(axes: Axes, formatter: ticker.Formatter) -> None:
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter(formatter)
+@dataclass(frozen=True)
+class _Figures:
+    variants: list[str]
+    utility: Measure
+
+    def against_epsilon(self, panel: Panel, further: list[Measure]) -> Iterator[Drawing]:
+        public, server = ([r.epsilon(who) for r in panel.results] for who in _OBSERVERS)
+        if any(public):
+            whom = "the public and the server" if public == server else "the public"
+            for measure in (self.utility, *further):
+                yield self._against_epsilon(panel, "public", whom, measure)
+        if any(server) and public != server:
+            yield self._against_epsilon(panel, "server", "the server", self.utility)
+
+    def against_setting(self, panel: Panel, key: str, measure: Measure) -> Drawing:
+        chart, values = Chart(self.variants, measure), values_of(panel.results, key)
+        are_numbers = all(type(value) in (int, float) for value in values)
+        for variant, group in self._groups(panel.results):
+            heights = [(r.arm.point.get(key), h) for r in group if (h := r.estimate(measure.read))]
+            if key not in group[0].arm.point:
+                for _, height in heights:
+                    chart.level(variant, height, variant)
+            elif are_numbers:
+                chart.curve(variant, heights)
+            else:
+                chart.beside_others(variant, [(values.index(at), h) for at, h in heights])
+        if are_numbers:
+            chart.number_axis(setting_title(key), values)
+        else:
+            chart.name_axis(setting_title(key), list(map(value_text, values)))
+        caption = f"{measure.title} against {key}{_where(panel)}."
+        return Drawing(f"{measure.name}-by-setting", caption, chart.finished())
+
+    def scatter(self, results: list[ArmResult], across: Measure, up: Measure) -> Figure:
+        chart = Chart(self.variants, up)
+        for variant, group in self._groups(results):
+            found = ((r.estimate(across.read), r.estimate(up.read)) for r in group)
+            chart.points(variant, [(at.mean, height) for at, height in found if at and height])
+        chart.measure_axis(across)
+        return chart.finished()
+
+    def _against_epsilon(self, panel: Panel, observer: str, whom: str, measure: Measure) -> Drawing:
+        chart, epsilons, left_out = Chart(self.variants, measure), [], []
+        for variant, group in self._groups(panel.results):
+            found = [(r.epsilon(observer), h) for r in group if (h := r.estimate(measure.read))]
+            if placed := [(epsilon, height) for epsilon, height in found if epsilon]:
+                chart.curve(variant, placed)
+                epsilons += [epsilon for epsilon, _ in placed]
+            elif len(found) == 1:
+                claim = "no guarantee" if found[0][0] is None else "epsilon 0"
+                chart.level(variant, found[0][1], f"{variant} ({claim})")
+            elif found:
+                left_out.append(variant)
+        chart.number_axis(f"Epsilon against {whom}", [float(f"{e:.2g}") for e in epsilons])
+        caption = f"{measure.title} against epsilon{_where(panel)}."
+        if left_out:
+            caption += f" Left out, with no guarantee against {whom}: {', '.join(left_out)}."
+        name = "epsilon" if measure is self.utility else f"{measure.name}-epsilon"
+        return Drawing(f"{name}-{observer}", caption, chart.finished())
+
+    def _groups(self, results: list[ArmResult]) -> Iterator[tuple[str, list[ArmResult]]]:
+        for variant in self.variants:
+            if group := [result for result in results if result.arm.variant == variant]:
+                yield variant, group
 
 
-def _finished(axes: Axes) -> Figure:
-    styled(axes)
-    assert isinstance(axes.figure, Figure)
-    return axes.figure
+def _epsilon_varies(results: list[ArmResult]) -> bool:
+    """Calibration lands a little under its target, so two digits are compared."""
+    return len({f"{epsilon:.2g}" for r in results if (epsilon := r.epsilon("public"))}) > 1
+
+
+def _where(panel: Panel) -> str:
+    return f", where {changes_text(panel.fixed)}" if panel.fixed else ""

@@ -24,9 +24,11 @@ from fedpriv.paths import user_path
 from fedpriv.privacy.events import Adjacency
 from fedpriv.settings.base import Count, NonNegative, Rate, Settings
 from fedpriv.settings.validation import did_you_mean, one_of, plain, show, validate
+from fedpriv.studies.changing import change_study, changed_base
+from fedpriv.studies.measures import MeasureName
 
 Grid = dict[str, list[Any]]
-_TABLES = ("base", "variants", "sweep", "tune", "limits")
+_TABLES = ("base", "set", "variants", "sweep", "tune", "limits")
 
 
 class StudySettings(Settings):
@@ -41,6 +43,11 @@ class StudySettings(Settings):
     """The share of each client's training rows that scores the trials."""
     workers: Count | None = None
     """Runs at a time, on Ray. By default every core, if the study takes over 30 seconds."""
+    columns: list[MeasureName] = Field(default_factory=list)
+    """Further results to list and plot. `gap` is the honest clients' test minus training loss, and
+    a saving is over dense secure aggregation, where only rows of a table travel."""
+    description: str | None = None
+    """Stands under the report's title."""
 
 
 class Limits(Settings):
@@ -76,8 +83,15 @@ class Study:
     settings: StudySettings
     base: Document
     variants: list[Variant]
-    sweep: Grid
+    # The points of each are all run
+    sweep: list[Grid]
     limits: Limits | None
+    # What the caller changed
+    overrides: dict[str, Any]
+
+    @property
+    def swept(self) -> list[str]:
+        return list(dict.fromkeys(key for grid in self.sweep for key in grid))
 
 
 def ready_studies() -> dict[str, str]:
@@ -86,8 +100,10 @@ def ready_studies() -> dict[str, str]:
     return {name.removesuffix(".toml"): file.read_text(encoding="utf-8") for name, file in named}
 
 
-def read_study(source: Source) -> Study:
+def read_study(source: Source, overrides: Mapping[str, Any] | None = None) -> Study:
     title, content, folder = _find(source)
+    changes = dict(dotted(_table("overrides", {} if overrides is None else overrides)))
+    for_base = change_study(content, changes, [*StudySettings.model_fields, *_TABLES])
     top = {key: value for key, value in content.items() if key not in _TABLES}
     hints = {key: did_you_mean(key, _TABLES).strip() for key in top}
     settings = validate(StudySettings, top, hints=hints)
@@ -101,14 +117,21 @@ def read_study(source: Source) -> Study:
     names = [variant.name for variant in variants]
     for name in (name for name in names if names.count(name) > 1):
         raise InputError(f"Two variants have the name {show(name)}. Rename one.")
-    limits = content.get("limits")
+    limits, sweep = content.get("limits"), content.get("sweep", {})
+    base = changed_base(
+        _base(content.get("base"), folder), _table("set", content.get("set", {})), folder
+    )
     return Study(
         title=title,
         settings=settings,
-        base=_base(content.get("base"), folder),
+        base=changed_base(base, for_base, Path.cwd()),
         variants=variants,
-        sweep=_grid("sweep", content.get("sweep", {})),
+        sweep=[
+            _grid("sweep", grid)
+            for grid in (sweep if sweep and isinstance(sweep, list) else [sweep])
+        ],
         limits=None if limits is None else validate(Limits, _table("limits", limits), "limits"),
+        overrides=changes,
     )
 
 
@@ -128,8 +151,10 @@ def _find(source: Source) -> tuple[str, dict[str, Any], Path]:
 
 
 def _keeping_removals(study: Mapping[str, Any]) -> dict[str, Any]:
-    """In a variant's `set`, None removes a key, while everywhere else it means not given."""
+    """In a `set`, None removes a key, while everywhere else it means not given."""
     content: dict[str, Any] = plain(study)
+    if isinstance(content.get("set"), dict):
+        content["set"] = dict(study["set"])
     if isinstance(content.get("variants"), list):
         for table, given in zip(content["variants"], study["variants"], strict=True):
             if isinstance(table, dict) and isinstance(table.get("set"), dict):

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,9 @@ from scipy import stats
 
 from fedpriv.report.numbers import headline_score
 from fedpriv.studies.arms import Arm
+from fedpriv.studies.measures import Summary
 
 CONFIDENCE = 0.95
-Summary = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,12 @@ class ArmResult:
         claims = (c for s in self.summaries.values() for c in s["privacy"])
         found = [claim["epsilon"] for claim in claims if claim["observer"] == observer]
         return None if None in found or not found else max(found)
+
+    def is_at_an_end(self, key: str) -> bool:
+        """Tells whether tuning picked the least or the largest of three or more numbers."""
+        tried = [candidate.tuned.get(key) for candidate in self.arm.candidates]
+        numbers = {value for value in tried if isinstance(value, int | float)}
+        return len(numbers) > 2 and self.tuned.get(key) in (min(numbers), max(numbers))
 
     def lead_over(self, other: "ArmResult") -> Estimate | None:
         """Pairs the seeds, which share their partitions. It is in the score's own direction."""

@@ -1,22 +1,26 @@
 """A study's table: as numbers, as people read it, and as LaTeX."""
 
+import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from fedpriv.report.numbers import SCORE_NAMES, bytes_text, metric_name, rounded_up
 from fedpriv.settings.validation import show
+from fedpriv.studies.measures import Form, Measure, Summary
 from fedpriv.studies.scores import (
     ArmResult,
     Estimate,
-    Summary,
     global_score,
     personal_score,
     score_name,
 )
 
 Row = dict[str, Any]
+_OBSERVERS = ("public", "server")
+_MOST_DECIMALS = 7
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
 _LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "} | {c: f"\\{c}" for c in "&%$#_{}"}
@@ -43,73 +47,79 @@ def baseline_of(result: ArmResult, results: list[ArmResult]) -> ArmResult | None
     return next((r for r in first if all(point.get(k) == v for k, v in r.arm.point.items())), None)
 
 
-def numeric_rows(results: list[ArmResult], swept: list[str], task: str) -> list[Row]:
-    name, attacks, rows = score_name(task), attack_names(results), []
-    for result in results:
-        baseline = baseline_of(result, results)
-        estimates = {
-            f"global_{name}": result.estimate(global_score),
-            f"personalised_{name}": result.estimate(personal_score),
-            "lead_over_first": baseline and result.lead_over(baseline),
-            **{" ".join(attack): result.estimate(partial(leaked, attack)) for attack in attacks},
-        }
-        row: Row = {"variant": result.arm.variant, **{k: result.arm.point.get(k) for k in swept}}
-        row |= {f"epsilon_{who}": result.epsilon(who) for who in ("public", "server")}
-        for column, found in estimates.items():
-            row |= {column: found and found.mean, f"{column}_margin": found and found.margin}
-        seconds = result.estimate(lambda summary: summary["cost"]["training_seconds"])
-        size = result.estimate(sent_bytes)
-        row |= {"seconds": seconds and seconds.mean, "bytes": size and size.mean}
-        row |= {"seeds": len(result.summaries), "failed": len(result.errors)}
-        rows.append(
-            row | {"trials": len(result.arm.candidates), "tuned": changes_text(result.tuned)}
-        )
-    return rows
+@dataclass(frozen=True)
+class _Column:
+    name: str
+    title: str
+    form: Form
+    # One for each result
+    estimates: list[Estimate | None]
 
 
-def readable_rows(results: list[ArmResult], swept: list[str], task: str) -> list[list[str]]:
-    """The first row is the header. A column that nothing fills is left out."""
-    name, attacks = score_name(task), attack_names(results)
-    shown, unit = partial(_estimate_text, in_percent=name == "accuracy"), SCORE_NAMES[name]
-    tuned = list(dict.fromkeys(key for result in results for key in result.tuned))
-    unit = "accuracy, %" if name == "accuracy" else unit
-    rows = [
-        [
-            *("Variant", *swept, "Epsilon, public", "Epsilon, server"),
-            *(f"Global {unit}", f"Personalised {unit}", f"Minus {results[0].arm.variant}"),
-            *(f"{attack} ({view}), {metric_name(metric)}" for attack, view, metric in attacks),
-            *("Traffic", "Seconds"),
-            *(f"Tuned {key.rpartition('.')[2].replace('_', ' ')}" for key in tuned),
-            "Failed",
+class Table:
+    def __init__(
+        self, results: list[ArmResult], swept: list[str], further: list[Measure], task: str
+    ) -> None:
+        self._results = results
+        self._swept = swept
+        name = score_name(task)
+        form: Form = "percent" if name == "accuracy" else "number"
+        unit = "accuracy" if name == "accuracy" else SCORE_NAMES[name]
+        scores = [
+            Measure(f"global_{name}", f"Global {unit}", global_score, form),
+            Measure(f"personalised_{name}", f"Personalised {unit}", personal_score, form),
         ]
-    ]
-    for result, numbers in zip(results, numeric_rows(results, swept, task), strict=True):
-        baseline, point, ran = (
-            baseline_of(result, results),
-            result.arm.point,
-            bool(result.summaries),
-        )
-        epsilons = (result.epsilon(observer) for observer in ("public", "server"))
-        rows.append(
-            [
-                result.arm.variant,
-                *(_value_text(point, key) for key in swept),
-                *(
-                    "none" * ran if epsilon is None else rounded_up(epsilon, 3)
-                    for epsilon in epsilons
-                ),
-                *(shown(result.estimate(read)) for read in (global_score, personal_score)),
-                shown(result.lead_over(baseline) if baseline else None),
-                *(_estimate_text(result.estimate(partial(leaked, attack))) for attack in attacks),
-                bytes_text(numbers["bytes"]) if ran else "",
-                f"{numbers['seconds']:.1f}" if ran else "",
-                *(_value_text(result.tuned, key) for key in tuned),
-                f"{len(result.errors)} of {len(result.errors) + len(result.summaries)}"
-                * bool(result.errors),
-            ]
-        )
-    filled = [place for place in range(len(rows[0])) if any(row[place] for row in rows[1:])]
-    return [[row[place] for place in filled] for row in rows]
+        attacks = [
+            Measure(" ".join(a), f"{a[0]} ({a[1]}), {metric_name(a[2])}", partial(leaked, a))
+            for a in attack_names(results)
+        ]
+        leads = [(first := baseline_of(r, results)) and r.lead_over(first) for r in results]
+        self._columns = [
+            *map(self._column, scores),
+            _Column("lead_over_first", f"Minus {results[0].arm.variant}", form, leads),
+            *map(self._column, [*further, *attacks]),
+        ]
+
+    def numeric_rows(self) -> list[Row]:
+        rows = []
+        for place, result in enumerate(self._results):
+            row: Row = {"variant": result.arm.variant}
+            row |= {key: result.arm.point.get(key) for key in self._swept}
+            row |= {f"epsilon_{observer}": result.epsilon(observer) for observer in _OBSERVERS}
+            for column in self._columns:
+                found = column.estimates[place]
+                row[column.name] = found and found.mean
+                row[f"{column.name}_margin"] = found and found.margin
+            seconds, size = result.estimate(_seconds), result.estimate(sent_bytes)
+            row |= {"seconds": seconds and seconds.mean, "bytes": size and size.mean}
+            row |= {"seeds": len(result.summaries), "failed": len(result.errors)}
+            row |= {"trials": len(result.arm.candidates), "tuned": changes_text(result.tuned)}
+            rows.append(row)
+        return rows
+
+    def readable_rows(self) -> list[list[str]]:
+        """The first row is the header. A column that nothing fills is left out."""
+        results = self._results
+        tuned = dict.fromkeys(key for result in results for key in result.tuned)
+        columns = [
+            ["Variant", *(result.arm.variant for result in results)],
+            *([k, *(value_text(r.arm.point.get(k, "")) for r in results)] for k in self._swept),
+            *([f"Epsilon, {o}", *(_epsilon_text(r, o) for r in results)] for o in _OBSERVERS),
+            *map(_cells, self._columns),
+            _cells(self._column(Measure("bytes", "Traffic", sent_bytes, "bytes"))),
+            ["Seconds", *(f"{s.mean:.1f}" if (s := r.estimate(_seconds)) else "" for r in results)],
+            *(
+                [f"Tuned {setting_title(key).lower()}", *(_tuned_text(r, key) for r in results)]
+                for key in tuned
+            ),
+            ["Failed", *map(_failures_text, results)],
+        ]
+        filled = (column for column in columns if any(column[1:]))
+        return [list(row) for row in zip(*filled, strict=True)]
+
+    def _column(self, measure: Measure) -> _Column:
+        estimates = [result.estimate(measure.read) for result in self._results]
+        return _Column(measure.name, measure.title, measure.form, estimates)
 
 
 def latex(rows: list[list[str]]) -> str:
@@ -129,14 +139,45 @@ def changes_text(changes: Mapping[str, Any]) -> str:
     return ", ".join(f"{key} = {show(value)}" for key, value in changes.items())
 
 
-def _value_text(changes: Mapping[str, Any], key: str) -> str:
-    if key not in changes:
-        return ""
-    return changes[key] if isinstance(changes[key], str) else show(changes[key])
+def setting_title(key: str) -> str:
+    section, _, field = key.rpartition(".")
+    return (section if field == "name" else field).replace("_", " ").capitalize()
 
 
-def _estimate_text(found: Estimate | None, *, in_percent: bool = False) -> str:
-    if found is None:
-        return ""
+def value_text(value: Any) -> str:
+    return value if isinstance(value, str) else show(value)
+
+
+def _seconds(summary: Summary) -> float:
+    return summary["cost"]["training_seconds"]
+
+
+def _epsilon_text(result: ArmResult, observer: str) -> str:
+    epsilon = result.epsilon(observer)
+    return "none" * bool(result.summaries) if epsilon is None else rounded_up(epsilon, 3)
+
+
+def _tuned_text(result: ArmResult, key: str) -> str:
+    return value_text(result.tuned.get(key, "")) + "*" * result.is_at_an_end(key)
+
+
+def _failures_text(result: ArmResult) -> str:
+    seeds = result.errors.keys() | result.summaries.keys()
+    return f"{len(result.errors)} of {len(seeds)}" if result.errors else ""
+
+
+def _cells(column: _Column) -> list[str]:
+    title = column.title + ", %" * (column.form == "percent")
+    return [title, *(_estimate_text(e, column.form) if e else "" for e in column.estimates)]
+
+
+def _estimate_text(found: Estimate, form: Form) -> str:
+    if form == "bytes":
+        return bytes_text(found.mean)
     numbers = [found.mean] if found.margin is None else [found.mean, found.margin]
-    return " ± ".join(f"{100 * n:.1f}" if in_percent else f"{n:.3g}" for n in numbers)
+    if form == "percent":
+        return " ± ".join(f"{100 * number:z.1f}" for number in numbers)
+    # Both get the decimals that give the larger three digits.
+    decimals = 2 - math.floor(math.log10(max(map(abs, numbers)) or 100))
+    spec = f"z.{decimals}f" if 0 <= decimals <= _MOST_DECIMALS else ".3g"
+    return " ± ".join(format(number, spec) for number in numbers)
