@@ -38,16 +38,16 @@ def guard_lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if not guard["fired"]:
         yield "Rules", f"none of the {len(rules)} fired"
     for fired in guard["fired"]:
-        when = f"round {fired['first_round']}"
+        when = f"at round {fired['first_round']}"
         if fired["action"] in ("ABORT", "STOP") and guard["ending"]:
-            when = f"round {fired['last_round']}"
+            when = f"at round {fired['last_round']}"
         elif fired["rounds"] > 1:
-            when = f"{fired['rounds']} rounds, from {when}"
+            when = f"in {fired['rounds']} rounds, first {when}"
         rule = rules[fired["rule"]]
         test = (
             f"{'next ' * (rule['on'] == 'next')}{rule['metric']} {rule['op']} {rule['threshold']:g}"
         )
-        yield f"Rule {rule['id']}", f"{_DEEDS[fired['action']]} at {when} ({test})"
+        yield f"Rule {rule['id']}", f"{_DEEDS[fired['action']]} {when} ({test})"
     if isolated := guard.get("isolated"):
         yield "Isolated", f"{counted(len(isolated), 'client')}; summary.json names them"
 
