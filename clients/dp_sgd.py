@@ -23,18 +23,19 @@ def train_privately(kernel: Kernel, job: Job, guards: list[RecordGuard]) -> Floa
         job = replace(job, randomness=Randomness(job.randomness.secret("layers").below(2**192)))
     for step in range(max(guard.steps for guard in guards)):
         active = [row for row, guard in enumerate(guards) if step < guard.steps]
-        weights = (starts + updates)[active]
+        weights = starts + updates if len(active) == len(guards) else (starts + updates)[active]
         stepping = {job.clients[row]: guards[row] for row in active}
         clipped_sums = _sums_of_persons if guards[0].by_person else _sums_of_records
         sums = clipped_sums(kernel, job, weights, stepping, step)
         for row, total, current in zip(active, sums, weights, strict=True):
             guards[row].add_noise(total.numpy())
-            total /= guards[row].expected_batch
+            update = updates[row]
             # These two terms depend on the model alone, so they need no clip.
-            total.add_(current, alpha=job.weight_decay).add_(
-                updates[row], alpha=job.proximal_mu[row]
-            )
-            updates[row].sub_(total, alpha=job.learning_rate)
+            if mu := job.proximal_mu[row]:
+                update *= 1 - job.learning_rate * mu
+            if job.weight_decay:
+                update.sub_(current, alpha=job.learning_rate * job.weight_decay)
+            update.sub_(total, alpha=job.learning_rate / guards[row].expected_batch)
     return updates.numpy()
 
 

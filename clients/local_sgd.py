@@ -40,7 +40,8 @@ class LocalSgd(ClientHalf):
             self.chunk_size = stacked.clients_that_fit(batch_size)
             if site.device != "cpu":
                 self.kernel_note = f"stacked, on {site.device}"
-                self.trains_on_device = type(self).updates is LocalSgd.updates
+                self.device = site.device
+                self.leaves_updates_on_device = type(self).updates is LocalSgd.updates
         if behind:
             self.kernel_note += "; the frozen first layers ran once for each row"
 

@@ -1,5 +1,7 @@
 """Both kernels against ordinary PyTorch training, written out here."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 import sample_plugins
 from fedpriv.clients.batches import client_batches
+from fedpriv.clients.factored_linear import FactoredLinear
 from fedpriv.clients.loop_kernel import LoopKernel
 from fedpriv.clients.stacked_kernel import StackedKernel
 from fedpriv.clients.stacked_layers import NotStackableError
@@ -52,16 +55,36 @@ def test_both_kernels_equal_the_plain_loop(model, sizes, mu):
     assert_same(LoopKernel(network).train(job), expected)
 
 
+def from_one_start(job):
+    return replace(job, starts=[job.starts[0].copy() for _ in job.starts])
+
+
+@pytest.mark.parametrize("sizes", [[8, 8, 8], [3, 0, 7, 1, 8], [5], [0, 0]], ids=str)
+@pytest.mark.parametrize("model", MODELS)
+def test_clients_with_one_start_and_few_steps_share_their_weights(model, sizes, monkeypatch):
+    make, shape = MODELS[model]
+    network, job = make_job(make, shape, sizes)
+    job, factored, pays = from_one_start(job), [], FactoredLinear.pays
+    monkeypatch.setattr(FactoredLinear, "pays", lambda *_: factored.append(1) or True)
+    assert_same(StackedKernel(network, shape).train(job), plain_updates(network, job))
+    assert factored
+    # Layers of both kinds in one model.
+    monkeypatch.setattr(FactoredLinear, "pays", pays)
+    assert_same(StackedKernel(network, shape).train(job), plain_updates(network, job))
+
+
 @given(sizes=st.lists(st.integers(0, 30), min_size=1, max_size=6), batch_size=st.integers(1, 25))
 def test_any_sizes_stack(sizes, batch_size):
     network, job = make_job(*MODELS["vectors"], sizes, batch_size=batch_size)
     assert_same(StackedKernel(network, (5,)).train(job), plain_updates(network, job))
 
 
+@pytest.mark.parametrize("starts", [replace, from_one_start])
 @pytest.mark.parametrize("model", ["mlp", "cnn", "unusual"])
-def test_one_clients_bad_data_reaches_no_other_client(model):
+def test_one_clients_bad_data_reaches_no_other_client(model, starts):
     make, shape = MODELS[model]
-    network, job = make_job(make, shape, [6, 9, 3])
+    network, job = make_job(make, shape, [6, 8, 3])
+    job = starts(job)
     clean = StackedKernel(network, shape).train(job)
     job.data.inputs[:6] = np.nan
     spoilt = StackedKernel(network, shape).train(job)

@@ -1,16 +1,26 @@
-"""The workload through `fedpriv.run`, in one process, with the ledger and report on disk."""
+"""The workload through `fedpriv.run`, with the ledger and report on disk. The whole call counts."""
 
 import tempfile
 import time
+from typing import Any
 
 import workload
 from workload import Outcome, Task
 
 import fedpriv
 
+VARIANTS: dict[str, dict[str, Any]] = {
+    "": {},
+    "auto": {"engine.backend": "auto"},
+    "local": {"privacy.mode": "local"},
+    # A tenth of the clients then hold at most one row, and the largest over ten times the mean.
+    "unequal": {"data.partition": "quantity", "data.alpha": 0.5},
+    "record": {"privacy.mode": "local", "privacy.unit": "record"},
+}
 
-def measure(task: Task) -> Outcome:
-    experiment = {
+
+def experiment(task: Task) -> dict[str, Any]:
+    return {
         "rounds": task.rounds,
         "data": {"name": "fashion-mnist", "path": task.data, "clients": workload.CLIENTS},
         "model": {"name": workload.MODELS[task.workload]},
@@ -24,17 +34,15 @@ def measure(task: Task) -> Outcome:
         "evaluation": {"every": 0, "per_client": False},
         "engine": {"backend": "local"},
     }
+
+
+def measure(task: Task) -> Outcome:
     run = fedpriv.run  # Naming it imports the engine; no system is timed on its imports.
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        summary = run(experiment, out=folder).summary
+        summary = run(experiment(task), out=folder, overrides=VARIANTS[task.variant]).summary
         seconds = time.perf_counter() - start
-    updates = summary["cost"]["client_updates"]
-    return Outcome(
-        rate=updates / summary["cost"]["training_seconds"],
-        accuracy=summary["utility"]["accuracy"],
-        whole_call_rate=updates / seconds,
-    )
+    return Outcome(summary["cost"]["client_updates"] / seconds, summary["utility"]["accuracy"])
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def run_on_flower(server_app: ServerApp, name: str, data: Any) -> None:
 def measure(task: Task, run: Callable[[ServerApp, str, Any], None] = run_on_flower) -> Outcome:
     logging.getLogger("flwr").setLevel(logging.ERROR)
     inputs, labels, *test = workload.load_tensors(task.data)
-    model = workload.make_model(task.workload)
+    model = workload.first_model(task.workload)
     round_ends: list[float] = []
     server_app = ServerApp()
 

@@ -43,7 +43,7 @@ class Clock(TrainingProcessCallback):
 
 def measure(task: Task) -> Outcome:
     inputs, labels, *test = workload.load_tensors(task.data)
-    classifier = Classifier(workload.make_model(task.workload))
+    classifier = Classifier(workload.first_model(task.workload))
     model = PyTorchModel(
         classifier,
         local_optimizer_create=torch.optim.SGD,

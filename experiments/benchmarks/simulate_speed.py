@@ -9,9 +9,13 @@ import statistics
 import sys
 from pathlib import Path
 
-from speed import measure, spread
+from turns import System, measure, spread
 
 TARGET = 3.0
+SYSTEMS = {
+    "simulate": System("simulate", {"W1": 15}),
+    "flower": System("flower", {"W1": 5}, cores=2),
+}
 
 
 def main() -> None:
@@ -23,7 +27,7 @@ def main() -> None:
     loads = []
     for _ in range(arguments.repeats):
         for system, found in rates.items():
-            found.append(measure(system, "W1", arguments.data, Path())["rate"])
+            found.append(measure(SYSTEMS[system], "W1", arguments.data)["rate"])
             loads.append(os.getloadavg()[0])
     ratios = [ours / theirs for ours, theirs in zip(*rates.values(), strict=True)]
     print("| W1 | Median (range) |\n|---|---|")

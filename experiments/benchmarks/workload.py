@@ -27,6 +27,7 @@ class Task:
     workload: str
     rounds: int
     data: Path
+    variant: str = ""
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,21 @@ class Outcome:
 
     rate: float
     accuracy: float
-    whole_call_rate: float | None = None
 
 
 def make_model(workload: str) -> nn.Module:
     from fedpriv.models.networks import Cnn, Mlp
 
     return {"mlp": Mlp, "cnn": Cnn}[MODELS[workload]]().build((1, 28, 28), 10)
+
+
+def first_model(workload: str) -> nn.Module:
+    """Returns the module with the first weights that fedpriv gives it."""
+    from fedpriv.models.repeatable import seeded_torch
+    from fedpriv.randomness import Randomness
+
+    with seeded_torch(Randomness(0).public("first weights")):
+        return make_model(workload)
 
 
 def load_tensors(folder: Path) -> tuple[torch.Tensor, ...]:
@@ -65,6 +74,6 @@ def peer_outcome(
 
 
 def main(measure: Callable[[Task], Outcome]) -> None:
-    workload, rounds, data = sys.argv[1:]
+    workload, rounds, data, *variant = sys.argv[1:]
     torch.set_num_threads(1)
-    print(json.dumps(asdict(measure(Task(workload, int(rounds), Path(data))))))
+    print(json.dumps(asdict(measure(Task(workload, int(rounds), Path(data), *variant)))))

@@ -110,7 +110,7 @@ class BatchedClientApp(ClientApp):
         if not seats or type(self._uplink) is not Uplink:
             return None
         asked = wire.config_of(seats[0].message, wire.SUMMED)
-        is_worth_it = len(seats) > 1 or self.half.site.device != "cpu"
+        is_worth_it = len(seats) > 1 or self.half.device != "cpu"
         return Adding(**asked) if asked and is_worth_it else None
 
     def _summed(self, seats: list[Seat], phase: str, adding: Adding) -> Answers:
@@ -129,7 +129,7 @@ class BatchedClientApp(ClientApp):
     ) -> tuple[Tally, list[float]] | None:
         """Returns None where more than an L2 clip must happen to each update."""
         policy, config = self.policy.in_round(seats[0].round), seats[0].config
-        if not self.half.trains_on_device or adding.on_grid or config.get(wire.MOMENTUM):
+        if not self.half.leaves_updates_on_device or adding.on_grid or config.get(wire.MOMENTUM):
             return None
         if not policy.only_clips_l2:
             return None

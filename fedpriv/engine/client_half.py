@@ -79,8 +79,10 @@ class ClientHalf(ABC):
     takes_one_step: ClassVar[bool] = False
     # How the half trains, for the run's record.
     kernel_note: str = "its own"
+    # Where it trains. Only the stacked kernels follow `site.device`.
+    device: str = "cpu"
     # Whether `updates_on_device` gives what `updates` would.
-    trains_on_device: bool = False
+    leaves_updates_on_device: bool = False
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -102,6 +104,14 @@ class ClientHalf(ABC):
         """Returns [k, f, c] heads for [k, m, f] features and [k, m, c] targets."""
         return ridge_heads(features, targets, ridge)
 
+    def warnings(self) -> list[str]:
+        if self.device == self.site.device:
+            return []
+        return [
+            f'engine.device = "{self.site.device}" has no effect: only stacked kernels run on a '
+            f"GPU, and this run's kernel is {self.kernel_note}. It trains on the CPU."
+        ]
+
     def work(self, client: int, round: int) -> tuple[Indices, float]:
         """Returns the rows behind an update, and its size over their mean gradient's.
 
@@ -119,7 +129,7 @@ class ClientHalf(ABC):
         return training.learning_rate
 
     def updates_on_device(self, turn: Turn) -> Tensor:
-        """Leaves the updates on `site.device`, for the engine to clip and sum them there."""
+        """Leaves the updates on `device`, for the engine to clip and sum them there."""
         raise NotImplementedError(f"{type(self).__name__} trains on the CPU.")
 
     @abstractmethod

@@ -21,6 +21,7 @@ class SgdHalf(ClientHalf):
         super().__init__(site)
         self._sgd: Any = plugins.find("client", "local-sgd", key="client")(site)
         self.chunk_size, self.kernel_note = self._sgd.chunk_size, self._sgd.kernel_note
+        self.device = self._sgd.device
 
     def train(self, turn: Turn, corrections: Floats | None = None) -> Floats:
         """Returns [k, d]: each client's change in the weights, trained as `[training]` says.
