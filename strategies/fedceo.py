@@ -49,6 +49,10 @@ class FedCeo(Strategy):
     def reads_each_update(self) -> bool:
         return self.personalize
 
+    def bytes_held(self, count: int, size: int) -> int:
+        # Measured: the starts, the models and their transforms, some in doubles, make ten copies.
+        return 5 * super().bytes_held(count, size)
+
     def splits_central_noise(self) -> bool:
         return self.personalize
 

@@ -13,6 +13,7 @@ from fedpriv.engine import wire
 from fedpriv.engine.strategy import Strategy, received_mean, received_updates
 from fedpriv.errors import RunError
 from fedpriv.privacy.protocol import Protocol
+from fedpriv.robustness.geometry import pairwise_bytes
 from fedpriv.robustness.rule import Rule, Verdict, verdict_fault
 from fedpriv.settings import plugins
 from fedpriv.settings.places import place_of
@@ -46,10 +47,19 @@ class RuledStrategy(Strategy):
     def check(self, protocol: Protocol) -> None:
         if self.reads_each_update():
             protocol.require_honest_majority(self.malicious or 0)
-        largest = protocol.cohort_size
-        if protocol.sampling == "poisson":
-            largest += 3 * math.sqrt(largest * (1 - protocol.rate))
-        self._rule.check(math.ceil(largest), self.malicious or 0)
+        self._rule.check(protocol.large_cohort, self.malicious or 0)
+
+    def bytes_held(self, count: int, size: int) -> int:
+        if not self.reads_each_update():
+            return 0
+        working = self._rule.working_bytes(count, size)
+        if self.rule != "mean" and self.malicious:
+            # Under the clients' noise, the filter measures the room for attackers.
+            working = max(working, pairwise_bytes(count))
+        if self.mix_neighbours:
+            # The mixed updates are doubles, and are made from a copy in doubles.
+            working += 2 * 8 * count * size + pairwise_bytes(count)
+        return super().bytes_held(count, size) + working
 
     def warnings(self) -> list[str]:
         if self.reads_each_update() and not self.malicious:

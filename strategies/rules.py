@@ -12,6 +12,7 @@ from fedpriv.arrays import Doubles, Indices, State
 from fedpriv.errors import InputError
 from fedpriv.robustness.geometry import (
     gram_matrix,
+    pairwise_bytes,
     principal_spread,
     squared_distances,
     weighted_sum,
@@ -23,6 +24,7 @@ from .covariance_filter import filter_by_covariance
 
 _Steps = Annotated[int, Field(ge=1, le=10_000)]
 _MOST_SUBSETS = 20_000
+_COLUMNS_AT_ONCE = 2048
 
 
 class Mean(Rule):
@@ -32,7 +34,14 @@ class Mean(Rule):
         return _mean_of(updates, np.arange(len(updates)))
 
 
-class Caf(Rule):
+class _Pairwise(Rule):
+    """Works on the updates' Gram matrix, which in a large cohort outgrows the updates."""
+
+    def working_bytes(self, count: int, size: int) -> int:
+        return pairwise_bytes(count)
+
+
+class Caf(_Pairwise):
     """Fades out the updates that stick out along the direction of greatest variance."""
 
     def aggregate(self, updates: NDArray[Any], malicious: int, state: State) -> Verdict:
@@ -70,14 +79,14 @@ class GeometricMedian(Rule):
         return Verdict(centre, weights)
 
 
-class Krum(Rule):
+class Krum(_Pairwise):
     """The one update that is closest to its n - f - 1 nearest neighbours."""
 
     def aggregate(self, updates: NDArray[Any], malicious: int, state: State) -> Verdict:
         return _mean_of(updates, _by_krum_score(updates, malicious)[:1])
 
 
-class MultiKrum(Rule):
+class MultiKrum(_Pairwise):
     """The mean of the n - f updates with the best Krum scores."""
 
     def aggregate(self, updates: NDArray[Any], malicious: int, state: State) -> Verdict:
@@ -101,7 +110,7 @@ class CenteredClipping(Rule):
         return Verdict(centre, pulls / pulls.sum())
 
 
-class Smea(Rule):
+class Smea(_Pairwise):
     """The mean of the n - f updates with the least top eigenvalue. For small cohorts only."""
 
     def check(self, cohort_size: int, malicious: int) -> None:
@@ -140,9 +149,13 @@ def _mean_of(updates: NDArray[Any], chosen: Indices) -> Verdict:
 
 
 def _trimmed(updates: NDArray[Any], trim: int) -> Verdict:
-    kept = np.argsort(updates, axis=0, kind="stable")[trim : len(updates) - trim]
-    mean = np.take_along_axis(updates, kept, axis=0).mean(axis=0, dtype=np.float64)
-    return Verdict(mean, np.bincount(kept.ravel(), minlength=len(updates)) / kept.size)
+    """Sorts some columns at a time, since the order of all would be twice the updates' size."""
+    means, counts = [], np.zeros(len(updates), dtype=np.int64)
+    for block in np.array_split(updates, math.ceil(updates.shape[1] / _COLUMNS_AT_ONCE), axis=1):
+        kept = np.argsort(block, axis=0, kind="stable")[trim : len(updates) - trim]
+        means.append(np.take_along_axis(block, kept, axis=0).mean(axis=0, dtype=np.float64))
+        counts += np.bincount(kept.ravel(), minlength=len(updates))
+    return Verdict(np.concatenate(means), counts / counts.sum())
 
 
 def _distances(updates: NDArray[Any], centre: Doubles) -> Doubles:

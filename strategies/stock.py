@@ -110,6 +110,7 @@ class Bulyan(SelectingStock):
     """Flower's Bulyan. It reads each update."""
 
     original = stock.Bulyan
+    copies = 12
 
     def check(self, protocol: Protocol) -> None:
         count = self._allowed_for

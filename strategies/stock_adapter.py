@@ -95,6 +95,12 @@ class Stock(Strategy):
 
 
 class RobustStock(Stock):
+    # Measured: how many times over the updates are held, since Flower's code works in doubles.
+    copies: ClassVar[int] = 8
+
+    def bytes_held(self, count: int, size: int) -> int:
+        return self.copies * 4 * count * size
+
     def reads_each_update(self) -> bool:
         return True
 

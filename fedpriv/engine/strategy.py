@@ -113,6 +113,13 @@ class Strategy(Settings, flower_strategy.Strategy):
         """Tells whether it needs a reply from each client, or one that holds their mean."""
         return False
 
+    def bytes_held(self, count: int, size: int) -> int:
+        """Returns the most memory that `count` updates of `size` numbers take on the server.
+
+        The user is told before the run. By default they are held twice: as replies, and stacked.
+        """
+        return 2 * 4 * count * size if self.reads_each_update() else 0
+
     def splits_central_noise(self) -> bool:
         """Tells whether, under central DP, each client must add its share of the noise."""
         return False

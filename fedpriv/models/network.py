@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterable
 from typing import Any, cast
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
@@ -120,8 +119,13 @@ class Network:
 def outputs_of(module: nn.Module, inputs: NDArray[Any], rows: Indices) -> Floats:
     # Narrow rows go through in larger blocks, or the calls would cost more than the arithmetic.
     step = max(_SCORED_AT_ONCE, _NUMBERS_SCORED_AT_ONCE // inputs[0].size)
-    blocks = np.split(rows, range(step, len(rows), step))
-    return torch.cat([module(torch.from_numpy(inputs[block])) for block in blocks]).numpy()
+    first = module(torch.from_numpy(inputs[rows[:step]]))
+    # Small outputs that were kept one by one would pin the freed activations around them.
+    outputs = first.new_empty((len(rows), *first.shape[1:]))
+    outputs[:step] = first
+    for start in range(step, len(rows), step):
+        outputs[start : start + step] = module(torch.from_numpy(inputs[rows[start : start + step]]))
+    return outputs.numpy()
 
 
 def trained_parameters(module: nn.Module) -> list[nn.Parameter]:

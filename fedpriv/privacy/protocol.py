@@ -121,6 +121,13 @@ class Protocol(Traits):
         """How many of the protected unit there are."""
         return self.records.total if self.records else self.population
 
+    @property
+    def large_cohort(self) -> int:
+        """The size to plan for: under Poisson sampling, three deviations above the mean."""
+        varies = self.sampling == "poisson"
+        spread = math.sqrt(self.cohort_size * (1 - self.rate)) if varies else 0
+        return min(math.ceil(self.cohort_size + 3 * spread), self.population or 1)
+
     def require_honest_majority(self, malicious: int) -> None:
         if 2 * malicious >= self.cohort_size:
             raise InputError(

@@ -27,6 +27,11 @@ def gram_matrix(rows: NDArray[Any]) -> Doubles:
     return gram
 
 
+def pairwise_bytes(count: int) -> int:
+    """Returns the memory for a Gram matrix, with the copies that its spread or distances take."""
+    return 8 * 8 * count**2
+
+
 def squared_distances(gram: Doubles) -> Doubles:
     lengths = np.diag(gram)
     return np.maximum(lengths[:, None] + lengths - 2 * gram, 0.0)

@@ -26,6 +26,10 @@ class Rule(Settings):
     def check(self, cohort_size: int, malicious: int) -> None:
         """Raises InputError if the rule cannot serve such cohorts."""
 
+    def working_bytes(self, count: int, size: int) -> int:
+        """Returns the most memory that `aggregate` takes, beside [count, size] float32 updates."""
+        return 0
+
     @abstractmethod
     def aggregate(self, updates: NDArray[Any], malicious: int, state: State) -> Verdict:
         """Takes [n, d] finite updates, of which `malicious` < n / 2 may be anything.

@@ -14,6 +14,7 @@ from fedpriv.lab.laboratory import check_attacks, whole_federations
 from fedpriv.models.building import build_network, without_head
 from fedpriv.privacy.warnings import plan_warnings
 from fedpriv.runs.objective import loss_for, loss_warnings
+from fedpriv.runs.update_memory import require_room
 
 _NOTABLE_ROUNDING = 0.02
 
@@ -57,6 +58,7 @@ def prepare_site(experiment: Experiment) -> Site:
 
 
 def backend_for(experiment: Experiment, site: Site, warn: Callable[[str], None]) -> Backend:
+    require_room(experiment, site, warn)
     return choose_backend(
         experiment.engine,
         exchanges=(1 + whole_federations(experiment)) * experiment.plan.exchanges,

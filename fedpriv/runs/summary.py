@@ -27,7 +27,10 @@ _MOST_NAMES = 1000
 
 def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
     """Returns the parts of the summary that are known before the first round."""
-    plan, sizes = experiment.plan, site.partition.sizes
+    # It brings in the engine, which reopening a run does not need.
+    from fedpriv.runs.update_memory import update_memory
+
+    plan, sizes, held = experiment.plan, site.partition.sizes, update_memory(experiment, site)
     return {
         "title": experiment.title,
         "mechanism": {
@@ -65,6 +68,7 @@ def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
             "shared": experiment.client_half.shares,
             "personal": experiment.is_personal,
         },
+        **({"update_memory": asdict(held)} if held else {}),
         "versions": _versions(),
     }
 
