@@ -102,6 +102,8 @@ def joined(tables: Sequence[Table], shape: Sequence[int] | None = None) -> NDArr
                 f"Give it rows of shape {wanted}, and of the same type as the others."
             )
     limits.require_numbers(sum(tensor.size for tensor in tensors), "Use fewer rows.")
+    if len(tensors) == 1:
+        return np.ascontiguousarray(tensors[0])
     return np.concatenate(tensors) if tensors else np.zeros((0, *wanted), dtype=np.uint8)
 
 

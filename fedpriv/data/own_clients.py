@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedpriv.data.columns import Column, setting_of
-from fedpriv.data.tables import Table
+from fedpriv.data.tables import Cells, Table
 from fedpriv.data.values import Coded, categories_in, gaps_in
 from fedpriv.errors import InputError
 
@@ -15,6 +15,8 @@ from fedpriv.errors import InputError
 def ids_in(tables: Sequence[Table], name: str, column: Column, role: str) -> Coded:
     """Numbers the clients or the persons of a column, alike in all files."""
     parts = [(table, table.column(name, f"data.{role}_column")) for table in tables]
+    if column == Column() and (coded := _whole_numbers([cells for _, cells in parts])):
+        return coded
     for table, cells in parts:
         if (gaps := gaps_in(cells, column, "category")).any():
             place, cell = table.place_of(cells, gaps)
@@ -25,12 +27,24 @@ def ids_in(tables: Sequence[Table], name: str, column: Column, role: str) -> Cod
     return categories_in(parts, column, are_ids=True)
 
 
+def _whole_numbers(columns: Sequence[Cells]) -> Coded | None:
+    """Ids that came as integers have one spelling each, so a million are numbered at once."""
+    distinct = [cell for cells in columns for cell in cells.distinct]
+    if not distinct or not all(type(cell) is int and abs(cell) < 2**63 for cell in distinct):
+        return None
+    ids, numbers = np.unique(np.array(distinct, dtype=np.int64), return_inverse=True)
+    own = np.split(numbers, np.cumsum([len(cells.distinct) for cells in columns])[:-1])
+    codes = [known[cells.codes] for known, cells in zip(own, columns, strict=True)]
+    return Coded(np.concatenate(codes), list(map(str, ids.tolist())))
+
+
 def clients_by_column(training: list[Table], test: list[Table], name: str, column: Column) -> Coded:
     """A test row has no client if its file lacks the column, or its client has no training rows."""
     is_named = all(table.find(name) for table in test)
     found = ids_in([*training, *(test if is_named else ())], name, column, "client")
     given = sum(map(len, training))
-    used = np.arange(len(found.names)) if column.categories else np.unique(found.codes[:given])
+    has_rows = np.bincount(found.codes[:given], minlength=len(found.names)) > 0
+    used = np.flatnonzero(has_rows | bool(column.categories))
     numbers = np.full(len(found.names), -1)
     numbers[used] = np.arange(len(used))
     codes = np.full(given + sum(map(len, test)), -1)

@@ -65,10 +65,12 @@ def set_aside(owners: Indices, persons: Indices | None, share: float, stream: St
         if np.bincount(owners[first]).max() > 1:
             owners, units = owners[first], numbers
     sizes, draws = np.bincount(owners), stream.uniform(2 * len(owners)).reshape(-1, 2)
-    order, starts = np.lexsort((draws[:, 0], owners)), (np.cumsum(sizes) - sizes)[owners]
-    ranks = np.argsort(order) - starts
-    counts = np.ceil(share * sizes[owners] - draws[order[starts], 1])
-    return (ranks < counts)[units]
+    order, starts = np.lexsort((draws[:, 0], owners)), (np.cumsum(sizes) - sizes)[sizes > 0]
+    sizes = sizes[sizes > 0]
+    ends = starts + np.ceil(share * sizes - draws[order[starts], 1])
+    is_aside = np.empty(len(owners), dtype=bool)
+    is_aside[order] = np.arange(len(owners)) < ends.repeat(sizes)
+    return is_aside[units]
 
 
 def rows_to_test(

@@ -99,7 +99,7 @@ class SyntheticMargin(_Subspace):
     dimensions: Annotated[_Dimensions, Field(ge=2)] = 50
     rank: _Dimensions = 1
     margin: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """The least distance between a row and its user's boundary."""
+    """The distance of each row from its user's boundary."""
 
     def load(self, randomness: Randomness) -> Dataset:
         """Inputs have length 1, and lie at exactly the margin. There are as many test rows."""

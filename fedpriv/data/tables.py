@@ -138,7 +138,8 @@ def table_of_frame(frame: "pd.DataFrame", origin: str, skip_rows: Collection[int
     require_shape(origin, rows=len(frame), columns=frame.shape[1])
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
-    numbers = np.setdiff1d(np.arange(1, len(frame) + 1), np.fromiter(skip_rows, dtype=np.int64))
+    numbers = np.arange(1, len(frame) + 1)
+    numbers = numbers[~np.isin(numbers, np.fromiter(skip_rows, dtype=np.int64))]
     frame = frame.iloc[numbers - 1] if skip_rows else frame
     table = Table(origin=origin, row_numbers=numbers, columns=[])
     names = distinct_names([str(name) for name in frame.columns], origin, table.notes)

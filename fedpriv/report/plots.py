@@ -1,5 +1,6 @@
 """The report's plots of training."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from fedpriv.report.numbers import SCORE_NAMES, bytes_text
 from fedpriv.report.per_client import MODELS
 
 _MOST_MARKED_POINTS = 25
+_MOST_CLIENTS_DRAWN = 2000
 
 
 def round_plots(summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]) -> list[Plot]:
@@ -64,8 +66,10 @@ def weights_plot(summary: Mapping[str, Any]) -> Plot:
     axes = new_axes("Client", "Mean weight (1 is an equal share)")
     for side, weights in weights_by_side(summary).items():
         style = ("x", ORANGE) if side == "malicious" else ("o", BLUE)
-        points = list(weights), list(weights.values())
-        axes.plot(*points, style[0], color=style[1], markersize=4, label=side.capitalize())
+        step = math.ceil(len(weights) / _MOST_CLIENTS_DRAWN)
+        points = list(weights)[::step], list(weights.values())[::step]
+        label = side.capitalize() + (f" (one in {step})" if step > 1 else "")
+        axes.plot(*points, style[0], color=style[1], markersize=4, label=label)
     axes.axhline(1, color=GREY, linestyle=":")
     top = max(1, *summary["rule_weights"]["weights"])
     axes.set_ylim(-0.05 * top, 1.3 * top)
