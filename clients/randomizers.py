@@ -18,10 +18,11 @@ class Gaussian(Randomizer):
     law = "gaussian"
 
     def norm(self, update: Doubles) -> float:
+        if update.size <= _BLOCK:
+            return math.sqrt(update.dot(update))
         whole = update.size - update.size % _BLOCK
         blocks, rest = update[:whole].reshape(-1, _BLOCK), update[whole:]
-        with np.errstate(over="ignore", invalid="ignore"):
-            return math.sqrt(np.vecdot(blocks, blocks).sum() + rest @ rest)
+        return math.sqrt(np.vecdot(blocks, blocks).sum() + rest.dot(rest))
 
     def unit_noise(self, size: int, stream: Stream) -> Floats:
         return stream.normal(size)
