@@ -241,6 +241,14 @@ def test_a_control_without_noise_plays_as_many_rounds_as_the_capped_run():
     assert (control.plan.terms.mode, control.rulebook.last_round()) == ("none", 23)
 
 
+def test_a_later_attack_plays_a_run_with_a_skipped_round_again(tiny):
+    fedpriv.run(tiny | {"guard": {"rules": [rule("round", "==", 0, "SKIP")]}}, out="run")
+    attack = {"name": "inversion", "method": "labels", "first_round": 2}
+    summary = fedpriv.attack("run", attacks=[attack], replay=True).summary
+    assert summary["leakage"][0]["value"] is not None
+    assert not any("Played again" in told for told in summary["warnings"])
+
+
 def test_a_study_scores_a_stopped_run_and_says_that_it_stopped():
     base = small(privacy=CENTRAL, guard={"max_epsilon": 6})
     variants = [{"name": "capped"}, {"name": "loose", "set": {"guard.max_epsilon": 99}}]

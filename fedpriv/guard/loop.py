@@ -32,6 +32,8 @@ class Guard:
         self._machine = Machine()
         self._machine.take(Event.ADMIT, 0)
         self._struck: set[int] = set()
+        # Whether the newest round's model was let out.
+        self.has_released = False
         self._rules = [
             rule.model_copy(update={"action": "WARN"})
             if ledger.predates_guard and rule.id in _ONLY_WARN_IN_OLD_RUNS
@@ -83,7 +85,7 @@ class Guard:
 
         `has_failures` tells whether a client that was drawn is missing through its own fault.
         """
-        self._struck.clear()
+        self._struck, self.has_released = set(), False
         fired = self._tick(self._before, round, frame, has_failures=has_failures, note=note)
         if self._machine.state is State.READY and self._machine.round < round:
             self._machine.take(Event.SEND, round)
@@ -108,7 +110,7 @@ class Guard:
     def release(self, round: int, weights_sha256: str) -> None:
         """The only way for a model into the ledger. It raises unless `after` allowed it."""
         self._machine.take(Event.RELEASE, round)
-        self.memory.skips_in_a_row = 0
+        self.memory.skips_in_a_row, self.has_released = 0, True
         self._ledger.release(round, weights_sha256)
 
     def restore(self, memory: Memory) -> None:

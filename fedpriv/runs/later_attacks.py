@@ -99,6 +99,7 @@ def attack_run(
                 backend=backend,
                 watcher=watcher,
                 run_id=ledger.run_id,
+                predates_guard=ledger.format == 1,
                 spending=ledger.spending,
                 weights=weights,
                 kept=kept,
@@ -177,8 +178,11 @@ def _first(transcript: Transcript, clients: int) -> Transcript:
 
 def _replay(subject: Subject, watches: list[Watch], ledger: StoredLedger, warn: Warnings) -> None:
     def compare(federation: Federation) -> None:
+        # A round that a rule withheld has no model in the ledger.
         digest = hashlib.sha256(federation.weights.data).hexdigest()
-        if digest != ledger.models.get(federation.round):
+        if (digest if federation.guard.has_released else None) != ledger.models.get(
+            federation.round
+        ):
             warn.tell(
                 "Played again, the run does not give the models in its ledger, so the attacks saw "
                 "messages like the run's, and not the same. Its settings, the machine or the "

@@ -64,10 +64,6 @@ class Training:
     def is_aborted(self) -> bool:
         return self.federation.guard.is_aborted
 
-    @property
-    def diverged(self) -> bool:
-        return self.is_aborted
-
     def play(self, folder: RunFolder | None, watcher: Watcher, save: Callable[[], None]) -> None:
         """Plays the rounds that are left. `save` writes a checkpoint."""
         rounds = self._experiment.top.rounds
