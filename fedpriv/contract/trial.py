@@ -13,6 +13,7 @@ from fedpriv.engine.client_half import Site, Turn
 from fedpriv.engine.federation import Federation
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import Experiment
+from fedpriv.guard.admission import NO_PROGRESS
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.report.guarding import ending_sentence
 from fedpriv.runs.preparation import prepare_site
@@ -43,8 +44,9 @@ class Trial:
                 raise (self._raised[0] if self._raised else error) from None
             if result.diverged:
                 raise BreachError(f"The model is not finite after round {round}{when}.")
-            if self.federation.guard.is_aborted:
-                raise BreachError(ending_sentence(self.federation.guard.describe()["ending"]))
+            # Clients that stay away are no fault of the plugin's, as a drifted setting is.
+            if (ending := self.federation.guard.memory.ending) and ending.rule != NO_PROGRESS:
+                raise BreachError(ending_sentence(vars(ending)))
             self.models[round] = self.federation.weights
         return self
 
