@@ -14,7 +14,7 @@ from fedpriv.arrays import Floats
 from fedpriv.engine import device_sums, flower, masking, wire
 from fedpriv.engine.adding import Adding, Entry, Tally
 from fedpriv.engine.client_half import ClientHalf, Turn
-from fedpriv.engine.seats import Seat, seats_for
+from fedpriv.engine.seats import Seat, read_once, seats_for
 from fedpriv.engine.uplink import Uplink, Upload
 from fedpriv.privacy.policy import ClientPolicy
 
@@ -179,7 +179,7 @@ class BatchedClientApp(ClientApp):
             table_rows=table_rows,
             configs=[seat.config for seat in seats],
             states=[seat.read(_HALF_STATE) if self.half.keeps_state else {} for seat in seats],
-            received=[wire.beside(seat.message) for seat in seats],
+            received=list(map(dict, read_once(seats, wire.beside))),
             guards=[guard for guard in guards if guard],
         )
 

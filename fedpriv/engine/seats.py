@@ -1,13 +1,15 @@
 """A seat is one client's place in one exchange. A node has one, or one for each client it hosts."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message
 
 from fedpriv.arrays import State
 from fedpriv.engine import wire
+
+_Part = TypeVar("_Part")
 
 
 @dataclass(slots=True, eq=False)
@@ -49,3 +51,10 @@ def seats_for(message: Message, context: Context, clients_per_node: int) -> list
     return [
         Seat(client, message, context, config, round, f" {client}") for client in sorted(hosted)
     ]
+
+
+def read_once(seats: list[Seat], read: Callable[[Message], _Part]) -> list[_Part]:
+    """Returns a part of each seat's message, and reads content that seats share only once."""
+    keys = [id(seat.message.content) for seat in seats]
+    parts = {key: read(seat.message) for key, seat in dict(zip(keys, seats, strict=True)).items()}
+    return [parts[key] for key in keys]

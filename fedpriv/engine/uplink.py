@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedpriv.arrays import Floats, Indices
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf
-from fedpriv.engine.seats import Seat
+from fedpriv.engine.seats import Seat, read_once
 from fedpriv.privacy.encoder import encoded
 from fedpriv.privacy.policy import ClientPolicy
 
@@ -43,10 +43,7 @@ class Uplink:
 
     def downloads(self, seats: list[Seat]) -> tuple[list[Floats], list[Indices]]:
         """Returns each client's model, and the rows in it where it holds only some."""
-        keys = [id(seat.message.content[wire.ARRAYS]) for seat in seats]
-        distinct = dict(zip(keys, seats, strict=True))
-        models = {key: wire.vector_of(seat.message) for key, seat in distinct.items()}
-        return [models[key] for key in keys], []
+        return read_once(seats, wire.vector_of), []
 
     def content(self, uploads: list[Upload]) -> RecordDict:
         """Returns one node's reply. It gets several uploads only if the node hosts several."""
