@@ -168,7 +168,7 @@ class RayBackend:
         failed, node = pending[0], pending[0].place.node
         if node and is_from_the_code(error):
             raise _not_set_up(error, f" on the node {node.ip}") from error
-        if not node or failed.nodes_failed == _RETRIES or not self.open().give_up(node, error):
+        if not node or failed.nodes_failed == _RETRIES or not self.open().give_up(node):
             raise RunError(
                 f"A Ray worker failed, and so did those that replaced it: {error}\nIf it ran out "
                 "of memory, lower engine.workers, and go on with --resume."

@@ -42,11 +42,11 @@ class Crew:
     def actor(self, place: Place) -> Any:
         return self._actors[place]
 
-    def give_up(self, node: Node, error: Exception) -> bool:
+    def give_up(self, node: Node) -> bool:
         """Tells whether any other node is left."""
         self._dismiss([place for place in self._places if place.node == node])
         if self._places:
-            self._warn(lost_sentence(node, error))
+            self._warn(lost_sentence(node))
         return bool(self._places)
 
     def close(self) -> None:

@@ -66,7 +66,7 @@ def usable_nodes(
         try:
             there = ray.get(answer, timeout=0)
         except ray.exceptions.RayError as error:
-            warn(f"The node {node.ip} did not answer, and is left out: {_last_line(error)}")
+            warn(f"The node {node.ip} did not answer, and is left out: {error}")
         else:
             require_same(here, there, f"The node {node.ip} of {setting(address)}", warn)
             usable.append(node)
@@ -113,12 +113,8 @@ def require_same(
             )
 
 
-def lost_sentence(node: Node, error: Exception) -> str:
-    return f"The node {node.ip} was lost, and the others take over its work: {_last_line(error)}"
-
-
-def _last_line(error: Exception) -> str:
-    return str(error).strip().rpartition("\n")[2]
+def lost_sentence(node: Node) -> str:
+    return f"The node {node.ip} was lost, or keeps failing. The others take over its work."
 
 
 def _with_room(worker_bytes: int) -> list[Node]:

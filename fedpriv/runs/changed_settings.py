@@ -5,7 +5,7 @@ from typing import Any
 
 from fedpriv.privacy.ledger import canonical
 
-_FREE = ("engine", "evaluation", "attacks")
+_FREE = ("engine", "evaluation", "attacks", "tracking")
 # Files may move. The data's digest speaks for its own.
 _PLACES = ("path", "test_path")
 

@@ -21,6 +21,8 @@ _MOST_RUNS = 100_000
 _USUAL_DELTA = 1e-5
 # What would make two arms' epsilons, or their seeds, mean different things
 _SHARED = ("seed", "privacy.unit", "privacy.delta", "privacy.adjacency")
+# They say where the cells run and are logged, which a cell does not decide for itself.
+_OF_THE_POOL = ("engine", "tracking")
 _FEATURES = "data.features"
 
 
@@ -140,7 +142,9 @@ def _on_shared_terms(content: dict[str, Any], study: Study) -> dict[str, Any]:
     if isinstance(privacy, dict) and privacy.get("mode") != "none":
         delta = base.get("delta", _USUAL_DELTA) if isinstance(base, dict) else _USUAL_DELTA
         shared |= {"privacy.adjacency": study.settings.adjacency, "privacy.delta": delta}
-    content = apply_overrides({key: content[key] for key in content if key != "engine"}, shared)
+    content = apply_overrides(
+        {key: content[key] for key in content if key not in _OF_THE_POOL}, shared
+    )
     anchor_files(content, study.base.folder)
     return content
 
@@ -171,7 +175,7 @@ def _refuse_unfair(study: Study) -> None:
 def _refuse_overruled(study: Study, arms: list[Arm]) -> None:
     base = dict(dotted(study.base.content))
     contents = [dict(dotted(each.content)) for arm in arms for each in arm.candidates]
-    for key in (key for key in study.overrides if key in base and not key.startswith("engine.")):
+    for key in (key for key in study.overrides if key in base and not key.startswith(_OF_THE_POOL)):
         is_varied = any(key in grid for grid in _grids(study))
         if not is_varied and all(content.get(key) != base[key] for content in contents):
             raise InputError(

@@ -6,14 +6,16 @@ import traceback
 from collections.abc import Mapping
 from contextlib import chdir, suppress
 from dataclasses import dataclass
-from functools import cache, partial
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedpriv.data.dataset import Dataset, DataSource
 from fedpriv.data.population import Population
 from fedpriv.errors import InputError, RunError
+from fedpriv.experiment.checking import Named
 from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.fingerprint import own_code
 from fedpriv.lab.laboratory import whole_federations
 from fedpriv.privacy.ledger import canonical
 from fedpriv.runs.quiet import quietly
@@ -21,7 +23,7 @@ from fedpriv.runs.runner import carry_out
 from fedpriv.studies.validation import validating_population
 from fedpriv.watcher import Watcher
 
-# A cell's result: its run's `summary`, or the text of its `error`
+# A cell's result: its run's `summary`, `metrics` and `settings`, or the text of its `error`
 Outcome = dict[str, Any]
 _ROUNDS_TIMED = 2
 
@@ -33,10 +35,17 @@ class Job:
     folder: Path
     # Set for a run that tunes: the share of the training rows on which it is scored
     validation_share: float | None = None
+    # The content's `[data]` table, as it reads where the files are
+    source: Named[DataSource] | None = None
 
-    def experiment(self) -> Experiment:
+    def experiment(self, data: Dataset | None = None) -> Experiment:
+        """With the `data` that the source loads, it needs no file and no folder."""
         share = self.validation_share
         populate = partial(validating_population, share=share) if share else Population
+        if data and self.source:
+            table = {**self.content["data"], "name": self.source.name}
+            content = self.content | {"data": table}
+            return load_experiment(content, populate=partial(populate, preloaded=data))
         with chdir(self.folder):
             return load_experiment(self.content, populate=populate)
 
@@ -47,14 +56,16 @@ def cell_key(job: Job, experiment: Experiment, data_sha256: str) -> str:
     if not job.content.get("attacks"):
         settings["attacks"] = []
     code = {key: found.digest for key, found in experiment.code.items()}
-    known_by = [settings, job.validation_share, data_sha256, code, _own_code()]
+    known_by = [settings, job.validation_share, data_sha256, code, own_code()]
     return hashlib.sha256(canonical(known_by)).hexdigest()[:32]
 
 
-def run_cell(job: Job) -> Outcome:
+def run_cell(job: Job, data: Dataset | None = None) -> Outcome:
     try:
         with quietly():
-            return {"summary": carry_out(job.experiment(), None, Watcher()).summary}
+            experiment = job.experiment(data)
+            run = carry_out(experiment, None, Watcher())
+        return {"summary": run.summary, "metrics": run.metrics, "settings": experiment.content()}
     except (InputError, RunError) as error:
         return {"error": str(error)}
     except Exception:
@@ -91,13 +102,3 @@ class _Stopwatch(Watcher):
         self.times.append(time.perf_counter())
         if metrics["round"] == self._last:
             raise _Timed
-
-
-@cache
-def _own_code() -> str:
-    """Researchers edit the built-in parts too, and the version number does not show that."""
-    digest = hashlib.sha256()
-    for package in ("fedpriv", "fedpriv.clients", "fedpriv.strategies"):
-        for path in sorted(Path(str(import_module(package).__file__)).parent.rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fedpriv.engine.resources import ray_is_available, visible_cpus
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import Source
 from fedpriv.studies.arms import Arm, arms_of
+from fedpriv.studies.cell_logs import CellLogs
 from fedpriv.studies.cells import estimate_seconds
 from fedpriv.studies.comparison import Comparison
 from fedpriv.studies.pool import Pool
@@ -17,9 +17,6 @@ from fedpriv.studies.reading import Study, read_study
 from fedpriv.studies.schedule import Cell, Schedule
 from fedpriv.studies.scores import ArmResult, merit, score
 from fedpriv.studies.store import Store
-
-# Starting Ray, and torch in each worker, takes about half of this.
-_SECONDS_THAT_REPAY_RAY = 30
 
 
 class StudyWatcher:
@@ -52,8 +49,9 @@ def carry_out_study(study: Study, store: Store, watcher: StudyWatcher) -> Compar
     arms = arms_of(study)
     schedule = Schedule(study, arms)
     _refuse_misfit_limits(study, schedule.task)
+    comparer = _Comparer(study, arms, schedule, store, watcher)
     with store.opened():
-        results = _Comparer(study, arms, schedule, store, watcher).results()
+        results = comparer.results()
         comparison = Comparison(study, results, schedule.task)
         if store.path:
             comparison._write(store)
@@ -69,17 +67,20 @@ class _Comparer:
         self._schedule = schedule
         self._store = store
         self._watcher = watcher
+        self._pool = Pool(study, schedule.code)
+        self._logs = CellLogs(study)
         self._pairs = [(arm, seed) for arm in arms for seed in study.settings.seeds]
 
     def results(self) -> list[ArmResult]:
-        with Pool(self._plan()) as pool:
-            tuning = self._schedule.tuning_cells
-            self._run(pool, ((arm, c) for arm, seed in self._pairs for c in tuning(arm, seed)))
-            self._run(pool, ((arm, self._final(arm, seed)) for arm, seed in self._pairs))
+        with self._pool:
+            self._plan()
+            tuning, pairs = self._schedule.tuning_cells, self._pairs
+            self._run(((arm, c) for arm, seed in pairs for c in tuning(arm, seed)), tunes=True)
+            self._run(((arm, self._final(arm, seed)) for arm, seed in pairs), tunes=False)
         return list(map(self._result, self._arms))
 
-    def _plan(self) -> int:
-        """Tells what is left to do and how long it may take, and returns the number of workers."""
+    def _plan(self) -> None:
+        """Sizes the pool, and tells what is left to do and how long it may take."""
         cells: dict[str, tuple[Arm, bool]] = {}
         for arm, seed in self._pairs:
             cells |= {key: (arm, False) for key, _ in self._schedule.tuning_cells(arm, seed)}
@@ -93,23 +94,19 @@ class _Comparer:
         jobs = {name: self._final(arms[len(arms) // 2], seed)[1] for name, arms in waiting.items()}
         guesses = {variant: estimate_seconds(job) for variant, job in jobs.items()}
         seconds = sum(guesses[arm.variant][is_final] for arm, is_final in left)
-        # Workers would queue for the one GPU.
         on_cpu = all(s["engine"]["device"] == "cpu" for s in self._schedule.settings.values())
-        usual = visible_cpus() if on_cpu and seconds > _SECONDS_THAT_REPAY_RAY else 1
-        workers = (
-            max(min(self._settings.workers or usual, len(left)), 1) if ray_is_available() else 1
-        )
+        workers = self._pool.size_for(runs=len(left), seconds=seconds, on_cpu=on_cpu)
         reused = len(cells) - len(left)
         self._watcher.planned(
             runs=len(left), reused=reused, seconds=seconds / workers, workers=workers
         )
-        return workers
 
-    def _run(self, pool: Pool, cells: Iterable[tuple[Arm, Cell]]) -> None:
+    def _run(self, cells: Iterable[tuple[Arm, Cell]], *, tunes: bool) -> None:
         left = {key: (arm, job) for arm, (key, job) in cells if not self._store.get(key)}
-        for key, outcome in pool.run({key: job for key, (_, job) in left.items()}):
+        for key, outcome in self._pool.run({key: job for key, (_, job) in left.items()}):
             self._store.put(key, outcome)
             arm, job = left[key]
+            self._logs.add(arm.label, job, outcome, tunes=tunes)
             self._watcher.cell_ended(
                 f"{arm.label}, seed {job.content['seed']}", outcome.get("error")
             )

@@ -1,12 +1,13 @@
 """Checks every arm before anything runs, and says which cells tune it and which measure it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedpriv.data.dataset import digest_of
 from fedpriv.data.population import Population
 from fedpriv.errors import InputError
+from fedpriv.experiment.plugin_code import Code
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.ledger import canonical
 from fedpriv.randomness import Randomness
@@ -33,6 +34,7 @@ class Schedule:
         self._keys: dict[tuple[str, int, int, bool], Cell] = {}
         self._tuning_seeds: dict[str, dict[int, int]] = {}
         self.settings: dict[tuple[str, int], dict[str, Any]] = {}
+        self.code: set[Code] = set()
         self.task = ""
         for arm in arms:
             with naming(arm.label):
@@ -59,6 +61,7 @@ class Schedule:
                 raise InputError("Its task is not that of the others, so no score compares.")
             self.task = experiment.task
             self.settings[arm.label, place] = experiment.content()
+            self.code.update(experiment.code.values())
             for seed in self._seeds:
                 self._add(arm, place, experiment, seed, tunes=False)
             if len(arm.candidates) > 1:
@@ -70,7 +73,7 @@ class Schedule:
         if tunes:
             content = content | {"attacks": []}
             share = None if data.is_synthetic else self._study.settings.validation_share
-        job = self._job(content, seed, share)
+        job = replace(self._job(content, seed, share), source=experiment.data)
         self._keys[arm.label, place, seed, tunes] = cell_key(job, experiment, data.sha256), job
 
     def _seeds_to_tune_on(self, experiment: Experiment) -> dict[int, int]:

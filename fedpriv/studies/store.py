@@ -58,6 +58,7 @@ class Store:
         return self._outcomes.get(key)
 
     def put(self, key: str, outcome: Outcome) -> None:
+        outcome = {part: outcome[part] for part in ("summary", "error") if part in outcome}
         self._outcomes[key] = outcome
         if "summary" in outcome:
             stored = json.dumps({"format": FORMAT, **outcome}, allow_nan=False)
