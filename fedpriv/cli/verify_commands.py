@@ -29,12 +29,12 @@ def verify(
     from fedpriv.cli.output import print_json
     from fedpriv.verifying.verify import verify
 
-    verdict = verify(run_dir, key=key)
+    verification = verify(run_dir, key=key)
     if as_json:
-        print_json(asdict(verdict))
+        print_json(asdict(verification))
     else:
-        print(f"{verdict!r}\n")
-    if failed := [check["name"] for check in verdict.checks if not check["passed"]]:
+        print(f"{verification!r}\n")
+    if failed := [check["name"] for check in verification.checks if not check["passed"]]:
         raise RunError(f"{run_dir} is not verified. It failed these checks: {', '.join(failed)}.")
     if not as_json:
         print(f"Verified: {'consistency and origin' if key else 'consistency, not origin'}.")

@@ -55,6 +55,8 @@ class Ledger:
         self.guard_entries: list[dict[str, Any]] = []
         # It began in format 1. Its run keeps that behaviour, so that a replay matches.
         self.predates_guard = False
+        # Such a run was played again, and a model differed from the one that the ledger names.
+        self.kept_first_digests = False
         self._file = file
         self._previous = _NO_PREVIOUS
         self._signer = signer
@@ -159,22 +161,28 @@ class Ledger:
             self.sync()
 
     def release(self, round: int, weights_sha256: str) -> None:
-        self.append("release", round, {"weights_sha256": weights_sha256})
-        self.sign()
+        stored = self._ahead_in_format_1()
+        if stored and (stored["type"], stored["round"]) == ("release", round):
+            # Its kernels rounded differently. The charges must still be the same.
+            self.kept_first_digests |= stored["body"]["weights_sha256"] != weights_sha256
+            self.skip(self._entries + 1)
+        else:
+            self.append("release", round, {"weights_sha256": weights_sha256})
+            self.sign()
 
     def alert(self, round: int, body: Mapping[str, Any]) -> None:
         """Notes that a rule fired."""
-        self.append("alert", round, body)
+        self._append_guards("alert", round, body)
 
     def command(self, round: int, body: Mapping[str, Any]) -> int:
         """Notes what the guard is about to do. Returns the entry's `seq`, for `ack`."""
         seq = self._entries
-        self.append("command", round, body)
+        self._append_guards("command", round, body)
         return seq
 
     def ack(self, round: int, command: int) -> None:
         """Notes that the command was carried out."""
-        self.append("ack", round, {"command": command})
+        self._append_guards("ack", round, {"command": command})
         self.sign()
 
     def finish(self, round: int, *, status: str, model_sha256: str) -> None:
@@ -223,6 +231,15 @@ class Ledger:
     def sync(self) -> None:
         if self._file:
             os.fsync(self._file.fileno())
+
+    def _ahead_in_format_1(self) -> dict[str, Any] | None:
+        return json.loads(self._ahead[0]) if self.predates_guard and self._ahead else None
+
+    def _append_guards(self, type: str, round: int, body: Mapping[str, Any]) -> None:
+        """Rounds that were first played without a guard stay without its entries."""
+        stored = self._ahead_in_format_1()
+        if not stored or stored["type"] in _OF_THE_GUARD:
+            self.append(type, round, body)
 
     def _count(self, line: bytes, type: str, round: int) -> None:
         self._tree.add(leaf := leaf_of(line))

@@ -91,7 +91,11 @@ class Conductor:
             experiment, site, federation, self._ledger, self._warnings, self._scorer()
         )
         self._kept = Kept(self._training.recorder.transcripts)
-        self._warnings.tell(*self._setting_warnings(), *federation.strategy.warnings())
+        self._warnings.tell(
+            *self._setting_warnings(),
+            *federation.strategy.warnings(),
+            *federation.app.half.warnings(),
+        )
         self._keeper = Keeper(folder, site, self._training, self._ledger) if folder else None
 
     def conduct(self, watcher: Watcher) -> Run:
@@ -168,6 +172,12 @@ class Conductor:
         folder.rewind(len(self._training.metrics))
 
     def _save(self) -> None:
+        if self._ledger.kept_first_digests:
+            self._training.warn(
+                "The run began with an earlier release, whose arithmetic differs by rounding. The "
+                "rounds after its checkpoint were played again with the same noise, and the ledger "
+                "keeps the digests of their first models. Publish no model of the first try."
+            )
         if self._folder and self._keeper:
             self._keeper.save()
             # The times are kept here, so that one seed gives one checkpoint.

@@ -1,4 +1,4 @@
-"""What a verdict does and does not prove, in sentences."""
+"""What a pass does and does not prove, in sentences."""
 
 from pathlib import Path
 

@@ -21,7 +21,7 @@ _Check = Callable[[Evidence], str]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Verdict:
+class Verification:
     """What `fedpriv.verify` returns. It is true only if the run passed."""
 
     passed: bool
@@ -49,11 +49,11 @@ class Verdict:
 
 def verify(
     run_dir: str | os.PathLike[str], *, key: str | os.PathLike[str] | None = None
-) -> Verdict:
+) -> Verification:
     """Checks a run's folder, or the ledger of a PrivateStrategy, and changes nothing.
 
     `key` is the file of the owner's public key. Without it a pass shows consistency, not origin.
-    A failed check is in the verdict. Only a wrong path or key raises InputError.
+    A failed check is in the result. Only a wrong path or key raises InputError.
     """
     run = Evidence(run_dir)
     signer = None if key is None else name_of(read_public_key(key))
@@ -64,7 +64,7 @@ def verify(
         with suppress(*_DAMAGE):
             privacy = list(map(asdict, run.claims))
     passed = all(check["passed"] for check in found)
-    return Verdict(
+    return Verification(
         passed=passed,
         shows_origin=passed and key is not None,
         checks=found,
