@@ -14,16 +14,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
     selection = ["-m", "not slow and not long"] if parser.parse_args().quick else []
-    tools = (
-        ["ruff", "check"],
-        ["ruff", "format", "--check"],
-        ["mypy"],
-        ["pytest", *_PARALLEL, *selection],
-    )
-    for tool in tools:
-        done = subprocess.run([sys.executable, "-m", *tool], cwd=Path(__file__).parents[1])
-        if done.returncode:
-            sys.exit(done.returncode)
+    for lint in (["check"], ["format", "--check"]):
+        if status := _start("ruff", *lint).wait():
+            sys.exit(status)
+    # mypy uses one core, so it runs beside the tests. Its findings come last.
+    types = _start("mypy", stdout=subprocess.PIPE)
+    status = _start("pytest", *_PARALLEL, *selection).wait()
+    sys.stdout.buffer.write(types.communicate()[0])
+    sys.exit(status or types.returncode)
+
+
+def _start(*command: str, stdout: int | None = None) -> subprocess.Popen[bytes]:
+    root = Path(__file__).parents[1]
+    return subprocess.Popen([sys.executable, "-m", *command], cwd=root, stdout=stdout)
 
 
 if __name__ == "__main__":

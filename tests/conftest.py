@@ -1,3 +1,4 @@
+import copy
 import sys
 from types import SimpleNamespace
 
@@ -20,6 +21,24 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FEDPRIV_CACHE", str(tmp_path / "cache"))
     with single_thread():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _bundled_images_are_decoded_once():
+    """Hundreds of tests load them. Each gets a copy of its own."""
+    read, decoded = FashionMnist12k.read, {}
+
+    def read_once(source, folder, features):
+        if folder:
+            return read(source, folder, features)
+        key = source.usual_folder(), source.checksums, source.downscale, features
+        if key not in decoded:
+            decoded[key] = read(source, folder, features)
+        return copy.deepcopy(decoded[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(FashionMnist12k, "read", read_once)
         yield
 
 

@@ -20,7 +20,8 @@ def test_the_quickstart_reaches_76_percent_at_epsilon_4_from_a_wheel(tmp_path):
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("*cache*"))
     for file in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, source)
-    install = ["pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target"]
+    alone = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
+    install = ["pip", "install", *alone, "--target"]
     subprocess.run([sys.executable, "-m", *install, site, source], check=True, capture_output=True)
     for folder, package in {
         "fedpriv": "",

@@ -128,7 +128,8 @@ class LikelihoodTest(Trap):
         sent = to_bits(reply)
 
         def log_chances(of_one: Doubles) -> Doubles:
-            return np.log(np.maximum(np.where(sent, of_one, 1 - of_one), 1e-300)).sum(axis=(1, 2))
+            if_one, if_zero = np.log(np.maximum([of_one, 1 - of_one], 1e-300))
+            return np.where(sent, if_one, if_zero).sum(axis=(1, 2))
 
         expected = self._randomizer.chances_of_one(to_bits(target))
         return float(np.max(log_chances(expected) - log_chances(self._typical)))
