@@ -14,7 +14,7 @@ from support import ROOT
 PUBLIC = ("fedpriv", "fedpriv.strategies", "fedpriv.flower", "fedpriv.plugins")
 HANDED = {
     "comparison": "fedpriv.studies.comparison:Comparison",
-    "verification": "fedpriv.verifying.verify:Verdict",
+    "verification": "fedpriv.verifying.verify:Verification",
     "report": "fedpriv.contract.suite:Report",
     "facts": "fedpriv.engine.strategy:Facts",
     "site": "fedpriv.engine.client_half:Site",

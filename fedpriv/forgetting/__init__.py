@@ -1,1 +1,3 @@
-"""Takes a client out of a finished run."""
+"""Internal. Takes a client out of a finished run."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""The guard around every run: it senses, predicts, acts, and proves that in the ledger."""
+"""Internal. Around every run, it senses, predicts, acts, and proves that in the ledger."""
+
+__all__: list[str] = []

@@ -1,1 +1,3 @@
-"""Compares variants of an experiment fairly, over settings and seeds."""
+"""Internal. Compares variants of an experiment fairly, over settings and seeds."""
+
+__all__: list[str] = []
