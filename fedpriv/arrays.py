@@ -13,5 +13,7 @@ Octets: TypeAlias = NDArray[np.uint8]
 # Unsigned integers, whose sums wrap around.
 Words: TypeAlias = NDArray[np.unsignedinteger[Any]]
 
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
 # Whatever a part remembers between rounds. Named arrays go into a checkpoint as they are.
 State: TypeAlias = dict[str, NDArray[Any]]

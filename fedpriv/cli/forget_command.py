@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedpriv.cli.options import Assignments, SigningKey
+from fedpriv.cli.options import Assignments, SigningKey, overrides_of
 from fedpriv.errors import RunError
 
 
@@ -42,12 +42,11 @@ def forget(
     """Take a client out of a finished run, into a new folder. The run's own stays as it is."""
     from fedpriv.cli.output import print_results
     from fedpriv.cli.progress import watching
-    from fedpriv.experiment.overrides import parse_overrides
     from fedpriv.forgetting.forget import fulfil, request_for
     from fedpriv.report.guarding import fault_sentence
     from fedpriv.runs import folder as files
 
-    overrides = parse_overrides(assignments or [], [])
+    overrides = overrides_of(assignments)
     request = request_for(
         run_dir,
         client,

@@ -9,7 +9,7 @@ from fedpriv.arrays import Doubles, Indices, Octets, Words
 from fedpriv.crypto import dpf
 from fedpriv.crypto.bins import Bins
 
-_WORD_BYTES = 4
+WORD_BYTES = 4
 # About 256 kB of seeds, which stay in the processor's cache while they are hashed again and again.
 _LEAVES_PER_TILE = 2**14
 # With fewer keys side by side, NumPy spends its time starting loops.
@@ -19,7 +19,7 @@ _MOST_LEAVES_EXPANDED = 2**21
 
 def common_bytes(bins: Bins) -> int:
     """Returns the size of what both servers get for one key: its tree and its retrieval word."""
-    return dpf.Trees.bytes_per_key(bins.depth) + _WORD_BYTES
+    return dpf.Trees.bytes_per_key(bins.depth) + WORD_BYTES
 
 
 def make_keys(
@@ -52,7 +52,7 @@ class ServerKeys:
         self._server = server
         self._users = len(seeds)
         shape = (self._users * bins.keys_per_bin, len(bins.rows), -1)
-        trees, retrieval = np.split(common.reshape(shape), [-_WORD_BYTES], axis=2)
+        trees, retrieval = np.split(common.reshape(shape), [-WORD_BYTES], axis=2)
         self._trees = trees
         self._retrieval = retrieval.copy().view("<u4")
         self._roots = np.reshape([dpf.roots_from(seed, bins.keys) for seed in seeds], shape)

@@ -10,6 +10,7 @@ import numpy as np
 from fedpriv.arrays import Octets, Words
 from fedpriv.crypto import dpf, sealing, table_shares
 from fedpriv.crypto.bins import Bins, cuckoo_bins, flat_bins
+from fedpriv.crypto.table_shares import WORD_BYTES
 from fedpriv.privacy.protocol import RowExchange
 from fedpriv.randomness import Stream
 
@@ -19,7 +20,6 @@ ASK, HELPER_KEY, RETRIEVE, SUM = "ask", "helper_key", "retrieve", "sum"
 SEED_BYTES = dpf.BLOCK_BYTES
 # A box holds the helper's seed, and the key for its answer.
 BOX_BYTES = 2 * SEED_BYTES + sealing.SEAL_BYTES
-_WORD_BYTES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,17 +63,17 @@ class RowTable:
 
     @property
     def sealed_answer_bytes(self) -> int:
-        return _WORD_BYTES * self.answer_words + sealing.ENCRYPTION_BYTES
+        return WORD_BYTES * self.answer_words + sealing.ENCRYPTION_BYTES
 
     def bytes_per_turn(self) -> tuple[int, int]:
         """Returns what one client sends and receives in a round of the two-server protocol."""
-        words = _WORD_BYTES * (self.answer_words + self.dense)
+        words = WORD_BYTES * (self.answer_words + self.dense)
         asking = math.prod(self.common_shape) + SEED_BYTES + BOX_BYTES
         return asking + words, words + self.sealed_answer_bytes
 
     def dense_share(self, helper_seed: bytes) -> Words:
         stream = Stream(hashlib.sha256(b"fedpriv/dense/v1/" + helper_seed).digest())
-        return np.frombuffer(stream.read(_WORD_BYTES * self.dense), dtype="<u4")
+        return np.frombuffer(stream.read(WORD_BYTES * self.dense), dtype="<u4")
 
 
 def box_context(run_id: str, round: int, client: int, common: Octets) -> bytes:

@@ -1,7 +1,7 @@
 """Keeps some of the messages that reach the server, within a limit on their size."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -131,19 +131,24 @@ class Recorder:
         self._config = wire.config_of(asked)
         self.instructions.setdefault(self._round, asked)
         self._senders += clients
-        updates: list[Floats | None] = [None] * len(clients)
-        if not self._experiment.plan.hides_updates:
-            rows = whole_update(reply, self._table) if self._table else wire.vector_of(reply)
-            updates = list(rows := rows.reshape(len(clients), -1))
-            if any(watch.view == "aggregate" for watch in self._open):
-                total = rows[np.isfinite(rows).all(axis=1)].sum(axis=0, dtype=np.float64)
-                self._sum = self._sum + total if self._sum.size else total
+        updates = self._updates_in(reply, len(clients))
         for watch in self._open:
             for client, update in zip(clients, updates, strict=True):
                 if watch.view == "client_update" and self._takes(watch, client):
                     self._keep(watch, [client], model, update)
                 elif self._shares and watch.view in SHARE_VIEWS and self._takes(watch, client):
                     self._keep(watch, [client], model, self._shares.update(watch.view, reply))
+
+    def _updates_in(self, reply: Message, clients: int) -> Sequence[Floats | None]:
+        """Also adds them to the round's sum. Each is None where the server cannot see it."""
+        if self._experiment.plan.hides_updates:
+            return [None] * clients
+        flat = whole_update(reply, self._table) if self._table else wire.vector_of(reply)
+        rows = flat.reshape(clients, -1)
+        if any(watch.view == "aggregate" for watch in self._open):
+            total = rows[np.isfinite(rows).all(axis=1)].sum(axis=0, dtype=np.float64)
+            self._sum = self._sum + total if self._sum.size else total
+        return list(rows)
 
     def _model_in(self, asked: Message) -> Floats:
         """A strategy may send each client a model of its own. Most send one, which is kept once."""

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from fedpriv.arrays import Doubles, Floats, Indices
+from fedpriv.arrays import LARGEST_FLOAT, Doubles, Floats, Indices
 from fedpriv.privacy.discrete_gaussian import discrete_gaussian
 from fedpriv.randomness import Stream
 
@@ -19,7 +19,6 @@ ROUNDING_SCALE = 4.0
 # A bound has 2^25 to 2^26 steps. A step is a power of two, so sums of steps are exact in float64.
 _BOUND_BITS = 26
 _LARGEST_WHOLE = 2.0**62
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def whole_noise(std: float, count: int, stream: Stream) -> Indices:
@@ -56,7 +55,7 @@ def with_noise(
 
 def as_sent(noisy: Doubles) -> Floats:
     """The server would discard an infinite message, and so hide that the run diverged."""
-    return noisy.clip(-_LARGEST_FLOAT, _LARGEST_FLOAT).astype(np.float32)
+    return noisy.clip(-LARGEST_FLOAT, LARGEST_FLOAT).astype(np.float32)
 
 
 def _shift(bound: float) -> int:

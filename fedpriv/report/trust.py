@@ -48,6 +48,28 @@ def protection_sentences(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"The figure is for a person found at no more than {counted(clients, 'client')}."
     yield from _who_adds_the_noise(mechanism, is_deployed=is_deployed)
     yield from _how_updates_travel(mechanism, is_deployed=is_deployed)
+    yield from _limits_of_the_claim(summary, is_deployed=is_deployed)
+    yield randomness_sentence(summary)
+
+
+def randomness_sentence(summary: Mapping[str, Any]) -> str:
+    mechanism = summary["mechanism"]
+    if mechanism["randomness"] == "seeded":
+        return (
+            "The noise follows the seed, and whoever knows the seed can remove it. So this epsilon "
+            'describes the mechanism; set privacy.randomness = "secure" before releasing a model.'
+        )
+    kind = "The noise is floating-point, while the analysis assumes real numbers."
+    if mechanism.get("exact_noise") or mechanism["accounted_as"]["law"] == "discrete-gaussian":
+        kind = "The noise is drawn exactly, in whole numbers."
+    return (
+        "The noise and the cohorts came from the operating system's randomness, and no key was "
+        f"kept. {kind}"
+    )
+
+
+def _limits_of_the_claim(summary: Mapping[str, Any], *, is_deployed: bool) -> Iterator[str]:
+    mechanism, public = summary["mechanism"], summary["privacy"][0]
     if summary.get("poisoning", {}).get("clients"):
         yield "The claim is for honest clients. A poisoner may reveal its own data."
     if mechanism["accounted_as"]["rate"] < 1:
@@ -72,23 +94,6 @@ def protection_sentences(summary: Mapping[str, Any]) -> Iterator[str]:
     yield (
         "The claim covers the models. It does not cover this report or the rest of the run's "
         "folder, nor any choice of settings that was made by looking at the same data."
-    )
-    yield randomness_sentence(summary)
-
-
-def randomness_sentence(summary: Mapping[str, Any]) -> str:
-    mechanism = summary["mechanism"]
-    if mechanism["randomness"] == "seeded":
-        return (
-            "The noise follows the seed, and whoever knows the seed can remove it. So this epsilon "
-            'describes the mechanism; set privacy.randomness = "secure" before releasing a model.'
-        )
-    kind = "The noise is floating-point, while the analysis assumes real numbers."
-    if mechanism.get("exact_noise") or mechanism["accounted_as"]["law"] == "discrete-gaussian":
-        kind = "The noise is drawn exactly, in whole numbers."
-    return (
-        "The noise and the cohorts came from the operating system's randomness, and no key was "
-        f"kept. {kind}"
     )
 
 

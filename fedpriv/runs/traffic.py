@@ -3,12 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
+from fedpriv.crypto.table_shares import WORD_BYTES
 from fedpriv.engine.assembly import row_table_of
 from fedpriv.engine.client_half import Site
 from fedpriv.engine.simulation_grid import Traffic
 from fedpriv.experiment.schema import Experiment
-
-_WORD_BYTES = 4
 
 
 def describe_traffic(experiment: Experiment, site: Site, traffic: Traffic) -> dict[str, Any]:
@@ -30,7 +29,7 @@ def describe_traffic(experiment: Experiment, site: Site, traffic: Traffic) -> di
             "bytes_up": described["bytes_up"] / updates,
             "bytes_down": described["bytes_down"] / updates,
             # The cheapest dense form: one share is a seed, and keys are not counted.
-            "dense_bytes": _WORD_BYTES * table.model_size,
+            "dense_bytes": WORD_BYTES * table.model_size,
             "counted_from": "formula" if by_formula else "messages",
         }
     return described
