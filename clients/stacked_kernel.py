@@ -121,7 +121,7 @@ class StackedKernel:
         starts = self._put(np.array([first] if is_common else [job.starts[i] for i in order]))
         pulls = None
         if any(job.proximal_mu):
-            pulls = self._put(np.float32([[job.learning_rate * job.proximal_mu[i]] for i in order]))
+            pulls = weights.new_tensor([[job.learning_rate * job.proximal_mu[i]] for i in order])
         drifts = None if job.corrections is None else self._put(job.corrections[order])
         is_plain = is_common and pulls is None and drifts is None and not job.weight_decay
         widths = [rows.shape[1] for rows, _ in steps]
