@@ -51,8 +51,10 @@ _LEADS = {
     "poisoning": "M and s are the honest uploads' mean and deviation. See "
     "[Poisoning](methods.md#poisoning).",
     "attacks": "There may be any number. See [Attacks](attacks.md).",
+    "guard": "[Guard rails](guard.md) has the built-in rules, and the metrics that yours may read.",
     "evaluation": "These change neither the model nor its privacy.",
-    "engine": "These change no run's privacy. See [Speed](speed.md).",
+    "engine": "These change no run's privacy. See [Speed](speed.md), [Scale](scale.md) and "
+    "[Cluster](cluster.md).",
 }
 _NAMED_BY = {
     "rule": "strategy.rule",

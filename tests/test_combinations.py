@@ -159,6 +159,7 @@ class _Unstackable(nn.Linear):
         (Case(mode="local"), {"evaluation": {"every": 1}, "engine": {"backend": "auto"}}),
         (Case(mode="distributed", calibrated=True), {"privacy.masks": "pairwise"}),
         (Case("cafcor", "correlated"), {"privacy.masks": "pairwise"}),
+        (Case("neural private-fedrep", "local"), {"engine.state_megabytes": 0}),
         (Case("secemb", "distributed"), {"strategy.layout": "flat"}),
         (Case("secemb", "central"), {"strategy.layout": "ideal"}),
     ],

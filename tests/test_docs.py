@@ -57,7 +57,7 @@ def test_an_example_experiment_learns(block):
         # A whole study takes minutes, so its first run stands for it.
         content = arms_of(read_study(content))[0].candidates[0].content
     summary = fedpriv.run(content).summary
-    assert summary["status"] == "completed"
+    assert summary["status"] == ("stopped" if "max_epsilon" in block else "completed")
     scores = summary["utility"]
     assert scores["accuracy"] > 0.3 if "accuracy" in scores else scores.get("rmse", 1) < 0.98
 
