@@ -86,7 +86,7 @@ def test_each_head_persists_through_an_absence_and_stays_with_its_client(tiny):
 def test_clients_on_one_node_keep_the_heads_that_they_would_keep_apart(tiny):
     changes = FEDREP | {"strategy.warm_start": 1.0}
     together, apart = (played(tiny, changes | extra, rounds=2)[0] for extra in ({}, OWN_NODES))
-    assert len(together.clients.states) == 1
+    assert together.app.clients_per_node > apart.app.clients_per_node == 1
     for ours, theirs in zip(heads_in(together).values(), heads_in(apart).values(), strict=True):
         assert np.array_equal(ours, theirs)
 

@@ -19,17 +19,18 @@ _MOST_CLIENTS_DRAWN = 2000
 
 
 def round_plots(summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]) -> list[Plot]:
-    plots = []
+    plots, share = [], next((m["scored_share"] for m in metrics if "scored_share" in m), None)
+    sampled = f", before the last on a random {100 * share:.2g}% of the tests" if share else ""
     if axes := _by_round(metrics, "accuracy", "Test accuracy"):
         axes.set_ylim(0, 1)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        plots.append(finished(axes, "Accuracy by round"))
+        plots.append(finished(axes, f"Accuracy by round{sampled}"))
     key = "rmse" if any("rmse" in line for line in metrics) else "mse"
     if axes := _by_round(metrics, key, SCORE_NAMES[key]):
         # An error falls by orders of magnitude, or by a few hundredths.
         axes.set_yscale("log" if key == "mse" else "linear")
         axes.autoscale(axis="y")
-        plots.append(finished(axes, f"{SCORE_NAMES[key]} by round"))
+        plots.append(finished(axes, f"{SCORE_NAMES[key]} by round{sampled}"))
     if summary["mechanism"]["mode"] != "none" and (
         axes := _by_round(metrics, "epsilon", "Epsilon so far")
     ):

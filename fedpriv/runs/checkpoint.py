@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ class Progress:
     clients: ClientsPlace | None = None
 
     def as_state(self) -> State:
-        text = json.dumps({"format": FORMAT, **asdict(self)})
+        text = json.dumps({"format": FORMAT, **vars(self)})
         return {_PROGRESS: np.frombuffer(text.encode(), dtype=np.uint8)}
 
 

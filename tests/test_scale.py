@@ -1,0 +1,161 @@
+"""A round's cost follows the cohort. Work is counted in calls and bytes, and never timed."""
+
+import cProfile
+import pstats
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import fedpriv
+from fedpriv.data.array_files import table_of_arrays
+from fedpriv.data.columns import Column
+from fedpriv.data.own_clients import ids_in
+from fedpriv.data.splits import set_aside
+from fedpriv.experiment.schema import load_experiment
+from fedpriv.randomness import Randomness
+from fedpriv.runs.estimates import estimator_for
+from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.preparation import prepare_site
+from fedpriv.runs.runner import carry_out
+from fedpriv.runs.scorers import scorer_for
+from fedpriv.watcher import Watcher
+from support import CENTRAL, LOCAL
+
+COHORT = 20
+FEW, MANY = 2_000, 200_000
+
+
+class EnoughError(BaseException):
+    pass
+
+
+def classes(clients, **options):
+    data = {"name": "synthetic-classes", "clients": clients, **options}
+    return {"data": data, "privacy": {"mode": "none"}, "engine": {"backend": "local"}}
+
+
+def work_in_two_rounds(clients, sampler, changes):
+    """Returns the calls made, and the most bytes taken, with the scores and any checkpoints."""
+    size = {"clients_per_round": COHORT} if sampler == "fixed" else {"rate": COHORT / clients}
+    changes = changes | {"sampling": {"name": sampler, **size}, "evaluation.clients": 500}
+    experiment = load_experiment(classes(clients, rows_per_client=1, dimensions=2), changes)
+    profile, peaks = cProfile.Profile(), []
+
+    class Gauge(Watcher):
+        def round_ended(self, metrics):
+            if metrics["round"] == 1:
+                tracemalloc.start()
+                profile.enable()
+            elif metrics["round"] == 3:
+                profile.disable()
+                peaks.append(tracemalloc.get_traced_memory()[1])
+                tracemalloc.stop()
+                raise EnoughError
+
+    with pytest.raises(EnoughError):
+        carry_out(experiment, RunFolder(str(clients)), Gauge())
+    return pstats.Stats(profile).total_calls, peaks[0]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "changes"),
+    [
+        ("fixed", CENTRAL),
+        ("poisson", CENTRAL),
+        ("poisson", LOCAL),
+        ("fixed", LOCAL | {"privacy.randomness": "secure"}),
+        ("fixed", CENTRAL | {"evaluation.fine_tune": True}),
+    ],
+    ids=["central-fixed", "central-poisson", "local-poisson", "local-secure", "personal"],
+)
+def test_a_round_takes_no_more_work_in_a_hundred_times_the_population(sampler, changes):
+    few, many = (work_in_two_rounds(clients, sampler, changes) for clients in (FEW, MANY))
+    # A Poisson cohort's size varies. One call for each client, or one byte, would be far more.
+    assert many[0] < 1.5 * few[0] < MANY
+    assert many[1] < few[1] + MANY / 2
+
+
+@pytest.mark.parametrize(
+    ("experiment", "score"),
+    [
+        (classes(3000), "accuracy"),
+        (classes(3000, client_shift=2.0) | {"evaluation": {"fine_tune": True}}, "accuracy"),
+        (classes(3000, holdout=0.2) | {"evaluation": {"fine_tune": True}}, "accuracy"),
+        (
+            classes(3000)
+            | {"data": {"name": "synthetic-regression", "clients": 3000, "dimensions": 4}}
+            | {"strategy": {"name": "private-fedrep"}},
+            "mse",
+        ),
+    ],
+    ids=["shared", "personal", "held-out", "known-rules"],
+)
+def test_a_sample_of_all_clients_but_one_scores_as_they_all_do(experiment, score):
+    """One client can move the mean only so far, so each must be scored on its own rows."""
+    scored = 2400 if "holdout" in experiment["data"] else 3000
+    loaded = load_experiment(experiment, {"evaluation.clients": scored - 1})
+    site = prepare_site(loaded)
+    weights = site.network.first_weights()
+    estimate, whole = estimator_for(loaded, site)(weights), scorer_for(loaded, site)(weights)
+    assert estimate.pop("scored_share") == (scored - 1) / scored
+    assert estimate.keys() == whole.keys()
+    assert estimate[score] == pytest.approx(whole[score], abs=2 / scored)
+    assert estimate != whole
+
+
+def test_the_sample_changes_no_model_and_not_the_last_score():
+    experiment = classes(2000) | {"rounds": 8, "training": {"learning_rate": 0.5}}
+    whole, sampled = (
+        fedpriv.run(experiment, overrides={"sampling.rate": 0.02, "evaluation.clients": clients})
+        for clients in (2000, 500)
+    )
+    assert [line.get("scored_share") for line in sampled.metrics] == [0.25] * 7 + [None]
+    assert not any("scored_share" in line for line in whole.metrics)
+    assert sampled.metrics[-1] == whole.metrics[-1]
+    assert sampled.summary["utility"] == whole.summary["utility"]
+    assert "a random 25% of" in sampled._repr_html_()
+    # Chance is a quarter.
+    assert whole.summary["utility"]["accuracy"] > 0.8
+
+
+def test_a_small_test_set_is_scored_whole():
+    arrays = {"inputs": np.eye(400), "labels": np.arange(400) % 2, "clients": 300}
+    experiment = classes(1) | {"data": {"name": "arrays", **arrays}, "evaluation": {"clients": 200}}
+    loaded = load_experiment(experiment)
+    assert estimator_for(loaded, prepare_site(loaded)) is None
+
+
+def test_synthetic_clients_hold_equal_work_in_any_population():
+    for clients in (3, 5000):
+        population = load_experiment(classes(clients, rows_per_client=7)).population
+        assert set(population.partition.sizes) == {7}
+        assert population.data.owners[population.data.test_rows].tolist() == list(range(clients))
+    with pytest.raises(fedpriv.InputError, match=r"Lower data\.clients"):
+        load_experiment(classes(10**7, dimensions=100))
+
+
+def test_whole_numbers_as_ids_are_numbered_as_their_text_is():
+    ids = [np.array([10, -3, 9, 10, 2**40]), np.array([9, 100])]
+    numbers, text = (
+        ids_in(
+            [table_of_arrays("", {"inputs": own, "client": own.astype(kind)}) for own in ids],
+            "client",
+            Column(),
+            "client",
+        )
+        for kind in (np.int64, str)
+    )
+    assert numbers.names == text.names == ["-3", "9", "10", "100", str(2**40)]
+    assert numbers.codes.tolist() == text.codes.tolist() == [2, 0, 1, 2, 4, 1, 3]
+
+
+def test_each_client_sets_aside_the_rows_with_its_lowest_draws():
+    """Stored runs depend on exactly these rows."""
+    owners = np.random.default_rng(0).choice([0, 1, 4, 5, 9], size=60)
+    draws = Randomness(0).public("rows").uniform(120).reshape(-1, 2)
+    expected = np.zeros(60, dtype=bool)
+    for owner in set(owners):
+        rows = sorted(np.flatnonzero(owners == owner), key=lambda row: draws[row, 0])
+        expected[rows[: int(np.ceil(0.3 * len(rows) - draws[rows[0], 1]))]] = True
+    assert np.array_equal(set_aside(owners, None, 0.3, Randomness(0).public("rows")), expected)
