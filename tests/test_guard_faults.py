@@ -28,6 +28,7 @@ from support import federation_of, read_lines, weights_of
 NOISE = {"noise_multiplier": 2.0, "clip_norm": 0.5}
 CENTRAL, LOCAL = NOISE | {"mode": "central"}, NOISE | {"mode": "local"}
 DISTRIBUTED = NOISE | {"mode": "distributed", "dropout_share": 0.2}
+MASKED = NOISE | {"mode": "correlated"}
 ROBUST = {"strategy": {"rule": "median", "malicious": 2}}
 
 
@@ -38,8 +39,14 @@ def silence(*rounds, clients=(0, 1)):
 @pytest.mark.parametrize("fault", ["nan", "short", "twice", "stale"])
 @pytest.mark.parametrize(
     "tables",
-    [{}, {"privacy": CENTRAL}, {"privacy": LOCAL, **ROBUST}, {"privacy": DISTRIBUTED}],
-    ids=["none", "central", "robust", "distributed"],
+    [
+        {},
+        {"privacy": CENTRAL},
+        {"privacy": LOCAL, **ROBUST},
+        {"privacy": DISTRIBUTED},
+        {"privacy": MASKED},
+    ],
+    ids=["none", "central", "robust", "distributed", "correlated"],
 )
 def test_the_second_bad_message_isolates_its_sender(tables, fault):
     with faults({(1, 3): fault, (3, 3): fault, (2, 4): fault}) as asked:
@@ -48,6 +55,13 @@ def test_the_second_bad_message_isolates_its_sender(tables, fault):
     assert {round for round, client in asked if client == 4} == {1, 2, 3, 4, 5}
     guard = summary["guard"]
     assert (summary["status"], guard.get("not_private", guard)["isolated"]) == ("completed", [3])
+
+
+def test_a_cohort_that_isolation_makes_too_small_is_neither_sent_nor_charged(tmp_path):
+    with faults({(1, 3): "short", (2, 3): "short"}):
+        summary = fedpriv.run(small(privacy=DISTRIBUTED | {"min_cohort": 6}), out="run").summary
+    assert rounds_with(tmp_path / "run", "charge") == [1, 2]
+    assert (summary["guard"]["ending"]["rule"], summary["rounds"]) == ("no-progress", 5)
 
 
 def test_a_bad_key_in_a_secure_sum_counts_like_a_bad_update():
@@ -263,7 +277,7 @@ SETTINGS = [
     {"privacy": CENTRAL, "guard": {"max_epsilon": 5.5}},
     {"privacy": LOCAL | {"max_participations": 4}, "sampling": {"rate": 0.9}, **ROBUST},
     {"privacy": DISTRIBUTED, "strategy": {"server_momentum": 0.5}},
-    {"privacy": NOISE | {"mode": "correlated", "min_cohort": 6}},
+    {"privacy": MASKED | {"min_cohort": 4}, "sampling": {"rate": 0.7}},
     {
         "guard": {
             "rules": [

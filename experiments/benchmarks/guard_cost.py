@@ -24,6 +24,7 @@ from workload import Task
 import fedpriv
 from fedpriv.engine import federation
 from fedpriv.engine.cohort_grid import CohortGrid
+from fedpriv.engine.sensor import Sensor
 from fedpriv.engine.strategy import Strategy
 from fedpriv.experiment import schema
 from fedpriv.guard.drift import Drift
@@ -36,7 +37,7 @@ from fedpriv.runs.runner import Conductor
 
 ROUNDS = 300
 TARGET = 0.05
-_COUNTED_CLASSES = (Guard, Drift, Memory, Ledger, Signer)
+_COUNTED_CLASSES = (Guard, Sensor, Drift, Memory, Ledger, Signer)
 _COUNTED = (
     (schema, "admit"),
     (Conductor, "_open_ledger"),

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -14,13 +13,13 @@ from fedpriv.arrays import Indices
 from fedpriv.engine import flower, wire
 from fedpriv.engine.decoding import updates_in
 from fedpriv.engine.masking import KeyDirectory
+from fedpriv.engine.sensor import Sensor
 from fedpriv.engine.simulation_grid import SimulationGrid
 from fedpriv.errors import RunError
 from fedpriv.guard.admission import SMALL_COHORT, Rulebook
 from fedpriv.guard.drift import Drift
 from fedpriv.guard.loop import Guard
 from fedpriv.guard.metrics import cohort_is_secret
-from fedpriv.guard.predicates import Frame
 from fedpriv.privacy.events import OPENING_ROUND, Release
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.plan import PrivacyPlan
@@ -64,13 +63,12 @@ class CohortGrid(flower.SynchronousGrid):
         self._cohort: list[int] = []
         # Those who were drawn, but are isolated. Nothing is sent to them.
         self._barred: list[int] = []
+        # Those with whom the cohort shares masks.
+        self._peers: list[int] = []
         self._phases_left: tuple[str, ...] = ()
         self.guard = Guard(rules.rulebook, rules.ledger)
         self._drift = Drift(rules.plan, rules.sampler, rules.randomizer)
-        # Of this round: how many were due, the sound updates of each exchange, and any lost sum.
-        self._due = 0
-        self._arrivals: list[int] = []
-        self._lost_a_sum = False
+        self.sensor = Sensor(self.guard, self._drift, lambda: self.clip_norm)
         self._directory = KeyDirectory(inner)
         self._public_keys: dict[int, bytes] = {}
         self.rounds_skipped = 0
@@ -93,38 +91,21 @@ class CohortGrid(flower.SynchronousGrid):
                 f"plan covers rounds 1 to {rules.plan.protocol.rounds}, each once and in order."
             )
         previous, self.round = self.round, round
-        self._cohort, self._barred, self._phases_left = [], [], ()
-        self._arrivals, self._lost_a_sum = [], False
+        self._cohort, self._barred, self._peers, self._phases_left = [], [], [], ()
         if not guard.allows(round):
             return
         due, isolated = guard.without_retired(round, self._drawn(round)), guard.memory.isolated
-        self._due, cohort = len(due), [client for client in due if client not in isolated]
-        if rules.pairwise_masks:
-            self._public_keys = self._directory.keys_of(cohort)
-            cohort = list(self._public_keys)
-        frame = {"cohort": len(cohort), "drifted_settings": self._drifted()}
-        fired = guard.before(round, frame, has_failures=len(cohort) < len(due), note=self._drifts)
-        if SMALL_COHORT in fired:
-            self.rounds_skipped += bool(cohort)
+        peers = self._peers_among(due)
+        self.sensor = Sensor(guard, self._drift, lambda: self.clip_norm, len(due))
+        if SMALL_COHORT in self.sensor.before(round, len(peers)):
+            self.rounds_skipped += bool(peers)
         elif guard.is_collecting:
+            cohort = [client for client in peers if client not in isolated]
             if rules.plan.terms.mode != "none":
                 self._charge(cohort, self._cost(cohort, previous))
-            self._cohort, self._barred = cohort, [client for client in due if client in isolated]
+            self._cohort, self._peers = cohort, peers
+            self._barred = [client for client in due if client in isolated]
         self._phases_left = (wire.OPENING_PHASE,) if round == OPENING_ROUND else rules.phases
-
-    def close_round(self, result: Frame, strategy_lacked_quorum: bool) -> bool:
-        """Tells whether the guard lets the round's model out. `result` describes that model."""
-        replies = min(self._arrivals, default=0)
-        frame = {
-            **result,
-            "replies": replies,
-            "without_quorum": self._lost_a_sum or strategy_lacked_quorum,
-            "drifted_settings": self._drifted(),
-            "clip_norm": self.clip_norm or 0,
-        }
-        # A secure sum can also be lost to clients that fall silent after their upload.
-        has_failures = replies < self._due or bool(self._plan.secure_sum)
-        return self.guard.after(self.round, frame, has_failures=has_failures, note=self._drifts)
 
     def get_node_ids(self) -> Iterable[int]:
         return [flower.node_of(client) for client in sorted(self._cohort + self._barred)]
@@ -153,24 +134,25 @@ class CohortGrid(flower.SynchronousGrid):
             replies[node] = reply
         return [replies[node] for node in sorted(replies)]
 
+    def _peers_among(self, due: list[int]) -> list[int]:
+        terms = self._rules.plan.terms
+        peers = [client for client in due if client not in self.guard.memory.isolated]
+        if terms.mode == "correlated" and len(peers) < (terms.min_cohort or 0):
+            # The claim allows for silent peers. Their masks do not cancel, which only adds noise.
+            peers = due
+        if not self._rules.pairwise_masks:
+            return peers
+        self._public_keys = self._directory.keys_of(peers)
+        return list(self._public_keys)
+
     def _reject(self, clients: Iterable[int]) -> None:
         """Tells the guard of clients whose update was dropped as malformed."""
-        senders = list(clients)
-        self.guard.strike(senders)
-        self._arrivals[-1] -= len(senders)
-
-    @contextmanager
-    def _striking_if_malformed(self, answer: Message) -> Iterator[None]:
-        """Drops an answer to one of a protocol's questions, if reading it fails."""
-        try:
-            yield
-        except wire.MalformedError:
-            self.guard.strike([flower.sender_of(answer)])
+        self.sensor.reject(clients)
 
     def _lose_sum(self) -> None:
         """Tells the guard that too few clients were left for a hidden sum to be revealed."""
         self.sums_lost += 1
-        self._lost_a_sum = True
+        self.sensor.lacks_quorum = True
         if not cohort_is_secret(plan := self._plan):
             return
         if (release := plan.releases[0]).rate < 1 or plan.terms.adjacency == "add-remove":
@@ -182,15 +164,6 @@ class CohortGrid(flower.SynchronousGrid):
         if self._bound is not None:
             named = cohort if self._rules.plan.terms.holds_against_server else None
             self._rules.ledger.charge(self.round, cost, clip_norm=self._bound, clients=named)
-
-    def _drifted(self) -> int:
-        rules = self._rules
-        self._drift.look(rules.plan, rules.sampler, rules.randomizer, self.clip_norm)
-        return len(self._drift.seen)
-
-    @property
-    def _drifts(self) -> str:
-        return ", ".join(sorted(self._drift.seen))
 
     @property
     def _plan(self) -> PrivacyPlan:
@@ -216,7 +189,7 @@ class CohortGrid(flower.SynchronousGrid):
         population, stream = len(rules.sizes), rules.randomness.secret("cohort", round=round)
         if protocol.correlation is None:
             drawn = rules.sampler.draw(population, stream)
-            self._drift.look_at_draw(rules.sampler, population, len(drawn))
+            self._drift.look_at_draw(population, len(drawn))
             return drawn
         size = protocol.cohort_size
         return protocol.correlation.cohort(round, population=population, size=size, stream=stream)
@@ -245,8 +218,7 @@ class CohortGrid(flower.SynchronousGrid):
                 "Declare every exchange in the strategy's `phases`."
             )
         self._phases_left = self._phases_left[self._phases_left.index(phase) + 1 :]
-        self._arrivals.append(0)
-        self._drifted()
+        self.sensor.exchange_begins()
         return phase
 
     def _stamped(self, content: RecordDict) -> RecordDict:
@@ -255,9 +227,9 @@ class CohortGrid(flower.SynchronousGrid):
         if self._plan.adaptive and self.clip_norm is not None:
             config[wire.CLIP_NORM] = self.clip_norm
         if self._plan.terms.mode == "correlated":
-            config[wire.COHORT] = self._cohort
+            config[wire.COHORT] = self._peers
         if self._rules.pairwise_masks:
-            config[wire.PUBLIC_KEYS] = [self._public_keys[client] for client in self._cohort]
+            config[wire.PUBLIC_KEYS] = [self._public_keys[client] for client in self._peers]
         return RecordDict({**content, wire.CONFIG: config})
 
     def _replies(self, messages: list[Message], timeout: float | None) -> Iterator[Message]:
@@ -294,7 +266,7 @@ class CohortGrid(flower.SynchronousGrid):
             if not wire.is_query(asked):
                 # Only a simulator's reply is believed to speak for several clients.
                 is_simulated = isinstance(self._inner, SimulationGrid)
-                self._arrivals[-1] += max(is_simulated * wire.update_count(reply), 1)
+                self.sensor.arrived(max(is_simulated * wire.update_count(reply), 1))
                 if encoder := self._rules.plan.encoder:
                     updates = updates_in(reply, encoder, self._update_size)
                     reply.content[wire.ARRAYS] = wire.pack(updates)

@@ -41,7 +41,8 @@ def play_guarded(
         arrays, numbers = play(round, wire.pack(weights), grid)
         merged = weights if arrays is None else _checked(wire.unpack(arrays), weights)
     metrics = dict(numbers or {})
-    if not grid.close_round(_frame(weights, merged, metrics), strategy.take_lack_of_quorum()):
+    grid.sensor.lacks_quorum |= strategy.take_lack_of_quorum()
+    if not grid.sensor.after(round, _frame(weights, merged, metrics)):
         if earlier is not None:
             strategy.state.clear()
             strategy.state.update(earlier)

@@ -121,7 +121,7 @@ class TwoServerGrid(RowGrid):
         nothing = dict.fromkeys(self._cohort, ArrayRecord())
         messages, requests = self._addressed(content, nothing, wire.query_type(row_table.ASK)), {}
         for reply in self._replies(messages, timeout):
-            with self._striking_if_malformed(reply):
+            with self.sensor.reading(reply):
                 requests[flower.sender_of(reply)] = (
                     wire.part(reply, "common", np.uint8, *self._table.common_shape),
                     wire.part(reply, "seed", np.uint8, row_table.SEED_BYTES),

@@ -60,7 +60,7 @@ class SecureGrid(SummingGrid):
             answers = {}
             for reply in self._replies(messages, timeout):
                 client = flower.sender_of(reply)
-                with self._striking_if_malformed(reply):
+                with self.sensor.reading(reply):
                     if not is_sound(client, answer := wire.by_client(reply, width)):
                         raise wire.MalformedError("It is not for the peers that it should be.")
                     answers[client] = answer

@@ -11,21 +11,27 @@ class Drift:
     """Plugins hold the very objects that the server acts on, so it compares their values."""
 
     def __init__(self, plan: PrivacyPlan, sampler: Sampler, randomizer: Randomizer) -> None:
-        self._admitted = _settings(plan, sampler, randomizer, plan.clip_norm)
+        self._parts = plan, sampler, randomizer
+        self._sampler = sampler
+        self._admitted = _settings(*self._parts, plan.clip_norm)
         # A setting that was put back in time has still been used.
-        self.seen: set[str] = set()
+        self._seen: set[str] = set()
 
-    def look(
-        self, plan: PrivacyPlan, sampler: Sampler, randomizer: Randomizer, clip_norm: float | None
-    ) -> None:
-        now = _settings(plan, sampler, randomizer, clip_norm)
-        self.seen.update(name for name, value in now.items() if value != self._admitted[name])
+    @property
+    def names(self) -> str:
+        return ", ".join(sorted(self._seen))
 
-    def look_at_draw(self, sampler: Sampler, population: int, drawn: int) -> None:
+    def look(self, clip_norm: float | None) -> int:
+        """Returns how many settings have drifted so far. `clip_norm` is the one in force."""
+        now = _settings(*self._parts, clip_norm)
+        self._seen.update(name for name, value in now.items() if value != self._admitted[name])
+        return len(self._seen)
+
+    def look_at_draw(self, population: int, drawn: int) -> None:
         """Only a sampler that promises a size is held to one, so this tells nothing of a secret."""
-        is_sized = sampler.scheme in ("all", "fixed")
-        if is_sized and drawn != round(sampler.inclusion_rate(population) * population):
-            self.seen.add("sampling")
+        is_sized = self._sampler.scheme in ("all", "fixed")
+        if is_sized and drawn != round(self._sampler.inclusion_rate(population) * population):
+            self._seen.add("sampling")
 
 
 def _settings(
