@@ -62,5 +62,5 @@ def _same_length(experiment: Experiment) -> GuardSettings:
     """The user's rules may not fit other defences. A copy plays as many rounds as they allowed."""
     last = experiment.rulebook.last_round()
     stop = Rule(id="as-the-run", metric="round", op=">", threshold=last, on="next", action="STOP")
-    skips = experiment.guard and experiment.guard.abort_after_skips
+    skips = experiment.guard.abort_after_skips if experiment.guard else None
     return GuardSettings(abort_after_skips=skips, rules=[stop])
