@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,6 +9,8 @@ from visits import population_of
 
 from fedpriv.data.partitions import partition
 from fedpriv.data.pooled import Dealing
+from fedpriv.experiment.schema import load_experiment
+from fedpriv.studies.validation import validating_population
 from support import FALSE_ALARM
 
 LABELS = np.arange(6000) % 10
@@ -76,3 +80,14 @@ def test_feature_skew_moves_the_clients_inputs_apart():
         own = [population.data.inputs[population.partition.rows_of(c), 1] for c in range(5)]
         chances[kind] = stats.f_oneway(*own).pvalue
     assert chances["feature"] < FALSE_ALARM < chances["iid"]
+
+
+def test_a_study_tunes_on_no_row_of_a_forgotten_client():
+    def tuned_on(forgotten):
+        changes = {"data.clients": 4, "data.forgotten": forgotten, "privacy.mode": "none"}
+        populate = partial(validating_population, share=0.25)
+        return load_experiment("quickstart", changes, populate=populate)
+
+    everyone, left = tuned_on([]).population, tuned_on([2]).population
+    assert left.partition.sizes[2] == 0 < everyone.partition.sizes[2]
+    assert len(left.data.labels) < 0.76 * len(everyone.data.labels)

@@ -7,6 +7,7 @@ from fedpriv.data.partitions import Partition
 from fedpriv.data.population import GivenPopulation, Population
 from fedpriv.data.splits import set_aside
 from fedpriv.errors import InputError
+from fedpriv.experiment.remaining import remaining
 from fedpriv.randomness import Randomness
 
 
@@ -14,7 +15,8 @@ def validating_population(
     source: DataSource, randomness: Randomness, *, share: float, preloaded: Dataset | None = None
 ) -> Population:
     """The rows that are set aside stand where the test rows stood, so every scorer reads them."""
-    data, dealt, _ = Population(source, randomness, preloaded=preloaded).arranged
+    whole = remaining(Population(source, randomness, preloaded=preloaded))
+    data, dealt, _ = whole.arranged
     rows, owners = dealt.rows, dealt.owners
     persons = None if data.persons is None else data.persons[rows]
     aside = set_aside(owners, persons, share, randomness.public("validation rows"))
@@ -25,4 +27,4 @@ def validating_population(
     kept = int(np.sum(~aside))
     data = data.rearranged(np.concatenate([rows[~aside], rows[aside]]), train_count=kept)
     training = Partition.by_owner(np.arange(kept), owners[~aside], len(dealt))
-    return GivenPopulation(source, randomness, data, training, may_relabel=True)
+    return GivenPopulation(source, whole.randomness, data, training, may_relabel=True)
