@@ -8,10 +8,10 @@ from pydantic import Field, model_validator
 
 from fedpriv.arrays import Doubles
 from fedpriv.data.dataset import ClientCount, Dataset, DataSource, digest_of
+from fedpriv.data.limits import MOST_NUMBERS
 from fedpriv.randomness import Randomness
 from fedpriv.settings.base import NonNegative
 
-_MOST_NUMBERS = 10**9
 _Dimensions = Annotated[int, Field(ge=1, le=10**4)]
 
 
@@ -43,10 +43,10 @@ class _Subspace(DataSource):
             raise ValueError(
                 f"data.rank = {self.rank} is above data.dimensions = {self.dimensions}. Lower it."
             )
-        if (numbers := self.clients * self.rows_per_client * self.dimensions) > _MOST_NUMBERS:
+        if (numbers := self.clients * self.rows_per_client * self.dimensions) > MOST_NUMBERS:
             raise ValueError(
                 f"data.clients, data.rows_per_client and data.dimensions make {numbers:,} numbers, "
-                f"and the limit is {_MOST_NUMBERS:,}. Lower one of them."
+                f"and the limit is {MOST_NUMBERS:,}. Lower one of them."
             )
         return self
 

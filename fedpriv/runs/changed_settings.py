@@ -5,14 +5,15 @@ from typing import Any
 
 from fedpriv.privacy.ledger import canonical
 
-_FREE = ("engine", "evaluation", "attacks", "tracking")
+# These tables cannot change the model.
+FREE_TABLES = ("engine", "evaluation", "attacks", "tracking")
 # Files may move. The data's digest speaks for its own.
 _PLACES = ("path", "test_path")
 
 
 def added_table(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
     """Returns a table that has a setting which it had not."""
-    tables = (name for name in after if name not in _FREE and isinstance(after[name], dict))
+    tables = (name for name in after if name not in FREE_TABLES and isinstance(after[name], dict))
     return next((name for name in tables if after[name].keys() - before.get(name, {})), None)
 
 
@@ -26,7 +27,7 @@ def changed_table(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | 
             old, new = without_place(old), without_place(new)
         return key not in _PLACES and canonical(old) != canonical(new)
 
-    names = (name for name in before if name not in _FREE)
+    names = (name for name in before if name not in FREE_TABLES)
     return next((name for name in names if differs(name, before[name], after.get(name))), None)
 
 

@@ -15,11 +15,11 @@ from fedpriv.experiment.reading import read_toml
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.privacy.ledger import canonical
 from fedpriv.runs import folder as files
-from fedpriv.runs.changed_settings import without_place
+from fedpriv.runs.changed_settings import FREE_TABLES, without_place
 from fedpriv.runs.stored_model import model_bytes
 
-# The seed would give away the noise. The rest cannot change the model.
-_NOT_IN_THE_MANIFEST = ("seed", "engine", "evaluation", "attacks", "tracking")
+# The seed would give away the noise.
+_NOT_IN_THE_MANIFEST = ("seed", *FREE_TABLES)
 # The data's hash speaks for these, so the files may move.
 _MAY_MOVE = ("data.path", "data.test_path")
 _OR_ANEW = "or start a new run in another folder, without resuming."
