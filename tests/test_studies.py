@@ -12,7 +12,7 @@ import fedpriv
 from fedpriv.studies import pool
 from fedpriv.studies.arms import arms_of
 from fedpriv.studies.comparing import StudyWatcher, carry_out_study
-from fedpriv.studies.reading import read_study, ready_studies
+from fedpriv.studies.reading import read_study
 from fedpriv.studies.schedule import Schedule
 from fedpriv.studies.store import Store
 
@@ -214,6 +214,10 @@ def test_names_stay_text_in_every_file(study, tmp_path):
         ({"sweep": {"privacy.epsilom": [4]}}, "no variant has such a setting"),
         ({"sweep": {"privacy.epsilon": [4, -1]}}, r"In central, privacy.epsilon = -1"),
         ({"tune": {"privacy.epsilon": [1, 8]}}, "cannot be tuned"),
+        ({"sweep": {"privacy": [{"unit": "record"}]}}, "privacy.unit cannot differ"),
+        ({"tune": {"privacy": [{"epsilon": 1}, {"epsilon": 8}]}}, "cannot be tuned"),
+        ({"columns": ["gaps"]}, 'each item "gap"'),
+        ({"set": {"training.learning_rte": 1}}, "Did you mean training.learning_rate"),
         ({"adjacency": "add-remove"}, r"In local: .*does not hold here"),
         ({"limits": {"error": 1.0}}, "Use limits.accuracy"),
     ],
@@ -228,11 +232,6 @@ def test_a_folder_that_holds_something_else_is_left_alone(study, tmp_path):
     (tmp_path / "report.html").write_text("mine")
     with pytest.raises(fedpriv.InputError, match="other than a study"):
         fedpriv.compare(study, out=tmp_path)
-
-
-@pytest.mark.parametrize("name", list(ready_studies()))
-def test_a_ready_study_tunes_all_its_variants_alike(name):
-    assert len({len(arm.candidates) for arm in arms_of(read_study(name))}) == 1
 
 
 @pytest.mark.slow

@@ -18,6 +18,9 @@ from fedpriv.studies.schedule import Cell, Schedule
 from fedpriv.studies.scores import ArmResult, merit, score
 from fedpriv.studies.store import Store
 
+# A process's first run also loads libraries, which would be counted for every run like it.
+_RUNS_THAT_REPAY_A_WARM_UP = 10
+
 
 class StudyWatcher:
     """Shows nothing. The command line's subclass shows progress."""
@@ -92,6 +95,8 @@ class _Comparer:
             waiting[arm.variant].append(arm)
         seed = self._settings.seeds[0]
         jobs = {name: self._final(arms[len(arms) // 2], seed)[1] for name, arms in waiting.items()}
+        if len(left) > _RUNS_THAT_REPAY_A_WARM_UP:
+            estimate_seconds(next(iter(jobs.values())))
         guesses = {variant: estimate_seconds(job) for variant, job in jobs.items()}
         seconds = sum(guesses[arm.variant][is_final] for arm, is_final in left)
         on_cpu = all(s["engine"]["device"] == "cpu" for s in self._schedule.settings.values())

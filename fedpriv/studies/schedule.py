@@ -12,6 +12,7 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.ledger import canonical
 from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site
+from fedpriv.runs.update_memory import require_room
 from fedpriv.studies.arms import Arm, naming
 from fedpriv.studies.cells import Job, cell_key
 from fedpriv.studies.reading import Study
@@ -55,7 +56,7 @@ class Schedule:
         for place, candidate in enumerate(arm.candidates):
             experiment = self._job(candidate.content, self._seeds[0]).experiment()
             if not place:
-                prepare_site(experiment)
+                require_room(experiment, prepare_site(experiment), lambda _: None)
                 self._tuning_seeds[arm.label] = self._seeds_to_tune_on(experiment)
             if experiment.task != (self.task or experiment.task):
                 raise InputError("Its task is not that of the others, so no score compares.")
