@@ -193,13 +193,3 @@ def test_what_is_unsound_or_broken_is_refused_before_any_file_is_made(
     with pytest.raises(fedpriv.InputError, match=words):
         fedpriv.run(tiny, overrides=changes, out="run")
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.slow
-def test_ray_gives_the_same_model(tiny):
-    pytest.importorskip("ray")
-    local, on_ray = (
-        fedpriv.run(tiny, overrides=LOCAL | QUANTISE | {"engine": engine})
-        for engine in ({"backend": "local"}, {"backend": "ray", "workers": 1})
-    )
-    assert np.array_equal(weights_of(local), weights_of(on_ray))

@@ -54,7 +54,15 @@ def living(processes):
             [2],
             marks=pytest.mark.long,
         ),
-        (LOCAL | {"strategy.name": "two-exchanges", "data.clients": 150}, [2]),
+        (
+            LOCAL
+            | {
+                "strategy.name": "two-exchanges",
+                "data.clients": 150,
+                "privacy.encoder": "quantise",
+            },
+            [2],
+        ),
         (
             LOCAL
             | {
