@@ -18,11 +18,12 @@ class Watcher:
 class Warnings:
     """Tells each warning once, at once, and keeps it for the summary."""
 
-    def __init__(self) -> None:
+    def __init__(self, logger: str = "fedpriv") -> None:
+        self._log = logging.getLogger(logger)
         self.told: list[str] = []
 
     def tell(self, *sentences: str) -> None:
         for sentence in sentences:
             if sentence not in self.told:
                 self.told.append(sentence)
-                logging.getLogger("fedpriv").warning("%s", sentence)
+                self._log.warning("%s", sentence)

@@ -37,6 +37,7 @@ from fedpriv.privacy.warnings import plan_warnings
 from fedpriv.report.guarding import ending_sentence, guard_warnings
 from fedpriv.settings.base import Count, Settings
 from fedpriv.settings.validation import plain, show, validate
+from fedpriv.watcher import Warnings
 
 _Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 
@@ -182,14 +183,11 @@ class PrivateStrategy(Strategy):
             randomness=self._settings.randomness.detached("strategy"),
         )
         strategy = self._settings.strategy.plugin.started(facts)
-        weights, result, told = layout.first(), Result(), set()
-        warnings = [*plan_warnings(plan), *strategy.warnings()]
+        weights, result, warnings = layout.first(), Result(), Warnings(_LOG.name)
+        warnings.tell(*plan_warnings(plan), *strategy.warnings())
         guard, round = cohorts.guard, 0
         while True:
-            for sentence in (*warnings, *strategy.take_raised_warnings()):
-                if sentence not in told:
-                    told.add(sentence)
-                    _LOG.warning("%s", sentence)
+            warnings.tell(*strategy.take_raised_warnings())
             result.arrays = layout.record(weights)
             if (scores := evaluate(round, result.arrays)) is not None:
                 result.evaluate_metrics_serverapp[round] = scores
@@ -206,8 +204,7 @@ class PrivateStrategy(Strategy):
         ledger.seal({})
         if guard.is_aborted:
             raise RunError(ending_sentence(self.guard["ending"]))
-        for sentence in guard_warnings(self.guard):
-            _LOG.warning("%s", sentence)
+        warnings.tell(*guard_warnings(self.guard))
         return result
 
     @contextmanager
