@@ -156,3 +156,10 @@ def test_the_architecture_page_lists_just_the_folders_that_exist():
     marks = (*ROOT.glob("*/*.py"), *ROOT.glob("*/*.ipynb"), *ROOT.glob("*/architecture.md"))
     at_the_top = {f"{path.parent.name}/" for path in marks}
     assert sorted(LISTED) == sorted(in_the_core | at_the_top)
+
+
+def test_each_module_that_the_architecture_page_names_exists():
+    named = set(re.findall(r"`([\w/*]+\.py)`", PAGE))
+    folders = [ROOT, ROOT / "fedpriv", *(ROOT / "fedpriv" / layer for layer in LAYERS)]
+    assert "engine/federation.py" in named
+    assert {name for name in named if not any(any(at.glob(name)) for at in folders)} == set()
