@@ -356,11 +356,20 @@ def test_the_command_writes_folders_that_load_predict_and_report(command):
 
 @pytest.mark.long
 @pytest.mark.skipif(not ADULT.is_dir(), reason=f"there is no {ADULT}")
-def test_on_adult_verifying_takes_five_rounds_and_matches_retraining():
+@pytest.mark.parametrize("partition", ["iid", "dirichlet"])
+def test_on_adult_verifying_takes_five_rounds_and_matches_retraining(partition):
     experiment = tomllib.loads((ROOT / "experiments/real/adult.toml").read_text())
     anchor_paths(experiment["data"], ADULT)
+    experiment["data"]["partition"] = partition
     quiet = {"training.weight_decay": 1e-3, "evaluation.every": 0, "engine.backend": "local"}
     fedpriv.run(experiment | {"privacy": {"mode": "none"}}, overrides=quiet, out="run")
-    verified, retrained = (fedpriv.forget("run", 3, mode=m).summary for m in ("auto", "retrain"))
+    verified = fedpriv.forget("run", 0, out="new").summary
     assert (verified["forgetting"]["mode"], verified["rounds"] <= 5) == ("verified", True)
-    assert abs(verified["utility"]["accuracy"] - retrained["utility"]["accuracy"]) < 0.005
+    population = population_in("new")
+    data, optimum = population.data, pooled_optimum(population, 1e-3)
+    logits = data.inputs[data.test_rows] @ optimum[:-2].reshape(2, -1).T + optimum[-2:]
+    retrained = [np.mean(logits.argmax(axis=1) == data.labels[data.test_rows])]
+    # With uneven clients the run's own 40 rounds do not converge, with or without this client.
+    if partition == "iid":
+        retrained.append(fedpriv.forget("run", 0, mode="retrain").summary["utility"]["accuracy"])
+    assert np.abs(np.subtract(retrained, verified["utility"]["accuracy"])).max() < 0.005

@@ -1,4 +1,4 @@
-"""Forgets clients of the Adult census, and sets each mode beside retraining.
+"""Forgets clients of the Adult census, and sets the verified mode beside retraining.
 
 docs/forgetting.md has the command, the method and the results.
 """
@@ -16,22 +16,38 @@ from fedpriv.data.kinds import anchor_paths
 from fedpriv.models.network import flat_weights
 
 EXPERIMENT = Path(__file__).parents[1] / "real/adult.toml"
-QUIET = {"evaluation.every": 0, "engine.backend": "local"}
+QUIET = {"evaluation.every": 0, "evaluation.per_client": False, "engine.backend": "local"}
+# One full-batch step at every client is gradient descent on the pooled loss.
+UNTIL_CONVERGED = {
+    "rounds": 150,
+    "sampling": {"name": "all"},
+    "training.epochs": 1,
+    "training.batch_size": 10**5,
+    "training.learning_rate": 1.0,
+    "strategy.server_momentum": 0.93,
+}
 
 
 def measure(folder: Path, partition: str, weight_decay: float, seed: int) -> str:
     experiment = tomllib.loads(EXPERIMENT.read_text(encoding="utf-8"))
+    experiment["privacy"] = {"mode": "none"}
     anchor_paths(experiment["data"], folder)
     changes = {"seed": seed, "data.partition": partition, "training.weight_decay": weight_decay}
     with tempfile.TemporaryDirectory() as out:
-        fedpriv.run(experiment | {"privacy": {"mode": "none"}}, overrides=QUIET | changes, out=out)
-        runs = [fedpriv.forget(out, seed, mode=mode) for mode in ("verified", "retrain")]
-    verified, retrained = (100 * run.summary["utility"]["accuracy"] for run in runs)
-    apart = np.linalg.norm(np.subtract(*(flat_weights(run.model).numpy() for run in runs)))
-    return (
-        f"| {partition} | {weight_decay:g} | {seed} | {runs[0].summary['rounds']} | "
-        f"{verified:.2f}% | {retrained:.2f}% | {verified - retrained:+.2f} | {apart:.2f} |"
-    )
+        fedpriv.run(experiment, overrides=QUIET | changes, out=out)
+        verified, repeated = (fedpriv.forget(out, seed, mode=m) for m in ("verified", "retrain"))
+    without = QUIET | changes | {"data.forgotten": [seed]}
+    converged = fedpriv.run(experiment, overrides=without | UNTIL_CONVERGED)
+    cells = [partition, f"{weight_decay:g}", seed, verified.summary["rounds"]]
+    cells += [f"{verified.summary['utility']['accuracy']:.2%}"]
+    cells += [beside(verified, run) for run in (converged, repeated)]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def beside(verified: fedpriv.Run, other: fedpriv.Run) -> str:
+    ours, theirs = (100 * run.summary["utility"]["accuracy"] for run in (verified, other))
+    apart = np.linalg.norm((flat_weights(verified.model) - flat_weights(other.model)).numpy())
+    return f"{theirs:.2f}% ({ours - theirs:+.2f} points, weights {apart:.2f} apart)"
 
 
 def main() -> None:
@@ -42,7 +58,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     logging.getLogger("fedpriv").setLevel(logging.ERROR)
-    print("| Partition | Decay | Seed | Rounds | Verified | Retrained | Points | Weights apart |")
+    print("| Partition | Decay | Seed | Rounds | Verified | Until converged | As the run was |")
     for partition in arguments.partitions:
         for decay in arguments.weight_decays:
             for seed in range(arguments.seeds):

@@ -19,7 +19,7 @@ _REFINEMENTS = 3
 _SOLVER_TOLERANCE = 1e-2
 _SOLVER_STEPS = 100
 
-# A move, and the change of the clients' gradient that it caused.
+# A move, and a change of gradient that goes with it.
 _Secant = tuple[Doubles, Doubles]
 
 
@@ -49,23 +49,37 @@ def descent(
     """
     weights, gradient = start, ask(start)
     yield weights, _length(gradient) / surrogate.ridge
-    secants: list[_Secant] = []
+    # By how much more than the surrogate's gradient each move changed the clients'.
+    surprises: list[_Secant] = []
     move = None
     while True:
         if move is None:
+            secants = _secants_at(weights, surprises, surrogate)
             move = -_corrected(gradient, secants, partial(_surrogate_step, surrogate, weights))
         found = ask(weights + move)
         yield weights + move, _length(found) / surrogate.ridge
         before, after = float(gradient @ move), float(found @ move)
         # A convex loss has fallen if it still falls at the move's end.
         if after <= 0 or _length(found) < _length(gradient):
-            if after > before:
-                secants.append((move, found - gradient))
+            foreseen = surrogate.gradient(weights + move) - surrogate.gradient(weights)
+            surprises.append((move, found - gradient - foreseen))
             weights, gradient, move = weights + move, found, None
         elif before < 0:
             move = move * min(before / (before - after), 0.5)
         else:
-            secants, move = [], -_solve(surrogate, weights, gradient)
+            surprises, move = [], -_solve(surrogate, weights, gradient)
+
+
+def _secants_at(
+    weights: Doubles, surprises: Sequence[_Secant], surrogate: ConvexLoss
+) -> list[_Secant]:
+    """Returns what each earlier move would do to the clients' gradient here.
+
+    What it really did would mislead: a run that ended far from the optimum makes the first move
+    long, and the curvature changes along it.
+    """
+    here = ((move, surrogate.hessian_times(weights, move) + more) for move, more in surprises)
+    return [(move, change) for move, change in here if move @ change > 0]
 
 
 def _corrected(
