@@ -295,7 +295,7 @@ def parse_ledger(content: bytes) -> StoredLedger:
         format=version,
         run_id=admit["run"],
         models={entry["round"]: entry["body"]["weights_sha256"] for entry in released},
-        manifest=admit["body"]["manifest"],
+        manifest=dict(admit["body"]["manifest"]),
         lines=lines[:kept],
         open_end=sum(len(line) + 1 for line in content.split(b"\n")[:kept]),
     )

@@ -16,6 +16,7 @@ from fedpriv.runs import folder as files
 from fedpriv.runs.changed_settings import added_table, changed_table
 from fedpriv.verifying.evidence import Evidence
 
+_KEYS = {"body", "prev", "round", "run", "seq", "type"}
 # They hold figures that no guarantee covers, so the run's owner may keep them back.
 _MAY_BE_WITHHELD = (files.METRICS, files.REPORT)
 # The accountant's last digits depend on the machine and on its libraries' versions.
@@ -26,8 +27,8 @@ def chain(run: Evidence) -> str:
     if not run.entries:
         raise ValueError("the ledger has no entries")
     for seq, (line, entry) in enumerate(zip(run.lines, run.entries, strict=True)):
-        is_in_place = (entry["seq"], entry["run"]) == (seq, run.entries[0]["run"])
-        if not is_in_place or canonical(entry) != line:
+        place = {"seq": seq, "run": run.entries[0].get("run")}
+        if entry.keys() != _KEYS or canonical(entry | place) != line:
             raise ValueError(f"line {seq + 1} is not as a run writes it in that place")
     return f"the {len(run.lines):,} entries of run {run.ledger.run_id} follow from one another"
 

@@ -32,9 +32,14 @@ def statements_on(run: Evidence, key: Path | None) -> list[str]:
             f"The run was resumed. Its last key did not sign {found:,} of the released rounds when "
             "they were played, and vouches for them only as it found them."
         )
-    privacy = run.ledger.manifest["experiment"].get("privacy", {})
-    is_seeded = run.ledger.terms.mode != "none" and privacy.get("randomness") == "seeded"
-    return [*said, *_LIMITS, *([_SEEDED] if is_seeded else [])]
+    return [*said, *_LIMITS, *([_SEEDED] if _has_seeded_noise(run) else [])]
+
+
+def _has_seeded_noise(run: Evidence) -> bool:
+    match run.ledger.manifest:
+        case {"experiment": {"privacy": {"randomness": "seeded"}}}:
+            return run.ledger.terms.mode != "none"
+    return False
 
 
 def _rounds_signed_later(run: Evidence) -> int:
