@@ -26,10 +26,14 @@ _ENVELOPE_LEAST_REACH = 1e-3
 class Accountant:
     """The privacy curve of some releases, each with the number of times that it was made."""
 
-    def __init__(self, counts: Mapping[Release, int], adjacency: Adjacency) -> None:
+    def __init__(
+        self, counts: Mapping[Release, int], adjacency: Adjacency, *, rough: bool = False
+    ) -> None:
+        """With `rough`, a very small sampling rate is priced faster, and a little too high."""
         # The library raises on a count of zero.
         self._counts = {r: count * r.steps for r, count in counts.items() if count > 0}
         self._adjacency = adjacency
+        self._rough = rough
 
     def epsilon(self, delta: float) -> float:
         """Returns infinity where there is no guarantee."""
@@ -107,7 +111,9 @@ class Accountant:
         largest = max(distributions.largest_loss(release, adjacency) for release in self._counts)
         if largest > _LARGEST_PRICED_LOSS:
             return None
-        grid = max(distributions.suitable_grid(release, adjacency) for release in self._counts)
+        grid = max(
+            distributions.suitable_grid(r, adjacency, rough=self._rough) for r in self._counts
+        )
         # One composition with a count is a hundred times faster than one for each round.
         parts = (
             distributions.one_round(release, adjacency, grid).self_compose(count)

@@ -69,7 +69,9 @@ class Claim:
     delta: float | None = None
 
 
-def privacy_curve(terms: Terms, spending: Spending, factor: float = 1.0) -> PrivacyCurve | None:
+def privacy_curve(
+    terms: Terms, spending: Spending, factor: float = 1.0, *, rough: bool = False
+) -> PrivacyCurve | None:
     """Returns the curve that the noise earns, scaled by `factor`; None in a run without any."""
     if terms.adjacency is None:
         return None
@@ -84,7 +86,7 @@ def privacy_curve(terms: Terms, spending: Spending, factor: float = 1.0) -> Priv
         scaled = replace(release, noise_multiplier=factor * release.noise_multiplier)
         counts[scaled] = counts.get(scaled, 0) + 1
     if terms.unit == "client" or not terms.holds_against_server:
-        return Accountant(counts, terms.adjacency)
+        return Accountant(counts, terms.adjacency, rough=rough)
     # Only the releases of a unit's own clients add up, and any client may be one of those.
     kinds, clients = costliest(counts), terms.clients_per_person if terms.clients_run_apart else 1
     if len(kinds) == 1:
@@ -93,12 +95,15 @@ def privacy_curve(terms: Terms, spending: Spending, factor: float = 1.0) -> Priv
     return worst if clients == 1 else SeveralOf(worst, clients)
 
 
-def state_claims(terms: Terms, spending: Spending) -> list[Claim]:
-    """Returns the claim against the public, the one against the server, and then any others."""
+def state_claims(terms: Terms, spending: Spending, *, rough: bool = False) -> list[Claim]:
+    """Returns the claim against the public, the one against the server, and then any others.
+
+    `rough` is for showing progress. Its epsilons hold too, and may be a little higher.
+    """
 
     def claim(observer: str, factor: float | None) -> Claim:
         nothing = Claim(observer=observer, unit=terms.unit, adjacency=terms.adjacency)
-        curve = None if factor is None else privacy_curve(terms, spending, factor)
+        curve = None if factor is None else privacy_curve(terms, spending, factor, rough=rough)
         if curve is None or terms.delta is None:
             return nothing
         epsilon = terms.epsilon_of(curve)

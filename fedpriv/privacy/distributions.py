@@ -22,6 +22,9 @@ _TAIL = 10.0
 # Rounding to the grid is pessimistic. It adds about 1 / (6 * 30^2) to the loss's variance.
 _POINTS_PER_DEVIATION = 30
 _MOST_POINTS = 200_000
+# A small sampling rate needs many points. A rough price gives some up, for 0.5% more variance.
+_ROUGH_POINTS_PER_DEVIATION = 6
+_ROUGH_POINTS = 10_000
 # On a finer grid the differences between neighbouring deltas drown in rounding error.
 _FINEST_GRID = 1e-6
 _DEVIATION_AT_SCALE_ONE = {"laplace": math.sqrt(2), "gumbel": math.pi / math.sqrt(6)}
@@ -41,7 +44,7 @@ def largest_loss(release: Release, adjacency: Adjacency) -> float:
     return distance if release.law == "laplace" else distance * (distance / 2 + _TAIL)
 
 
-def suitable_grid(release: Release, adjacency: Adjacency) -> float:
+def suitable_grid(release: Release, adjacency: Adjacency, *, rough: bool = False) -> float:
     """Returns a spacing of losses that is fine beside one round's spread, yet quick to compose."""
     distance = shift(release, adjacency)
     # Under Poisson sampling, a replaced client is two half shifts from the run without it.
@@ -49,7 +52,9 @@ def suitable_grid(release: Release, adjacency: Adjacency) -> float:
     sampled = parts * release.rate * math.sqrt(math.expm1(min((distance / parts) ** 2, 100)))
     deviation = min(distance, sampled)
     reach = curves.amplified_epsilon(largest_loss(release, adjacency), release.rate)
-    return max(deviation / _POINTS_PER_DEVIATION, 2 * reach / _MOST_POINTS, _FINEST_GRID)
+    fine = max(deviation / _POINTS_PER_DEVIATION, 2 * reach / _MOST_POINTS, _FINEST_GRID)
+    coarse = min(deviation / _ROUGH_POINTS_PER_DEVIATION, 2 * reach / _ROUGH_POINTS)
+    return max(fine, coarse) if rough else fine
 
 
 @lru_cache(maxsize=8)
