@@ -13,6 +13,9 @@ from fedpriv.data.columns import Column
 from fedpriv.data.own_clients import ids_in
 from fedpriv.data.splits import set_aside
 from fedpriv.experiment.schema import load_experiment
+from fedpriv.privacy.accountant import Accountant
+from fedpriv.privacy.distributions import suitable_grid
+from fedpriv.privacy.events import Release
 from fedpriv.randomness import Randomness
 from fedpriv.runs.estimates import estimator_for
 from fedpriv.runs.folder import RunFolder
@@ -84,12 +87,17 @@ def test_a_round_takes_no_more_work_in_a_hundred_times_the_population(sampler, c
         (classes(3000, holdout=0.2) | {"evaluation": {"fine_tune": True}}, "accuracy"),
         (
             classes(3000)
+            | {"data": {"name": "fashion-mnist-12k", "clients": 3000, "relabel": True}},
+            "accuracy",
+        ),
+        (
+            classes(3000)
             | {"data": {"name": "synthetic-regression", "clients": 3000, "dimensions": 4}}
             | {"strategy": {"name": "private-fedrep"}},
             "mse",
         ),
     ],
-    ids=["shared", "personal", "held-out", "known-rules"],
+    ids=["shared", "personal", "held-out", "own-labels", "known-rules"],
 )
 def test_a_sample_of_all_clients_but_one_scores_as_they_all_do(experiment, score):
     """One client can move the mean only so far, so each must be scored on its own rows."""
@@ -117,6 +125,18 @@ def test_the_sample_changes_no_model_and_not_the_last_score():
     assert "a random 25% of" in sampled._repr_html_()
     # Chance is a quarter.
     assert whole.summary["utility"]["accuracy"] > 0.8
+
+
+def test_a_rough_price_takes_fewer_points_and_is_barely_higher():
+    rare, usual = (
+        Release(law="gaussian", noise_multiplier=1.0, sampling="poisson", rate=rate)
+        for rate in (0.001, 0.25)
+    )
+    grids = [suitable_grid(rare, "add-remove", rough=rough) for rough in (False, True)]
+    assert grids[1] > 4 * grids[0]
+    fine, rough = (Accountant({rare: 300}, "add-remove", rough=r).epsilon(1e-7) for r in (0, 1))
+    assert fine < rough < 1.005 * fine
+    assert suitable_grid(usual, "add-remove", rough=True) == suitable_grid(usual, "add-remove")
 
 
 def test_a_small_test_set_is_scored_whole():

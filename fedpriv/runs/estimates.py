@@ -10,7 +10,7 @@ import numpy as np
 from fedpriv.arrays import Floats, Indices
 from fedpriv.data.dataset import Dataset
 from fedpriv.data.partitions import Partition
-from fedpriv.data.population import PersonalTests, Population
+from fedpriv.data.population import GivenPopulation, PersonalTests
 from fedpriv.data.subspaces import KnownRegression
 from fedpriv.engine.client_half import Site
 from fedpriv.experiment.schema import Experiment
@@ -20,15 +20,14 @@ _USUAL_CLIENTS = 10_000
 
 
 @dataclass(frozen=True)
-class _Sample(Population):
+class _Sample(GivenPopulation):
     """Some clients, numbered from 0, with copies of the rows that their scores need."""
 
-    rows: Dataset
-    training: Partition
     tests: PersonalTests
 
     @cached_property
     def data(self) -> Dataset:
+        """The rows have their clients' own labels already."""
         return self.rows
 
     @cached_property
@@ -92,4 +91,5 @@ def _sample_of(experiment: Experiment, site: Site, clients: Indices) -> _Sample:
         PersonalTests(
             rows.test_rows, np.searchsorted(clients, tests.owners[kept]), tests.labels[kept]
         ),
+        may_relabel=True,
     )
