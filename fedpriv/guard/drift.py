@@ -41,8 +41,13 @@ def _settings(
     opening = plan.opening and (plan.opening.noise_multiplier, plan.opening.clip_norm)
     return {
         "noise": (plan.noise_multiplier, plan.correlated_multiplier, count_std, opening),
-        "randomizer": (randomizer.law, dict(randomizer)),
+        "randomizer": (randomizer.law, vars(randomizer).copy()),
         # An adaptive clip norm moves by a noisy count, which is charged.
         "clip_norm": (plan.clip_norm, clip_norm is None if plan.adaptive else clip_norm),
-        "sampling": (sampler.scheme, dict(sampler), plan.protocol.rate, plan.protocol.population),
+        "sampling": (
+            sampler.scheme,
+            vars(sampler).copy(),
+            plan.protocol.rate,
+            plan.protocol.population,
+        ),
     }
