@@ -42,6 +42,7 @@ def price(rounds, rate=0.25):
     )
 
 
+@pytest.mark.slow
 def test_a_cap_of_3_stops_after_exactly_23_rounds(tmp_path, command):
     (tmp_path / "capped.toml").write_text(tomli_w.dumps(CAPPED))
     done = command("run", "capped.toml", "--out", "run")
