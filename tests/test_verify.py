@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import tomli_w
@@ -16,12 +18,15 @@ import fedpriv
 from deployments import DirectLink, images, run_folder, write
 from fedpriv.crypto.merkle import MerkleTree, leaf_of
 from fedpriv.crypto.signing_keys import write_new_key
+from fedpriv.deploy.party_settings import read_server_settings
+from fedpriv.deploy.server import serve_run
 from fedpriv.flower import PrivateStrategy
 from fedpriv.forgetting import writing
 from fedpriv.privacy.ledger import canonical, leaf_hash
 from fedpriv.privacy.signatures import Signer
 from fedpriv.runs import runner, training
 from fedpriv.runs.folder import digests_in
+from fedpriv.watcher import Watcher
 from support import CENTRAL, ROOT, read_lines
 
 SECURE = {"privacy.randomness": "secure"}
@@ -285,10 +290,17 @@ def test_each_mode_of_forgetting_passes_with_the_composed_epsilon(keys):
     assert failed() == {"forgetting"}
 
 
-def test_a_deployed_run_passes(small_data):
+def test_a_deployed_run_passes_with_the_key_that_its_server_names(small_data, monkeypatch):
     experiment = images(small_data, privacy={"mode": "local", "noise_multiplier": 2.0})
-    DirectLink(write(Path("deployed").absolute(), experiment)).run()
-    assert failed(run_folder(Path("deployed/server"))) == set()
+    sites = DirectLink(write(Path("deployed").absolute(), experiment))
+    link = Mock(register=lambda _: sites.ids.values(), run=lambda *_, **__: nullcontext(sites))
+    monkeypatch.setattr("fedpriv.deploy.flower_runtime.SuperLink", lambda *_: link)
+    server = sites.folder / "server"
+    write_new_key(server / "mine")
+    with (server / "server.toml").open("a") as settings:
+        settings.write('key = "mine"\n')
+    serve_run(server, read_server_settings(server), "unused", Watcher())
+    assert failed(run_folder(server), server / "mine.pub") == set()
 
 
 def test_the_ledger_of_a_private_strategy_passes_alone(keys):
