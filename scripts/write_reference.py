@@ -55,6 +55,7 @@ _LEADS = {
     "evaluation": "These change neither the model nor its privacy.",
     "engine": "These change no run's privacy. See [Speed](speed.md), [Scale](scale.md) and "
     "[Cluster](cluster.md).",
+    "tracking": "See [Tracking](tracking.md).",
 }
 _NAMED_BY = {
     "rule": "strategy.rule",
