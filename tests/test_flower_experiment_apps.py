@@ -37,6 +37,16 @@ def test_a_strategy_gives_the_simulators_model_and_claims(name, small_data):
     assert_same_run("run", experiment)
 
 
+def test_the_server_signs_with_the_key_that_it_is_given(small_data, command):
+    for name in ("owner.key", "other.key"):
+        command("keygen", name)
+    experiment = images(small_data)
+    apps = experiment_apps(experiment, out="run", key="owner.key")
+    fedpriv.simulate(*apps, experiment["data"]["clients"])
+    assert fedpriv.verify("run", key="owner.key.pub")
+    assert not fedpriv.verify("run", key="other.key.pub")
+
+
 @pytest.mark.long
 def test_flowers_own_simulation_runs_them(small_data, tmp_path):
     from flwr.simulation import run_simulation

@@ -15,7 +15,7 @@ import fedpriv
 from deployments import DirectLink, images, run_folder, write
 from fedpriv.data.kinds import anchor_paths
 from fedpriv.experiment.schema import load_experiment
-from fedpriv.forgetting import retraining, writing
+from fedpriv.forgetting import newton, retraining, writing
 from fedpriv.forgetting.history import Account, accounts_in, joint_claims
 from fedpriv.forgetting.naming import client_id
 from fedpriv.privacy.claims import Terms
@@ -134,6 +134,18 @@ def test_a_verified_model_is_the_remaining_clients_optimum_and_has_no_dp_guarant
         assert np.linalg.norm(weights_of(before) - wanted) > 0.1
         assert epsilons(run) == [None, None]
         assert bool(run.summary["warnings"]) == (origin == "run")
+
+
+def test_a_client_that_has_gone_is_asked_for_nothing(monkeypatch):
+    trained(RIDGE)
+    monkeypatch.setattr(newton, "estimate", Mock(side_effect=AssertionError))
+    run = fedpriv.forget("run", 1, out="new", tolerance=1e-6, client_gone=True)
+    assert mode_of(run) == "verified"
+    assert np.linalg.norm(weights_of(run) - pooled_optimum(population_in("new"), 0.05)) < 1e-4
+    remaining = run.summary["data"]["clients"] - 1
+    assert run.summary["cost"]["client_updates"] == remaining * run.summary["rounds"]
+    with pytest.raises(fedpriv.InputError, match="that client has gone"):
+        fedpriv.forget("run", 1, mode="estimate", client_gone=True)
 
 
 def test_a_certificate_has_the_gaussian_mechanisms_noise_and_it_does_not_follow_the_seed():

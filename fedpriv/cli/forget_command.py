@@ -36,6 +36,9 @@ def forget(
     max_rounds: Annotated[
         int | None, typer.Option(help="When verifying gives up. By default after 100.")
     ] = None,
+    client_gone: Annotated[
+        bool, typer.Option("--client-gone", help="Verify without the leaving client's gradient.")
+    ] = False,
     assignments: Assignments = None,
     key: SigningKey = None,
 ) -> None:
@@ -56,6 +59,7 @@ def forget(
         delta=delta,
         tolerance=tolerance,
         max_rounds=max_rounds,
+        client_gone=client_gone,
     )
     beside = request.origin.path.resolve()
     usual = files.unused_path(beside.parent, f"{beside.name}-without-{request.client}")

@@ -101,14 +101,14 @@ def estimated(request: Request) -> Amended:
     if not encodes_as_stored(request, request.site):
         statements.append("The preprocessing is still the one fitted with the client's rows.")
     outcome = Outcome(request=request, mode="estimate", guarantee=None, statements=statements)
-    return step.amended(outcome, step.estimate(), [])
+    return step.amended(outcome, step.start(), [])
 
 
 def verified(request: Request) -> Amended:
     step, options = _Step(request), request.options
     epsilon, delta = options.epsilon or USUAL_EPSILON, options.delta or USUAL_DELTA
     noise_std = options.tolerance * calibrate(lambda z: gaussian_epsilon(delta, 1 / z), epsilon)
-    rounds = newton.descent(step.estimate(), step.remaining.gradient, step.surrogate)
+    rounds = newton.descent(step.start(), step.remaining.gradient, step.surrogate)
     bounds = []
     for reached, bound in itertools.islice(rounds, options.max_rounds):
         weights = reached
@@ -166,11 +166,14 @@ class _Step:
             class_weights=request.site.network.loss.class_weights,
         )
 
-    def estimate(self) -> Doubles:
+    def start(self) -> Doubles:
+        """Returns the estimate, or the run's own weights if the client has gone."""
         origin = self._request.origin
         module = origin.site.network.module()
         module.load_state_dict(safetensors_torch.load(origin.model))
         weights, rows = flat_weights(module).numpy().astype(np.float64), len(self._everyone.rows)
+        if self._request.options.client_gone:
+            return weights
         return newton.estimate(weights, leaving=self._leaving, surrogate=self.surrogate, rows=rows)
 
     def amended(self, outcome: Outcome, weights: Doubles, bounds: list[float]) -> Amended:
@@ -178,8 +181,9 @@ class _Step:
         scored = request if encodes_as_stored(request, request.site) else origin
         site, released, size = scored.site, weights.astype(np.float32), len(weights)
         answers = len(bounds) * int(np.sum(request.site.partition.sizes > 0))
-        hessian = size * (size + 1) // 2 if size <= newton.MOST_DENSE else 0
-        messages = 1 + answers
+        leaving = int(not request.options.client_gone)
+        hessian = leaving * size * (size + 1) // 2 if size <= newton.MOST_DENSE else 0
+        messages = leaving + answers
         summary = describe_setup(scored.experiment, site) | {
             "utility": scorer_for(scored.experiment, site)(released),
             "mechanism": _NO_NOISE,

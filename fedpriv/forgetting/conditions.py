@@ -27,6 +27,8 @@ def why_not(mode: Mode, request: Request) -> str | None:
         return "the run was deployed, so its clients' rows are not at hand"
     if mode == "retrain":
         return None
+    if mode == "estimate" and request.options.client_gone:
+        return "it needs the leaving client's gradient, and that client has gone"
     return _why_not_convex(request) or (_why_not_verified(request) if mode == "verified" else None)
 
 

@@ -40,6 +40,7 @@ def forget(
     delta: float | None = None,
     tolerance: float | None = None,
     max_rounds: int | None = None,
+    client_gone: bool = False,
     overrides: Mapping[str, Any] | None = None,
     key: str | os.PathLike[str] | None = None,
 ) -> Run:
@@ -48,13 +49,16 @@ def forget(
     `client` is an id or a name. `out` is the new run's folder; with None nothing is written, and
     `run_dir` never changes. `mode` is "covered", "estimate", "verified" or "retrain"; "auto" takes
     the cheapest with a guarantee. `epsilon` and `delta` are the most that the guarantee may have.
-    `tolerance` and `max_rounds` are for "verified". `overrides` gives data or code again that was
-    in memory or has moved. `key` is the file of a private key that signs the new folder. Bad input
-    raises InputError, and a failed verification RunError.
+    `tolerance` and `max_rounds` are for "verified", which with `client_gone` asks nothing of the
+    leaving client. `overrides` gives data or code again that was in memory or has moved. `key` is
+    the file of a private key that signs the new folder. Bad input raises InputError, and a failed
+    verification RunError.
     """
     limits = {"epsilon": epsilon, "delta": delta, "tolerance": tolerance, "max_rounds": max_rounds}
     folder = folder_at(out, key=key)
-    request = request_for(run_dir, client, overrides or {}, mode=mode, **limits)
+    request = request_for(
+        run_dir, client, overrides or {}, mode=mode, client_gone=client_gone, **limits
+    )
     return fulfil(request, folder, Watcher())
 
 

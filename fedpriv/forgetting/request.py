@@ -24,6 +24,7 @@ class Options(Settings):
     delta: Annotated[float, Field(ge=SMALLEST_DELTA, lt=1)] | None = None
     tolerance: Annotated[float, Field(gt=0, le=1e3)] = 1e-3
     max_rounds: Count = 100
+    client_gone: bool = False
 
 
 class Request:
