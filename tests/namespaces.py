@@ -17,14 +17,34 @@ from deployments import wait_until
 from fedpriv.deploy import compose
 
 
-class Containers(ExitStack):
+class Namespaces(ExitStack):
+    """Network namespaces that reach each other, and nothing else."""
+
+    def __init__(self):
+        super().__init__()
+        self._prefix = f"fedpriv-{secrets.token_hex(3)}"
+
+    def _namespace(self, name):
+        ip("netns", "add", f"{self._prefix}-{name}")
+        self.callback(ip, "netns", "delete", f"{self._prefix}-{name}")
+        ip("-n", f"{self._prefix}-{name}", "link", "set", "lo", "up")
+        return f"{self._prefix}-{name}"
+
+    def _plug(self, own, switch, network, address):
+        """Links a namespace to the switch's bridge `network`, by an interface of that name."""
+        port = ("link", "add", f"p{address[3:]}", "up", "master", network)
+        ip("-n", switch, *port, "type", "veth", "peer", "name", network, "netns", own)
+        ip("-n", own, "address", "add", f"{address}/24", "dev", network)
+        ip("-n", own, "link", "set", network, "up")
+
+
+class Containers(Namespaces):
     def __init__(self, folder, path, user=None):
         """`path` is the services' PATH. Without a `user` they run as root."""
         super().__init__()
         self._folder, self._path, self._user = folder, path, user
         content = yaml.safe_load((folder / "compose.yaml").read_text())
         self._services, self._networks = content["services"], list(content["networks"])
-        self._prefix = f"fedpriv-{secrets.token_hex(3)}"
         self.processes = {}
 
     def up(self):
@@ -34,23 +54,7 @@ class Containers(ExitStack):
         for name, service in self._services.items():
             own = self._namespace(name)
             for network in service["networks"]:
-                port = f"p{self.address(name, network)[3:]}"
-                peer = ("peer", "name", network, "netns", own)
-                ip(
-                    "-n",
-                    switch,
-                    "link",
-                    "add",
-                    port,
-                    "up",
-                    "master",
-                    network,
-                    "type",
-                    "veth",
-                    *peer,
-                )
-                ip("-n", own, "address", "add", f"{self.address(name, network)}/24", "dev", network)
-                ip("-n", own, "link", "set", network, "up")
+                self._plug(own, switch, network, self.address(name, network))
         for name, service in self._services.items():
             for needed in service.get("depends_on", ()):
                 wait_until(lambda needed=needed: self.is_healthy(needed), self.logs, seconds=120)
@@ -78,12 +82,6 @@ class Containers(ExitStack):
         return "\n".join(
             f"{p}:\n{p.read_text()[-2000:]}" for p in self._folder.parent.glob("*.log")
         )
-
-    def _namespace(self, name):
-        ip("netns", "add", f"{self._prefix}-{name}")
-        self.callback(ip, "netns", "delete", f"{self._prefix}-{name}")
-        ip("-n", f"{self._prefix}-{name}", "link", "set", "lo", "up")
-        return f"{self._prefix}-{name}"
 
     def _within(self, name, command):
         service, hosts = self._services[name], self._folder.parent / f"{name}.hosts"

@@ -123,10 +123,13 @@ class OwnData(PooledSource):
         table = super().table() | held_in(self)
         # Written out, these defaults would read as a wish to split or to deal out the rows.
         idle = {"test_share"} if self.may_bring_test_rows() else set()
-        is_one_file = isinstance(self.path, str) and os.path.isfile(self.path)  # noqa: PTH113
-        if self.roles().client or (self.path and not is_one_file and not self._is_dealt):
+        if self.roles().client or (self.path and not self._is_one_file and not self._is_dealt):
             idle.update(_POOL_KEYS)
         return {key: table[key] for key in table if key not in idle - self.model_fields_set}
+
+    @cached_property
+    def _is_one_file(self) -> bool:
+        return isinstance(self.path, str) and os.path.isfile(self.path)  # noqa: PTH113
 
     def load(self, randomness: Randomness, unfitted: Indices | None = None) -> Dataset:
         """`unfitted` names training rows of the result on which nothing may be fitted."""
@@ -150,7 +153,7 @@ class OwnData(PooledSource):
         order = np.concatenate([np.flatnonzero(trains), np.flatnonzero(is_labelled & tested)])
         data = fingerprinted(data.rearranged(order, train_count=int(trains.sum())))
         # The cells take more memory than the inputs, and whatever needs them is now known.
-        _ = self.task, self._has_own_clients
+        _ = self.task, self._has_own_clients, self._is_one_file
         del self.__dict__["_sides"]
         return self.thinned(data, randomness)
 

@@ -64,7 +64,7 @@ def _node_ids(address: str) -> set[str]:
     """Asks the head directly, since Ray's own client has no way to give up early."""
     import grpc
     from ray._private.grpc_utils import init_grpc_channel
-    from ray.core.generated.gcs_service_pb2 import GetAllNodeInfoRequest
+    from ray.core.generated.gcs_service_pb2 import GetAllNodeInfoRequest  # type: ignore[attr-defined]
     from ray.core.generated.gcs_service_pb2_grpc import NodeInfoGcsServiceStub
 
     with init_grpc_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:

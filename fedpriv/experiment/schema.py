@@ -126,15 +126,17 @@ def load_experiment(
     overrides: Mapping[str, Any] | None = None,
     *,
     populate: Callable[[DataSource, Randomness], Population] = Population,
+    data: Named[DataSource] | None = None,
 ) -> Experiment:
     """Raises InputError about the first fault. It reads the data only if the plan depends on it.
 
     `populate` is for rows other than all that the data set loads, such as one site's own.
+    `data` stands for the `[data]` table, and has been read on a machine that has the files.
     """
     document = read_document(source)
     content = _settled(document.content, {} if overrides is None else overrides)
     top = read_top(content)
-    data: Named[DataSource] = read_named("data", read_table("data", content))
+    data = data or read_named("data", read_table("data", content))
     training = read_fixed(TrainingSettings, "training", content)
     privacy = read_fixed(PrivacySettings, "privacy", content)
     guard = read_fixed(GuardSettings, "guard", content)

@@ -8,7 +8,7 @@ from contextlib import chdir, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedpriv.data.dataset import Dataset, DataSource
 from fedpriv.data.population import Population
@@ -28,6 +28,13 @@ Outcome = dict[str, Any]
 _ROUNDS_TIMED = 2
 
 
+class Loaded(NamedTuple):
+    """All that a cell needs of its data's files. A source keeps what it has learnt from them."""
+
+    source: Named[DataSource]
+    rows: Dataset
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     content: dict[str, Any]
@@ -38,16 +45,22 @@ class Job:
     # The content's `[data]` table, as it reads where the files are
     source: Named[DataSource] | None = None
 
-    def experiment(self, data: Dataset | None = None) -> Experiment:
-        """With the `data` that the source loads, it needs no file and no folder."""
+    def experiment(self, data: Loaded | None = None) -> Experiment:
+        """With its `data` it needs no file and no folder."""
         share = self.validation_share
         populate = partial(validating_population, share=share) if share else Population
-        if data and self.source:
-            table = {**self.content["data"], "name": self.source.name}
-            content = self.content | {"data": table}
-            return load_experiment(content, populate=partial(populate, preloaded=data))
+        if data:
+            content = self.content | {"data": {"name": data.source.name}}
+            populate = partial(populate, preloaded=data.rows)
+            return load_experiment(content, populate=populate, data=data.source)
         with chdir(self.folder):
             return load_experiment(self.content, populate=populate)
+
+    def load_data(self) -> Loaded:
+        experiment = self.experiment()
+        return Loaded(
+            experiment.data, experiment.data.plugin.load(experiment.population.randomness)
+        )
 
 
 def cell_key(job: Job, experiment: Experiment, data_sha256: str) -> str:
@@ -60,7 +73,7 @@ def cell_key(job: Job, experiment: Experiment, data_sha256: str) -> str:
     return hashlib.sha256(canonical(known_by)).hexdigest()[:32]
 
 
-def run_cell(job: Job, data: Dataset | None = None) -> Outcome:
+def run_cell(job: Job, data: Loaded | None = None) -> Outcome:
     try:
         with quietly():
             experiment = job.experiment(data)

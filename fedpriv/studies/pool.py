@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from fedpriv.data.dataset import Dataset
 from fedpriv.engine import resources
 from fedpriv.engine.ray_hosts import Hosts, Place, cluster, this_machine
 from fedpriv.engine.ray_nodes import lost_sentence
@@ -13,9 +12,7 @@ from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.checking import read_fixed
 from fedpriv.experiment.plugin_code import Code
 from fedpriv.experiment.tables import EngineSettings
-from fedpriv.privacy.ledger import canonical
-from fedpriv.randomness import Randomness
-from fedpriv.studies.cells import Job, Outcome, run_cell
+from fedpriv.studies.cells import Job, Loaded, Outcome, run_cell
 from fedpriv.studies.reading import Study
 from fedpriv.watcher import Warnings
 
@@ -121,18 +118,23 @@ class _SentData:
     def of(self, job: Job) -> Any:
         import ray
 
-        assert job.source is not None
-        if (name := canonical([job.source.table(), job.content["seed"]])) not in self._by_source:
-            data = job.source.plugin.load(Randomness(job.content["seed"]))
-            # Most sources give the same rows under every seed.
-            digest = hashlib.sha256(ray.cloudpickle.dumps(data)).digest()
-            if digest not in self._by_digest:
+        # The model decides how images are scaled.
+        name = _digest([job.content.get(key) for key in ("data", "model", "seed")])
+        if name not in self._by_source:
+            # Many sources give the same rows under every seed.
+            if (digest := _digest(data := job.load_data())) not in self._by_digest:
                 self._by_digest[digest] = ray.put(data)
             self._by_source[name] = self._by_digest[digest]
         return self._by_source[name]
 
 
-def _on_worker(settle: Callable[[], None], packed: bytes, data: Dataset | None) -> Outcome:
+def _digest(thing: Any) -> bytes:
+    import ray
+
+    return hashlib.sha256(ray.cloudpickle.dumps(thing)).digest()
+
+
+def _on_worker(settle: Callable[[], None], packed: bytes, data: Loaded | None) -> Outcome:
     """The job is unpacked last, since it may name classes that only `settle` makes known."""
     import ray
 
