@@ -15,7 +15,7 @@ from fedpriv.engine.strategy import received_updates
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.privacy import masks
 from fedpriv.privacy.claims import state_claims
-from fedpriv.privacy.ledger import read_ledger
+from fedpriv.privacy.stored_ledger import read_ledger
 from fedpriv.randomness import Randomness
 from support import (
     FALSE_ALARM,

@@ -10,7 +10,7 @@ import fedpriv
 from fedpriv.engine import flower
 from fedpriv.flower import LocalDpMod, PrivateStrategy
 from fedpriv.privacy.claims import state_claims
-from fedpriv.privacy.ledger import read_ledger
+from fedpriv.privacy.stored_ledger import read_ledger
 from support import are_uncorrelated, has_normal_spread
 
 CENTRAL = {"mode": "central", "noise_multiplier": 1.0, "clip_norm": 0.5}

@@ -20,7 +20,7 @@ from fedpriv.forgetting.history import Account, accounts_in, joint_claims
 from fedpriv.forgetting.naming import client_id
 from fedpriv.privacy.claims import Terms
 from fedpriv.privacy.events import Release
-from fedpriv.privacy.ledger import read_ledger
+from fedpriv.privacy.stored_ledger import read_ledger
 from fedpriv.runs import runner
 from support import CENTRAL, LOCAL, ROOT, are_uncorrelated, has_normal_spread, weights_of
 

@@ -6,7 +6,8 @@ import pytest
 
 import fedpriv
 from fedpriv.privacy.claims import state_claims
-from fedpriv.privacy.ledger import Ledger, leaf_hash, read_ledger
+from fedpriv.privacy.ledger import Ledger
+from fedpriv.privacy.stored_ledger import leaf_hash, read_ledger
 from support import CENTRAL, LOCAL, federation_of, read_lines
 
 

@@ -19,8 +19,8 @@ from fedpriv.clients.stacked_kernel import StackedKernel
 from fedpriv.data.dataset import Dataset, DataSource
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.privacy.claims import privacy_curve, state_claims
-from fedpriv.privacy.ledger import read_ledger
 from fedpriv.privacy.records import RecordGuard
+from fedpriv.privacy.stored_ledger import read_ledger
 from fedpriv.privacy.warnings import plan_warnings
 from support import FALSE_ALARM, federation_of, has_normal_spread, weights_of
 from training_jobs import MODELS, make_job

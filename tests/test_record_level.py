@@ -13,18 +13,11 @@ from fedpriv.clients.loop_kernel import LoopKernel
 from fedpriv.clients.stacked_kernel import StackedKernel
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.privacy.claims import state_claims
-from fedpriv.privacy.ledger import read_ledger
 from fedpriv.privacy.records import RecordGuard
+from fedpriv.privacy.stored_ledger import read_ledger
 from fedpriv.randomness import Randomness
 from sample_plugins import SpreadNorms
-from support import (
-    FALSE_ALARM,
-    LOCAL,
-    charges_in,
-    federation_of,
-    has_normal_spread,
-    weights_of,
-)
+from support import FALSE_ALARM, LOCAL, charges_in, federation_of, has_normal_spread, weights_of
 from training_jobs import MODELS, make_job
 
 RECORD = LOCAL | {"privacy.unit": "record"}

@@ -20,7 +20,8 @@ import fedpriv
 from fedpriv.data import idx
 from fedpriv.engine.simulation_grid import SimulationGrid
 from fedpriv.fingerprint import fingerprint
-from fedpriv.privacy.ledger import Ledger, read_ledger
+from fedpriv.privacy.ledger import Ledger
+from fedpriv.privacy.stored_ledger import read_ledger
 from fedpriv.runs import runner, training
 from fedpriv.runs.folder import RunFolder
 from support import CENTRAL, LOCAL, ROOT, read_lines, weights_of, write_idx

@@ -18,8 +18,9 @@ from fedpriv.engine import flower
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.privacy.claims import state_claims
 from fedpriv.privacy.correlation import CorrelatedNoise, Correlation
-from fedpriv.privacy.ledger import Ledger, read_ledger
+from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.server_noise import ServerNoise, SquareRoot
+from fedpriv.privacy.stored_ledger import read_ledger
 from fedpriv.privacy.warnings import plan_warnings
 from fedpriv.randomness import Randomness
 from support import (

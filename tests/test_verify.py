@@ -22,8 +22,9 @@ from fedpriv.deploy.party_settings import read_server_settings
 from fedpriv.deploy.server import serve_run
 from fedpriv.flower import PrivateStrategy
 from fedpriv.forgetting import writing
-from fedpriv.privacy.ledger import canonical, leaf_hash
+from fedpriv.privacy.ledger import canonical
 from fedpriv.privacy.signatures import Signer
+from fedpriv.privacy.stored_ledger import leaf_hash
 from fedpriv.runs import runner, training
 from fedpriv.runs.folder import digests_in
 from fedpriv.watcher import Watcher

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from fedpriv.privacy.accountant import PrivacyCurve, SeveralOf, WorstOf
 from fedpriv.privacy.claims import Claim, Spending, Terms, privacy_curve, state_claims
 from fedpriv.privacy.events import Release
-from fedpriv.privacy.ledger import StoredLedger
+from fedpriv.privacy.stored_ledger import StoredLedger
 
 FORMAT = 1
 ENTRY = "forget"

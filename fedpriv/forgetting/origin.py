@@ -14,8 +14,8 @@ from fedpriv.experiment.overrides import apply_overrides
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.forgetting.history import accounts_in, joint_claims
 from fedpriv.paths import user_path
-from fedpriv.privacy.ledger import read_ledger
 from fedpriv.privacy.signatures import require_sealed
+from fedpriv.privacy.stored_ledger import read_ledger
 from fedpriv.runs import folder as files
 from fedpriv.runs.changed_settings import added_table, changed_table
 from fedpriv.runs.checkpoint import UnusableCheckpointError, read_progress

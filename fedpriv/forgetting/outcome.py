@@ -5,7 +5,8 @@ from typing import Any
 
 from fedpriv.forgetting import history
 from fedpriv.forgetting.request import Mode, Request
-from fedpriv.privacy.ledger import Ledger, leaf_hash
+from fedpriv.privacy.ledger import Ledger
+from fedpriv.privacy.stored_ledger import leaf_hash
 
 _STILL_THERE = (
     "Earlier models, checkpoints, views and reports still contain the client, as do the data's "

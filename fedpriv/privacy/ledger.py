@@ -7,20 +7,17 @@ strings, so that the bytes, and with them the hashes, do not depend on a JSON li
 import json
 import os
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, BinaryIO
 
 from fedpriv.crypto.merkle import MerkleTree, leaf_of
-from fedpriv.errors import InputError, RunError
+from fedpriv.errors import RunError
 from fedpriv.privacy.claims import Spending, Terms
 from fedpriv.privacy.events import OPENING_ROUND, Release
 from fedpriv.privacy.signatures import Signer
+from fedpriv.privacy.stored_ledger import FORMAT, NO_PREVIOUS, StoredLedger, leaf_hash, spend
 
-# Format 1 had no guard and no signatures. A run that began in it goes on in it.
-FORMAT = 2
-_NO_PREVIOUS = "0" * 64
 # The entries that show a round to have been sent.
 _OF_A_ROUND = ("open", "charge", "release")
 _OF_THE_GUARD = ("alert", "command", "ack")
@@ -32,10 +29,6 @@ def canonical(value: Any) -> bytes:
         _reals_as_text(value), sort_keys=True, separators=(",", ":"), ensure_ascii=False
     )
     return text.encode()
-
-
-def leaf_hash(line: bytes) -> str:
-    return leaf_of(line).hex()
 
 
 class Ledger:
@@ -58,7 +51,7 @@ class Ledger:
         # Such a run was played again, and a model differed from the one that the ledger names.
         self.kept_first_digests = False
         self._file = file
-        self._previous = _NO_PREVIOUS
+        self._previous = NO_PREVIOUS
         self._signer = signer
         self._tree = MerkleTree()
         # In a reopened ledger, the stored lines that the run has not reached again.
@@ -66,7 +59,7 @@ class Ledger:
         self._is_torn = False
 
     @classmethod
-    def reopened(cls, stored: "StoredLedger", file: BinaryIO, signer: Signer | None) -> "Ledger":
+    def reopened(cls, stored: StoredLedger, file: BinaryIO, signer: Signer | None) -> "Ledger":
         """Returns the ledger as it was after `admit`. It leaves the file as it is.
 
         No charge is ever taken out. The run must skip the later entries, or repeat them exactly.
@@ -104,7 +97,7 @@ class Ledger:
             line = self._ahead.popleft()
             entry = json.loads(line)
             if entry["type"] == "charge":
-                _spend(self.spending, entry["round"], entry["body"])
+                spend(self.spending, entry["round"], entry["body"])
             self._count(line, entry["type"], entry["round"])
         last = self.guard_entries[-1] if self.guard_entries else {}
         # A command that a stop cut short is carried out by stopping, or when the run resumes.
@@ -151,7 +144,7 @@ class Ledger:
             self.append("charge", round, body)
         finally:
             if self._entries > entries:
-                _spend(self.spending, round, body)
+                spend(self.spending, round, body)
         self.sync()
 
     def open(self, round: int) -> None:
@@ -250,92 +243,9 @@ class Ledger:
             self.guard_entries.append(json.loads(line))
 
 
-@dataclass(frozen=True)
-class StoredLedger:
-    """All that is needed to price a run again, and to know it when it is played again."""
-
-    terms: Terms
-    spending: Spending
-    format: int
-    run_id: str
-    # The SHA-256 of the weights after each round.
-    models: dict[int, str]
-    manifest: dict[str, Any]
-    # The entries without a `final` one, and the place in the file at which they end.
-    lines: list[bytes]
-    open_end: int
-
-
-def read_ledger(path: Path) -> StoredLedger:
-    """Reads a ledger and checks its chain. Raises InputError if it is damaged."""
-    try:
-        return parse_ledger(path.read_bytes())
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} cannot be read as a ledger: {error}. Restore it from a copy."
-        ) from error
-
-
-def parse_ledger(content: bytes) -> StoredLedger:
-    lines = whole_lines(content)
-    admit, *later = chained_entries(lines)
-    if (version := admit["body"]["format"]) not in range(1, FORMAT + 1):
-        raise ValueError(f"it has format {version}, and this fedpriv reads up to {FORMAT}")
-    spending = Spending()
-    for entry in (entry for entry in later if entry["type"] == "charge"):
-        _spend(spending, entry["round"], entry["body"])
-    terms = _with_reals(admit["body"]["terms"], "delta")
-    terms["breach_probability"] = float(terms.get("breach_probability", 0))
-    sides = terms.pop("side_claims", {})
-    released = (entry for entry in later if entry["type"] == "release")
-    kept = len(lines) - bool(later and later[-1]["type"] == "final")
-    return StoredLedger(
-        Terms(**terms, side_claims=_with_reals(sides, *sides)),
-        spending,
-        format=version,
-        run_id=admit["run"],
-        models={entry["round"]: entry["body"]["weights_sha256"] for entry in released},
-        manifest=dict(admit["body"]["manifest"]),
-        lines=lines[:kept],
-        open_end=sum(len(line) + 1 for line in content.split(b"\n")[:kept]),
-    )
-
-
-def whole_lines(content: bytes) -> list[bytes]:
-    """A kill can leave half a line after the last line break. Its round was never sent."""
-    return [line.removesuffix(b"\r") for line in content.split(b"\n")[:-1]]
-
-
-def chained_entries(lines: Iterable[bytes]) -> Iterable[dict[str, Any]]:
-    previous = _NO_PREVIOUS
-    for number, line in enumerate(lines, start=1):
-        try:
-            follows = (entry := json.loads(line))["prev"] == previous
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(f"line {number} is not an entry") from None
-        if not follows:
-            raise ValueError(f"line {number} does not follow from the line before it")
-        previous = leaf_hash(line)
-        yield entry
-
-
-def _spend(spending: Spending, round: int, charge: Mapping[str, Any]) -> None:
-    is_opening = round == OPENING_ROUND
-    spending.participations.update(() if is_opening else charge.get("clients", ()))
-    for group in charge.get("groups", [charge]):
-        release = Release(**_with_reals(group["release"], "noise_multiplier", "rate"))
-        (spending.opening if is_opening else spending.releases)[release] += 1
-        if "groups" in charge:
-            spending.own_release |= dict.fromkeys(group["clients"], release)
-
-
 def _reals_as_text(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _reals_as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_reals_as_text(item) for item in value]
     return repr(float(value)) if isinstance(value, float) else value
-
-
-def _with_reals(body: Mapping[str, Any], *keys: str) -> dict[str, Any]:
-    return {**body, **{key: float(body[key]) for key in keys if body[key] is not None}}

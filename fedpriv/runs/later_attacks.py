@@ -20,7 +20,7 @@ from fedpriv.lab.subject import Kept, Subject
 from fedpriv.models.network import flat_weights
 from fedpriv.models.repeatable import single_thread
 from fedpriv.paths import user_path
-from fedpriv.privacy.ledger import StoredLedger, read_ledger
+from fedpriv.privacy.stored_ledger import StoredLedger, read_ledger
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
 from fedpriv.runs.folder import AttackFolder

@@ -108,7 +108,7 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
 
 
 def _spending_in(folder: Path) -> dict[str, Any]:
-    from fedpriv.privacy.ledger import read_ledger
+    from fedpriv.privacy.stored_ledger import read_ledger
     from fedpriv.runs.summary import describe_spending
 
     ledger = read_ledger(folder / files.LEDGER)

@@ -17,7 +17,8 @@ from fedpriv.lab.laboratory import Laboratory, alarms, cautions
 from fedpriv.lab.stored_views import views_bytes
 from fedpriv.lab.subject import Kept, Subject
 from fedpriv.models.repeatable import single_thread
-from fedpriv.privacy.ledger import Ledger, canonical, read_ledger
+from fedpriv.privacy.ledger import Ledger, canonical
+from fedpriv.privacy.stored_ledger import read_ledger
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
 from fedpriv.runs.diagnostics import diagnostic_warnings, overall_diagnostics

@@ -137,10 +137,8 @@ class Training:
             estimate = None if is_last else self._estimate
             line |= estimate(self.federation.weights) if estimate else self.utility()
         if is_last or round % math.ceil(experiment.top.rounds / _PRICES_PER_RUN) == 0:
-            public = state_claims(experiment.plan.terms, self._ledger.spending, rough=not is_last)[
-                0
-            ]
-            line["epsilon"] = public.epsilon
+            claims = state_claims(experiment.plan.terms, self._ledger.spending, rough=not is_last)
+            line["epsilon"] = claims[0].epsilon
         if result.clip_norm is not None:
             line["clip_norm"] = result.clip_norm
         numbers = dict(result.strategy_metrics)

@@ -11,8 +11,8 @@ from fedpriv.errors import InputError
 from fedpriv.forgetting.history import accounts_in, joint_claims
 from fedpriv.paths import user_path
 from fedpriv.privacy.claims import Claim
-from fedpriv.privacy.ledger import StoredLedger, chained_entries, parse_ledger, whole_lines
 from fedpriv.privacy.signatures import Signature, read_signatures, signatures_path
+from fedpriv.privacy.stored_ledger import StoredLedger, chained_entries, parse_ledger, whole_lines
 from fedpriv.runs import folder as files
 from fedpriv.settings.validation import show
 
