@@ -130,11 +130,11 @@ def test_each_value_of_a_second_key_gets_a_figure_with_its_own_rows(study):
 def test_a_swept_name_runs_across_and_a_voided_claim_is_explained(study):
     study["base"] |= {"poisoning": {"name": "alie", "clients": 1}}
     comparison = fedpriv.compare(study | {"sweep": {"poisoning.name": ["alie", "label-flip"]}})
-    axes = figures(comparison)["Accuracy against poisoning.name."]
+    axes = figures(comparison)["Accuracy against poisoning."]
     assert [label.get_text() for label in axes.get_xticklabels()] == ["alie", "label-flip"]
     heights = [height for series in axes.containers for height in series[0].get_ydata()]
     assert heights == comparison.table["global_accuracy"].tolist()
-    assert 'no guarantee for central, poisoning.name = "alie". Its noise' in repr(comparison)
+    assert "no guarantee for central at alie. Its noise" in repr(comparison)
 
 
 def test_unequal_tuning_and_a_pick_at_a_grids_end_are_told(study):

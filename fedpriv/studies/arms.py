@@ -11,6 +11,7 @@ from fedpriv.errors import InputError
 from fedpriv.experiment import sections
 from fedpriv.experiment.overrides import apply_overrides, dotted
 from fedpriv.experiment.parts import anchor_files
+from fedpriv.privacy.settings import USUAL_DELTA
 from fedpriv.randomness import Randomness
 from fedpriv.settings.validation import show
 from fedpriv.studies.reading import Grid, Study, Variant
@@ -18,7 +19,6 @@ from fedpriv.studies.reading import Grid, Study, Variant
 Changes = dict[str, Any]
 
 _MOST_RUNS = 100_000
-_USUAL_DELTA = 1e-5
 # What would make two arms' epsilons, or their seeds, mean different things
 _SHARED = ("seed", "privacy.unit", "privacy.delta", "privacy.adjacency")
 # They say where the cells run and are logged, which a cell does not decide for itself.
@@ -140,7 +140,7 @@ def _on_shared_terms(content: dict[str, Any], study: Study) -> dict[str, Any]:
         shared["engine.device"] = engine["device"]
     privacy, base = content.get("privacy"), study.base.content.get("privacy")
     if isinstance(privacy, dict) and privacy.get("mode") != "none":
-        delta = base.get("delta", _USUAL_DELTA) if isinstance(base, dict) else _USUAL_DELTA
+        delta = base.get("delta", USUAL_DELTA) if isinstance(base, dict) else USUAL_DELTA
         shared |= {"privacy.adjacency": study.settings.adjacency, "privacy.delta": delta}
     content = apply_overrides(
         {key: content[key] for key in content if key not in _OF_THE_POOL}, shared

@@ -7,7 +7,7 @@ from matplotlib import ticker
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from fedpriv.report.canvas import styled
+from fedpriv.report.canvas import GREY, styled
 from fedpriv.studies.measures import Form, Measure
 from fedpriv.studies.scores import Estimate
 
@@ -16,7 +16,7 @@ Points = Sequence[tuple[Any, Estimate]]
 _MARKERS = "osD^vP*X"
 _MOST_TICKS = 8
 # The ratio of the largest value to the least from which an axis is logarithmic
-_WIDE_ACROSS, _WIDE_UP = 4, 100
+_WIDE_ACROSS, _WIDE_UP = 4, 30
 _GROUP_WIDTH = 0.5
 _LEGEND_CHARACTERS = 64
 
@@ -65,6 +65,9 @@ class Chart:
         line = self._axes.axhline(height.mean, color=self._colour(variant), linestyle=":")
         self._handles[label] = line
         self._heights.append(height)
+
+    def guess(self, height: float) -> None:
+        self._handles["a blind guess"] = self._axes.axhline(height, color=GREY, linestyle="--")
 
     def number_axis(self, title: str, values: Sequence[float]) -> None:
         self._axes.set_xlabel(title, parse_math=False)

@@ -1,18 +1,20 @@
 """Which figures a study has: results against epsilon or the swept key, leakage, and cost."""
 
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from matplotlib.figure import Figure
 
-from fedpriv.report.numbers import SCORE_NAMES, metric_name
+from fedpriv.report.numbers import SCORE_NAMES
 from fedpriv.studies.drawing import Chart
 from fedpriv.studies.measures import Measure
 from fedpriv.studies.panels import EPSILON, Panel, key_across, panels_of, values_of
 from fedpriv.studies.scores import ArmResult, score, score_name
 from fedpriv.studies.tables import (
     attack_names,
+    attack_title,
     changes_text,
     leaked,
     sent_bytes,
@@ -40,7 +42,13 @@ def study_figures(
     variants = list(dict.fromkeys(result.arm.variant for result in results))
     across, figures = key_across(results, swept), _Figures(variants, utility)
     attacks = [
-        Measure("leakage", f"{metric_name(a[2])} of {a[0]}", partial(leaked, a))
+        Measure(
+            "leakage",
+            attack_title(a),
+            partial(leaked, a),
+            "number",
+            partial(leaked, a, key="baseline"),
+        )
         for a in attack_names(results)
     ]
     for panel in panels_of(results, across):
@@ -50,7 +58,9 @@ def study_figures(
             for measure in (utility, *further, *attacks):
                 yield figures.against_setting(panel, across, measure)
     for (attack, view, _), measure in zip(attack_names(results), attacks, strict=True):
-        caption = f"What {attack} learnt from the view {view}. A low value proves nothing."
+        caption = (
+            f"What the {attack} attack learnt from the view {view}. A low value proves nothing."
+        )
         yield Drawing("leakage", caption, figures.scatter(results, utility, measure))
     traffic = Measure("cost", "Traffic of a run", sent_bytes, "bytes")
     caption = f"{utility.title} against the bytes sent up and down."
@@ -72,7 +82,7 @@ class _Figures:
             yield self._against_epsilon(panel, "server", "the server", self.utility)
 
     def against_setting(self, panel: Panel, key: str, measure: Measure) -> Drawing:
-        chart, values = Chart(self.variants, measure), values_of(panel.results, key)
+        chart, values = self._chart(panel.results, measure), values_of(panel.results, key)
         are_numbers = all(type(value) in (int, float) for value in values)
         for variant, group in self._groups(panel.results):
             heights = [(r.arm.point.get(key), h) for r in group if (h := r.estimate(measure.read))]
@@ -87,11 +97,11 @@ class _Figures:
             chart.number_axis(setting_title(key), values)
         else:
             chart.name_axis(setting_title(key), list(map(value_text, values)))
-        caption = f"{measure.title} against {key}{_where(panel)}."
+        caption = f"{measure.title} against {setting_title(key).lower()}{_where(panel)}."
         return Drawing(f"{measure.name}-by-setting", caption, chart.finished())
 
     def scatter(self, results: list[ArmResult], across: Measure, up: Measure) -> Figure:
-        chart = Chart(self.variants, up)
+        chart = self._chart(results, up)
         for variant, group in self._groups(results):
             found = ((r.estimate(across.read), r.estimate(up.read)) for r in group)
             chart.points(variant, [(at.mean, height) for at, height in found if at and height])
@@ -116,6 +126,14 @@ class _Figures:
             caption += f" Left out, with no guarantee against {whom}: {', '.join(left_out)}."
         name = "epsilon" if measure is self.utility else f"{measure.name}-epsilon"
         return Drawing(f"{name}-{observer}", caption, chart.finished())
+
+    def _chart(self, results: list[ArmResult], up: Measure) -> Chart:
+        chart = Chart(self.variants, up)
+        if read := up.read_baseline:
+            guesses = [found.mean for result in results if (found := result.estimate(read))]
+            if guesses:
+                chart.guess(statistics.fmean(guesses))
+        return chart
 
     def _groups(self, results: list[ArmResult]) -> Iterator[tuple[str, list[ArmResult]]]:
         for variant in self.variants:

@@ -26,6 +26,8 @@ class Measure:
     title: str
     read: Callable[[Summary], float | None]
     form: Form = "number"
+    # Reads what a guess would score, for an attack
+    read_baseline: Callable[[Summary], float | None] | None = None
 
 
 def measure_named(name: MeasureName, task: str) -> Measure:

@@ -1,6 +1,6 @@
 """What a reader must know to take a study's table rightly."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +9,7 @@ from fedpriv.studies.arms import trials_of
 from fedpriv.studies.measures import Measure, Summary
 from fedpriv.studies.reading import Study
 from fedpriv.studies.scores import CONFIDENCE, ArmResult
+from fedpriv.studies.tables import value_text
 
 
 def main_notes(study: Study, results: list[ArmResult], further: list[Measure]) -> list[str]:
@@ -59,11 +60,15 @@ def warnings_of(results: list[ArmResult]) -> dict[str, list[str]]:
 
 
 def _labels(some: list[ArmResult], results: list[ArmResult]) -> list[str]:
-    """A variant's name stands for all its rows."""
-    labels = {result.arm.label for result in some}
-    partly = {result.arm.variant for result in results if result.arm.label not in labels}
-    arms = (result.arm for result in some)
-    return list(dict.fromkeys(a.label if a.variant in partly else a.variant for a in arms))
+    """Names each variant once, and its points unless all of them are meant."""
+    points = defaultdict(list)
+    for arm in (result.arm for result in some):
+        points[arm.variant].append(" with ".join(map(value_text, arm.point.values())))
+    rows = Counter(result.arm.variant for result in results)
+    return [
+        variant if len(found) == rows[variant] else f"{variant} at {', '.join(found)}"
+        for variant, found in points.items()
+    ]
 
 
 def _summaries(results: list[ArmResult]) -> list[Summary]:
@@ -72,10 +77,15 @@ def _summaries(results: list[ArmResult]) -> list[Summary]:
 
 def _data(results: list[ArmResult]) -> Iterator[str]:
     found = [summary["data"] for summary in _summaries(results)]
-    names = dict.fromkeys(data["name"] + " (synthetic)" * data["synthetic"] for data in found)
+    names = dict.fromkeys(map(_data_name, found))
     if sizes := sorted({data["clients"] for data in found}):
         least = f"{sizes[0]:,} to " * (len(sizes) > 1)
         yield f"The data is {' or '.join(names)}, among {least}{counted(sizes[-1], 'client')}."
+
+
+def _data_name(data: dict[str, Any]) -> str:
+    is_unsaid = data["synthetic"] and "synthetic" not in data["name"]
+    return f"synthetic {data['name']}" if is_unsaid else data["name"]
 
 
 def _terms(results: list[ArmResult]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Checks every arm before anything runs, and says which cells tune it and which measure it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fedpriv.data.dataset import digest_of
@@ -74,7 +74,7 @@ class Schedule:
         if tunes:
             content = content | {"attacks": []}
             share = None if data.is_synthetic else self._study.settings.validation_share
-        job = replace(self._job(content, seed, share), source=experiment.data)
+        job = self._job(content, seed, share)
         self._keys[arm.label, place, seed, tunes] = cell_key(job, experiment, data.sha256), job
 
     def _seeds_to_tune_on(self, experiment: Experiment) -> dict[int, int]:

@@ -31,9 +31,13 @@ def attack_names(results: list[ArmResult]) -> list[tuple[str, str, str]]:
     return list(dict.fromkeys((f["attack"], f["view"], f["metric"]) for f in found))
 
 
-def leaked(attack: tuple[str, str, str], summary: Summary) -> float | None:
+def attack_title(attack: tuple[str, str, str]) -> str:
+    return f"{metric_name(attack[2])} of the {attack[0]} attack"
+
+
+def leaked(attack: tuple[str, str, str], summary: Summary, key: str = "value") -> float | None:
     found = (f for f in summary["leakage"] if (f["attack"], f["view"], f["metric"]) == attack)
-    return next((f["value"] for f in found), None)
+    return next((f[key] for f in found), None)
 
 
 def sent_bytes(summary: Summary) -> float:
@@ -70,7 +74,9 @@ class Table:
             Measure(f"personalised_{name}", f"Personalised {unit}", personal_score, form),
         ]
         attacks = [
-            Measure(" ".join(a), f"{a[0]} ({a[1]}), {metric_name(a[2])}", partial(leaked, a))
+            Measure(
+                " ".join(a), f"{attack_title(a)} ({a[1].replace('_', ' ')})", partial(leaked, a)
+            )
             for a in attack_names(results)
         ]
         leads = [(first := baseline_of(r, results)) and r.lead_over(first) for r in results]
@@ -103,7 +109,10 @@ class Table:
         tuned = dict.fromkeys(key for result in results for key in result.tuned)
         columns = [
             ["Variant", *(result.arm.variant for result in results)],
-            *([k, *(value_text(r.arm.point.get(k, "")) for r in results)] for k in self._swept),
+            *(
+                [_swept_title(key), *(value_text(r.arm.point.get(key, "")) for r in results)]
+                for key in self._swept
+            ),
             *([f"Epsilon, {o}", *(_epsilon_text(r, o) for r in results)] for o in _OBSERVERS),
             *map(_cells, self._columns),
             _cells(self._column(Measure("bytes", "Traffic", sent_bytes, "bytes"))),
@@ -144,6 +153,10 @@ def setting_title(key: str) -> str:
     return (section if field == "name" else field).replace("_", " ").capitalize()
 
 
+def _swept_title(key: str) -> str:
+    return "Target epsilon" if key == "privacy.epsilon" else setting_title(key)
+
+
 def value_text(value: Any) -> str:
     return value if isinstance(value, str) else show(value)
 
@@ -154,7 +167,9 @@ def _seconds(summary: Summary) -> float:
 
 def _epsilon_text(result: ArmResult, observer: str) -> str:
     epsilon = result.epsilon(observer)
-    return "none" * bool(result.summaries) if epsilon is None else rounded_up(epsilon, 3)
+    if epsilon is None:
+        return "none" * bool(result.summaries)
+    return f"{float(rounded_up(epsilon, 3)):,g}"
 
 
 def _tuned_text(result: ArmResult, key: str) -> str:
