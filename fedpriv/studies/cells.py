@@ -42,8 +42,6 @@ class Job:
     folder: Path
     # Set for a run that tunes: the share of the training rows on which it is scored
     validation_share: float | None = None
-    # The content's `[data]` table, as it reads where the files are
-    source: Named[DataSource] | None = None
 
     def experiment(self, data: Loaded | None = None) -> Experiment:
         """With its `data` it needs no file and no folder."""
