@@ -48,19 +48,19 @@ def simulated_masks(
     masks = np.empty((len(clients), size), dtype=np.float32)
     row_of = {client: row for row, client in enumerate(clients)}
     wanted = np.cumsum([0, *(client in row_of for client in cohort)])
-
-    def descend(start: int, stop: int, inherited: Floats) -> None:
-        if wanted[start] == wanted[stop]:
-            return
+    # A nested function that called itself would keep `masks` alive until the next collection.
+    parts = [(0, len(cohort), np.zeros(size, dtype=np.float32))]
+    while parts:
+        start, stop, inherited = parts.pop()
         if stop - start == 1:
             masks[row_of[cohort[start]]] = inherited
-            return
+            continue
         middle = (start + stop) // 2
         left, right = middle - start, stop - middle
         vector = randomness.secret(f"masks {label} {start} {stop}").normal(size)
         scale = math.sqrt(len(cohort) / (left * right * (left + right)))
-        descend(start, middle, inherited + scale * right * vector)
-        descend(middle, stop, inherited - scale * left * vector)
-
-    descend(0, len(cohort), np.zeros(size, dtype=np.float32))
+        if wanted[middle] < wanted[stop]:
+            parts.append((middle, stop, inherited - scale * left * vector))
+        if wanted[start] < wanted[middle]:
+            parts.append((start, middle, inherited + scale * right * vector))
     return masks
