@@ -139,6 +139,17 @@ def test_a_rough_price_takes_fewer_points_and_is_barely_higher():
     assert suitable_grid(usual, "add-remove", rough=True) == suitable_grid(usual, "add-remove")
 
 
+def test_one_training_row_each_gives_the_gap_of_all_rows(monkeypatch):
+    """A client's loss on one of its two rows is on average that on both."""
+    experiment = classes(3000, rows_per_client=2, client_shift=3.0) | {"rounds": 1}
+    experiment |= {"sampling": {"rate": 0.01}, "evaluation": {"fine_tune": True}}
+    whole = fedpriv.run(experiment).summary["per_client"]["gaps"]["out_of_sample"]
+    monkeypatch.setattr("fedpriv.runs.per_client._MOST_TRAINING_ROWS", 100)
+    one = fedpriv.run(experiment).summary["per_client"]["gaps"]["out_of_sample"]
+    assert 0 < whole["interval"][0] < one["value"] < whole["interval"][1]
+    assert one != whole
+
+
 def test_a_small_test_set_is_scored_whole():
     arrays = {"inputs": np.eye(400), "labels": np.arange(400) % 2, "clients": 300}
     experiment = classes(1) | {"data": {"name": "arrays", **arrays}, "evaluation": {"clients": 200}}

@@ -91,8 +91,15 @@ def _unseen_rows(experiment: Experiment, site: Site, held: _Rows) -> tuple[str, 
 
 
 def _training_rows(site: Site) -> _Rows:
-    most = max(_MOST_TRAINING_ROWS // len(site.partition), 1)
-    rows = _rows_in(site.partition, site)
+    partition = site.partition
+    if not (most := _MOST_TRAINING_ROWS // len(partition)):
+        # One row each is drawn directly: to shuffle them all would take more memory than the run.
+        owners = np.flatnonzero(partition.sizes)
+        generator = site.randomness.public("one row each").numpy_generator()
+        places = partition.offsets[owners] + generator.integers(partition.sizes[owners])
+        one = partition.rows[places]
+        return _Rows(one, owners, site.data.labels[one])
+    rows = _rows_in(partition, site)
     return rows.where(_random_ranks(rows, site) < most)
 
 
