@@ -124,21 +124,8 @@ class StackedKernel:
             pulls = weights.new_tensor([[job.learning_rate * job.proximal_mu[i]] for i in order])
         drifts = None if job.corrections is None else self._put(job.corrections[order])
         is_plain = is_common and pulls is None and drifts is None and not job.weight_decay
-        widths = [rows.shape[1] for rows, _ in steps]
-
-        layers: _Layers = []
-        copied: list[tuple[Tensor, Tensor]] = []
-        parts = zip(self._layers, self._split(weights), self._split(starts), strict=True)
-        for layer, own, begun in parts:
-            is_linear = isinstance(layer, nn.Linear)
-            if is_plain and is_linear and FactoredLinear.pays(own[0].shape[1], widths):
-                layers.append(FactoredLinear([part[0] for part in begun], own))
-            else:
-                copied += [
-                    (part.copy_(start), start) for part, start in zip(own, begun, strict=True)
-                ]
-                layers.append(_stacked(layer, own, StackedLinear, StackedConv))
-
+        widths = [rows.shape[1] for rows, _ in steps] if is_plain else None
+        layers, copied = self._begun(weights, starts, widths)
         for rows, lengths in steps:
             active = len(rows)
             shares = _is_real(rows, lengths) * (-job.learning_rate / lengths[:, None])
@@ -159,6 +146,26 @@ class StackedKernel:
         for trained in layers:
             if isinstance(trained, FactoredLinear):
                 trained.write_changes()
+
+    def _begun(
+        self, weights: Tensor, starts: Tensor, widths: list[int] | None
+    ) -> tuple[_Layers, list[tuple[Tensor, Tensor]]]:
+        """Returns the layers, and each part of `weights` that got a copy of its start, with that.
+
+        With `widths`, the steps' batch sizes, Linear layers may be factored and need no copy.
+        """
+        layers: _Layers = []
+        copied: list[tuple[Tensor, Tensor]] = []
+        parts = zip(self._layers, self._split(weights), self._split(starts), strict=True)
+        for layer, own, first in parts:
+            may_factor = isinstance(layer, nn.Linear)
+            if may_factor and widths is not None and FactoredLinear.pays(own[0].shape[1], widths):
+                layers.append(FactoredLinear([part[0] for part in first], own))
+            else:
+                pairs = zip(own, first, strict=True)
+                copied += [(part.copy_(start), start) for part, start in pairs]
+                layers.append(_stacked(layer, own, StackedLinear, StackedConv))
+        return layers, copied
 
     def _matrix(self, clients: int) -> Tensor:
         """Each row starts on a cache line, which makes the products a quarter faster."""

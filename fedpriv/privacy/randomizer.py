@@ -6,14 +6,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedpriv.arrays import Doubles, Floats
+from fedpriv.arrays import LARGEST_FLOAT, Doubles, Floats
 from fedpriv.privacy.events import NoiseLaw
 from fedpriv.randomness import Stream
 from fedpriv.settings.base import Settings
 
 # Scaling in float32 can lengthen a vector by two parts in ten million.
 _ROUNDING_MARGIN = 1 - 1e-6
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 class Randomizer(Settings):
@@ -54,10 +53,10 @@ class Randomizer(Settings):
     def add_noise(self, update: Floats, noise_std: float, stream: Stream) -> None:
         """Adds noise to every coordinate, in place."""
         noise = self.unit_noise(update.size, stream)
-        if noise_std < _LARGEST_FLOAT / 1000:
+        if noise_std < LARGEST_FLOAT / 1000:
             noise *= np.float32(noise_std)
             update += noise
         else:
             # The server would discard an infinite message, and so hide that the run diverged.
             noisy = update + noise * np.float64(noise_std)
-            update[:] = np.clip(noisy, -_LARGEST_FLOAT, _LARGEST_FLOAT)
+            update[:] = np.clip(noisy, -LARGEST_FLOAT, LARGEST_FLOAT)
