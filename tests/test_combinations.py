@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedpriv
-from fedpriv.privacy import adaptive, claims
+from fedpriv.privacy import adaptive, analysis
 from fedpriv.report.numbers import rounded_up
 from fedpriv.settings import plugins
 
@@ -179,8 +179,8 @@ def test_a_speed_setting_changes_no_claim_cohort_or_noise(case, setting):
 
 
 def _with_terms(**changes):
-    decide = claims.Terms
-    return claims, "Terms", lambda **given: decide(**given | changes)
+    decide = analysis.Terms
+    return analysis, "Terms", lambda **given: decide(**given | changes)
 
 
 @pytest.mark.parametrize(
@@ -189,9 +189,9 @@ def _with_terms(**changes):
         (_with_terms(voided_by_poisoners=False), Case(mode="central", poisoner="mimic")),
         (_with_terms(clients_per_person=1), Case(mode="local", unit="person")),
         (_with_terms(adjacency="zero-out"), Case(mode="local")),
-        ((claims, "_cap", lambda *_: 2), Case(mode="local")),
+        ((analysis, "_cap", lambda *_: 2), Case(mode="local")),
         (
-            (claims, "_why_sampling_shows", lambda _: None),
+            (analysis, "_why_sampling_shows", lambda _: None),
             Case("neural private-fedrep", "central", sampler="fixed"),
         ),
         (
