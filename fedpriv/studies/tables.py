@@ -28,7 +28,8 @@ _LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "} | {c: f"\\{c}" for c i
 
 def attack_names(results: list[ArmResult]) -> list[tuple[str, str, str]]:
     found = (f for r in results for summary in r.summaries.values() for f in summary["leakage"])
-    return list(dict.fromkeys((f["attack"], f["view"], f["metric"]) for f in found))
+    # An attack that does not apply to a run has no metric there.
+    return list(dict.fromkeys((f["attack"], f["view"], f["metric"]) for f in found if f["metric"]))
 
 
 def attack_title(attack: tuple[str, str, str]) -> str:
