@@ -90,6 +90,7 @@ class Chart:
             self._axes.set_xscale("log")
         elif across.form == "bytes":
             self._axes.set_xlim(0, 1.05 * self._axes.get_xlim()[1])
+            self._axes.locator_params("x", nbins=5)
         _format(self._axes.xaxis, across.form)
 
     def finished(self) -> Figure:
