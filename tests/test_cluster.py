@@ -186,7 +186,7 @@ def test_two_workers_give_the_bytes_of_one_process_also_if_one_is_lost(
     first, second = cluster.up()
     for path in (next(small_data.iterdir()), tmp_path / "noise.py"):
         assert [has_file(cluster, node, path) for node in (HEAD, first, second)] == [1, 0, 0]
-    changes = changes | {"rounds": 20}
+    changes = changes | {"rounds": 40}
     ended(on_head(cluster, "run", "tiny.toml", "--out=here", **changes | HERE))
     assert "was lost" not in ended(
         on_head(cluster, "run", "tiny.toml", "--out=both", **changes | THERE)
