@@ -15,6 +15,8 @@ Points = Sequence[tuple[Any, Estimate]]
 
 _MARKERS = "osD^vP*X"
 _MOST_TICKS = 8
+# From here on, level labels of neighbouring ticks run into each other.
+_LONG_NUMBER = 10_000
 # The ratio of the largest value to the least from which an axis is logarithmic
 _WIDE_ACROSS, _WIDE_UP = 4, 30
 _GROUP_WIDTH = 0.5
@@ -76,6 +78,8 @@ class Chart:
             self._axes.xaxis.set_minor_locator(ticker.NullLocator())
         if len(ticks := sorted(set(values))) <= _MOST_TICKS:
             self._axes.set_xticks(ticks)
+            if max(ticks, default=0) >= _LONG_NUMBER:
+                self._axes.tick_params("x", labelrotation=45)
         self._axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
 
     def name_axis(self, title: str, names: list[str]) -> None:
