@@ -80,7 +80,9 @@ class Table:
             )
             for a in attack_names(results)
         ]
-        leads = [(first := baseline_of(r, results)) and r.lead_over(first) for r in results]
+        leads = [
+            r.lead_over(first) if (first := baseline_of(r, results)) else None for r in results
+        ]
         self._columns = [
             *map(self._column, scores),
             _Column("lead_over_first", f"Minus {results[0].arm.variant}", form, leads),
