@@ -122,7 +122,9 @@ class StackedKernel:
         pulls = None
         if any(job.proximal_mu):
             pulls = weights.new_tensor([[job.learning_rate * job.proximal_mu[i]] for i in order])
-        drifts = None if job.corrections is None else self._put(job.corrections[order])
+        drifts = None
+        if job.corrections is not None and job.corrections.any():
+            drifts = self._put(job.corrections[order])
         is_plain = is_common and pulls is None and drifts is None and not job.weight_decay
         widths = [rows.shape[1] for rows, _ in steps] if is_plain else None
         layers, copied = self._begun(weights, starts, widths)
