@@ -1,13 +1,14 @@
 """Runs ruff, mypy and pytest. `--quick` leaves out the slow tests."""
 
 import argparse
+import os
 import subprocess
 import sys
 from pathlib import Path
 
-# A file's tests share fixtures and caches, so each file stays on one worker. Some start Ray or a
-# whole deployment, which is why there are few workers.
-_PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
+# Many tests wait for a process or the disk, so one worker more than cores is faster. Some start Ray
+# or a whole deployment, which is why there are never many.
+_PARALLEL = (f"--numprocesses={min((os.cpu_count() or 1) + 1, 4)}", "--dist=worksteal")
 
 
 def main() -> None:

@@ -1,4 +1,5 @@
 import copy
+import os
 import sys
 from types import SimpleNamespace
 
@@ -14,6 +15,8 @@ from support import write_idx
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+# Ray's workers yield to every other process by default, and would starve beside the other tests.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
 @pytest.fixture(autouse=True)

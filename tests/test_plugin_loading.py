@@ -235,7 +235,9 @@ def test_a_verdict_of_the_wrong_shape_is_not_broadcast(tiny):
 
 def test_a_name_that_two_packages_provide_is_refused(tiny, monkeypatch):
     rival, listed = EntryPoint("krum", "other:Krum", "fedpriv.rule"), plugins._entry_points
-    monkeypatch.setattr(plugins, "_entry_points", lambda kind: [*listed(kind), rival])
+    monkeypatch.setattr(
+        plugins, "_entry_points", lambda kind: [*listed(kind), *[rival] * (kind == "rule")]
+    )
     with pytest.raises(fedpriv.InputError, match=r"several installed packages.*other:Krum"):
         load_experiment(tiny, {"strategy.rule": "krum"})
 
