@@ -41,3 +41,11 @@ def pad(batches: list[Indices]) -> tuple[Indices, Indices]:
         padded[: len(batch)] = batch
         padded[len(batch) :] = batch[0]
     return matrix, lengths
+
+
+def side_by_side(steps: list[Indices]) -> Indices:
+    """Joins each step's padded batches. A client whose steps have ended repeats its first row."""
+    filler = steps[0][:, :1]
+    return np.hstack(
+        [np.vstack([rows, filler[len(rows) :].repeat(rows.shape[1], axis=1)]) for rows in steps]
+    )

@@ -1,4 +1,4 @@
-"""A Linear layer for clients that start from the same weights and take only a few steps."""
+"""Linear layers for clients that start from the same weights and take only a few steps."""
 
 from collections.abc import Iterator
 
@@ -48,3 +48,36 @@ class FactoredLinear:
             change.zero_()
             for _, gradient in self._steps:
                 change[: len(gradient)] += gradient.sum(dim=1)
+
+
+class FactoredFirst(FactoredLinear):
+    """A model's first layer knows every step's inputs beforehand, so three products serve all."""
+
+    def __init__(
+        self, first: list[Tensor], changes: list[Tensor], inputs: Tensor, widths: list[int]
+    ) -> None:
+        """`inputs` is [k, sum(widths), features]. Steps that a client lacks are padded."""
+        super().__init__(first, changes)
+        self.inputs, self._widths = inputs, iter(widths)
+        self._unchanged = functional.linear(inputs, *first)
+        self._gradients = torch.zeros_like(self._unchanged)
+        # The first step has no earlier one, and the last no later one.
+        self._skipped = widths[0]
+        self._overlaps = inputs[:, widths[0] :] @ inputs[:, : -widths[-1]].mT + (len(first) - 1)
+        self._now = slice(0, 0)
+
+    def forward(self, inputs: Tensor, active: int) -> tuple[Tensor, list[Tensor]]:
+        begin, end = self._now.stop, self._now.stop + next(self._widths)
+        self._now, outputs = slice(begin, end), self._unchanged[:active, begin:end]
+        if begin:
+            overlaps = self._overlaps[:active, begin - self._skipped : end - self._skipped, :begin]
+            outputs = torch.baddbmm(outputs, overlaps, self._gradients[:active, :begin])
+        outputs = outputs.detach().contiguous().requires_grad_()
+        return outputs, [outputs]
+
+    def step(self, gradients: Iterator[Tensor], active: int) -> None:
+        self._gradients[:active, self._now] = next(gradients)
+
+    def write_changes(self) -> None:
+        self._steps = [(self.inputs, self._gradients)]
+        super().write_changes()

@@ -14,8 +14,8 @@ from fedpriv.engine.devices import full_precision
 from fedpriv.models.network import Network
 from fedpriv.randomness import Stream
 
-from .batches import pad
-from .factored_linear import FactoredLinear
+from .batches import pad, side_by_side
+from .factored_linear import FactoredFirst, FactoredLinear
 from .kernel import Job
 from .per_example import ExampleConv, ExampleLinear, clip_factors
 from .stacked_layers import (
@@ -32,7 +32,7 @@ _Layers = list[_Trained | nn.Module]
 
 # Larger tensors go back to the operating system after each step, and return as page faults.
 _ACTIVATIONS_PER_LAYER = 1_200_000
-_WEIGHTS_PER_CHUNK = 1_300_000
+_WEIGHTS_PER_CHUNK = 1_750_000
 _LARGEST_CHUNK = 64
 # A GPU needs more work in each call.
 _LARGER_ON_A_GPU = 8
@@ -126,8 +126,8 @@ class StackedKernel:
         if job.corrections is not None and job.corrections.any():
             drifts = self._put(job.corrections[order])
         is_plain = is_common and pulls is None and drifts is None and not job.weight_decay
-        widths = [rows.shape[1] for rows, _ in steps] if is_plain else None
-        layers, copied = self._begun(weights, starts, widths)
+        schedule = [rows for rows, _ in steps] if is_plain else []
+        layers, copied = self._begun(weights, starts, job.data, schedule)
         for rows, lengths in steps:
             active = len(rows)
             shares = _is_real(rows, lengths) * (-job.learning_rate / lengths[:, None])
@@ -150,23 +150,27 @@ class StackedKernel:
                 trained.write_changes()
 
     def _begun(
-        self, weights: Tensor, starts: Tensor, widths: list[int] | None
+        self, weights: Tensor, starts: Tensor, data: Dataset, schedule: list[Indices]
     ) -> tuple[_Layers, list[tuple[Tensor, Tensor]]]:
         """Returns the layers, and each part of `weights` that got a copy of its start, with that.
 
-        With `widths`, the steps' batch sizes, Linear layers may be factored and need no copy.
+        With a `schedule`, the rows of each step, Linear layers may be factored and need no copy.
         """
         layers: _Layers = []
         copied: list[tuple[Tensor, Tensor]] = []
+        widths = [rows.shape[1] for rows in schedule]
         parts = zip(self._layers, self._split(weights), self._split(starts), strict=True)
         for layer, own, first in parts:
-            may_factor = isinstance(layer, nn.Linear)
-            if may_factor and widths is not None and FactoredLinear.pays(own[0].shape[1], widths):
-                layers.append(FactoredLinear([part[0] for part in first], own))
-            else:
+            is_linear, common = isinstance(layer, nn.Linear), [part[0] for part in first]
+            if not (schedule and is_linear and FactoredLinear.pays(own[0].shape[1], widths)):
                 pairs = zip(own, first, strict=True)
                 copied += [(part.copy_(start), start) for part, start in pairs]
                 layers.append(_stacked(layer, own, StackedLinear, StackedConv))
+            elif all(isinstance(earlier, nn.Flatten) for earlier in layers):
+                inputs = self._put(data.inputs.take(side_by_side(schedule), axis=0)).flatten(2)
+                layers = [FactoredFirst(common, own, inputs, widths)]
+            else:
+                layers.append(FactoredLinear(common, own))
         return layers, copied
 
     def _matrix(self, clients: int) -> Tensor:
@@ -185,9 +189,12 @@ class StackedKernel:
     ) -> tuple[Tensor, ...]:
         """Returns what each trained layer asked for, for the losses weighted by `shares`."""
         active = len(rows)
-        values = self._put(data.inputs.take(rows, axis=0))
-        starts_flat = isinstance(layers[0], nn.Flatten) or values.dim() == 3
-        values = values.flatten(2) if starts_flat else as_images(values)
+        if isinstance(layers[0], FactoredFirst):
+            values = layers[0].inputs
+        else:
+            values = self._put(data.inputs.take(rows, axis=0))
+            starts_flat = isinstance(layers[0], nn.Flatten) or values.dim() == 3
+            values = values.flatten(2) if starts_flat else as_images(values)
         wanted: list[Tensor] = []
         for layer in layers:
             if isinstance(layer, _Trained):

@@ -73,8 +73,9 @@ class StackedLinear:
     def forward(self, inputs: Tensor, active: int) -> tuple[Tensor, list[Tensor]]:
         """Returns the outputs, and the tensors whose gradients `step` needs."""
         weight, *bias = (parameter[:active] for parameter in self.parameters)
-        # The product runs up to twice as fast with its longer side last.
-        narrow = weight.shape[1] < inputs.shape[1]
+        # The product runs up to twice as fast with its longer side last. But a gradient would
+        # then flow back transposed, which costs more than that saves.
+        narrow = weight.shape[1] < inputs.shape[1] and not inputs.requires_grad
         outputs = (weight @ inputs.mT).mT.contiguous() if narrow else inputs @ weight.mT
         if bias:
             outputs += bias[0].unsqueeze(1)

@@ -47,13 +47,14 @@ class Stream:
     def normal(self, count: int) -> Floats:
         """Returns standard normal values by the Box-Muller method. The tails end at 9.4."""
         pairs = (count + 1) // 2
-        radius = (self.words(pairs) >> 1).view(np.int64).astype(np.float32)
+        drawn = self.read(12 * pairs)
+        radius = (np.frombuffer(drawn, "<u8", pairs) >> 1).view(np.int64).astype(np.float32)
         radius += np.float32(0.5)
         radius *= np.float32(2.0**-63)
         np.log(radius, out=radius)
         radius *= np.float32(-2)
         np.sqrt(radius, out=radius)
-        angle = np.frombuffer(self.read(4 * pairs), dtype="<i4").astype(np.float32)
+        angle = np.frombuffer(drawn, "<i4", offset=8 * pairs).astype(np.float32)
         angle *= np.float32(np.pi * 2.0**-31)
         values = np.empty((2, pairs), dtype=np.float32)
         np.cos(angle, out=values[0])

@@ -67,7 +67,7 @@ def test_clients_with_one_start_and_few_steps_share_their_weights(model, sizes, 
     job, factored, pays = from_one_start(job), [], FactoredLinear.pays
     monkeypatch.setattr(FactoredLinear, "pays", lambda *_: factored.append(1) or True)
     assert_same(StackedKernel(network, shape).train(job), plain_updates(network, job))
-    assert factored
+    assert factored or not any(sizes)
     # Layers of both kinds in one model.
     monkeypatch.setattr(FactoredLinear, "pays", pays)
     assert_same(StackedKernel(network, shape).train(job), plain_updates(network, job))

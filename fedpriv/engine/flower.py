@@ -85,6 +85,13 @@ def set_message_id(message: Message, message_id: str) -> None:
     message.metadata.__dict__["_message_id"] = message_id
 
 
+def array_of(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Array:
+    """Flower's constructor takes longer to sort out its arguments than a model takes to copy."""
+    array = Array.__new__(Array)
+    array.__dict__.update(dtype=dtype, shape=shape, stype=stype, data=data, _is_dirty=True)
+    return array
+
+
 def private_copy(message: Message) -> Message:
     """Returns new records around the same bytes, for a ClientApp that may empty them."""
     content = RecordDict()

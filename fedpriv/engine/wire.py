@@ -12,6 +12,7 @@ from numpy.lib import format as npy
 from numpy.typing import DTypeLike, NDArray
 
 from fedpriv.arrays import Floats, Octets, State
+from fedpriv.engine import flower
 
 # Records
 ARRAYS = "arrays"
@@ -140,10 +141,9 @@ def pack_state(state: State) -> ArrayRecord:
     record = ArrayRecord()
     for name, given in state.items():
         values = np.asarray(given, order="C")
-        data = b"".join(
-            (_header(values.dtype.str, values.shape), values.data if values.size else b"")
-        )
-        record[name] = Array(values.dtype.name, values.shape, _NUMPY, data)
+        header = _header(values.dtype.str, values.shape)
+        data = b"".join((header, values.data if values.size else b""))
+        record[name] = flower.array_of(_name_of(values.dtype), values.shape, _NUMPY, data)
     return record
 
 
@@ -187,6 +187,11 @@ def _checked(
     if array.dtype != dtype or not fits:
         raise MalformedError(f'The array "{name}" has another type or shape.')
     return array
+
+
+@lru_cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name
 
 
 @lru_cache(maxsize=256)
