@@ -13,7 +13,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "": {},
     "auto": {"engine.backend": "auto"},
     "local": {"privacy.mode": "local"},
-    # A tenth of the clients then hold at most one row, and the largest over ten times the mean.
+    # The sizes' standard deviation is then 1.4 times their mean.
     "unequal": {"data.partition": "quantity", "data.alpha": 0.5},
     "record": {"privacy.mode": "local", "privacy.unit": "record"},
 }
