@@ -118,7 +118,8 @@ class StackedKernel:
         """Takes the steps, and leaves each active client's change in its row of `weights`."""
         first = job.starts[0]
         is_common = all(start is first or np.array_equal(start, first) for start in job.starts)
-        starts = self._put(np.array([first] if is_common else [job.starts[i] for i in order]))
+        distinct = [first] if is_common else [job.starts[i] for i in order]
+        starts = self._put(np.array(distinct, dtype=np.float32))
         pulls = None
         if any(job.proximal_mu):
             pulls = weights.new_tensor([[job.learning_rate * job.proximal_mu[i]] for i in order])

@@ -73,6 +73,13 @@ def test_clients_with_one_start_and_few_steps_share_their_weights(model, sizes, 
     assert_same(StackedKernel(network, shape).train(job), plain_updates(network, job))
 
 
+def test_a_model_that_was_sent_in_float64_trains_as_in_float32():
+    network, job = make_job(*MODELS["mlp"], [8, 8])
+    job, kernel = from_one_start(job), StackedKernel(network, IMAGE)
+    wide = replace(job, starts=[start.astype(np.float64) for start in job.starts])
+    assert np.array_equal(kernel.train(wide), kernel.train(job))
+
+
 @given(sizes=st.lists(st.integers(0, 30), min_size=1, max_size=6), batch_size=st.integers(1, 25))
 def test_any_sizes_stack(sizes, batch_size):
     network, job = make_job(*MODELS["vectors"], sizes, batch_size=batch_size)
