@@ -54,7 +54,7 @@ def _sums_of_persons(
     sums = [
         person_sums.clipped_sum(
             kernel,
-            replace(job, randomness=job.randomness.detached(f"layers {step} {client}")),
+            replace(job, randomness=_for_persons(job.randomness, client, step)),
             own.numpy(),
             guard.next_persons(),
             guard.clip_norm,
@@ -62,3 +62,8 @@ def _sums_of_persons(
         for own, (client, guard) in zip(weights, guards.items(), strict=True)
     ]
     return torch.from_numpy(np.stack(sums))
+
+
+def _for_persons(randomness: Randomness, client: int, step: int) -> Randomness:
+    """Returns a source in which each of a client's persons stands where a client would."""
+    return Randomness(randomness.public(f"layers {step}", client=client).below(2**192))

@@ -4,9 +4,11 @@ A key for each use makes every draw independent of chunking, of the number of wo
 whatever else the run draws.
 """
 
+import hashlib
 import hmac
 import secrets
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -39,7 +41,14 @@ class Stream:
 
     def uniform(self, count: int) -> Doubles:
         """Returns values in (0, 1]. The least is 2^-64, so their logarithms are finite."""
-        return ((self.words(count) >> 1).view(np.int64) + 0.5) * 2.0**-63
+        return _as_uniform(self.words(count))
+
+    def uniform_for(self, ids: Indices, places: Indices | int = 0) -> Doubles:
+        """Returns a value in (0, 1] for each id and place, whichever others are asked for too."""
+        blocks = np.empty((len(ids), 2), dtype="<i8")
+        blocks[:, 0], blocks[:, 1] = ids, places
+        cipher = Cipher(algorithms.AES(self.read(_KEY_BYTES)), modes.ECB()).encryptor()
+        return _as_uniform(np.frombuffer(cipher.update(blocks.tobytes()), dtype="<u8")[::2])
 
     def permutation(self, count: int) -> Indices:
         return np.argsort(self.words(count), kind="stable")
@@ -87,9 +96,18 @@ class Randomness:
     # A run without these clients has secrets of its own. With the same noise, its model and that
     # of the run with them would differ by exactly their updates.
     without: tuple[int, ...] = ()
+    # Where clients have names, their `stable_ids`. A client's number is its rank among the others,
+    # so a stream that followed it would change when another client came or went.
+    client_ids: Indices | None = field(default=None, compare=False, repr=False)
+
+    def ids_of(self, clients: Indices) -> Indices:
+        """Returns what those clients' streams follow."""
+        return clients if self.client_ids is None else self.client_ids[clients]
 
     def public(self, purpose: str, *, client: int = -1, round: int = -1) -> Stream:
         """Returns a stream for choices on which no guarantee rests. It follows the seed."""
+        if self.client_ids is not None and 0 <= client < len(self.client_ids):
+            client = self.client_ids[client]
         label = repr((purpose, int(client), int(round)))
         return Stream(hmac.digest(f"fedpriv seed {self.seed}".encode(), label.encode(), "sha256"))
 
@@ -106,3 +124,14 @@ class Randomness:
     def detached(self, name: str) -> "Randomness":
         """Returns a source with a seed of its own, which shares no stream with this one."""
         return replace(self, seed=self.public(f"seed of {name}").below(2**128))
+
+
+def stable_ids(names: Sequence[str]) -> Indices:
+    """Returns for each name a number of 63 bits, which no other name has a say in."""
+    encoded = (name.encode(errors="surrogatepass") for name in names)
+    digests = b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in encoded)
+    return (np.frombuffer(digests, dtype="<u8") >> 1).astype(np.int64)
+
+
+def _as_uniform(words: NDArray[np.uint64]) -> Doubles:
+    return ((words >> 1).view(np.int64) + 0.5) * 2.0**-63

@@ -44,12 +44,11 @@ class NoiseBench:
         return ((seen - out) / (1 - out))[None], is_in
 
     def _turns(self) -> Doubles:
-        clients, stream = self._correlation.separation, self._randomness.public("cohorts")
-        cohorts = (
-            self._correlation.cohort(round, population=clients, size=clients, stream=stream)
+        groups = (
+            self._correlation.group(round, self._correlation.separation, self._randomness)
             for round in range(1, self.plan.protocol.rounds + 1)
         )
-        return np.array([0 in cohort for cohort in cohorts], dtype=np.float64)
+        return np.array([0 in group for group in groups], dtype=np.float64)
 
 
 def _best_reading(turns: Doubles, weights: Doubles) -> Doubles:

@@ -10,10 +10,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PrivateAttr
 
-from fedpriv.arrays import Indices
-from fedpriv.data.splits import HoldoutSetting
+from fedpriv.arrays import Flags, Indices
+from fedpriv.data.splits import HoldoutSetting, Splitter
 from fedpriv.errors import InputError
 from fedpriv.paths import user_path
 from fedpriv.randomness import Randomness
@@ -47,7 +47,12 @@ class Dataset:
     owners: Indices | None = None
     # Each row's person, where the data names them. A person has one number at all clients.
     persons: Indices | None = None
+    # Marks training rows that cannot be used, such as those without a label. Each keeps its place,
+    # so that no count and no other row's coin shows it. A population's `data` has none.
+    left_out: Flags | None = None
     held_out_count: int = 0
+    # How many of the test rows were given as training rows too.
+    repeated_tests: int = 0
     client_names: tuple[str, ...] = ()
     class_names: tuple[str, ...] = ()
     # A difference of 1 between two real labels is this much in the user's own unit.
@@ -71,12 +76,14 @@ class Dataset:
 
     def rearranged(self, rows: Indices, *, train_count: int, held_out_count: int = 0) -> Self:
         """Returns a set of just these rows, in this order."""
+        left_out = None if self.left_out is None else self.left_out[rows]
         return replace(
             self,
             inputs=self.inputs[rows],
             labels=self.labels[rows],
             owners=None if self.owners is None else self.owners[rows],
             persons=None if self.persons is None else self.persons[rows],
+            left_out=left_out if left_out is not None and left_out.any() else None,
             train_count=train_count,
             held_out_count=held_out_count,
         )
@@ -93,6 +100,38 @@ class DataSource(Settings):
     of the clients, and of the others' rows; a table sets each."""
     forgotten: list[Annotated[int, Field(ge=0)]] | None = None
     """The ids of clients that `fedpriv forget` took out. They hold no rows."""
+
+    _splitter: Splitter = PrivateAttr(default=Splitter())
+
+    @property
+    def is_public(self) -> bool:
+        """Tells a named or synthetic set from a user's own data, whose noise must be secret."""
+        return False
+
+    @property
+    def deals_rows(self) -> bool:
+        """Tells whether the rows come as one pool, and the clients are made up."""
+        return False
+
+    @property
+    def states_clients(self) -> bool:
+        """Tells whether the number of clients is a setting, and is not counted in the data."""
+        return self.client_count() is not None
+
+    @property
+    def has_stable_ids(self) -> bool:
+        """Tells whether a client or a person keeps its id when others come or go."""
+        return False
+
+    @property
+    def splitter(self) -> Splitter:
+        return self._splitter
+
+    def split_by(self, splitter: Splitter) -> Self:
+        """Returns the source as a run with that splitter reads it."""
+        source = self.model_copy()
+        source._splitter = splitter
+        return source
 
     @abstractmethod
     def load(self, randomness: Randomness) -> Dataset:

@@ -62,6 +62,10 @@ class NamedImages(PooledSource):
     def read_shelf(self, source: Path, *, test: bool) -> Shelf: ...
 
     @property
+    def is_public(self) -> bool:
+        return True
+
+    @property
     def class_names(self) -> tuple[str, ...]:
         """Is empty where the classes are known by their numbers."""
         return ()

@@ -5,8 +5,8 @@ import itertools
 from fedpriv.data.body import Body
 from fedpriv.data.header import Shape, find_header
 from fedpriv.data.limits import require_shape
-from fedpriv.data.raw_rows import Layout, RawRows, Row, filled_count, text_of
-from fedpriv.data.tables import Table, listed
+from fedpriv.data.raw_rows import Layout, RawRows, Row, filled_count
+from fedpriv.data.tables import Table
 from fedpriv.errors import InputError
 
 _ROWS_EXAMINED = 100
@@ -30,9 +30,9 @@ def table_in(raw: RawRows, layout: Layout) -> Table:
         raw.leave_out(top[start], "units")
         start += 1
     if titles and start < len(top):
-        above = listed(text_of(cells) for _, cells in top[:titles])
         raw.notes.append(
-            f"{raw.origin} was read from row {top[start][0]}. Above it is {above} (data.header)."
+            f"{raw.origin} was read from row {top[start][0]}. What stands in row {top[0][0]} was "
+            "taken for a title (data.header)."
         )
     raw.guesses.append(
         f"The header is row {top[titles][0]} (data.header)."

@@ -3,6 +3,7 @@
 import os
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -16,12 +17,13 @@ from fedpriv.data.dataset import DataPath, Dataset, Task
 from fedpriv.data.encoders import Encoder, declared_encoder, fitted_encoder
 from fedpriv.data.in_memory import held_in
 from fedpriv.data.own_clients import clients_by_column, clients_by_site, ids_in
-from fedpriv.data.own_dataset import dataset_of, fingerprinted
+from fedpriv.data.own_dataset import dataset_of, fingerprinted, with_left_out
 from fedpriv.data.own_labels import checked_labels, guessed_kind
 from fedpriv.data.pooled import Dealing, PooledSource
 from fedpriv.data.preprocessing import Preprocessing
+from fedpriv.data.repeats import refuse_copies, repeated_tests, row_digests, training_score_warning
 from fedpriv.data.spellings import name_key
-from fedpriv.data.splits import TestShare, rows_to_test
+from fedpriv.data.splits import Holders, TestShare
 from fedpriv.data.tables import Table, listed
 from fedpriv.data.values import Coded
 from fedpriv.errors import InputError
@@ -109,6 +111,18 @@ class OwnData(PooledSource):
         stated = self.columns or {}
         return stated.get(name) or self._columns_by_key.get(name_key(name)) or Column()
 
+    @property
+    def deals_rows(self) -> bool:
+        return not self._has_own_clients
+
+    @property
+    def states_clients(self) -> bool:
+        return "clients" in self.model_fields_set or self.deals_rows
+
+    @property
+    def has_stable_ids(self) -> bool:
+        return True
+
     def client_count(self) -> int | None:
         client = self.roles().client
         if "clients" in self.model_fields_set:
@@ -138,10 +152,9 @@ class OwnData(PooledSource):
         label = self._label_encoder(tables)
         labels, is_labelled = checked_labels(label, tables)
         clients, persons = self._clients(training, test), self._persons(training, test)
-        owners = clients.codes if clients else None
-        tested = self._tested(is_labelled, owners, persons, randomness)
-        trains = is_labelled & ~tested
-        fits = trains.copy()
+        tested = self._tested(is_labelled, clients, persons, randomness)
+        trains = ~tested & self.splitter.rows_with_a_place(is_labelled)
+        fits = trains & is_labelled
         if unfitted is not None:
             in_use = np.flatnonzero(trains)[self.rows_in_use(int(trains.sum()), randomness)]
             fits[in_use[unfitted]] = False
@@ -150,6 +163,9 @@ class OwnData(PooledSource):
             labels = label.labels(tables)[0]
         inputs, preprocessing = self.inputs_of(tables, fits)
         data = dataset_of(tables, inputs, labels, label, preprocessing, clients, persons)
+        data = with_left_out(data, ~is_labelled)
+        if len(tables) > 1:
+            data = self._counted_once(data)
         order = np.concatenate([np.flatnonzero(trains), np.flatnonzero(is_labelled & tested)])
         data = fingerprinted(data.rearranged(order, train_count=int(trains.sum())))
         # The cells take more memory than the inputs, and whatever needs them is now known.
@@ -169,14 +185,18 @@ class OwnData(PooledSource):
     def read_part(self, path: Path | None, *, test: bool = False) -> Dataset:
         self.require_declared()
         label = self._label_encoder([])
-        tables = _checked(self.read([Path(path)], test=test)) if path else []
+        tables = self._checked(self.read([Path(path)], test=test)) if path else []
         inputs, preprocessing = self.inputs_of(tables, None)
         labels = np.zeros(0, dtype=np.int64 if label.categories else np.float32)
-        rows, persons = np.arange(0), None
+        is_labelled, persons = np.zeros(0, dtype=bool), None
         if tables:
             labels, is_labelled = checked_labels(label, tables)
-            rows, persons = np.flatnonzero(is_labelled), None if test else self._persons(tables, [])
+            persons = None if test else self._persons(tables, [])
         data = dataset_of(tables, inputs, labels, label, preprocessing, None, persons)
+        data = with_left_out(data, ~is_labelled)
+        if len(tables) > 1 and not test:
+            refuse_copies(tables, row_digests(data))
+        rows = np.flatnonzero(is_labelled if test else self.splitter.rows_with_a_place(is_labelled))
         return fingerprinted(data.rearranged(rows, train_count=0 if test else len(rows)))
 
     @cached_property
@@ -185,7 +205,7 @@ class OwnData(PooledSource):
 
     @cached_property
     def _sides(self) -> Sides:
-        return Sides(*map(_checked, self.read_sides()))
+        return Sides(*map(self._checked, self.read_sides()))
 
     @property
     def _is_dealt(self) -> bool:
@@ -232,28 +252,50 @@ class OwnData(PooledSource):
             return None
         unnamed = 0 if all(table.find(name) for table in test) else sum(map(len, test))
         found = ids_in(training if unnamed else training + test, name, self.column(name), "person")
-        return np.concatenate([found.codes, len(found.names) + np.arange(unnamed)])
+        ids = self.splitter.person_ids(found.names)
+        return np.concatenate([ids[found.codes], len(found.names) + np.arange(unnamed)])
 
     def _tested(
-        self, usable: Flags, owners: Indices | None, persons: Indices | None, randomness: Randomness
+        self, usable: Flags, clients: Coded | None, persons: Indices | None, randomness: Randomness
     ) -> Flags:
-        """Marks the test rows: those that were given as such, or else a share of the usable."""
+        """Marks the test rows: those that were given as such, or else a share of all."""
         training, test = self._sides
         if test and "test_share" in self.model_fields_set:
             raise InputError(f"{test[0].origin} gives the test rows. Remove data.test_share.")
-        tested = np.arange(len(usable)) >= sum(map(len, training))
-        if not test:
-            rows, stream = np.flatnonzero(usable), randomness.public("test rows")
-            owners, persons = (None if ids is None else ids[rows] for ids in (owners, persons))
-            tested[rows] = rows_to_test(len(rows), owners, persons, self.test_share, stream)
+        if test:
+            given = np.arange(len(usable)) >= sum(map(len, training))
+            for tables, side in ((training, ~given), (test, given)):
+                if not usable[side].any():
+                    raise InputError(f"{tables[0].origin}: no row has a label. Check data.label.")
+            return given
+        owners = clients.codes if clients else np.zeros(len(usable), dtype=np.int64)
+        named = self.splitter.named(randomness, clients.names if clients else ())
+        tested = self.splitter.test_rows(Holders(owners, persons), usable, self.test_share, named)
+        if tested[usable].all() or not tested[usable].any():
+            raise InputError(
+                f"data.test_share = {self.test_share} leaves {np.sum(~tested[usable])} rows to "
+                f"train on and {np.sum(tested[usable])} to test on. Change it, give more rows, or "
+                "set data.test_path."
+            )
         return tested
+
+    def _counted_once(self, data: Dataset) -> Dataset:
+        """Takes all the tables' rows, in their order, and looks for some that were given twice."""
+        (training, test), digests = self._sides, row_digests(data)
+        given, tests = np.split(digests, [sum(map(len, training))])
+        if not self.splitter.is_admitted:
+            refuse_copies(training, given)
+        if not test or not (repeated := repeated_tests(given, tests)):
+            return data
+        warnings = (*data.warnings, training_score_warning(repeated, test[0].origin))
+        return replace(data, repeated_tests=repeated, warnings=warnings)
+
+    def _checked(self, tables: list[Table]) -> list[Table]:
+        for table in tables:
+            table.require_rows()
+            table.has_claim = self.splitter.has_claim
+        return tables
 
 
 def paths_in(setting: str | list[str] | None) -> list[Path]:
     return list(map(Path, [setting] if isinstance(setting, str) else setting or ()))
-
-
-def _checked(tables: list[Table]) -> list[Table]:
-    for table in tables:
-        table.require_rows()
-    return tables

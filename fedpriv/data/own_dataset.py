@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedpriv.arrays import Floats, Indices
+from fedpriv.arrays import Flags, Floats, Indices
 from fedpriv.data.dataset import Dataset, digest_of
 from fedpriv.data.encoders import Encoder
 from fedpriv.data.preprocessing import Preprocessing
@@ -50,8 +50,17 @@ def dataset_of(
     )
 
 
+def with_left_out(data: Dataset, left_out: Flags) -> Dataset:
+    """Marks those rows. They get a label that is valid, and that nothing is trained on."""
+    if not left_out.any():
+        return data
+    labels = data.labels.copy()
+    labels[left_out] = 0
+    return replace(data, labels=labels, left_out=left_out)
+
+
 def fingerprinted(data: Dataset) -> Dataset:
     """The digest is of what training sees, so a file that was only saved again keeps it."""
-    ids = [ids for ids in (data.owners, data.persons) if ids is not None]
+    ids = [ids for ids in (data.owners, data.persons, data.left_out) if ids is not None]
     digest = digest_of(data.inputs.reshape(-1), data.labels, *ids, np.array([data.train_count]))
     return replace(data, sha256=digest)

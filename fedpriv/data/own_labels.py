@@ -38,16 +38,18 @@ def guessed_kind(name: str, column: Column, tables: Sequence[Table]) -> Kind:
 
 def checked_labels(label: Encoder, tables: Sequence[Table]) -> tuple[NDArray[Any], Flags]:
     """Returns the labels and which rows have one, and leaves a note of the others."""
+    unlabelled = []
     for table, cells in label.parts_of(tables, "data.label"):
         if (gaps := gaps_in(cells, label, label.type)).any():
-            place, cell = table.place_of(cells, gaps)
-            if gaps.all():
-                raise InputError(f"{place}: no row has a label. Check data.label.")
+            place = table.place_of(cells, gaps)[0]
+            unlabelled += [place] if gaps.all() else []
             table.notes.append(
-                f"{place}: {cell} is no label, so that row was left out, with "
+                f"{place} holds no label, so that row was left out, with "
                 f"{cells.counts[gaps].sum() - 1:,} others like it. If it is a class, list it in "
                 f"{setting_of(label.name, 'categories')}."
             )
+    if unlabelled and len(unlabelled) == len(tables):
+        raise InputError(f"{unlabelled[0]}: no row has a label. Check data.label.")
     if label.type == "category" and len(label.class_names) < 2:
         raise InputError(
             f"The label {show(label.name)} has the classes [{listed(label.class_names)}], and "

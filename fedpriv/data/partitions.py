@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpriv.arrays import Indices
+from fedpriv.arrays import Flags, Indices
 from fedpriv.data.pooled import Dealing
 
 _BANDS = 10
@@ -21,6 +21,8 @@ class Partition:
 
     rows: Indices
     offsets: Indices
+    # Where some rows were left out: the same clients' rows, with a `blank` in each one's place.
+    with_blanks: "Partition | None" = None
 
     @classmethod
     def by_owner(cls, rows: Indices, owners: Indices, clients: int) -> "Partition":
@@ -32,8 +34,22 @@ class Partition:
     def empty(cls, clients: int) -> "Partition":
         return cls(np.zeros(0, dtype=np.int64), np.zeros(clients + 1, dtype=np.int64))
 
+    @property
+    def roll(self) -> "Partition":
+        """The rows that DP-SGD counts and draws from. A blank among them contributes zeros."""
+        return self if self.with_blanks is None else self.with_blanks
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def renumbered(self, places: Indices, clients: Flags) -> "Partition":
+        """Returns just those clients' rows, each under its new number in `places`."""
+        kept = clients[self.owners]
+        rows = self.rows[kept]
+        rows = np.where(rows < 0, rows, places[np.maximum(rows, 0)])
+        offsets = np.concatenate([[0], np.cumsum(self.sizes * clients)])
+        roll = None if self.with_blanks is None else self.with_blanks.renumbered(places, clients)
+        return Partition(rows, offsets, roll)
 
     def rows_of(self, client: int) -> Indices:
         return self.rows[self.offsets[client] : self.offsets[client + 1]]
@@ -61,6 +77,18 @@ class Partition:
             step = max(most_rows // size, 1) if most_rows else len(places)
             for some in np.split(places, range(step, len(places), step)):
                 yield some, self.rows[starts[some, None] + np.arange(size)]
+
+
+def blanks(persons: Indices) -> Indices:
+    """Returns what stands on a roll for left-out rows of those persons: negative numbers."""
+    return -1 - persons
+
+
+def persons_on(roll: Indices, persons: Indices) -> Indices:
+    """Returns the person of each entry of a roll. `persons` has one for each row of the data."""
+    found, is_row = blanks(roll), roll >= 0
+    found[is_row] = persons[roll[is_row]]
+    return found
 
 
 def partition(

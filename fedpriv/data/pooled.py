@@ -34,6 +34,10 @@ class PooledSource(Dealing, DataSource):
     """If true, each client permutes the labels in a way of its own. It is tested on rows of the
     classes that it trains on."""
 
+    @property
+    def deals_rows(self) -> bool:
+        return True
+
     def client_count(self) -> int | None:
         return self.clients
 
@@ -41,6 +45,13 @@ class PooledSource(Dealing, DataSource):
         """Keeps a random choice of the training rows, `rows_per_client` for each on average."""
         if self.rows_per_client is None:
             return data
+        by_rows = self.splitter.unit != "person" and data.owners is None
+        if self.splitter.has_claim and not (by_rows or self.is_public):
+            raise InputError(
+                f"data.rows_per_client = {self.rows_per_client} chooses among all the rows, so one "
+                f"{self.splitter.unit}'s number of rows would decide which of the others' are "
+                "kept. Remove it."
+            )
         count = self.clients * self.rows_per_client
         if count > data.train_count:
             raise InputError(

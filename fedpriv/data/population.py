@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpriv.arrays import Indices
+from fedpriv.arrays import Flags, Indices
 from fedpriv.data.dataset import Dataset, DataSource
-from fedpriv.data.partitions import Partition, bands_of, main_axis_positions, partition
-from fedpriv.data.pooled import Dealing, PooledSource
-from fedpriv.data.splits import set_aside
+from fedpriv.data.partitions import Partition, bands_of, blanks, main_axis_positions, partition
+from fedpriv.data.pooled import PooledSource
+from fedpriv.data.splits import Holders
 from fedpriv.errors import InputError
-from fedpriv.randomness import Randomness
+from fedpriv.randomness import Randomness, Stream
+from fedpriv.settings.validation import show
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,19 @@ class Population:
         return len(self.loaded.client_names) or int(self.loaded.owners.max()) + 1
 
     @property
+    def is_dealt(self) -> bool:
+        return self.source.deals_rows
+
+    def states_clients(self, *, is_simulated: bool) -> bool:
+        """Tells whether the number of clients is a setting, which no neighbouring input changes."""
+        return self.source.is_public or (is_simulated and self.source.states_clients)
+
+    @cached_property
+    def named_randomness(self) -> Randomness:
+        """The run's randomness, with each client's streams following its name."""
+        return self.source.splitter.named(self.randomness, self.loaded.client_names)
+
+    @property
     def relabels(self) -> bool:
         return isinstance(self.source, PooledSource) and bool(self.source.relabel)
 
@@ -77,8 +91,19 @@ class Population:
     @cached_property
     def held_out_clients(self) -> list[int]:
         """The clients all of whose rows are held out. They keep their ids, and send zeros."""
-        holdout, stream = self.source.holdout, self.randomness.public("held-out clients")
-        return holdout.client_ids(self.clients, stream) if holdout else []
+        asked = self.source.holdout.clients if self.source.holdout else []
+        if not asked:
+            return []
+        if isinstance(asked, list):
+            ids = sorted(set(asked))
+        else:
+            ids = self.source.splitter.held_out_clients(self.clients, asked, self.named_randomness)
+        if len(ids) >= self.clients or (ids and ids[-1] >= self.clients):
+            raise InputError(
+                f"data.holdout.clients = {show(asked)} does not fit {self.clients} clients. "
+                f"List ids from 0 to {self.clients - 1}, and leave at least one to train."
+            )
+        return ids
 
     def divide(self, rows: Indices, randomness: Randomness) -> Partition:
         return self._divide(self.arranged.data, rows, randomness)
@@ -127,21 +152,17 @@ class Population:
         if self.relabels and data.classes == 1:
             raise InputError("data.relabel permutes classes, and this label has none. Remove it.")
         dealt = self.dealt
-        if holdout is None:
+        if holdout is None and data.left_out is None:
             return Arrangement(data, dealt, Partition.empty(len(dealt)))
-        rows, owners = dealt.rows, dealt.owners
-        persons = None if data.persons is None else data.persons[rows]
-        held = set_aside(owners, persons, holdout.rows, self.randomness.public("held-out rows"))
-        held |= np.isin(owners, self.held_out_clients)
-        if held.all():
-            raise InputError("data.holdout leaves no row to train on. Lower it.")
-        order = np.concatenate([np.sort(rows[~held]), data.test_rows, np.sort(rows[held])])
-        places = np.argsort(order)[rows]
-        return Arrangement(
-            data.rearranged(order, train_count=int(np.sum(~held)), held_out_count=int(held.sum())),
-            Partition.by_owner(places[~held], owners[~held], self.clients),
-            Partition.by_owner(places[held], owners[held], self.clients),
-        )
+        held = np.isin(dealt.owners, self.held_out_clients)
+        if holdout and holdout.rows:
+            holders = Holders(
+                dealt.owners, None if data.persons is None else data.persons[dealt.rows]
+            )
+            held |= self.source.splitter.set_aside(
+                holders, holdout.rows, self.named_randomness, "held-out rows"
+            )
+        return arrange(data, dealt, held)
 
     def _divide(self, data: Dataset, rows: Indices, randomness: Randomness) -> Partition:
         generator = randomness.public("partition").numpy_generator()
@@ -185,13 +206,40 @@ class GivenPopulation(Population):
         return Arrangement(self.rows, self.training, Partition.empty(self.clients))
 
 
-def _deal(data: Dataset, rows: Indices, how: Dealing, generator: np.random.Generator) -> Partition:
+def arrange(data: Dataset, dealt: Partition, held: Flags) -> Arrangement:
+    """Puts the rows of `dealt` that are `held` out last, and takes out those that are left out."""
+    rows, owners = dealt.rows, dealt.owners
+    usable = np.ones(len(rows), dtype=bool) if data.left_out is None else ~data.left_out[rows]
+    trains, aside = usable & ~held, usable & held
+    if held.any() and not trains.any():
+        raise InputError("data.holdout leaves no row to train on. Lower it.")
+    order = np.concatenate([np.sort(rows[trains]), data.test_rows, np.sort(rows[aside])])
+    places = blanks(np.zeros(len(data.labels), np.int64) if data.persons is None else data.persons)
+    places[order] = np.arange(len(order))
+
+    def part(marked: Flags) -> Partition:
+        return Partition.by_owner(places[rows[marked]], owners[marked], len(dealt))
+
+    return Arrangement(
+        data.rearranged(order, train_count=int(trains.sum()), held_out_count=int(aside.sum())),
+        replace(part(trains), with_blanks=None if usable.all() else part(~held)),
+        part(aside),
+    )
+
+
+def _deal(
+    data: Dataset, rows: Indices, how: PooledSource, generator: np.random.Generator
+) -> Partition:
     """A person goes, with all their rows, where their first row does."""
     by_feature = how.partition == "feature"
     kinds = bands_of(main_axis_positions(data.inputs)) if by_feature else _kinds_of_label(data)
-    if data.persons is None:
+    if (ids := how.splitter.kept_together(data.persons)) is None:
         return partition(rows, kinds, how, generator)
-    _, first, persons = np.unique(data.persons[rows], return_index=True, return_inverse=True)
+    if how.splitter.hides_roster and how.partition == "iid":
+        # Equal sizes would let one person more move the others to other clients.
+        coins = Stream(generator.bytes(32)).uniform_for(ids[rows])
+        return Partition.by_owner(rows, np.ceil(coins * how.clients).astype(int) - 1, how.clients)
+    _, first, persons = np.unique(ids[rows], return_index=True, return_inverse=True)
     dealt = partition(np.arange(len(first)), kinds[rows[first]], how, generator)
     return Partition.by_owner(rows, dealt.owners[np.argsort(dealt.rows)][persons], how.clients)
 

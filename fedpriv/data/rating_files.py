@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedpriv.arrays import Doubles, Indices
+from fedpriv.arrays import Doubles, Flags, Indices
+from fedpriv.data.repeats import training_score_warning
 from fedpriv.data.spellings import BLANKS, natural_order, spelled
 from fedpriv.data.table_files import Reading
 from fedpriv.data.tables import Cells, Table
@@ -37,28 +39,40 @@ class RatingRows:
     user_ids: list[str]
     item_ids: list[str]
 
+    @property
+    def is_test(self) -> Flags:
+        return np.arange(len(self.users)) >= len(self.tables[0])
+
+    @cached_property
+    def repeated_tests(self) -> int:
+        pairs, is_test = self.users * len(self.item_ids) + self.items, self.is_test
+        return int(np.isin(pairs[is_test], pairs[~is_test]).sum()) if is_test.any() else 0
+
     def sorted_rows(self) -> Indices:
-        """Returns the order by user and item, or raises InputError if a pair comes twice."""
+        """Returns the order by user and item, or raises InputError if a file has a pair twice."""
         order = np.lexsort((self.items, self.users))
         repeats = (np.diff(self.users[order]) == 0) & (np.diff(self.items[order]) == 0)
-        if repeats.any():
+        if (repeats := repeats & ~np.diff(self.is_test[order])).any():
             numbers = np.concatenate([table.row_numbers for table in self.tables])
-            first, second = numbers[order[repeats.argmax() :][:2]]
+            pair = order[repeats.argmax() :][:2]
+            first, second = numbers[pair]
             raise InputError(
-                f"{' and '.join(table.origin for table in self.tables)}, rows {first} and "
-                f"{second}: one user rates one item twice, and it is not clear which counts. Keep "
-                "one rating for each user and item."
+                f"{self.tables[int(self.is_test[pair[0]])].origin}, rows {first} and {second}: one "
+                "user rates one item twice, and it is not clear which counts. Keep one rating for "
+                "each user and item."
             )
         return order
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        public = (
-            "The items, and the number of users, were read from the ratings. They count as public, "
-            "and no guarantee covers them: an item that one user alone rated shows that user's "
-            "interest."
-        )
-        return (public, *(note for table in self.tables for note in table.notes))
+        notes = [
+            "The list of items was read from the ratings. It counts as public, and no guarantee "
+            "covers it: an item that one user alone rated shows that user's interest.",
+            *(note for table in self.tables for note in table.notes),
+        ]
+        if self.repeated_tests:
+            notes.append(training_score_warning(self.repeated_tests, self.tables[1].origin))
+        return tuple(notes)
 
 
 def rating_rows(sources: Sequence[Any], reading: Reading, *, gaps: bool = False) -> RatingRows:

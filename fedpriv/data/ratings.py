@@ -1,17 +1,18 @@
 """Users' ratings of items: from a file, or made up with a long tail. Each user is a client."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
-from fedpriv.arrays import Doubles, Indices
+from fedpriv.arrays import Doubles, Flags, Indices
 from fedpriv.data.dataset import ClientCount, DataPath, Dataset, DataSource, digest_of
 from fedpriv.data.in_memory import InMemory, held_in, value_of
 from fedpriv.data.preprocessing import Preprocessing
-from fedpriv.data.rating_files import rating_rows
+from fedpriv.data.rating_files import RatingRows, rating_rows
 from fedpriv.data.splits import TestShare
 from fedpriv.data.table_files import Reading
 from fedpriv.errors import InputError
@@ -56,9 +57,17 @@ class Ratings(DataSource, Reading):
     items: Annotated[int, Field(ge=1, le=10**7), _SYNTHETIC] = 1682
     """Items of the synthetic ratings."""
     min_ratings: Count = 1
-    """Leaves out users with fewer."""
+    """Leaves out users with fewer. In a run with noise they stay clients, and send zeros."""
     test_share: Annotated[TestShare, OnlyWith("test_path", None)] = 0.2
     """Each rating is held out with this chance."""
+
+    @property
+    def is_public(self) -> bool:
+        return not (self.path or self.frame)
+
+    @property
+    def has_stable_ids(self) -> bool:
+        return True
 
     def client_count(self) -> int | None:
         return None
@@ -67,24 +76,42 @@ class Ratings(DataSource, Reading):
         return super().table() | held_in(self)
 
     def load(self, randomness: Randomness) -> Dataset:
-        source, found = Path(self.path) if self.path else value_of(self.frame), None
-        if source is not None:
-            found = rating_rows([source, *map(Path, filter(None, [self.test_path]))], self)
-            rows = found.sorted_rows()
-            users, items, ratings = found.users[rows], found.items[rows], found.ratings[rows]
-        elif self.test_path:
+        if not self.is_public:
+            return self.rated_items(self.read(), randomness)
+        if self.test_path:
             raise InputError("data.test_path is set and data.path is not. Set both, or neither.")
-        else:
-            users, items, ratings = self._made_up(randomness.public("synthetic data"))
+        users, items, ratings = self._made_up(randomness.public("synthetic data"))
         kept = np.bincount(users)[users] >= self.min_ratings
-        users, items, ratings = (
-            np.unique(users[kept], return_inverse=True)[1],
-            items[kept],
-            ratings[kept],
-        )
+        users = np.unique(users[kept], return_inverse=True)[1]
         tested = randomness.public("test ratings").uniform(len(users)) <= self.test_share
-        if found and self.test_path:
-            tested = rows[kept] >= len(found.tables[0])
+        data = self._split(users, items[kept], ratings[kept], tested, self.items)
+        return replace(data, is_synthetic=True)
+
+    def read(self) -> RatingRows:
+        source = Path(self.path) if self.path else value_of(self.frame)
+        return rating_rows([source, *map(Path, filter(None, [self.test_path]))], self)
+
+    def rated_items(self, found: RatingRows, randomness: Randomness) -> Dataset:
+        """Under a claim every user stays a client, or one's ratings would decide their number."""
+        rows = found.sorted_rows()
+        is_active = np.bincount(found.users) >= self.min_ratings
+        rows, is_client = rows[is_active[found.users[rows]]], is_active | self.splitter.has_claim
+        names = tuple(itertools.compress(found.user_ids, is_client))
+        users, tested = (np.cumsum(is_client) - 1)[found.users[rows]], found.is_test[rows]
+        if not self.test_path:
+            named = self.splitter.named(randomness, names)
+            tested = self.splitter.test_ratings(users, self.test_share, named)
+        return replace(
+            self._split(users, found.items[rows], found.ratings[rows], tested, len(found.item_ids)),
+            client_names=names,
+            repeated_tests=found.repeated_tests,
+            warnings=found.warnings,
+            preprocessing=Preprocessing(items=found.item_ids, fitted=True).saved(),
+        )
+
+    def _split(
+        self, users: Indices, items: Indices, ratings: Doubles, tested: Flags, catalogue: int
+    ) -> RatedItems:
         if tested.all() or not tested.any():
             raise InputError(
                 f"data.min_ratings = {self.min_ratings} and data.test_share = {self.test_share} "
@@ -99,12 +126,7 @@ class Ratings(DataSource, Reading):
             classes=1,
             sha256=digest_of(users, items, ratings, *([tested] if self.test_path else [])),
             owners=users[order],
-            is_synthetic=not found,
-            warnings=found.warnings if found else (),
-            preprocessing=Preprocessing(items=found.item_ids, fitted=True).saved()
-            if found
-            else None,
-            items=len(found.item_ids) if found else self.items,
+            items=catalogue,
         )
 
     def _made_up(self, stream: Stream) -> tuple[Indices, Indices, Doubles]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedpriv.data.spellings import Cell, spelled
-from fedpriv.settings.validation import show
 
 # A row's number, as a spreadsheet shows it, and its cells.
 Row = tuple[int, list[Any]]
@@ -20,15 +19,13 @@ class RawRows:
     # None for a workbook, whose rows end at their last value.
     separator: str | None
     # How it was read; what was left out; and what a run must be told before it starts.
+    # A run stores the notes, so they name a place and never quote a cell.
     guesses: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
 
     def leave_out(self, row: Row, kind: str) -> None:
-        text = show(text_of(row[1]))
-        self.notes.append(
-            f"{self.origin}, row {row[0]} was left out as {kind}: {text} (data.skip_rows)."
-        )
+        self.notes.append(f"{self.origin}, row {row[0]} was left out as {kind} (data.skip_rows).")
 
 
 @dataclass(frozen=True, kw_only=True)

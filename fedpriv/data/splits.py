@@ -1,15 +1,16 @@
-"""Sets some rows aside, for testing or for measuring how well a model generalises."""
+"""Splits of the rows: for testing, and for measuring how well a model generalises."""
 
-from typing import Annotated, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from fedpriv.arrays import Flags, Indices
-from fedpriv.errors import InputError
-from fedpriv.randomness import Stream
+from fedpriv.arrays import Doubles, Flags, Indices
+from fedpriv.randomness import Randomness, stable_ids
 from fedpriv.settings.base import Settings
-from fedpriv.settings.validation import show, validate
+from fedpriv.settings.validation import validate
 
 TestShare = Annotated[float, Field(gt=0, lt=1)]
 _Share = Annotated[float, Field(ge=0, lt=1)]
@@ -22,19 +23,6 @@ class Holdout(Settings):
     """The share of each client's rows."""
     clients: _Share | list[Annotated[int, Field(ge=0)]] = 0.0
     """A share of the clients, or their ids. Each keeps its id and sends zero updates."""
-
-    def client_ids(self, population: int, stream: Stream) -> list[int]:
-        if isinstance(self.clients, list):
-            ids = sorted(set(self.clients))
-        else:
-            count = max(round(self.clients * population), 1) if self.clients else 0
-            ids = sorted(stream.permutation(population)[: min(count, population - 1)].tolist())
-        if len(ids) >= population or (ids and ids[-1] >= population):
-            raise InputError(
-                f"data.holdout.clients = {show(self.clients)} does not fit {population} clients. "
-                f"List ids from 0 to {population - 1}, and leave at least one to train."
-            )
-        return ids
 
 
 def _as_holdout(given: Any) -> Any:
@@ -53,38 +41,104 @@ def _as_holdout(given: Any) -> Any:
 HoldoutSetting = Annotated[Holdout, BeforeValidator(_as_holdout)]
 
 
-def set_aside(owners: Indices, persons: Indices | None, share: float, stream: Stream) -> Flags:
-    """Marks `share` of each client's rows, rounded up or down by chance.
+class Holders(NamedTuple):
+    """The client of each of some rows and, where the data names them, its person."""
 
-    So no client's choice depends on another's rows. A person's rows stay on one side, unless each
-    client is one person, whose rows must then be on both.
+    owners: Indices
+    persons: Indices | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Splitter:
+    """Makes every public choice about the rows, so that one unit has no say in another's.
+
+    A row's coin follows its client's name and its place in that client, and never its content.
+    A person's coin follows the person's id.
     """
-    units = np.arange(len(owners))
-    if persons is not None and len(persons):
-        _, first, numbers = np.unique(persons, return_index=True, return_inverse=True)
-        if np.bincount(owners[first]).max() > 1:
-            owners, units = owners[first], numbers
-    sizes, draws = np.bincount(owners), stream.uniform(2 * len(owners)).reshape(-1, 2)
-    order, starts = np.lexsort((draws[:, 0], owners)), (np.cumsum(sizes) - sizes)[sizes > 0]
-    sizes = sizes[sizes > 0]
-    ends = starts + np.ceil(share * sizes - draws[order[starts], 1])
-    is_aside = np.empty(len(owners), dtype=bool)
-    is_aside[order] = np.arange(len(owners)) < ends.repeat(sizes)
-    return is_aside[units]
+
+    unit: str = "client"
+    # The run adds noise, so nothing may be decided by a look at other units' rows.
+    has_claim: bool = False
+    # One unit more or fewer must not show, so no choice may depend on which others there are.
+    hides_roster: bool = False
+    # The run has been admitted already, so its input is not refused now.
+    is_admitted: ClassVar[bool] = False
+
+    def named(self, randomness: Randomness, clients: Sequence[str]) -> Randomness:
+        """Returns the source whose streams follow those clients' names."""
+        return replace(randomness, client_ids=stable_ids(clients)) if clients else randomness
+
+    def person_ids(self, names: Sequence[str]) -> Indices:
+        return stable_ids(names)
+
+    def kept_together(self, persons: Indices | None) -> Indices | None:
+        """Returns the persons whose rows go to one side, and to one client if they are dealt out.
+
+        Whom a record is about is part of its content, so it has no say where that is the unit.
+        """
+        return None if self.unit == "record" else persons
+
+    def set_aside(
+        self, holders: Holders, share: float, randomness: Randomness, purpose: str
+    ) -> Flags:
+        """Marks `share` of each client's rows, rounded up or down by chance, or of the persons.
+
+        A client that is one person needs that person's rows on both sides.
+        """
+        owners, persons = holders.owners, self.kept_together(holders.persons)
+        stream, sizes = randomness.public(purpose), np.bincount(owners)
+        ids = randomness.ids_of(np.arange(len(sizes)))
+        coins = stream.uniform_for(ids[owners], places_within(owners))
+        ranks = places_within(owners, by=coins)
+        is_aside = ranks < np.ceil(share * sizes - stream.uniform_for(ids))[owners]
+        if persons is None:
+            return is_aside
+        by_person = stream.uniform_for(persons) <= share
+        if self.hides_roster and self.unit == "person":
+            return by_person
+        # One row stays, or the person's number of rows would decide whether they are counted.
+        is_aside &= ranks < sizes[owners] - 1
+        return np.where(_is_one_person(owners, persons)[owners], is_aside, by_person)
+
+    def test_rows(
+        self, holders: Holders, usable: Flags, share: float, randomness: Randomness
+    ) -> Flags:
+        """Marks the test rows. A row that is not usable has its coin like any other."""
+        tested = self.set_aside(holders, share, randomness, "test rows")
+        if not tested.any() and not holders.owners.any() and holders.persons is None:
+            # A very small table can draw no test row at all.
+            tested[randomness.public("one test row").below(len(tested))] = True
+        return tested
+
+    def rows_with_a_place(self, usable: Flags) -> Flags:
+        """Marks the rows that count. One that is not usable does, and contributes zeros."""
+        return np.ones_like(usable)
+
+    def test_ratings(self, users: Indices, share: float, randomness: Randomness) -> Flags:
+        """Marks each rating with the chance `share`."""
+        stream = randomness.public("test ratings")
+        return stream.uniform_for(randomness.ids_of(users), places_within(users)) <= share
+
+    def held_out_clients(self, clients: int, share: float, randomness: Randomness) -> list[int]:
+        """Returns that share of them, and at least one. Of a hidden roster, each has a coin."""
+        stream = randomness.public("held-out clients")
+        coins = stream.uniform_for(randomness.ids_of(np.arange(clients)))
+        if self.hides_roster and self.unit == "client":
+            return np.flatnonzero(coins <= share).tolist()
+        count = min(max(round(share * clients), 1), clients - 1)
+        return sorted(np.argsort(coins)[:count].tolist())
 
 
-def rows_to_test(
-    rows: int, owners: Indices | None, persons: Indices | None, share: float, stream: Stream
-) -> Flags:
-    """Raises InputError unless both sides get a row."""
-    owners = np.zeros(rows, dtype=np.int64) if owners is None else owners
-    tested = set_aside(owners, persons, share, stream)
-    if rows > 1 and not tested.any():
-        # A very small table can draw no test row at all.
-        tested = np.arange(rows) == stream.below(rows)
-    if tested.all() or not tested.any():
-        raise InputError(
-            f"data.test_share = {share} leaves {np.sum(~tested)} rows to train on and "
-            f"{np.sum(tested)} to test on. Change it, give more rows, or set data.test_path."
-        )
-    return tested
+def places_within(owners: Indices, *, by: Doubles | None = None) -> Indices:
+    """Numbers each owner's rows from 0, in their own order or in that of `by`."""
+    order = np.argsort(owners, kind="stable") if by is None else np.lexsort((by, owners))
+    sizes, places = np.bincount(owners), np.empty(len(owners), dtype=np.int64)
+    places[order] = np.arange(len(owners)) - (np.cumsum(sizes) - sizes).repeat(sizes)
+    return places
+
+
+def _is_one_person(owners: Indices, persons: Indices) -> Flags:
+    """Marks the clients all of whose rows are about the same person."""
+    any_one = np.zeros(owners.max(initial=-1) + 1, dtype=np.int64)
+    any_one[owners] = persons
+    return np.bincount(owners, persons != any_one[owners]) == 0

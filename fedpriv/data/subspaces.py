@@ -50,6 +50,10 @@ class _Subspace(DataSource):
             )
         return self
 
+    @property
+    def is_public(self) -> bool:
+        return True
+
     def client_count(self) -> int:
         return self.clients
 

@@ -37,6 +37,10 @@ class SyntheticClasses(DataSource):
         )
         return self
 
+    @property
+    def is_public(self) -> bool:
+        return True
+
     def client_count(self) -> int:
         return self.clients
 

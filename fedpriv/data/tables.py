@@ -80,6 +80,8 @@ class Table:
     # The settings that say which reading of numbers and dates is meant.
     decimal: str | None = None
     date_order: str | None = None
+    # Then one row may not decide how the others are read, so neither setting is guessed.
+    has_claim: bool = False
     # An image or an array for each row. The columns then hold only labels, clients and persons.
     tensor: NDArray[Any] | None = None
     # The client that holds the rows, where each has a file.
@@ -89,6 +91,8 @@ class Table:
     doubts: list[str] = field(default_factory=list)
     # For numbers and for dates, the conventions that its columns show. Filled in when needed.
     ways_shown: dict[str, set[int]] = field(default_factory=dict)
+    # The values that were guessed for `decimal` and `date_order`.
+    guessed: dict[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.row_numbers)

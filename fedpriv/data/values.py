@@ -110,8 +110,9 @@ def _chosen_readings(table: Table, cells: Cells, ways: _Conventions, gaps: Flags
         return values
     shown = _ways_shown(both) or _ways_of_the_file(table, ways)
     has_points = all("." in str(cells.distinct[place]) for place in np.flatnonzero(open_cells))
-    if not shown and ways.setting == "decimal" and has_points and table.separator != ";":
-        shown = {0}
+    # A point is a decimal mark unless something speaks against it, which then stops the run.
+    if ways.setting == "decimal" and has_points and table.separator != ";" and shown <= {0}:
+        return np.where(open_cells, both[:, 0], values)
     place, cell = table.place_of(cells, open_cells)
     if len(shown) != 1:
         first, second = map(show, ways.values)
@@ -120,11 +121,14 @@ def _chosen_readings(table: Table, cells: Cells, ways: _Conventions, gaps: Flags
             f"Set data.{ways.setting} to {first} or {second}."
         )
     [way] = shown
-    if way or ways.setting != "decimal" or not has_points:
-        table.notes.append(
-            f"{place}: {cell} was read as with data.{ways.setting} = {show(ways.values[way])}, "
-            "like other cells of the file."
+    guess = f"data.{ways.setting} = {show(ways.values[way])}"
+    if table.has_claim:
+        raise InputError(
+            f"{place}: {cell} can be read in two ways, and under a privacy claim one row may not "
+            f"decide that for the others. Set {guess} if that is right, as other cells suggest."
         )
+    table.guessed[ways.setting] = ways.values[way]
+    table.notes.append(f"{place} was read as with {guess}, like other cells of the file.")
     return np.where(open_cells, both[:, way], values)
 
 
@@ -178,7 +182,7 @@ def _meet_unknown(
     place, cell = table.place_of(cells, unknown)
     if not column.is_public:
         table.notes.append(
-            f"{place}: {cell} is in no training row. It counts as missing, as do "
+            f"{place} holds a value that no training row has. It counts as missing, as do "
             f"{cells.counts[unknown].sum() - 1:,} other such cells of the column."
         )
         return
@@ -205,8 +209,9 @@ def _report_joined(
                 "true to keep them apart, or false to join them."
             )
     parts[0][0].notes.append(
-        f"In the column {show(parts[0][1].name)}, these spellings were read as one value each: "
-        f"{listed(joined, 3)}. Set {setting} = true to keep them apart."
+        f"In the column {show(parts[0][1].name)}, {len(joined):,} of the values have several "
+        f"spellings, such as a and A, which were read as one. Set {setting} = true to keep them "
+        "apart."
     )
 
 

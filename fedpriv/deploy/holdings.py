@@ -46,6 +46,13 @@ class PartyPopulation(GivenPopulation):
     facts: DataFacts
 
     @property
+    def is_dealt(self) -> bool:
+        return False
+
+    def states_clients(self, *, is_simulated: bool) -> bool:
+        return True
+
+    @property
     def person_counts(self) -> PersonCounts:
         sizes, most = _public_sizes(self.facts, self.clients), self.facts.clients_per_person or 1
         return PersonCounts(sizes, max(int(sizes.sum()) // most, 1), most)
@@ -143,6 +150,9 @@ def _read(file: Path | None, source: DataSource, facts: DataFacts) -> dict[str, 
             f"{file} gives inputs of shape {list(part.input_shape)} and {part.classes} classes, "
             f"and the run has {list(facts.input_shape)} and {facts.classes}. Give another file."
         )
+    if part.left_out is not None:
+        rows = np.flatnonzero(~part.left_out)
+        part = part.rearranged(rows, train_count=len(rows))
     return {name: getattr(part, name) for name in _COLUMNS}
 
 

@@ -14,12 +14,12 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedpriv.arrays import Doubles, Floats
 from fedpriv.engine import wire
-from fedpriv.privacy import exact
+from fedpriv.privacy import adaptive, exact
 from fedpriv.privacy.randomizer import Randomizer
 
 
 class Entry(NamedTuple):
-    """`metric` is the client's count of rows, or 1 if its update fitted the clip norm."""
+    """`metric` is the client's count of rows, or its vote on the clip norm."""
 
     client: int
     update: Floats
@@ -40,7 +40,7 @@ class Adding:
     def count_for(self, metric: float | None) -> float:
         if self.by_rows:
             return metric or 0
-        return 0.5 if metric == 1 else -0.5
+        return adaptive.centred(metric)
 
     def fits(self, update: Doubles, randomizer: Randomizer) -> bool:
         """Clips again, in place, what a client should have. Returns False if it is not finite."""

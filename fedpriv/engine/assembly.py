@@ -91,7 +91,7 @@ def server_rules(
         randomizer=experiment.randomizer,
         randomness=site.randomness,
         ledger=ledger,
-        sizes=site.partition.sizes if persons is None else persons,
+        sizes=site.partition.roll.sizes if persons is None else persons,
         pairwise_masks=bool(policy.masking and policy.masking.pairwise),
         phases=policy.phases,
         update_size=policy.update_size,

@@ -11,12 +11,15 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedpriv.arrays import Floats
+from fedpriv.data.partitions import persons_on
 from fedpriv.engine import device_sums, flower, masking, wire
 from fedpriv.engine.adding import Adding, Entry, Tally
 from fedpriv.engine.client_half import ClientHalf, Turn
 from fedpriv.engine.seats import Seat, read_once, seats_for
 from fedpriv.engine.uplink import Uplink, Upload
+from fedpriv.privacy import adaptive
 from fedpriv.privacy.policy import ClientPolicy
+from fedpriv.privacy.records import RecordGuard
 
 _HALF_STATE = "half"
 _POLICY_STATE = "policy"
@@ -119,7 +122,7 @@ class BatchedClientApp(ClientApp):
         tally, norms = self._summed_on_device(seats, phase, adding) or (None, [])
         if tally is None:
             trained, metric = self._train(seats, phase), self._uplink.metric
-            entries = [Entry(u.seat.client, u.update, metric(u.seat, u.fitted)) for u, _ in trained]
+            entries = [Entry(u.seat.client, u.update, metric(u.seat, u.vote)) for u, _ in trained]
             tally = Tally(np.zeros(policy.update_size)).add(entries, adding, policy.randomizer)
             norms = [norm for _, norm in trained]
         return Answers([Message(tally.content(), reply_to=seats[0].message)], norms)
@@ -135,10 +138,10 @@ class BatchedClientApp(ClientApp):
             return None
         updates = self.half.updates_on_device(self._turn(seats, phase, policy))
         clip_norm, metric = _clip_norm(policy, seats[0]), self._uplink.metric
-        weights = [(metric(seat, True) or 0) if adding.by_rows else 1.0 for seat in seats]
+        weights = [(metric(seat, 1) or 0) if adding.by_rows else 1.0 for seat in seats]
         total, norms = device_sums.clipped_sum(updates, clip_norm, weights)
-        fitted = (norm <= (clip_norm or math.inf) for norm in norms)
-        count = sum(map(adding.count_for, map(metric, seats, fitted)))
+        votes = (adaptive.vote(norm, clip_norm or math.inf) for norm in norms)
+        count = sum(map(adding.count_for, map(metric, seats, votes)))
         return Tally(total, count, [seat.client for seat in seats]), norms
 
     def _train(self, seats: list[Seat], phase: str) -> list[tuple[Upload, float]]:
@@ -158,17 +161,12 @@ class BatchedClientApp(ClientApp):
                 update = _with_momentum(update, phase, seat)
             if self.half.keeps_state:
                 seat.write(_HALF_STATE, turn.states[row])
-            trained.append((Upload(seat, update, norm <= (clip_norm or math.inf)), norm))
+            trained.append((Upload(seat, update, adaptive.vote(norm, clip_norm or math.inf)), norm))
         return trained
 
     def _turn(self, seats: list[Seat], phase: str, policy: ClientPolicy) -> Turn:
-        round, rows_of = seats[0].round, self.half.site.partition.rows_of
-        clients = [seat.client for seat in seats]
-        persons = self.half.site.data.persons
-        guards = (
-            policy.guard(rows_of(client), client=client, round=round, phase=phase, persons=persons)
-            for client in (clients if policy.records else ())
-        )
+        round, clients = seats[0].round, [seat.client for seat in seats]
+        guards = (self._guard(policy, c, round, phase) for c in (clients if policy.records else ()))
         models, table_rows = self._uplink.downloads(seats)
         return Turn(
             phase=phase,
@@ -182,6 +180,13 @@ class BatchedClientApp(ClientApp):
             received=list(map(dict, read_once(seats, wire.beside))),
             guards=[guard for guard in guards if guard],
         )
+
+    def _guard(
+        self, policy: ClientPolicy, client: int, round: int, phase: str
+    ) -> RecordGuard | None:
+        rows, persons = self.half.site.partition.roll.rows_of(client), self.half.site.data.persons
+        persons = None if persons is None else persons_on(rows, persons)
+        return policy.guard(rows, client=client, round=round, phase=phase, persons=persons)
 
     def _updates(self, turn: Turn, policy: ClientPolicy) -> Floats:
         with np.errstate(over="ignore"):

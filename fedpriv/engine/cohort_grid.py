@@ -187,12 +187,16 @@ class CohortGrid(flower.SynchronousGrid):
     def _drawn(self, round: int) -> list[int]:
         rules, protocol = self._rules, self._rules.plan.protocol
         population, stream = len(rules.sizes), rules.randomness.secret("cohort", round=round)
-        if protocol.correlation is None:
-            drawn = rules.sampler.draw(population, stream)
-            self._drift.look_at_draw(population, len(drawn))
-            return drawn
-        size = protocol.cohort_size
-        return protocol.correlation.cohort(round, population=population, size=size, stream=stream)
+        if correlation := protocol.correlation:
+            group = correlation.group(round, population, rules.randomness)
+            return correlation.cohort(group, size=protocol.cohort_size, stream=stream)
+        if protocol.hides_roster and rules.sampler.scheme == "poisson":
+            # With a coin for each name, one client more changes no other's turns.
+            coins = stream.uniform_for(rules.randomness.ids_of(np.arange(population)))
+            return np.flatnonzero(coins <= protocol.rate).tolist()
+        drawn = rules.sampler.draw(population, stream)
+        self._drift.look_at_draw(population, len(drawn))
+        return drawn
 
     def _cost(self, cohort: list[int], previous: int) -> Release | dict[Release, list[int]]:
         plan, sizes = self._plan, self._rules.sizes

@@ -25,7 +25,8 @@ class Upload:
 
     seat: Seat
     update: Floats
-    fitted: bool
+    # Whether it fitted the clip norm, as `adaptive.vote` words it.
+    vote: float
 
 
 class Uplink:
@@ -51,17 +52,17 @@ class Uplink:
         content = carrying(uploads, [_as_sent(upload, policy) for upload in uploads])
         if policy.clip_norm is None or policy.server_sets_clip_norm:
             key = wire.ROWS if policy.clip_norm is None else wire.FITTED
-            values: Any = [self.metric(upload.seat, upload.fitted) for upload in uploads]
+            values: Any = [self.metric(upload.seat, upload.vote) for upload in uploads]
             values = values if uploads[0].seat.suffix else values[0]
             content[wire.METRICS] = MetricRecord({key: values})
         return content
 
-    def metric(self, seat: Seat, fitted: bool) -> int | None:
-        """Returns the one number that may go beside an update: its rows, or whether it fitted."""
+    def metric(self, seat: Seat, vote: float) -> float | None:
+        """Returns the one number that may go beside an update: its rows, or its vote."""
         policy = self.policy.in_round(seat.round)
         if policy.clip_norm is None:
             return len(self.half.site.partition.rows_of(seat.client))
-        return int(fitted) if policy.server_sets_clip_norm else None
+        return vote if policy.server_sets_clip_norm else None
 
 
 def _as_sent(upload: Upload, policy: ClientPolicy) -> NDArray[Any]:

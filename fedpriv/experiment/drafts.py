@@ -37,7 +37,8 @@ def draft_experiment(
     if not found.columns:
         raise InputError(f"{found.path} holds no labels. Save them beside the inputs.")
     roles = _roles(found, chosen)
-    data = {"path": path, **reading}
+    guessed = {key: way for table in found.tables for key, way in table.guessed.items()}
+    data = {"path": path, **guessed, **reading}
     if found.source == "table":
         data |= {key: column.name for key, column in roles.items()}
     elif found.source == "image-folder":

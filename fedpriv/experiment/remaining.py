@@ -62,18 +62,14 @@ class _Remaining(Population):
         self._require_a_row(int(stays[training.rows].sum()), "train")
         if len(data.test_rows):
             self._require_a_row(int(stays[data.test_rows].sum()), "test")
-        places = np.cumsum(stays) - 1
-
-        def renumbered(part: Partition) -> Partition:
-            kept = stays[part.rows]
-            return Partition.by_owner(places[part.rows[kept]], part.owners[kept], len(part))
-
+        places, remain = np.cumsum(stays) - 1, ~np.isin(np.arange(self.clients), self._gone)
         left = data.rearranged(
             np.flatnonzero(stays),
             train_count=int(stays[data.train_rows].sum()),
             held_out_count=int(stays[held_out.rows].sum()),
         )
-        return Arrangement(left, renumbered(training), renumbered(held_out))
+        parts = (part.renumbered(places, remain) for part in (training, held_out))
+        return Arrangement(left, *parts)
 
     def _rows_of_the_gone(self, part: Partition) -> Indices:
         return part.rows[np.isin(part.owners, self._gone)]

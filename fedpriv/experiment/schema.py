@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from fedpriv.data.dataset import DataSource, Task
 from fedpriv.data.population import Population
+from fedpriv.data.splits import Splitter
 from fedpriv.experiment.checking import (
     Named,
     read_attack_tables,
@@ -17,6 +18,7 @@ from fedpriv.experiment.checking import (
     read_table,
     read_top,
 )
+from fedpriv.experiment.counts import require_room_for_all, splitter_for, with_public_counts
 from fedpriv.experiment.matching import (
     half_of,
     idle_limits,
@@ -127,11 +129,15 @@ def load_experiment(
     *,
     populate: Callable[[DataSource, Randomness], Population] = Population,
     data: Named[DataSource] | None = None,
+    usual_randomness: Literal["seeded", "secure"] = "secure",
+    splitter: Splitter | None = None,
 ) -> Experiment:
     """Raises InputError about the first fault. It reads the data only if the plan depends on it.
 
     `populate` is for rows other than all that the data set loads, such as one site's own.
     `data` stands for the `[data]` table, and has been read on a machine that has the files.
+    `usual_randomness` is the default for noise on own data: "seeded" where no model is released.
+    `splitter` is for a stored run, which keeps the split that it was trained with.
     """
     document = read_document(source)
     content = _settled(document.content, {} if overrides is None else overrides)
@@ -139,6 +145,7 @@ def load_experiment(
     data = data or read_named("data", read_table("data", content))
     training = read_fixed(TrainingSettings, "training", content)
     privacy = read_fixed(PrivacySettings, "privacy", content)
+    privacy = _with_randomness(privacy, data.plugin, usual_randomness)
     guard = read_fixed(GuardSettings, "guard", content)
     evaluation = read_fixed(EvaluationSettings, "evaluation", content)
     engine = read_fixed(EngineSettings, "engine", content)
@@ -150,9 +157,10 @@ def load_experiment(
     attacks = [read_named("attacks", table) for table in read_attack_tables(content)]
     usual_model = {"name": data.plugin.usual_model}
     model = read_model_table(usual_model | read_table("model", content), document.folder)
-    data = Named(data.name, data.plugin.suited_to(model.plugin.default_features))
+    suited = data.plugin.suited_to(model.plugin.default_features)
+    data = Named(data.name, suited.split_by(splitter or splitter_for(privacy)))
     task = data.plugin.task
-    population = populate(data.plugin, Randomness(top.seed, privacy.randomness == "secure"))
+    population = populate(data.plugin, Randomness(top.seed, privacy.is_secure))
     population = remaining(population)
     poisoners = len(poisoning.plugin.ids(population.clients)) if poisoning else 0
     table = read_table("strategy", content)
@@ -182,8 +190,12 @@ def load_experiment(
     )
     if poisoning and poisoners:
         protocol = with_poisoners(protocol, poisoning.plugin, poisoners)
+    protocol = with_public_counts(
+        protocol, privacy, population, sampling.plugin, is_poisoned=bool(poisoners)
+    )
     strategy.plugin.check(protocol)
     plan = plan_privacy(privacy, protocol)
+    require_room_for_all(privacy, plan, population)
     code = _foreign_code(content, strategy.plugin, document.folder)
     warnings += [*idle_limits(privacy, plan), *taken_on_trust(code, plan)]
     experiment = Experiment(
@@ -221,6 +233,13 @@ def _settled(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
     name_classes(content)
     fill_in_options(content)
     return content
+
+
+def _with_randomness(privacy: PrivacySettings, source: DataSource, usual: str) -> PrivacySettings:
+    """Own data without noise keeps the key unset, so that a copy with noise gets the default."""
+    if privacy.randomness or not (source.is_public or privacy.mode != "none"):
+        return privacy
+    return privacy.model_copy(update={"randomness": "seeded" if source.is_public else usual})
 
 
 def _foreign_code(

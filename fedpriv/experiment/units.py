@@ -7,7 +7,7 @@ import numpy as np
 
 from fedpriv.arrays import Indices
 from fedpriv.data.dataset import Dataset
-from fedpriv.data.partitions import Partition
+from fedpriv.data.partitions import Partition, persons_on
 from fedpriv.data.population import Population
 from fedpriv.errors import InputError
 from fedpriv.experiment.tables import TrainingSettings
@@ -41,7 +41,7 @@ def count_persons(persons: Indices | None, partition: Partition) -> PersonCounts
             'privacy.unit = "person" needs to know whose each row is. Set data.person_column to '
             'the column of a table that names them, or set the unit to "record".'
         )
-    found, numbers = np.unique(persons[partition.rows], return_inverse=True)
+    found, numbers = np.unique(persons_on(partition.rows, persons), return_inverse=True)
     pairs = np.unique(numbers * len(partition) + partition.owners)
     person, client = np.divmod(pairs, len(partition))
     return PersonCounts(
@@ -60,24 +60,26 @@ def records_of(
     """Returns None where the unit is a client, or the clients cannot run DP-SGD."""
     if privacy.unit == "client" or not half.runs_dp_sgd:
         return None
-    sizes, persons = population.partition.sizes, None
+    sizes, persons = population.partition.roll.sizes, None
     if privacy.unit == "person":
         if isinstance(population, KnowsPersons):
             persons = population.person_counts
         else:
-            persons = count_persons(population.data.persons, population.partition)
+            persons = count_persons(population.data.persons, population.partition.roll)
         sizes = persons.at_each_client
+    mean = privacy.population / len(sizes) if privacy.population else float(sizes.mean())
     schedule = RecordSchedule(
         batch_size=training.batch_size,
         epochs=training.epochs,
         steps=training.steps,
-        common_rows=float(sizes.mean()) if privacy.noise_is_on_the_sum else None,
+        common_rows=mean if privacy.noise_is_on_the_sum else None,
         by_person=persons is not None,
     )
     return Records(
         schedule=schedule,
-        sizes=tuple(sorted(set(sizes.tolist()))),
-        total=persons.total if persons else int(sizes.sum()),
+        # Where the counts are secret, any client may hold all the units.
+        sizes=(privacy.population,) if privacy.population else tuple(sorted(set(sizes.tolist()))),
+        total=privacy.population or (persons.total if persons else int(sizes.sum())),
         step_size=half.step_size(training),
         persons_at=tuple(sizes.tolist()) if persons else (),
         clients_per_person=persons.most_clients if persons else 1,

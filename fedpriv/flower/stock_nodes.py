@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from fedpriv.engine import flower, wire
 from fedpriv.errors import InputError, RunError
 from fedpriv.flower.layout import Layout
+from fedpriv.privacy import adaptive
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.randomizer import Randomizer
 
@@ -92,6 +93,6 @@ class StockNodes(flower.SynchronousGrid):
         metrics = MetricRecord({wire.ROWS: next((c for c in counts if c is not None), 1)})
         if self._plan.adaptive:
             norm = self._randomizer.norm(update.astype(np.float64))
-            metrics[wire.FITTED] = int(norm <= wire.config_of(asked)[wire.CLIP_NORM])
+            metrics[wire.FITTED] = adaptive.vote(norm, wire.config_of(asked)[wire.CLIP_NORM])
         content = RecordDict({wire.ARRAYS: wire.pack(update), wire.METRICS: metrics})
         return Message(content, reply_to=asked)

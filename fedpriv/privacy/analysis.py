@@ -20,8 +20,9 @@ def decide_terms(privacy: PrivacySettings, protocol: Protocol) -> Terms:
     if not protocol.exchanges_per_round:
         return Terms(mode="none", unit=privacy.unit, sends_nothing=True)
     refuse_unsound(privacy, protocol)
+    simulated = bool(simulated_because(privacy, protocol))
     if privacy.mode == "none":
-        return Terms(mode="none", unit=privacy.unit)
+        return Terms(mode="none", unit=privacy.unit, simulated=simulated)
     against_server = privacy.mode != "central" or protocol.splits_central_noise
     rests_on_the_sum = privacy.mode == "distributed" or not against_server
     return Terms(
@@ -34,7 +35,14 @@ def decide_terms(privacy: PrivacySettings, protocol: Protocol) -> Terms:
         voided_by_poisoners=protocol.poisoners_read_replies and rests_on_the_sum,
         clients_per_person=privacy.clients_per_person
         or (protocol.records.clients_per_person if protocol.records else 1),
+        simulated=simulated,
     )
+
+
+def simulated_because(privacy: PrivacySettings, protocol: Protocol) -> list[str]:
+    """Returns why a claim would describe only the mechanism, and not protect the user's files."""
+    reasons = {"seeded": privacy.randomness == "seeded", "dealt": protocol.is_dealt_by_content}
+    return [reason for reason, applies in reasons.items() if applies]
 
 
 def charged_release(terms: Terms, protocol: Protocol, multiplier: float, rows: int) -> Release:
@@ -90,7 +98,7 @@ def _adjacency(privacy: PrivacySettings, protocol: Protocol, against_server: boo
     elif against_server:
         default = "zero-out" if privacy.noise_is_on_the_sum else "replace"
         reason = "clients add the noise, so one client fewer shows in its variance"
-    elif shows := _why_sampling_shows(protocol):
+    elif shows := _why_sampling_shows(protocol) or protocol.why_count_shows:
         default = "replace" if protocol.usual_adjacency == "replace" else default
         reason = shows
     else:

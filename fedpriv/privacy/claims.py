@@ -32,6 +32,8 @@ class Terms:
     sends_nothing: bool = False
     # The claim is for a person who is found at no more clients than this.
     clients_per_person: int = 1
+    # The claim describes the mechanism, and does not protect the data: see `simulated_because`.
+    simulated: bool = False
 
     @property
     def holds_against_server(self) -> bool:
@@ -67,6 +69,7 @@ class Claim:
     adjacency: Adjacency | None
     epsilon: float | None = None
     delta: float | None = None
+    simulated: bool = False
 
 
 def privacy_curve(
@@ -102,7 +105,9 @@ def state_claims(terms: Terms, spending: Spending, *, rough: bool = False) -> li
     """
 
     def claim(observer: str, factor: float | None) -> Claim:
-        nothing = Claim(observer=observer, unit=terms.unit, adjacency=terms.adjacency)
+        nothing = Claim(
+            observer=observer, unit=terms.unit, adjacency=terms.adjacency, simulated=terms.simulated
+        )
         curve = None if factor is None else privacy_curve(terms, spending, factor, rough=rough)
         if curve is None or terms.delta is None:
             return nothing

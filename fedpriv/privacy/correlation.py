@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedpriv.arrays import Doubles
+from fedpriv.arrays import Doubles, Indices
 from fedpriv.errors import InputError
 from fedpriv.privacy.server_noise import ServerNoise
 from fedpriv.randomness import Randomness, Stream
@@ -55,9 +55,13 @@ class Correlation:
         """Returns that of the rounds `after` + 1 to `until` together, in clip norms."""
         return math.sqrt(max(self.squared_shifts[after:until].sum(), _LEAST_SQUARED_SHIFT))
 
-    def cohort(self, round: int, *, population: int, size: float, stream: Stream) -> list[int]:
-        """Returns about `size` clients, as far as the round's group has them."""
-        group = np.arange((round - 1) % self.separation, population, self.separation)
+    def group(self, round: int, population: int, randomness: Randomness) -> Indices:
+        """Returns the clients whose turn it is. Where they have names, those decide."""
+        ids = randomness.ids_of(np.arange(population))
+        return np.flatnonzero(ids % self.separation == (round - 1) % self.separation)
+
+    def cohort(self, group: Indices, *, size: float, stream: Stream) -> list[int]:
+        """Returns about `size` clients, as far as the group has them."""
         chosen = stream.permutation(len(group))[: max(math.floor(size + 0.5), 1)]
         return sorted(group[chosen].tolist())
 

@@ -49,7 +49,7 @@ def plan_secure_sum(privacy: PrivacySettings, protocol: Protocol, delta: float) 
         tolerance = replace(tolerance, breach_probability=chance)
     skips = privacy.masks == "simulated" or (
         privacy.masks == "auto"
-        and privacy.randomness == "seeded"
+        and not privacy.is_secure
         and (distributed or protocol.poisoners_forge)
     )
     if protocol.poisoners_forge and not skips:

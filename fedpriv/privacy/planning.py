@@ -85,7 +85,7 @@ def _correlation(privacy: PrivacySettings, protocol: Protocol) -> Correlation | 
 
 def _draws_exactly(privacy: PrivacySettings, protocol: Protocol) -> bool:
     """The analyses of masks, and of noise across rounds, need weighted sums of real draws."""
-    if privacy.randomness != "secure" or protocol.law != "gaussian" or protocol.correlation:
+    if not privacy.is_secure or protocol.law != "gaussian" or protocol.correlation:
         return False
     two_servers = privacy.mode == "distributed" and protocol.rows is not None
     return privacy.mode in ("local", "central") or two_servers

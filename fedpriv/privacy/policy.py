@@ -86,7 +86,7 @@ class ClientPolicy:
     def guard(
         self, rows: Indices, *, client: int, round: int, phase: str, persons: Indices | None = None
     ) -> RecordGuard | None:
-        """`persons` names the person of every row of the data, where it has any."""
+        """`rows` is the client's roll. `persons` names each one's person, if the data does."""
         if self.records is None or self.clip_norm is None:
             return None
         return RecordGuard(
@@ -96,7 +96,7 @@ class ClientPolicy:
             clip_norm=self.clip_norm,
             noise_multiplier=self.noise_multiplier,
             stream=self.randomness.secret(f"dp-sgd {phase}", client=client, round=round),
-            persons=persons[rows] if self.records.by_person and persons is not None else None,
+            persons=persons,
             exact_noise=self.exact_noise,
         )
 

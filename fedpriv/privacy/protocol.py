@@ -88,6 +88,12 @@ class Protocol(Traits):
     poisoners_read_replies: bool = False
     poisoners_forge: bool = False
     dropouts_can_lose_the_sum: bool = False
+    # Why the number of units would show in what is released, if it would. It is a clause.
+    why_count_shows: str | None = None
+    # `population` is a setting, and the true number of clients is a secret.
+    hides_roster: bool = False
+    # Own rows were dealt out so that one unit has a say in where the others go.
+    is_dealt_by_content: bool = False
     records: Records | None = None
     # Set where the server's noise in one round depends on that in earlier ones.
     correlation: Correlation | None = None

@@ -40,6 +40,7 @@ class RecordGuard:
     The client half clips each record's gradient to `clip_norm` and sums; it divides the noisy sum
     by `expected_batch`, never by the batch's real size. With `by_person` it asks for
     `next_persons`, and clips one gradient for each. `persons` then names each of `rows`' own.
+    A negative row is a blank: it is counted and drawn like any other, and never handed out.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class RecordGuard:
         self.expected_batch = schedule.expected_batch(units)
         self.batches_drawn = self.noises_drawn = 0
         self._rows = rows
+        self._person_ids = np.array([person for person, _ in self._persons], dtype=np.int64)
         self._rate = schedule.rate(units)
         self._randomizer = randomizer
         self._multiplier = noise_multiplier
@@ -75,13 +77,15 @@ class RecordGuard:
                 'The client half clips single records, and privacy.unit = "person" needs each '
                 "person's rows clipped together. It must call next_persons."
             )
-        return self._rows[self._drawn(len(self._rows))]
+        batch = self._rows[self._drawn()]
+        return batch[batch >= 0]
 
     def next_persons(self) -> dict[int, Indices]:
         """Returns all the rows of each person that a coin of their own picked."""
         if not self.by_person:
             raise ValueError('The client half asked for persons, and privacy.unit is "record".')
-        return dict(self._persons[place] for place in self._drawn(len(self._persons)))
+        drawn = (self._persons[place] for place in self._drawn())
+        return {person: rows[rows >= 0] for person, rows in drawn if rows.max() >= 0}
 
     def add_noise(self, clipped_sum: Floats) -> None:
         self.noises_drawn += 1
@@ -100,9 +104,12 @@ class RecordGuard:
                 f"noises, and the ledger was charged for {self.steps} steps."
             )
 
-    def _drawn(self, units: int) -> Indices:
+    def _drawn(self) -> Indices:
+        """Returns places among the client's units. A person's coin follows the person's id."""
         self.batches_drawn += 1
-        return np.flatnonzero(self._stream.uniform(units) <= self._rate)
+        if self.by_person:
+            return np.flatnonzero(self._stream.uniform_for(self._person_ids) <= self._rate)
+        return np.flatnonzero(self._stream.uniform(len(self._rows)) <= self._rate)
 
 
 def _rows_by_person(rows: Indices, persons: Indices | None) -> list[tuple[int, Indices]]:

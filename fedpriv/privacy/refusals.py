@@ -16,10 +16,10 @@ def refuse_unsound(privacy: PrivacySettings, protocol: Protocol) -> None:
         _refuse_unsound_rows(privacy, protocol)
     elif privacy.sums_securely:
         _refuse_unsound_secure_sums(privacy, protocol)
-    if privacy.masks == "simulated" and privacy.randomness == "secure":
+    if privacy.masks == "simulated" and privacy.is_secure:
         raise InputError(
             'privacy.masks = "simulated" has no pairwise secrets, so it cannot be secure. '
-            'Set it to "pairwise".'
+            'Set it to "pairwise", or for a simulation set privacy.randomness to "seeded".'
         )
     if privacy.mode != "none":
         _refuse_unsound_selection(privacy, protocol)
@@ -109,7 +109,7 @@ def _refuse_unsound_rows(privacy: PrivacySettings, protocol: Protocol) -> None:
         )
     layout = protocol.rows and protocol.rows.layout
     if (layout == "plain" and privacy.mode == "distributed") or (
-        layout == "ideal" and privacy.randomness == "secure"
+        layout == "ideal" and privacy.is_secure
     ):
         raise InputError(
             f'strategy.layout = "{layout}" shows each update to the server, so it cannot be secure '

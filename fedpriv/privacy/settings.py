@@ -44,6 +44,9 @@ class PrivacySettings(Settings):
     clients_per_person: Annotated[Count | None, OnlyWith("unit", "person")] = None
     """The claim is for a person found at no more clients than this. By default the most that the
     data shows, which makes that number public."""
+    population: Annotated[Count | None, _CENTRAL] = None
+    """A number of units that is known in public, such as an estimate. The sum is divided by it, and
+    not by a count from the data, which is what `add-remove` needs."""
     adjacency: Annotated[Adjacency | None, _PRIVATE] = None
     """How two runs that must look alike differ. The default depends on the mode."""
     epsilon: Annotated[Positive | None, _PRIVATE] = None
@@ -113,9 +116,10 @@ class PrivacySettings(Settings):
     same bits under secure aggregation, and the same distribution under `correlated`. `auto`
     simulates only in a seeded run that is `distributed` or `correlated`, or whose poisoners forge
     replies."""
-    randomness: Literal["seeded", "secure"] = "seeded"
-    """`seeded` noise can be repeated, and removed by whoever knows the seed. `secure` takes noise
-    and cohorts from the operating system: use it for any model that you release."""
+    randomness: Literal["seeded", "secure"] | None = None
+    """`secure` takes noise and cohorts from the operating system, and is the default for noise on
+    your own data. `seeded` is the default elsewhere. It can be repeated, and removed by whoever
+    knows the seed, so its claim is only simulated."""
 
     @classmethod
     def unmet_condition(cls, key: str, table: Mapping[str, Any]) -> OnlyWith | None:
@@ -127,6 +131,10 @@ class PrivacySettings(Settings):
         return OnlyWith("mode", *modes, otherwise="privacy.secure_aggregation is true")
 
     @property
+    def is_secure(self) -> bool:
+        return self.randomness == "secure"
+
+    @property
     def sums_securely(self) -> bool:
         return self.mode == "distributed" or bool(self.secure_aggregation)
 
@@ -136,9 +144,7 @@ class PrivacySettings(Settings):
 
     @property
     def uses_pairwise_masks(self) -> bool:
-        return self.mode == "correlated" and (
-            self.masks == "pairwise" or self.randomness == "secure"
-        )
+        return self.mode == "correlated" and (self.masks == "pairwise" or self.is_secure)
 
     @field_validator("delta")
     @classmethod

@@ -64,8 +64,8 @@ def _of_the_claim(plan: PrivacyPlan) -> Iterator[str]:
     terms = plan.terms
     if terms.mode != "none" and plan.protocol.records and plan.protocol.records.splits_persons:
         yield (
-            'privacy.unit = "record" protects one row, and some persons have several. Set it to '
-            '"person" to protect them.'
+            'privacy.unit = "record" protects one row, and some persons have several, which may '
+            'lie among both the training and the test rows. Set it to "person" to protect them.'
         )
     if terms.clients_per_person > 1:
         yield (

@@ -27,6 +27,11 @@ def loss_for(experiment: Experiment) -> Loss:
     if experiment.task != "classification":
         raise InputError(f"{given} needs classes, and this task is {experiment.task}. Remove it.")
     if isinstance(asked, str):
+        if (source := experiment.data.plugin).splitter.has_claim and not source.is_public:
+            raise InputError(
+                f"{given} counts the private labels without noise, so one row would change every "
+                "other's weight. Give weights from public knowledge, as a table by label."
+            )
         counts = np.bincount(data.labels[experiment.population.partition.rows])
         present = np.flatnonzero(counts)
         weights = np.ones(data.classes)
@@ -40,16 +45,6 @@ def loss_for(experiment: Experiment) -> Loss:
             f"the order {show(_class_names(data))}."
         )
     return Loss(class_weights=tuple(asked))
-
-
-def loss_warnings(experiment: Experiment) -> list[str]:
-    is_fitted = experiment.training.class_weights == "balanced"
-    if not is_fitted or experiment.plan.terms.mode == "none":
-        return []
-    return [
-        'training.class_weights = "balanced" is fitted on the private labels, so the classes\' '
-        "shares are outside the guarantee. Write down weights from public knowledge instead."
-    ]
 
 
 def _class_names(data: Dataset) -> list[str]:

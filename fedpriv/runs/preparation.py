@@ -13,7 +13,7 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.lab.laboratory import check_attacks, whole_federations
 from fedpriv.models.building import build_network, without_head
 from fedpriv.privacy.warnings import plan_warnings
-from fedpriv.runs.objective import loss_for, loss_warnings
+from fedpriv.runs.objective import loss_for
 from fedpriv.runs.update_memory import require_room
 
 _NOTABLE_ROUNDING = 0.02
@@ -48,7 +48,7 @@ def prepare_site(experiment: Experiment) -> Site:
         partition=population.partition,
         network=network,
         training=experiment.training,
-        randomness=population.randomness,
+        randomness=population.named_randomness,
         device=experiment.engine.device,
     )
     experiment.client_half.check(site)
@@ -75,7 +75,6 @@ def setting_warnings(experiment: Experiment, site: Site) -> list[str]:
         *plan_warnings(experiment.plan),
         *site.data.warnings,
         *site.network.warnings(),
-        *loss_warnings(experiment),
         *experiment.warnings,
     ]
     words, size = experiment.plan.words, client_policy(experiment, site, run_id="").update_size

@@ -13,6 +13,7 @@ from fedpriv.crypto.neighbours import LOSS_PROBABILITY, degree_and_threshold
 from fedpriv.data.dataset import Dataset
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.accountant import Accountant
+from fedpriv.privacy.analysis import simulated_because
 from fedpriv.privacy.claims import Spending, Terms, state_claims
 from fedpriv.privacy.events import Release
 from fedpriv.privacy.mechanism import describe_parts
@@ -41,7 +42,8 @@ def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
             "noise_multiplier": plan.noise_multiplier,
             "accounted_as": None if plan.terms.mode == "none" else asdict(plan.releases[0]),
             "max_participations": plan.terms.max_participations,
-            "randomness": experiment.privacy.randomness,
+            "randomness": "secure" if experiment.privacy.is_secure else "seeded",
+            "simulated_because": simulated_because(experiment.privacy, plan.protocol),
             **describe_parts(experiment.privacy, plan),
             **_masks(experiment),
             **_hidden_sum(plan),
@@ -76,6 +78,7 @@ def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
 def _own_data(data: Dataset) -> dict[str, Any]:
     described = {
         "held_out_rows": data.held_out_count,
+        "tests_repeat_training": bool(data.repeated_tests),
         "class_names": list(data.class_names),
         "client_names": list(data.client_names) if len(data.client_names) <= _MOST_NAMES else [],
     }

@@ -5,7 +5,7 @@ import numpy as np
 from fedpriv.data.dataset import Dataset, DataSource
 from fedpriv.data.partitions import Partition
 from fedpriv.data.population import GivenPopulation, Population
-from fedpriv.data.splits import set_aside
+from fedpriv.data.splits import Holders
 from fedpriv.errors import InputError
 from fedpriv.experiment.remaining import remaining
 from fedpriv.randomness import Randomness
@@ -19,7 +19,8 @@ def validating_population(
     data, dealt, _ = whole.arranged
     rows, owners = dealt.rows, dealt.owners
     persons = None if data.persons is None else data.persons[rows]
-    aside = set_aside(owners, persons, share, randomness.public("validation rows"))
+    holders, named = Holders(owners, persons), whole.named_randomness
+    aside = source.splitter.set_aside(holders, share, named, "validation rows")
     if aside.all() or not aside.any():
         raise InputError(
             f"validation_share = {share} leaves no rows to train on, or none to tune on."
