@@ -1,4 +1,4 @@
-"""The switches that keep Flower and Ray from calling outside hosts.
+"""The switches that keep Flower and Ray from calling outside hosts, or sending files unasked.
 
 `import fedpriv` sets them, because both libraries read some of them on import. Ray's cloud
 probes have no switch; `fedpriv.engine.ray_runtime` prevents those.
@@ -19,11 +19,14 @@ SWITCHES = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
     # Despite its name, this is what keeps Ray on loopback on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Under `uv run`, Ray would send its nodes the working directory, data and keys included.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 
 _READ_ON_IMPORT = (
     ("flwr.supercore.telemetry", "FLWR_TELEMETRY_ENABLED", "0"),
     ("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", False),
+    ("ray._private.ray_constants", "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
 )
 
 

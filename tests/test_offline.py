@@ -18,6 +18,7 @@ EXPECTED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 
 PROGRAM = """
@@ -83,3 +84,29 @@ def test_every_switch_is_in_place_in_time(tmp_path, order):
     assert seen["home"] == str(home)
     # The report's plots leave a font cache, and nothing else may.
     assert [p for p in home.rglob("*") if p.is_file() and p.parent.name != "matplotlib"] == []
+
+
+# What `ray.init` calls to decide what it uploads.
+ASKS_RAY = """
+import json
+from ray._private.worker import _maybe_modify_runtime_env
+
+def uploaded():
+    return (_maybe_modify_runtime_env(None, False) or {}).get("working_dir")
+
+before = uploaded()
+import fedpriv
+print(json.dumps([before, uploaded()]))
+"""
+
+
+def test_under_uv_run_ray_uploads_no_working_directory(tmp_path):
+    """Ray looks for an ancestor whose command starts with `uv run`, which a shell can play."""
+    (tmp_path / "program.py").write_text(ASKS_RAY)
+    (tmp_path / "run").write_text(f'"{sys.executable}" program.py\nexit $?\n')
+    clean = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
+    done = subprocess.run(
+        ["uv", "run", "program.py"], executable="/bin/sh", env=clean, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [str(tmp_path), None]
