@@ -23,6 +23,7 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FEDPRIV_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FEDPRIV_STATE", str(tmp_path / "state"))
     with single_thread():
         yield
 

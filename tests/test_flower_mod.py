@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from flower_apps import flat, record_of, served, shifting_client, zeros
-from flwr.app import ConfigRecord, Context, RecordDict
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 from scipy import stats
@@ -111,6 +111,41 @@ def test_a_ledger_makes_the_budget_span_runs_and_settings(tmp_path):
     # Half is spent, and a seventh of the budget fits three times into the rest.
     assert answered(7, rounds=7) == 3
     assert answered(1, rounds=4) == 0
+
+
+def answers_on_a_real_node(mod, run, asked=2):
+    """Everything that a server decides is new in each run."""
+    context = Context(run, 100 + run, {}, RecordDict(), {"partition-id": run, "ledger": f"{run}"})
+    app = ClientApp(mods=[mod])
+    app.train()(lambda message, context: Message(message.content, reply_to=message))
+    message = flower.unasked_reply(RecordDict({"arrays": zeros(8)}))
+    return sum(not app(message, context).has_error() for _ in range(asked))
+
+
+def test_by_default_a_real_nodes_budget_outlives_the_run(tmp_path, monkeypatch, caplog):
+    answers = []
+    for run in range(3):
+        monkeypatch.setenv("FLWR_HOME", str(tmp_path / f"scratch-{run}"))
+        answers.append(answers_on_a_real_node(LocalDpMod(**USUAL), run))
+    assert answers == [2, 1, 0]
+    ledger = tmp_path / "state/local-dp"
+    assert ledger.stat().st_mode & 0o777 == 0o700
+    assert str(ledger / "node") in caplog.text
+
+
+def test_without_the_variable_the_ledger_is_in_the_users_state_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("FEDPRIV_STATE")
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    answers_on_a_real_node(LocalDpMod(**USUAL), 1)
+    assert len(list(tmp_path.glob("**/fedpriv/local-dp/node/turn-*.json"))) == 2
+
+
+def test_a_seeded_mod_and_a_simulated_node_start_each_run_afresh(tmp_path):
+    for run in range(2):
+        assert answers_on_a_real_node(LocalDpMod(**USUAL, seed=0), run, asked=4) == 3
+        assert sum(not reply.has_error() for reply in replies_of(guarded(), 4)) == 6
+    assert not (tmp_path / "state").exists()
 
 
 def test_a_damaged_ledger_stops_the_client(tmp_path):

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from fedpriv.arrays import Floats
 from fedpriv.engine import flower, wire
 from fedpriv.errors import InputError
 from fedpriv.flower.layout import Layout
-from fedpriv.flower.turns import Turns
+from fedpriv.flower.simulated_nodes import is_simulated
+from fedpriv.flower.turns import Turns, usual_ledger
 from fedpriv.paths import user_path
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.claims import state_claims
@@ -33,6 +35,10 @@ _LOG = logging.getLogger("flwr")
 _ONLY_TRAINING = "This client sends noisy updates and nothing else. Evaluate on the server."
 _NO_MODEL = "This client needs one ArrayRecord of real weights to train."
 _SPENT = "This client has spent its privacy budget."
+_SPENT_HERE = (
+    "This node has spent its privacy budget on %d updates, which are counted in %s. Raise the "
+    "mod's budget to go on. Give it another `ledger` only for other data."
+)
 _NO_RECORD = "This client cannot read or write its ledger."
 # Prices of the same noise can differ in their last digits.
 _TOLERANCE = 1 + 1e-9
@@ -47,9 +53,11 @@ class _Options(Settings):
 class LocalDpMod:
     """Clips and noises each change to the weights, and lets nothing else out. List it first.
 
-    Give `epsilon`, the budget for all `rounds` updates, or `noise_multiplier`. `ledger` is a folder
-    on the node, which makes the budget span restarts and runs. With a `seed` the noise repeats, and
-    whoever knows it can remove the noise. `claim` is the guarantee against the server.
+    Give `epsilon`, the budget for all `rounds` updates, or `noise_multiplier`. The budget spans
+    restarts and runs: it is counted in the folder `ledger`, by default one of the node's user.
+    With a `seed` the noise repeats, and whoever knows it can remove the noise. Such a mod, and a
+    simulated node, start each run afresh unless they have a `ledger`. `claim` is the guarantee
+    against the server.
     """
 
     def __init__(
@@ -98,10 +106,12 @@ class LocalDpMod:
         if not (model := _model_in(message)):
             return _declined(message, _NO_MODEL)
         client = context.node_config.get("partition-id")
-        folder = self._folder and self._folder / ("node" if client is None else f"node-{client}")
+        ledger = self._ledger_for(context)
+        folder = ledger and ledger / ("node" if client is None else f"node-{client}")
         try:
             turns = Turns(context, folder)
             if not self._can_afford(turns):
+                _LOG.warning(_SPENT_HERE, len(turns), folder or "this run's Context")
                 return _declined(message, _SPENT)
             turns.charge(self._plan.releases[0])
         except (OSError, ValueError, KeyError, TypeError):
@@ -116,6 +126,11 @@ class LocalDpMod:
         )
         content = flower.trained_content(name, layout.record(layout.first() + update))
         return Message(content, reply_to=message)
+
+    def _ledger_for(self, context: Context) -> Path | None:
+        """A trial has nothing to keep from a real server, and is often run again."""
+        is_trial = not self._policy.randomness.secure or is_simulated(context)
+        return self._folder or (None if is_trial else usual_ledger())
 
     def _can_afford(self, turns: Turns) -> bool:
         plan, releases = self._plan, turns.releases()

@@ -21,6 +21,7 @@ from fedpriv.engine.ray_backend import RayBackend
 from fedpriv.engine.ray_hosts import this_machine
 from fedpriv.errors import InputError
 from fedpriv.experiment.overrides import dotted
+from fedpriv.flower.simulated_nodes import SimulatedContext
 from fedpriv.settings.base import Count, Settings
 from fedpriv.settings.validation import plain, validate
 
@@ -140,7 +141,7 @@ class _AppGrid(flower.SynchronousGrid):
     def _context(self, node: int) -> Context:
         place = {"partition-id": flower.client_of(node), "num-partitions": len(self._nodes)}
         state = self._states.get(node) or RecordDict()
-        return Context(self.run.run_id, node, dict(place), state, dict(self._run_config))
+        return SimulatedContext(self.run.run_id, node, dict(place), state, dict(self._run_config))
 
 
 class _Generators:

@@ -6,12 +6,20 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
+import platformdirs
 from flwr.app import ConfigRecord, Context
 
+from fedpriv.paths import user_path
 from fedpriv.privacy.events import Release
 
 FORMAT = 1
 _RECORD = "fedpriv-turns"
+
+
+def usual_ledger() -> Path:
+    """Returns a folder of the node's user. No run has a say in it, and Flower never clears it."""
+    state = os.environ.get("FEDPRIV_STATE") or platformdirs.user_state_dir("fedpriv")
+    return user_path(state).absolute() / "local-dp"
 
 
 class Turns:
@@ -21,7 +29,8 @@ class Turns:
         self._context = context
         self._folder = folder
         if folder:
-            folder.mkdir(parents=True, exist_ok=True)
+            for private in (folder.parent, folder):
+                private.mkdir(0o700, parents=True, exist_ok=True)
             self._entries = [path.read_text("utf-8") for path in folder.glob("turn-*.json")]
         else:
             kept = context.state.config_records.get(_RECORD, ConfigRecord())
