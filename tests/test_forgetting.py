@@ -84,11 +84,11 @@ def squashed(input_shape, classes):
     [
         (CENTRAL, {}, "covered", None),
         (CENTRAL | {"privacy.adjacency": "replace"}, {}, "retrain", "not add-remove"),
-        (CENTRAL | {"privacy.adjacency": "zero-out"}, {}, "retrain", "not add-remove"),
+        (CENTRAL | {"privacy.adjacency": "zero-out"}, {}, "covered", None),
         (CENTRAL | {"privacy.unit": "record", "training.steps": 1}, {}, "retrain", "one record"),
         (CENTRAL | {"training.class_weights": "balanced"}, {}, "retrain", "class weights"),
         (CENTRAL | RIDGE, {"columns": None}, "retrain", "preprocessing was fitted"),
-        (LOCAL | RIDGE, {}, "verified", "not add-remove"),
+        (LOCAL | RIDGE, {}, "retrain", "would end the run's DP guarantee"),
         (RIDGE | {"model.name": "test_forgetting:frozen_front"}, {}, "verified", "no DP"),
         (RIDGE | {"model.name": "test_forgetting:squashed"}, {}, "retrain", "linear layer"),
         (RIDGE | {"model.name": "subspace"}, {}, "retrain", "linear layer"),
@@ -103,6 +103,17 @@ def test_the_cheapest_mode_with_a_guarantee_is_chosen(overrides, data, mode, rea
     step = fedpriv.forget("run", "North").summary["forgetting"]
     assert (step["mode"], step["client"], step["certified"]) == (mode, 1, mode == "verified")
     assert reason is None or reason in " ".join(step["passed_over"].values())
+
+
+@pytest.mark.parametrize(
+    ("adjacency", "compared_with"),
+    [("add-remove", "a run without the client"), ("zero-out", "in which the client sent zeros")],
+)
+def test_a_covered_client_is_told_which_run_the_model_is_near(tiny, adjacency, compared_with):
+    fedpriv.run(tiny, overrides=CENTRAL | {"privacy.adjacency": adjacency}, out="run")
+    step = fedpriv.forget("run", 0).summary["forgetting"]
+    assert compared_with in step["guarantee"]["compared_with"]
+    assert compared_with in step["statements"][0]
 
 
 def test_a_covered_client_leaves_the_model_and_the_claim_and_needs_no_data():
@@ -127,7 +138,8 @@ def test_a_covered_client_leaves_the_model_and_the_claim_and_needs_no_data():
 def test_a_verified_model_is_the_remaining_clients_optimum_and_has_no_dp_guarantee():
     before = trained(CENTRAL | RIDGE | {"privacy.adjacency": "replace"})
     for origin, client, out in (("run", 1, "first"), ("first", 0, "second")):
-        run = fedpriv.forget(origin, client, out=out, tolerance=1e-6)
+        mode = "verified" if origin == "run" else "auto"
+        run = fedpriv.forget(origin, client, out=out, tolerance=1e-6, mode=mode)
         wanted = pooled_optimum(population_in(out), 0.05)
         assert mode_of(run) == "verified"
         assert np.linalg.norm(weights_of(fedpriv.load(out)) - wanted) < 1e-4

@@ -62,10 +62,14 @@ class Amended:
 def covered(request: Request) -> Amended:
     started, origin, claim = time.perf_counter(), request.origin, request.origin.claims[0]
     assert claim.epsilon is not None
+    compared_with = "a run without the client"
+    if claim.adjacency == "zero-out":
+        compared_with = "a run in which the client sent zeros"
     statements = [
         f"Client {request.client} was already covered, so the model is unchanged. By client-level "
-        f"DP under add-remove, it is within epsilon {epsilon_text(claim.epsilon)} at delta "
-        f"{claim.delta:g} of a run without that client. The server saw more, and is not covered."
+        f"DP under {claim.adjacency}, it is within epsilon {epsilon_text(claim.epsilon)} at delta "
+        f"{claim.delta:g} of {compared_with}. That is for whoever sees the models, not for the "
+        "server."
     ]
     if origin.forgotten:
         statements.append(
@@ -74,7 +78,7 @@ def covered(request: Request) -> Amended:
     guarantee = {
         "epsilon": claim.epsilon,
         "delta": claim.delta,
-        "compared_with": "a run without the client",
+        "compared_with": compared_with,
     }
     kept = (*_SHARED, "engine", "deployment", "poisoning", "warnings")
     summary = {key: origin.summary[key] for key in kept if key in origin.summary}

@@ -27,9 +27,15 @@ def why_not(mode: Mode, request: Request) -> str | None:
         return "the run was deployed, so its clients' rows are not at hand"
     if mode == "retrain":
         return None
+    if request.options.mode == "auto" and has_a_claim(request):
+        return "it would end the run's DP guarantee, so it is taken only on request"
     if mode == "estimate" and request.options.client_gone:
         return "it needs the leaving client's gradient, and that client has gone"
     return _why_not_convex(request) or (_why_not_verified(request) if mode == "verified" else None)
+
+
+def has_a_claim(request: Request) -> bool:
+    return any(claim.epsilon is not None for claim in request.origin.claims)
 
 
 def linear_part(site: Site) -> tuple[nn.Linear, Floats] | None:
@@ -66,8 +72,8 @@ def _why_not_covered(request: Request) -> str | None:
         return "the run has no DP guarantee"
     if claim.unit != "client":
         return f"the run's claim is for one {claim.unit}, not for a whole client"
-    if claim.adjacency != "add-remove":
-        return f"the run's claim is under {claim.adjacency}, not add-remove"
+    if claim.adjacency not in ("add-remove", "zero-out"):
+        return f"the run's claim is under {claim.adjacency}, not add-remove or zero-out"
     if claim.epsilon > (options.epsilon or np.inf) or claim.delta > (options.delta or 1):
         return (
             f"the run's epsilon {epsilon_text(claim.epsilon)} at delta {claim.delta:g} is more "

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedpriv.errors import InputError, RunError
 from fedpriv.forgetting import amending
-from fedpriv.forgetting.conditions import why_not
+from fedpriv.forgetting.conditions import has_a_claim, why_not
 from fedpriv.forgetting.origin import Origin
 from fedpriv.forgetting.request import Mode, Options, Request
 from fedpriv.forgetting.retraining import retrained
@@ -48,7 +48,8 @@ def forget(
 
     `client` is an id or a name. `out` is the new run's folder; with None nothing is written, and
     `run_dir` never changes. `mode` is "covered", "estimate", "verified" or "retrain"; "auto" takes
-    the cheapest with a guarantee. `epsilon` and `delta` are the most that the guarantee may have.
+    the cheapest with a guarantee that also keeps the run's DP claim. `epsilon` and `delta` are the
+    most that the guarantee may have.
     `tolerance` and `max_rounds` are for "verified", which with `client_gone` asks nothing of the
     leaving client. `overrides` gives data or code again that was in memory or has moved. `key` is
     the file of a private key that signs the new folder. Bad input raises InputError, and a failed
@@ -96,7 +97,7 @@ def _amend(
     mode: Mode, request: Request, passed_over: dict[Mode, str], folder: RunFolder | None
 ) -> Run:
     amended = _AMENDMENTS[mode](request)
-    if mode != "covered" and request.origin.claims[0].epsilon is not None:
+    if mode != "covered" and has_a_claim(request):
         warnings = Warnings()
         warnings.tell(_LOSES_DP)
         amended.run.summary["warnings"] = warnings.told
