@@ -1,11 +1,12 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import tomli_w
+from visits import COLUMNS, experiment_for, saved, visits
 
 import fedpriv
-from fedpriv.engine.federation import Federation
 from support import LOCAL, ROOT, write_idx
 
 ATTACKS = [{"name": "membership", "references": 2}, {"name": "inversion", "clients": 8}]
@@ -46,16 +47,35 @@ def test_a_run_without_attacks_is_played_again_and_its_files_stay(
     assert contents(tmp_path / "plain") == before
 
 
-def test_a_secure_run_is_attacked_on_what_it_recorded_and_on_nothing_else(tiny, monkeypatch):
+def test_a_secure_run_is_attacked_on_what_it_recorded(tiny):
     changes = ONE_IMAGE_EACH | {"attacks": ATTACKS, "privacy.randomness": "secure"}
     own = fedpriv.run(tiny, overrides=changes, out="run").summary["leakage"]
     again = fedpriv.attack("run").summary["leakage"]
-    assert [found["value"] for found in again] == [found["value"] for found in own]
+    # The controls are trained anew, and repeat only if they are seeded.
+    assert again == own
+    assert not any("on_a_copy" in found for found in again)
     (fewer,) = fedpriv.attack("run", [{"name": "inversion", "clients": 3}]).summary["leakage"]
     assert fewer["examples"] == own[1]["examples"][:3]
-    monkeypatch.delattr(Federation, "play_round")
-    with pytest.raises(fedpriv.InputError, match="secure noise cannot be played again"):
-        fedpriv.attack("run", [{"name": "inversion", "clients": 9}])
+    (more,) = fedpriv.attack("run", [{"name": "inversion", "clients": 9}]).summary["leakage"]
+    assert more["on_a_copy"]
+
+
+def test_a_secure_run_that_recorded_nothing_is_attacked_on_its_model_and_on_a_copy(command):
+    table = {"label": "outcome", "client_column": "hospital", "columns": COLUMNS}
+    experiment = experiment_for(path=saved(visits(300), "visits.csv"), **table) | {"rounds": 3}
+    found = []
+    for out in ("one", "other"):
+        fedpriv.run(experiment, overrides=LOCAL | {"privacy.randomness": "secure"}, out=out)
+        tried = [ATTACKS[0] | {"noise_sweep": [2.0]}, "inversion"]
+        found.append(fedpriv.attack(out, tried).summary)
+    (model, messages), (other_model, other_messages) = (summary["leakage"] for summary in found)
+    assert (model["value"] != other_model["value"], "on_a_copy" in model) == (True, False)
+    assert (messages, messages["on_a_copy"]) == (other_messages, True)
+    assert all(model[key] == other_model[key] for key in ("control", "noise_sweep"))
+    assert (found[0]["views"], found[0]["warnings"]) == ("copied", found[1]["warnings"])
+    done = command("attack", "one")
+    assert (done.status, "seeded copy" in " ".join(done.out.split())) == (0, True)
+    assert "seeded copy of the run" in Path("one/attack/report.html").read_text()
 
 
 def test_more_references_than_were_recorded_are_refused_unless_it_is_played_again(

@@ -79,7 +79,10 @@ def try_on_messages(attack: MessageAttack, subject: Subject, ceiling: Ceiling | 
         ceiling=ceiling,
     )
     found = attack.score(guesses, truth)
-    return replace(found, details=found.details | {"cut_short": transcript.is_cut})
+    details = {"cut_short": transcript.is_cut}
+    if transcript is subject.copied.get(watch):
+        details["on_a_copy"] = True
+    return replace(found, details=found.details | details)
 
 
 def _trapped(

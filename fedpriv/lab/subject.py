@@ -29,7 +29,10 @@ class Kept:
 
 @dataclass(kw_only=True)
 class Subject:
-    """Each federation that it plays has a ledger of its own, and shares no state with the run."""
+    """Each federation that it plays has a ledger of its own, and shares no state with the run.
+
+    All of them follow the seed, also where the run's own noise was secure.
+    """
 
     experiment: Experiment
     site: Site
@@ -42,9 +45,15 @@ class Subject:
     spending: Spending | None = None
     weights: Floats | None = None
     kept: Kept = field(default_factory=Kept)
+    # The watches of a secure run that a seeded copy had to serve. They are never stored as its own.
+    copied: dict[Watch, Transcript] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self._is_secure = self.site.randomness.secure
+        self.site = replace(self.site, randomness=replace(self.site.randomness, secure=False))
 
     def under(self, experiment: Experiment, label: str) -> "Subject":
-        """Returns a copy with other defences. It has the same seed, and so the same cohorts."""
+        """Returns a copy with other defences. It has the same seed, and so the same rows."""
         if experiment is self.experiment:
             return self
         return Subject(
@@ -69,9 +78,12 @@ class Subject:
         return federation.weights
 
     def transcript(self, watch: Watch) -> Transcript:
-        if watch not in self.kept.transcripts:
-            self.kept.transcripts |= self.record(self.site, [watch]).transcripts
-        return self.kept.transcripts[watch]
+        if watch in self.kept.transcripts:
+            return self.kept.transcripts[watch]
+        played = self.copied if self._is_secure else self.kept.transcripts
+        if watch not in played:
+            played |= self.record(self.site, [watch]).transcripts
+        return played[watch]
 
     def record(
         self,

@@ -45,7 +45,7 @@ def result_text(found: _Entry) -> str:
         text += f"ceiling {_ceiling_text(found)}"
     if control.get("value") is not None and not control.get("is_the_run"):
         text += f"; undefended {metric_text(metric, control['value'])}"
-    return text
+    return f"{text}; on a seeded copy, not the run's own messages" if "on_a_copy" in found else text
 
 
 def review_sentences(summary: _Entry) -> Iterator[str]:
@@ -90,6 +90,12 @@ def _outcome_sentences(found: _Entry) -> Iterator[str]:
         yield f"This does not apply here. {found.get('reason', '')}".strip()
         return
     metric, control = found["metric"], found.get("control")
+    if "on_a_copy" in found:
+        yield (
+            "The run's own messages were not recorded, and its secure noise cannot be played "
+            "again. So this attack saw a seeded copy of the run: the same data and settings, with "
+            "other noise and cohorts."
+        )
     yield (
         f"It reached {metric_text(metric, found['value'], named=True)}, where guessing gives "
         f"{metric_text(metric, found['baseline'])}."

@@ -47,7 +47,8 @@ def attack(
 
     `attacks` holds names or tables; by default they are the run's own, or else the usual ones.
     The run's files stay as they are. `out` is a folder for the results. With `replay`, recorded
-    views are ignored. Raises RunError if an attack disproves the run's claim.
+    views are ignored. Messages that a secure run did not record come from a seeded copy of it, and
+    such a result has `on_a_copy`. Raises RunError if an attack disproves the run's claim.
     """
     folder = None if out is None else AttackFolder(out)
     measured = attack_run(run_dir, attacks, {}, folder, Watcher(), replay=replay)
@@ -80,11 +81,6 @@ def attack_run(
     kept = read_views(path / files.VIEWS, ledger.run_id) if is_recorded else Kept()
     _require_references(experiment, kept)
     missing = _take_recorded(experiment, kept)
-    if missing and experiment.privacy.randomness == "secure":
-        raise InputError(
-            f"The run did not record {_words(missing[0])}, and its secure noise cannot be played "
-            "again. Ask for what it recorded, or run it again with this attack in [[attacks]]."
-        )
     with single_thread():
         site = prepare_site(experiment)
         if site.data.sha256 != run.summary["data"]["sha256"]:
@@ -104,14 +100,15 @@ def attack_run(
                 weights=weights,
                 kept=kept,
             )
-            if missing:
+            if missing and not site.randomness.secure:
                 _replay(subject, missing, ledger, warnings)
             leakage = list(Laboratory(subject).measure(experiment.attacks))
     warnings.tell(*alarms(leakage), *cautions(leakage))
+    played = "copied" if site.randomness.secure else "replayed"
     summary = run.summary | {
         "leakage": leakage,
         "warnings": list(dict.fromkeys(warnings.told + run.summary["warnings"])),
-        "views": "replayed" if missing or not is_recorded else "recorded",
+        "views": played if missing or not is_recorded else "recorded",
     }
     content = experiment.content()
     if folder:
@@ -190,10 +187,6 @@ def _replay(subject: Subject, watches: list[Watch], ledger: StoredLedger, warn: 
             )
 
     subject.kept.transcripts |= subject.record(subject.site, watches, compare).transcripts
-
-
-def _words(watch: Watch) -> str:
-    return f'the view "{watch.view}" of {watch.clients} clients from round {watch.first_round}'
 
 
 def usual_folder(run_dir: Path) -> Path:
