@@ -20,9 +20,9 @@ def flat(record):
     return np.concatenate([a.ravel() for a in record.to_numpy_ndarrays()]).astype(np.float64)
 
 
-def regression_client():
+def regression_client(mods=()):
     """Each node fits its own data, with a step that shrinks with the count in its state."""
-    app = ClientApp()
+    app = ClientApp(mods=list(mods))
 
     @app.train()
     def train(message, context):

@@ -14,6 +14,7 @@ import fedpriv
 from fedpriv.engine import flower
 from fedpriv.engine.ray_runtime import ray_runtime
 from fedpriv.flower import PrivateStrategy
+from fedpriv.flower.simulated_nodes import is_simulated
 
 NODES = 8
 EVERYONE = dict.fromkeys(("min_train_nodes", "min_evaluate_nodes", "min_available_nodes"), NODES)
@@ -54,15 +55,21 @@ def every_strategy(results):
 def test_it_matches_flowers_own_simulation_in_process_and_on_ray():
     from flwr.simulation import run_simulation
 
+    def only_in_a_simulation(message, context, call_next):
+        """By this the mod knows that it may start each run afresh."""
+        assert is_simulated(context)
+        return call_next(message, context)
+
     theirs, ours, on_ray = {}, {}, {}
     fedpriv.simulate(every_strategy(ours), regression_client(), NODES)
     with ray_runtime(cpus=1, object_store_bytes=200 * 10**6):
         fedpriv.simulate(
             every_strategy(on_ray), regression_client(), NODES, backend="ray", workers=1
         )
+        client = regression_client([only_in_a_simulation])
         resources = {"client_resources": {"num_cpus": 1, "num_gpus": 0.0}}
         with flower.cheap_collections():
-            run_simulation(every_strategy(theirs), regression_client(), NODES, "ray", resources)
+            run_simulation(every_strategy(theirs), client, NODES, "ray", resources)
     assert list(theirs) == [*STRATEGIES, "ours"]
     assert np.abs(flat(theirs["ours"].arrays) - flat(theirs["FedAvg"].arrays)).max() < 1e-6
     for name, result in theirs.items():
