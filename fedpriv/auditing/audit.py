@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
-from scipy import special
 
 from fedpriv.arrays import Doubles, Flags
 from fedpriv.auditing import bounds, in_training
@@ -163,18 +162,17 @@ def _bench_checks(
 
 
 def _training_check(experiment: Experiment, site: Site, tail: float, watcher: Watcher) -> _Check:
-    """It takes the canaries' variance as 1. A fitted one would refute correct code most times."""
     scores, spending = in_training.canary_scores(experiment, site, watcher)
     # The method gets a delta to report at, also where the claim's is 0.
     terms = replace(experiment.plan.terms, delta=experiment.plan.terms.delta or USUAL_DELTA)
     curve = privacy_curve(terms, spending)
     assert curve is not None and terms.delta is not None
-    mu = float(scores.mean() + special.ndtri(tail) / math.sqrt(len(scores)))
+    mu = in_training.least_shift(scores, tail)
     # The opposite canary would score as far below 0.
     mu *= 2 if terms.adjacency == "replace" else 1
     return _Check(
         subject="the whole run",
-        method="canary clients, approximate",
+        method=f"canary {terms.unit}s, approximate",
         canaries=len(scores),
         lower_bound=bounds.epsilon_of_shift(mu, terms.delta),
         claim=terms.epsilon_of(curve),

@@ -1,99 +1,148 @@
-"""Canary clients inside a whole training run (Andrew et al., arXiv 2302.03098)."""
+"""Canaries inside a whole training run, after Andrew et al. (arXiv 2302.03098).
+
+A canary is a client, record or person whose update or gradient is a random direction. The paper
+keeps one direction and reads the last model. Here each round has a direction of its own, which a
+claim also covers. So the dimension is the weights times the rounds, and small models can be tested.
+"""
 
 import math
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 from flwr.app import Message
 
-from fedpriv.arrays import Doubles, Floats
-from fedpriv.auditing.canaries import CANARY_NORM
+from fedpriv.arrays import Doubles, Indices
+from fedpriv.auditing.planting import Planting
 from fedpriv.engine import flower, wire
 from fedpriv.engine.chunks import LocalBackend
-from fedpriv.engine.client_half import ClientHalf, Site, Turn
+from fedpriv.engine.client_half import Site
 from fedpriv.engine.federation import Federation
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.claims import Spending
 from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.privacy.ledger import Ledger
+from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.randomness import Randomness
 from fedpriv.watcher import Watcher
 
-_MOST_CANARIES = 100
 # With fewer, only luck or a fault that the trials show anyway could lift the bound above 0.
-_LEAST_CLIENTS = 20
-# In fewer dimensions an unused direction's cosine is too far from normal.
-_LEAST_WEIGHTS = 1000
+_LEAST_CANARIES = 10
+# A canary client is noise to the others. With this many observed numbers for each, a shift of 2
+# is still measured as 1.8. The limit is for power alone: the bound holds in any dimension.
+_NUMBERS_FOR_A_CANARY = 16
+# Directions are drawn in every round, so a long run or a large model gets fewer canaries.
+_CANARIES_WHERE_SLOW, _MOST_CANARIES = 100, 1000
+_MOST_DRAWS, _DRAWS_TO_OPEN_A_STREAM = 5 * 10**8, 5000
 
 
 def obstacle(experiment: Experiment, site: Site) -> str | None:
-    """Returns why canary clients would say nothing in this run, if they would not."""
-    protocol, strategy = experiment.plan.protocol, experiment.strategy.plugin
-    if protocol.records:
-        return f"the claim is about {experiment.plan.terms.unit}s, and a canary is a client"
+    """Returns why canaries would say nothing in this run, if they would not."""
+    plan, strategy = experiment.plan, experiment.strategy.plugin
     size = strategy.update_size(site.network.shapes(), wire.DEFAULT_PHASE)
-    if protocol.rows or protocol.law == "gumbel" or size != site.network.size:
+    if plan.protocol.rows or plan.protocol.law == "gumbel" or size != site.network.size:
         return "an update is not a direction in the whole model"
-    if size < _LEAST_WEIGHTS:
-        return f"the model has under {_LEAST_WEIGHTS:,} weights"
-    if len(site.partition) < _LEAST_CLIENTS:
-        return f"the run has under {_LEAST_CLIENTS} clients"
+    if len(np.unique(_holdings(plan, site)[0])) < 2 * _LEAST_CANARIES:
+        return f"the run has under {2 * _LEAST_CANARIES} {plan.terms.unit}s"
+    if _room(plan, site) < _LEAST_CANARIES:
+        return f"all rounds together show under {_LEAST_CANARIES * _NUMBERS_FOR_A_CANARY} numbers"
     return None
 
 
 def canary_scores(experiment: Experiment, site: Site, watcher: Watcher) -> tuple[Doubles, Spending]:
-    """Trains with some clients replaced by canaries. An unused one would score N(0, 1).
+    """Trains, from the seed alone, with some units replaced by canaries.
 
-    A score is the cosine, times the root of the dimension, between a canary's direction and the
-    model's change or, where the claim lets the server see them, the sum of its own messages.
+    A score is the cosine, times the root of the dimension, between a canary's directions and the
+    model's changes or, where the claim lets the server see them, its own clients' messages.
+    Under DP-SGD the observer also knows what all other units added, as a claim allows.
     """
     plan, size = experiment.plan, site.network.size
-    randomness = Randomness(experiment.top.seed).detached("audit in training")
-    count = min(_MOST_CANARIES, math.ceil(len(site.partition) / 2))
-    canaries = set(randomness.public("who").permutation(len(site.partition))[:count].tolist())
-    half = _with_canaries(experiment.client_half, canaries, CANARY_NORM * (plan.clip_norm or 0))
-    ledger, site = Ledger("audit"), replace(site, randomness=randomness)
-    tried = replace(experiment, client_half=half, poisoning=None)
-    federation = Federation(tried, site, ledger, LocalBackend())
-    sent: defaultdict[int, Doubles] = defaultdict(lambda: np.zeros(size))
+    site = replace(site, randomness=Randomness(experiment.top.seed).detached("audit in training"))
+    homes, ledger = _chosen(plan, site), Ledger("audit")
+    planting = Planting(homes, site)
+    half = planting.half(experiment.client_half, plan)
+    federation = Federation(
+        replace(experiment, client_half=half, poisoning=None), site, ledger, LocalBackend()
+    )
+    hosts = {client for clients in homes.values() for client in clients}
+    sent: dict[int, Doubles] = {}
 
     def hear(asked: Message, reply: Message) -> None:
         if wire.has_vector(reply) and federation.grid.round != OPENING_ROUND:
             clients = wire.hosted_in(reply) or [flower.sender_of(reply)]
-            for client, update in zip(
-                clients, wire.vector_of(reply).reshape(-1, size), strict=True
-            ):
-                if client in canaries:
-                    sent[client] += update
+            updates = wire.vector_of(reply).reshape(-1, size)
+            for client, update in zip(clients, updates, strict=True):
+                if client in hosts:
+                    sent[client] = sent.get(client, 0) + update.astype(np.float64)
 
-    sees_each = plan.terms.holds_against_server and not plan.hides_updates
+    sees_each = _sees_each(plan)
     federation.grid.listener = hear if sees_each else None
-    watcher.stage_began("Training with canary clients", experiment.top.rounds)
+    along, squares = np.zeros((2, len(homes)))
+    watcher.stage_began(f"Training with canary {plan.terms.unit}s", experiment.top.rounds)
     while federation.goes_on():
+        sent.clear()
+        planting.begin_round()
+        before = federation.weights.astype(np.float64)
         federation.play_round()
+        change = federation.weights - before
+        of_all = planting.sum_at(range(len(site.partition)))
+        for place, (canary, clients) in enumerate(homes.items()):
+            seen, summed = change, of_all
+            if sees_each:
+                if not (heard := [client for client in clients if client in sent]):
+                    continue
+                seen, summed = sum((sent[c] for c in heard), np.zeros(size)), planting.sum_at(heard)
+            direction = planting.direction(canary, federation.round)
+            seen = _across(summed - planting.weights[canary] * direction, seen)
+            along[place] += direction @ seen
+            squares[place] += seen @ seen
         watcher.round_ended({"round": federation.round})
-    change = federation.weights.astype(np.float64) - site.network.first_weights()
-    scores = []
-    for client in sorted(canaries):
-        seen = sent[client] if sees_each else change
-        cosine = _direction(randomness, client, size) @ seen / (np.linalg.norm(seen) or 1)
-        scores.append(math.sqrt(size) * cosine)
-    return np.array(scores), ledger.spending
+    return along * np.sqrt(size / np.where(squares > 0, squares, 1)), ledger.spending
 
 
-def _direction(randomness: Randomness, client: int, size: int) -> Floats:
-    """It is made again from its seed whenever it is needed, so that none is kept in memory."""
-    direction = randomness.public("canary", client=client).normal(size)
-    return direction / np.linalg.norm(direction)
+def least_shift(scores: Doubles, tail: float) -> float:
+    """Returns a lower limit on the canaries' mean score, which is wrong with a chance of `tail`.
+
+    The root of d times one coordinate of a random unit vector has moments no larger than those of
+    N(0, 1), whatever d is. So Chernoff's bound for a normal mean holds for unused canaries exactly,
+    and for used ones as an approximation. A fitted variance would refute correct code most times.
+    """
+    return float(scores.mean()) - math.sqrt(-2 * math.log(tail) / len(scores))
 
 
-def _with_canaries(half: type[ClientHalf], canaries: set[int], norm: float) -> type[ClientHalf]:
-    def updates(self: ClientHalf, turn: Turn) -> Floats:
-        rows = np.array(half.updates(self, turn), dtype=np.float32)
-        for row, client in zip(rows, turn.clients, strict=True):
-            if client in canaries and turn.round != OPENING_ROUND:
-                row[:] = norm * _direction(self.site.randomness, client, row.size)
-        return rows
+def _across(known: Doubles, seen: Doubles) -> Doubles:
+    """Takes the direction of `known` out of `seen`, at whatever scale the strategy applied it."""
+    return seen - known * (known @ seen / (known @ known or 1))
 
-    return type(half.__name__, (half,), {"updates": updates})
+
+def _sees_each(plan: PrivacyPlan) -> bool:
+    return plan.terms.holds_against_server and not plan.hides_updates
+
+
+def _holdings(plan: PrivacyPlan, site: Site) -> tuple[Indices, Indices]:
+    """Returns units and, beside each, a client that holds it. A person may come several times."""
+    partition, persons = site.partition, site.data.persons
+    if plan.terms.unit == "client":
+        return np.arange(len(partition)), np.arange(len(partition))
+    if plan.terms.unit == "person" and persons is not None:
+        return persons[partition.rows], partition.owners
+    return partition.rows, partition.owners
+
+
+def _room(plan: PrivacyPlan, site: Site) -> int:
+    vectors = plan.protocol.rounds
+    if _sees_each(plan):
+        vectors = len(site.partition) * min(plan.terms.max_participations or vectors, vectors)
+    return vectors * site.network.size // _NUMBERS_FOR_A_CANARY
+
+
+def _chosen(plan: PrivacyPlan, site: Site) -> dict[int, list[int]]:
+    """Returns each canary with its clients. It takes a unit's place, so no public count moves."""
+    units, owners = _holdings(plan, site)
+    distinct = np.unique(units)
+    draws = max(plan.protocol.rounds, 1) * (site.network.size + _DRAWS_TO_OPEN_A_STREAM)
+    affordable = min(max(_MOST_DRAWS // draws, _CANARIES_WHERE_SLOW), _MOST_CANARIES)
+    count = min(affordable, math.ceil(len(distinct) / 2))
+    if not plan.protocol.records:
+        count = min(count, _room(plan, site))
+    canaries = distinct[site.randomness.public("who").permutation(len(distinct))[:count]]
+    return {unit: np.unique(owners[units == unit]).tolist() for unit in sorted(canaries.tolist())}

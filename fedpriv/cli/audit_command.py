@@ -40,7 +40,7 @@ def show_audit(
     if not as_json:
         print(
             "\nNo bound exceeds its claim. That is inconclusive: an audit can only refute, and it "
-            "sees neither a wrong sampling claim nor a reused seed."
+            "misses a reused seed and small faults in sampling."
         )
 
 
@@ -59,4 +59,4 @@ def _rows(result: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
         text += f" ({check['canaries']:,} canaries){': REFUTED' if check['exceeds_claim'] else ''}"
         yield check["subject"].capitalize(), check["method"][0].upper() + check["method"][1:], text
     if reason := result["no_canary_clients_because"]:
-        yield "The whole run", "Canary clients", f"not applicable: {reason}"
+        yield "The whole run", f"Canary {result['unit']}s", f"not applicable: {reason}"
