@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from flwr.app import Message, RecordDict
 from scipy import stats
 
 import fedpriv
@@ -297,7 +298,7 @@ def swap_public_key(name, message):
 
 def swap_advertised_keys(name, message):
     if message.metadata.message_type == "query.share":
-        keys = dict.fromkeys(wire.by_client(message, 64), 2 * STRANGERS_KEY)
+        keys = dict.fromkeys(wire.by_client(message, 96), 3 * STRANGERS_KEY)
         message.content[wire.PROTOCOL] = wire.pack_by_client(keys)
 
 
@@ -327,6 +328,54 @@ def test_a_node_takes_no_key_on_the_servers_word(name, meddle, refuser, small_da
     link.meddle = meddle
     assert link.run().summary["cost"]["client_updates"] == 0
     assert (refuser, "UNKNOWN_KEY") in refusals(link)
+
+
+def test_the_second_server_sums_no_words_that_the_first_has_changed(small_data, tmp_path):
+    def shift_final_words(name, message):
+        if message.metadata.message_type == "query.sum":
+            parts = wire.unpack_state(message.content[wire.PROTOCOL])
+            parts["final"][0] += 2**30
+            message.content[wire.PROTOCOL] = wire.pack_state(parts)
+
+    link = DirectLink(write(tmp_path / "d", five_strategies(small_data)["secemb"]))
+    link.meddle = shift_final_words
+    link.run()
+    sums = [refusal(reply) for _, asked, reply in link.seen if wire.phase_of(asked) == "sum"]
+    assert sums == ["UNKNOWN_KEY"] * 2
+
+
+def test_sites_that_are_told_different_survivors_reveal_nothing(small_data, tmp_path):
+    def leave_out_the_next(name, message):
+        if wire.phase_of(message) == "confirm":
+            survivors = np.delete(np.arange(4, dtype=np.int32), int(name[-1]) - 1)
+            message.content[wire.PROTOCOL] = wire.pack_state({"survivors": survivors})
+
+    privacy = LOCAL | {"mode": "distributed", "dropout_share": 0.25}
+    link = DirectLink(write(tmp_path / "d", images(small_data, 4, rounds=1, privacy=privacy)))
+    link.meddle = leave_out_the_next
+    link.run()
+    confirmed = [(n, m, r) for n, m, r in link.seen if wire.phase_of(m) == "confirm"]
+    signatures = {c: s for *_, reply in confirmed for c, s in wire.by_client(reply, 64).items()}
+    assert len(signatures) == 4
+    for name, asked, _ in confirmed:
+        content = RecordDict({**asked.content, wire.PROTOCOL: wire.pack_by_client(signatures)})
+        (reply,) = link.send_and_receive([Message(content, link.ids[name], "query.reveal")])
+        assert refusal(reply) == "DECLINED"
+
+
+def test_sites_use_the_complete_graph_and_count_all_colluders_in_any_cohort(small_data, tmp_path):
+    experiment = images(
+        small_data, 40, rounds=1, privacy=LOCAL | {"mode": "distributed", "dropout_share": 0.0}
+    )
+    experiment["sampling"] = {"name": "fixed", "clients_per_round": 8}
+    folder = write(tmp_path / "d", experiment)
+    keys = ("neighbours", "threshold", "colluders", "min_cohort", "trusts_server")
+    for run, expected, words in (
+        (DirectLink(folder).run(), [7, 8, 2, 4, False], "even if it withholds messages"),
+        (fedpriv.run(experiment), [2, 2, 0, 2, True], "if it follows the protocol"),
+    ):
+        assert [run.summary["mechanism"]["secure_aggregation"][key] for key in keys] == expected
+        assert words in run._repr_html_()
 
 
 def test_the_run_starts_without_a_site_only_if_the_server_allows_it(private):

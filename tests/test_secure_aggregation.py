@@ -14,7 +14,7 @@ from support import CENTRAL, LOCAL, has_uniform_bytes, played, uploads_in, weigh
 
 SECURE = {"data.clients": 10, "privacy.secure_aggregation": True, "privacy.clip_norm": 0.5}
 DISTRIBUTED = CENTRAL | {"data.clients": 10, "privacy.mode": "distributed"}
-PHASES = ["advertise", "share", "train", "reveal"]
+PHASES = ["advertise", "share", "train", "confirm", "reveal"]
 
 
 def leaving(clients, phase):
@@ -45,7 +45,7 @@ def test_with_30_percent_gone_the_model_has_the_bits_of_the_others_sum(tiny, pha
     changes = SECURE | {"privacy.modulus_bits": modulus_bits}
     federation, _ = played(tiny, changes, **leaving({1, 4, 9}, phase))
     clear = uploads_in(played(tiny, SECURE | {"privacy.secure_aggregation": False})[1])
-    counted = [clear[c] for c in range(10) if phase == "reveal" or c not in (1, 4, 9)]
+    counted = [clear[c] for c in range(10) if phase in PHASES[3:] or c not in (1, 4, 9)]
     step = federation.app.policy.encoding.step
     total = np.rint(np.array(counted, dtype=np.float64) / step).sum(axis=0) * step
     assert np.array_equal(federation.weights, (total / 10).astype(np.float32))
@@ -60,6 +60,13 @@ def test_with_more_gone_nothing_is_unmasked(tiny, phase):
     assert any(wire.phase_of(asked) == "reveal" for asked, _ in seen) == (phase == "reveal")
 
 
+def test_a_client_uploads_only_into_the_sum_of_that_phase(tiny):
+    def rename(message):
+        message.content[wire.CONFIG][wire.PHASE] = "another"
+
+    assert uploads_in(played(tiny, SECURE, to_nodes=rename)[1]) == {}
+
+
 def test_a_masked_message_is_uniform_and_never_follows_the_seed(tiny):
     first, again = (uploads_in(played(tiny, SECURE)[1]) for _ in range(2))
     bare = uploads_in(played(tiny, SECURE | {"privacy.masks": "simulated"})[1])
@@ -68,17 +75,18 @@ def test_a_masked_message_is_uniform_and_never_follows_the_seed(tiny):
     assert not has_uniform_bytes(bare[0])
 
 
-@pytest.mark.parametrize("fault", ["keys", "boxes", "upload"])
-def test_a_client_that_sends_nonsense_counts_as_a_dropout(tiny, fault):
-    phase = {"keys": "advertise", "boxes": "share", "upload": "train"}[fault]
-
+@pytest.mark.parametrize("phase", PHASES[:-1])
+def test_a_client_that_sends_nonsense_counts_as_a_dropout(tiny, phase):
     def spoil(reply):
         if (flower.sender_of(reply), wire.phase_of(reply)) == (4, phase):
-            reply.content[wire.PROTOCOL] = wire.pack_by_client({4: bytes(64)})
+            reply.content[wire.PROTOCOL] = wire.pack_by_client(
+                {4: bytes(96 if phase == "advertise" else 64)}
+            )
             reply.content[wire.ARRAYS] = wire.pack(np.ones(3, np.uint32))
 
     spoiled, _ = played(tiny, SECURE, to_server=spoil)
     assert spoiled.weights.any()
+    assert list(spoiled.grid.guard.memory.strikes) == [4]
     assert np.array_equal(spoiled.weights, played(tiny, SECURE, **leaving({4}, phase))[0].weights)
 
 
@@ -174,6 +182,7 @@ def test_rounding_never_carries_an_update_past_the_sensitivity(value_bits, size,
         (DISTRIBUTED | {"privacy.noise_multiplier": 1e9}, "could overflow"),
         (DISTRIBUTED | {"privacy.unit": "record", "training.steps": 2}, "several local steps"),
         (DISTRIBUTED | {"privacy.colluding_share": 0.85}, "too few honest clients"),
+        (SECURE | {"privacy.dropout_share": 0.475}, "twice the first plus the second is below 1"),
         (DISTRIBUTED | {"sampling.clients_per_round": 1}, "only among other honest ones"),
         ({"privacy.secure_aggregation": True}, "range follows from the clip norm"),
         (SECURE | {"privacy.clip_norm": 0}, "privacy.clip_norm"),

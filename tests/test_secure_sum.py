@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from fedpriv.crypto import sealing, shamir
 from fedpriv.crypto.neighbours import LOSS_PROBABILITY, Graph, Tolerance, degree_and_threshold
 from fedpriv.crypto.sealing import RefusalError
-from fedpriv.crypto.secure_sum import Member, are_usable, unmask
+from fedpriv.crypto.secure_sum import Member, _pairwise, are_usable, unmask
 
-TOLERANCE = Tolerance(dropout_share=0.3, colluding_share=0.05)
-STEPS = ("advertise", "share", "upload", "reveal")
+TOLERANCE = Tolerance(dropout_share=0.3, colluding_share=0.05, trusts_server=True)
+STEPS = ("advertise", "share", "upload", "confirm", "reveal")
 
 
 class Sum:
@@ -47,7 +47,8 @@ class Sum:
 
     def finish(self):
         total = self.upload()
-        self.revealed = {c: self.members[c].reveal(self.survivors) for c in self.present("reveal")}
+        signatures = {c: self.members[c].confirm(self.survivors) for c in self.present("confirm")}
+        self.revealed = {c: self.members[c].reveal(signatures) for c in self.present("reveal")}
         known = {"public_keys": self.keys, "shared": self.boxes, "survivors": self.survivors}
         return unmask(total, self.graph, revealed=self.revealed, **known)
 
@@ -73,15 +74,40 @@ def test_the_server_can_rebuild_one_secret_of_each_client_and_never_the_other():
     # Asked again with another story, nobody answers, and nobody still holds a share.
     for client in range(3, 10):
         with pytest.raises(RefusalError, match="out of turn"):
-            game.members[client].reveal([0, 1, *range(3, 10)])
+            game.members[client].confirm([0, 1, *range(3, 10)])
         assert game.memories[client] == {}
 
 
-def test_two_stories_told_to_different_clients_cannot_both_reach_the_threshold():
-    for clients in range(3, 90):
-        degree, threshold = degree_and_threshold(clients, TOLERANCE)
-        if degree == clients - 1:
-            assert 2 * threshold > clients + TOLERANCE.colluders(clients)
+@pytest.mark.parametrize("malicious", [0, 1, 3, 40])
+@pytest.mark.parametrize("dropouts", [0.1, 0.3, 0.47])
+def test_against_a_liar_two_stories_cannot_both_reach_the_threshold(dropouts, malicious):
+    tolerance = Tolerance(dropout_share=dropouts, colluding_share=0.05, malicious=malicious)
+    for clients in range(malicious + 2, 501):
+        degree, threshold = degree_and_threshold(clients, tolerance)
+        assert (degree, threshold) == (clients - 1, clients - tolerance.dropouts(clients))
+        assert 2 * threshold > clients + tolerance.colluders(clients)
+        assert tolerance.honest_survivors(clients) >= 2
+
+
+def test_nobody_signs_for_a_peer_whose_box_was_withheld():
+    game = Sum(10)
+    del game.boxes[1][0]
+    game.upload()
+    with pytest.raises(RefusalError, match="box was withheld"):
+        game.members[0].confirm(range(10))
+
+
+@pytest.mark.parametrize("seventh", ["missing", "of another list", "of another client"])
+def test_nobody_reveals_until_enough_have_signed_its_list(seventh):
+    game = Sum(10)
+    game.upload()
+    signatures = {c: game.members[c].confirm(range(10)) for c in range(6)}
+    if seventh != "missing":
+        other = game.members[6].confirm(range(9))
+        signatures[6] = other if seventh == "of another list" else signatures[5]
+    with pytest.raises(RefusalError, match="Too few clients have signed"):
+        game.members[0].reveal(signatures)
+    assert game.members[1].reveal(signatures | {7: game.members[7].confirm(range(10))})
 
 
 def test_nobody_helps_to_unmask_too_few_clients():
@@ -89,9 +115,9 @@ def test_nobody_helps_to_unmask_too_few_clients():
     game.upload()
     for client, survivors in enumerate(([0, 1, 2, 3, 4, 5], [*range(6), 77, 78], range(3, 10))):
         with pytest.raises(RefusalError, match="Too few clients"):
-            game.members[client].reveal(survivors)
+            game.members[client].confirm(survivors)
         with pytest.raises(RefusalError, match="out of turn"):
-            game.members[client].reveal(range(10))
+            game.members[client].confirm(range(10))
 
 
 def test_with_too_few_shares_there_is_no_sum():
@@ -126,10 +152,15 @@ def test_a_wrong_box_is_rejected(fault):
         game.members[0].accept(game.boxes_for(0) | {1: box})
 
 
+def test_a_peer_that_publishes_anothers_key_does_not_cancel_their_mask():
+    peers = dict.fromkeys((0, 2), sealing.public_key(shamir.new_secret()))
+    assert _pairwise(1, shamir.new_secret(), peers, "a label", np.zeros(5, np.uint32)).any()
+
+
 def test_a_key_of_small_order_is_not_usable():
     sound = sealing.public_key(shamir.new_secret())
-    assert are_usable(sound + sound)
-    assert not are_usable(sound + bytes(32))
+    assert are_usable(3 * sound)
+    assert not are_usable(sound + bytes(32) + sound)
 
 
 @given(st.integers(2, 6), st.randoms())
@@ -153,7 +184,7 @@ def test_neighbourhood_is_mutual_and_has_the_stated_degree(clients):
 def test_the_graph_meets_its_failure_probabilities_in_exact_arithmetic(
     clients, dropouts, colluders
 ):
-    tolerance = Tolerance(dropout_share=dropouts, colluding_share=colluders)
+    tolerance = Tolerance(dropout_share=dropouts, colluding_share=colluders, trusts_server=True)
     degree, threshold = degree_and_threshold(clients, tolerance)
     gone, bad = round(dropouts * clients), round(colluders * clients)
 

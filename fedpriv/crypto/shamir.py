@@ -1,7 +1,9 @@
 """Shamir's secret sharing, in the field of the prime 2^255 - 19."""
 
+import math
 import secrets
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 SECRET_BYTES = 32
 _PRIME = 2**255 - 19
@@ -26,13 +28,18 @@ def split(secret: bytes, holders: Iterable[int], threshold: int) -> dict[int, by
 
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
-    """Interpolates at 0. The terms share one denominator, so there is one inversion."""
-    numerator, denominator = 0, 1
-    for holder, share in shares.items():
-        above, below = int.from_bytes(share), 1
-        for other in shares:
-            if other != holder:
-                above, below = above * (other + 1), below * (other - holder)
-        numerator = (numerator * below + above * denominator) % _PRIME
-        denominator = denominator * below % _PRIME
-    return (numerator * pow(denominator, -1, _PRIME) % _PRIME).to_bytes(SECRET_BYTES)
+    """Interpolates at 0."""
+    terms = zip(_weights(tuple(shares)), shares.values(), strict=True)
+    secret = sum(weight * int.from_bytes(share) for weight, share in terms)
+    return (secret % _PRIME).to_bytes(SECRET_BYTES)
+
+
+@lru_cache(maxsize=4)
+def _weights(holders: tuple[int, ...]) -> list[int]:
+    """Lagrange's coefficients. On a complete graph, the same holders give every secret."""
+    points = [holder + 1 for holder in holders]
+    below = [x * math.prod(other - x for other in points if other != x) for x in points]
+    # With one denominator there is one inversion.
+    common = math.lcm(*below)
+    scale = math.prod(points) * pow(common, -1, _PRIME)
+    return [common // part * scale % _PRIME for part in below]

@@ -42,6 +42,8 @@ class Population:
     randomness: Randomness
     # What the source loads, where another process has loaded it already
     preloaded: Dataset | None = field(default=None, kw_only=True, repr=False, compare=False)
+    # The clients are sites with pinned keys, which do not trust the server to follow a protocol.
+    is_deployed: bool = field(default=False, kw_only=True)
 
     @cached_property
     def clients(self) -> int:

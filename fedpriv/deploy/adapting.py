@@ -27,6 +27,7 @@ _ALWAYS: dict[str, Any] = {
     "engine": None,
     "tracking": None,
 }
+_DEALT = partial(Population, is_deployed=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,7 @@ class Adapted:
 def adapt(source: Source, overrides: Mapping[str, Any], own: OwnData | None) -> Adapted:
     """Raises InputError for what cannot be deployed."""
     asked = apply_overrides(read_document(source).content, overrides)
-    populate = partial(_absent_population, own.rows) if own else Population
+    populate = partial(_absent_population, own.rows) if own else _DEALT
     changes = {key: new for key, new in _ALWAYS.items() if new or _is_set(asked, key)}
     experiment = load_experiment(source, {**overrides, **changes}, populate=populate)
     skipped = list(filter(None, [_skipped_attacks(asked), _skipped_poisoning(experiment)]))

@@ -93,7 +93,8 @@ def party_population(
     rows = np.full(offsets[-1], _ELSEWHERE)
     if is_site:
         rows[offsets[client] : offsets[client + 1]] = data.train_rows
-    return PartyPopulation(source, randomness, data, Partition(rows, offsets), facts)
+    partition = Partition(rows, offsets)
+    return PartyPopulation(source, randomness, data, partition, facts, is_deployed=True)
 
 
 def load_party(party: Path, terms: Terms, file: Path | None, *, client: int) -> Experiment:

@@ -94,7 +94,8 @@ class NodeApp:
         if carries_data:
             self._budget.charge(round, only_check=True)
         # A secure sum asks the same questions for each of a round's phases.
-        phase = "" if carries_data else wire.config_of(message).get(wire.PHASE, "")
+        repeats = self._plan.secure_sum and not carries_data
+        phase = wire.config_of(message).get(wire.PHASE, "") if repeats else ""
         self._store.take_turn(round, f"{wire.phase_of(message)} {phase}".strip())
         reply = self._reply(message)
         self._peers.sign(message, round, reply)

@@ -1,8 +1,10 @@
-"""Keeps the server from putting keys of its own in the place of a peer's.
+"""Keeps the server from putting keys or words of its own in the place of a peer's.
 
-A lasting key is compared with the pinned one. A key or a box that is made for one round comes with
-its maker's signature, which the server passes on beside it.
+A lasting key is compared with the pinned one. What is made for one round comes with its maker's
+signature, which the server passes on beside it.
 """
+
+import hashlib
 
 import numpy as np
 from cryptography.exceptions import InvalidSignature
@@ -28,6 +30,12 @@ def relayed_by(message: Message) -> dict[int, bytes]:
         clients = wire.part(message, "clients", np.int32, None).tolist()
         boxes = wire.part(message, "boxes", np.uint8, len(clients), row_table.BOX_BYTES)
         return {client: box.tobytes() for client, box in zip(clients, boxes, strict=True)}
+    if message.metadata.message_type == wire.query_type(row_table.SUM):
+        # Whatever the server added to a client's final words would show at the rows that it
+        # touched, and could be far larger than the noise.
+        clients = wire.part(message, "clients", np.int32, None).tolist()
+        final = wire.part(message, "final", np.uint32, len(clients), None, None)
+        return {client: words.tobytes() for client, words in zip(clients, final, strict=True)}
     return {}
 
 
@@ -56,7 +64,7 @@ class Peers:
 
     def sign(self, message: Message, round: int, reply: Message) -> None:
         """Adds a signature to a reply that the server will pass on."""
-        if (content := _made_for_peers(message, reply, self._number)) is not None:
+        if (content := _made_for_peers(self._terms, message, reply, self._number)) is not None:
             statement = _statement(self._terms, message, round, content)
             signature = self._identity.signing_key.sign(statement)
             reply.content[SIGNATURES] = ConfigRecord({str(self._number): signature})
@@ -65,8 +73,8 @@ class Peers:
 def would_be_refused(terms: Terms, client: int, message: Message, reply: Message) -> bool:
     """Tells the server whether a site's reply lacks the signature that its peers will ask for."""
     try:
-        content = _made_for_peers(message, reply, client)
-    except (wire.MalformedError, KeyError):
+        content = _made_for_peers(terms, message, reply, client)
+    except (wire.MalformedError, KeyError, ValueError):
         return True
     if content is None:
         return False
@@ -74,11 +82,14 @@ def would_be_refused(terms: Terms, client: int, message: Message, reply: Message
     return not _has_signed(terms, client, statement, reply)
 
 
-def _made_for_peers(message: Message, reply: Message, client: int) -> bytes | None:
+def _made_for_peers(terms: Terms, message: Message, reply: Message, client: int) -> bytes | None:
     if message.metadata.message_type == wire.query_type(secure_uplink.ADVERTISE):
         return wire.by_client(reply, secure_sum.PUBLIC_BYTES)[client]
     if message.metadata.message_type == wire.query_type(row_table.ASK):
         return wire.part(reply, "box", np.uint8, row_table.BOX_BYTES).tobytes()
+    if terms.helper and not wire.is_query(message):
+        # The final words come first in the upload, and are as many as those of the answer.
+        return wire.vector_of(reply)[: wire.part(message, "answer", np.uint32, None).size].tobytes()
     return None
 
 
@@ -95,4 +106,4 @@ def _statement(terms: Terms, message: Message, round: int, content: bytes) -> by
     """It names the cohort, so that two neighbours cannot have been told different ones."""
     config = wire.config_of(message)
     cohort, phase = config.get(wire.COHORT, []), config.get(wire.PHASE)
-    return canonical([terms.run_id, round, phase, cohort, content.hex()])
+    return canonical([terms.run_id, round, phase, cohort, hashlib.sha256(content).hexdigest()])

@@ -1,6 +1,7 @@
 """Writes `site.toml` and `server.toml` for people to edit. A new policy allows just this run."""
 
 import math
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,10 +20,19 @@ _NOTES = {
     "pinned": f"The digest of the folder {layout.APP}. No other code or experiment is run.",
     "data": "This site's rows: the file that came with the bundle, or one of your own.",
     "ledger": "Give every deployment on the same data this one file, so that they share a budget.",
-    "protect_against": (
-        '"server" trusts nobody, "public" trusts the server to add the noise, and "nobody" allows '
-        "runs\n# with no guarantee. The budget is for all runs in the ledger together."
-    ),
+    "protect_against": f"""\
+The budget below is for all runs in the ledger together. What it is kept against:
+"server" allows runs whose guarantee holds against the server, even one that withholds messages
+  or tells sites different stories. It still trusts
+  - whoever wrote this bundle, who saw its keys and chose the peers' keys in {layout.APP};
+  - the installed fedpriv, and any plugin in {layout.APP};
+  - under "distributed", that no more sites collude with the server than
+    privacy.colluding_share of all sites, rounded down, or strategy.malicious if that is more;
+  - under "correlated", that no more collude than strategy.malicious;
+  - under SecEmb, in place of both, that the two servers do not collude.
+  It hides neither that this site takes part, nor how long it takes to answer.
+"public" also trusts the server to add the noise, and to keep updates and cohorts secret.
+"nobody" allows runs with no guarantee.""",
     "address": "Where sites find the proxy, and where this server finds the SuperLink.",
     "run": "The run's folder.",
     "join_seconds": "How long to wait for sites to connect, and for their replies.",
@@ -56,7 +66,8 @@ def server_text(values: Mapping[str, Any]) -> bytes:
 
 def _text(settings: Settings, left_out: tuple[str, ...] = ()) -> bytes:
     parts = (
-        (f"\n# {_NOTES[key]}\n" if key in _NOTES else "") + tomli_w.dumps({key: value})
+        (f"\n{textwrap.indent(_NOTES[key], '# ')}\n" if key in _NOTES else "")
+        + tomli_w.dumps({key: value})
         for key, value in settings.table().items()
         if key not in left_out
     )

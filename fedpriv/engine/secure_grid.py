@@ -9,7 +9,7 @@ from fedpriv.arrays import Doubles, Words
 from fedpriv.crypto import secure_sum
 from fedpriv.crypto.neighbours import Graph
 from fedpriv.engine import flower, secure_uplink, wire
-from fedpriv.engine.secure_uplink import ADVERTISE, REVEAL, SHARE
+from fedpriv.engine.secure_uplink import ADVERTISE, CONFIRM, REVEAL, SHARE
 from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.privacy.encoding import Encoding
 
@@ -76,8 +76,17 @@ class SecureGrid(SummingGrid):
             return None
 
         peers = {client: [p for p in graph.neighbours(client) if p in keys] for client in keys}
-        directories = {c: wire.pack_by_client({p: keys[p] for p in peers[c]}) for c in keys}
-        boxes = ask(SHARE, directories, secure_sum.BOX_BYTES, lambda c, to: sorted(to) == peers[c])
+
+        def passed_on(parts: ByClient) -> dict[int, ArrayRecord]:
+            """Gives each client that sent a part those of its neighbours."""
+            return {
+                client: wire.pack_by_client({p: parts[p] for p in peers[client] if p in parts})
+                for client in parts
+            }
+
+        boxes = ask(
+            SHARE, passed_on(keys), secure_sum.BOX_BYTES, lambda c, to: sorted(to) == peers[c]
+        )
         if len(boxes) < graph.least_survivors:
             return None
 
@@ -91,7 +100,18 @@ class SecureGrid(SummingGrid):
             return None
 
         roll = wire.pack_state({secure_uplink.SURVIVORS: np.array(survivors, dtype=np.int32)})
-        revealed = ask(REVEAL, dict.fromkeys(survivors, roll), secure_sum.SHARE_BYTES)
+        statement = secure_sum.statement(graph, survivors)
+
+        def has_signed(client: int, answer: ByClient) -> bool:
+            return secure_sum.has_signed(keys[client], answer.get(client, b""), statement)
+
+        rolls = dict.fromkeys(survivors, roll)
+        confirmed = ask(CONFIRM, rolls, secure_sum.SIGNATURE_BYTES, has_signed)
+        if len(confirmed) < graph.least_survivors:
+            return None
+
+        signatures = {client: answer[client] for client, answer in confirmed.items()}
+        revealed = ask(REVEAL, passed_on(signatures), secure_sum.SHARE_BYTES)
         return secure_sum.unmask(
             total,
             graph,

@@ -17,7 +17,7 @@ from fedpriv.engine.uplink import Query, Uplink, Upload, carrying
 from fedpriv.privacy.hidden_sums import SecureSum
 from fedpriv.privacy.policy import ClientPolicy
 
-ADVERTISE, SHARE, REVEAL = "advertise", "share", "reveal"
+ADVERTISE, SHARE, CONFIRM, REVEAL = "advertise", "share", "confirm", "reveal"
 SURVIVORS = "survivors"
 
 
@@ -48,10 +48,18 @@ class SecureUplink(Uplink):
         self._newest = Cohort({}, rules, run_id)
 
     def queries(self) -> dict[str, Query]:
-        steps = {ADVERTISE: self._advertise, SHARE: self._share, REVEAL: self._reveal}
+        steps = {
+            ADVERTISE: self._advertise,
+            SHARE: self._share,
+            CONFIRM: self._confirm,
+            REVEAL: self._reveal,
+        }
         return {action: partial(self._each, step) for action, step in steps.items()}
 
     def admits(self, seat: Seat) -> bool:
+        # A client uploads once in each phase, and so can sign only one list for each label.
+        if seat.config.get(wire.PHASE) != wire.phase_of(seat.message):
+            return False
         try:
             if self._rules.skips_masks:
                 self._cohort(seat)
@@ -92,9 +100,12 @@ class SecureUplink(Uplink):
     def _share(self, seat: Seat) -> dict[int, bytes]:
         return self._member(seat).share(wire.by_client(seat.message, secure_sum.PUBLIC_BYTES))
 
-    def _reveal(self, seat: Seat) -> dict[int, bytes]:
+    def _confirm(self, seat: Seat) -> dict[int, bytes]:
         survivors = wire.part(seat.message, SURVIVORS, np.int32, None)
-        return self._member(seat).reveal(survivors.tolist())
+        return {seat.client: self._member(seat).confirm(survivors.tolist())}
+
+    def _reveal(self, seat: Seat) -> dict[int, bytes]:
+        return self._member(seat).reveal(wire.by_client(seat.message, secure_sum.SIGNATURE_BYTES))
 
     def _member(self, seat: Seat) -> secure_sum.Member:
         return secure_sum.Member(seat.client, self._cohort(seat).graph, seat.secrets("secure sum"))

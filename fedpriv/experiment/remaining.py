@@ -23,7 +23,8 @@ def remaining(everyone: Population) -> Population:
             f"data.forgotten = {list(gone)} does not fit {everyone.clients} clients. List ids "
             f"from 0 to {everyone.clients - 1}."
         )
-    return _Remaining(everyone.source, replace(everyone.randomness, without=gone), everyone)
+    randomness = replace(everyone.randomness, without=gone)
+    return _Remaining(everyone.source, randomness, everyone, is_deployed=everyone.is_deployed)
 
 
 @dataclass(frozen=True)

@@ -31,19 +31,16 @@ def plan_secure_sum(privacy: PrivacySettings, protocol: Protocol, delta: float) 
     """`delta` is the claim's. Where the claim needs the masks, a breach must be far less likely."""
     distributed = privacy.mode == "distributed"
     usual_share = _DROPOUT_SHARE_WITH_NOISE if distributed else _DROPOUT_SHARE
+    dropouts = usual_share if privacy.dropout_share is None else privacy.dropout_share
+    colluders = _COLLUDING_SHARE if privacy.colluding_share is None else privacy.colluding_share
+    _require_threshold(dropout_share=dropouts, colluding_share=colluders)
     tolerance = Tolerance(
-        dropout_share=usual_share if privacy.dropout_share is None else privacy.dropout_share,
-        colluding_share=(
-            _COLLUDING_SHARE if privacy.colluding_share is None else privacy.colluding_share
-        ),
-        malicious=0 if privacy.mode == "central" else protocol.malicious,
+        dropout_share=dropouts, colluding_share=colluders, trusts_server=not protocol.is_deployed
     )
-    if tolerance.dropout_share + tolerance.colluding_share > _MOST_TOLERATED:
-        raise InputError(
-            f"privacy.dropout_share = {tolerance.dropout_share} and privacy.colluding_share = "
-            f"{tolerance.colluding_share} leave too few honest clients. Lower them, so that they "
-            f"add up to at most {_MOST_TOLERATED}."
-        )
+    if privacy.mode != "central":
+        # No site can check the server's draw, so any cohort may hold all the sites that collude.
+        packed = tolerance.colluders(protocol.population or 0) if protocol.is_deployed else 0
+        tolerance = replace(tolerance, malicious=max(protocol.malicious, packed))
     if distributed:
         chance = min(tolerance.breach_probability, delta / (1000 * max(protocol.sums, 1)))
         tolerance = replace(tolerance, breach_probability=chance)
@@ -105,6 +102,22 @@ def plan_words(
     return words
 
 
+def _require_threshold(*, dropout_share: float, colluding_share: float) -> None:
+    given = (
+        f"privacy.dropout_share = {dropout_share} and privacy.colluding_share = {colluding_share}"
+    )
+    if round(2 * dropout_share + colluding_share, 9) >= 1:
+        raise InputError(
+            f"{given} leave too few honest clients: a server could have two halves of a cohort "
+            "unmask each other. Lower them, so that twice the first plus the second is below 1."
+        )
+    if dropout_share + colluding_share > _MOST_TOLERATED:
+        raise InputError(
+            f"{given} leave too few honest clients. Lower them, so that they add up to at most "
+            f"{_MOST_TOLERATED}."
+        )
+
+
 def _least_cohort(privacy: PrivacySettings, protocol: Protocol, tolerance: Tolerance) -> int:
     if privacy.mode == "central":
         if privacy.min_cohort:
@@ -113,15 +126,15 @@ def _least_cohort(privacy: PrivacySettings, protocol: Protocol, tolerance: Toler
                 'their size to the public, from whom "central" must hide it. Remove it.'
             )
         return 1
-    first = math.floor((tolerance.malicious + 1) / (1 - tolerance.dropout_share))
-    needed = next(n for n in itertools.count(first) if tolerance.honest_survivors(n) >= 2)
+    sizes = itertools.count(tolerance.malicious + 2)
+    needed = next(size for size in sizes if tolerance.honest_survivors(size) >= 2)
     least = privacy.min_cohort or needed
     # A plan without data has no cohort to compare with.
     if least < needed or (protocol.population and least > protocol.cohort_size):
         raise InputError(
             f"A secure sum hides a client only among other honest ones, which takes a cohort of "
             f"{needed} here. privacy.min_cohort is {least}, and a round has "
-            f"{protocol.cohort_size:g} clients. Sample more, or set privacy.min_cohort between "
-            "the two."
+            f"{protocol.cohort_size:g} clients. Sample more, lower privacy.colluding_share, or "
+            "set privacy.min_cohort between the two."
         )
     return least

@@ -62,7 +62,7 @@ class PrivacyPlan:
     def exchanges(self) -> int:
         """How often the run writes to its cohorts."""
         masked = self.secure_sum and not self.secure_sum.skips_masks
-        return self.protocol.sums * (4 if masked else 2 if self.protocol.has_two_servers else 1)
+        return self.protocol.sums * (5 if masked else 2 if self.protocol.has_two_servers else 1)
 
     @property
     def distributed_multiplier(self) -> float:

@@ -94,6 +94,8 @@ class Protocol(Traits):
     hides_roster: bool = False
     # Own rows were dealt out so that one unit has a say in where the others go.
     is_dealt_by_content: bool = False
+    # The clients are sites with pinned keys, whose secure sums must resist a server that lies.
+    is_deployed: bool = False
     records: Records | None = None
     # Set where the server's noise in one round depends on that in earlier ones.
     correlation: Correlation | None = None

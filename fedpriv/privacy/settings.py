@@ -100,10 +100,11 @@ class PrivacySettings(Settings):
     mode's claim, and under `none` it needs a `clip_norm`."""
     dropout_share: Decay | None = None
     """The share of a cohort that may fall silent. With more, nothing is unmasked and the round
-    stays charged. By default 0.1 under `distributed`, else 0.3."""
+    stays charged. By default 0.1 under `distributed`, else 0.3. Twice this plus `colluding_share`
+    must be below 1."""
     colluding_share: Decay | None = None
     """The share of a cohort that may give the server its secrets and its noise, by default 0.05.
-    Poisoners and `strategy.malicious` count too."""
+    Poisoners and `strategy.malicious` count too. In a deployment it is a share of all sites."""
     value_bits: ValueBits | None = None
     """The width of one client's whole numbers. By default the most that cannot overflow."""
     modulus_bits: Literal[32, 64] = 32

@@ -179,9 +179,12 @@ def _how_updates_travel(mechanism: Mapping[str, Any], *, is_deployed: bool) -> I
             "own. That changes no claim, and is no protection by itself."
         )
     if secure := mechanism.get("secure_aggregation"):
+        server = "even if it withholds messages, or tells sites different cohorts or survivors"
+        if secure.get("trusts_server", True):
+            server = "if it follows the protocol"
+            server += "" if is_deployed else " and passes on keys unchanged"
         yield (
-            "Secure aggregation shows the sum alone to a server that follows the protocol"
-            f"{'' if is_deployed else ' and passes on keys unchanged'}. "
+            f"Secure aggregation shows the server the sum alone, {server}. "
             f"In a cohort of {secure['typical_cohort']:,}, it allows for "
             f"{counted(secure['dropouts'], 'dropout')} and "
             f"{counted(secure['colluders'], 'colluder')}; "

@@ -150,6 +150,7 @@ def _hidden_sum(plan: PrivacyPlan) -> dict[str, Any]:
             "colluders": tolerance.colluders(cohort),
             "neighbours": neighbours,
             "threshold": threshold,
+            "trusts_server": tolerance.trusts_server,
             "breach_probability": tolerance.breach_probability,
             "loss_probability": LOSS_PROBABILITY,
         }
