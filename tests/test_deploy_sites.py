@@ -417,11 +417,13 @@ def test_a_server_that_comes_back_repeats_no_round(private):
 
 
 def test_a_stored_deployment_goes_on_where_it_stopped(tmp_path):
-    """Its server was interrupted in round 2 of 3. Its keys were made for this test alone."""
-    folder = shutil.copytree(ROOT / "tests/stored/deployment-1", tmp_path / "d")
-    common = {"sampling": "all", "rate": 1, "noise_multiplier": 2.0, "adjacency": "replace"}
-    assert spent(folder) == pytest.approx(fedpriv.epsilon(rounds=1, delta=1e-5, **common))
+    """Version 0.1.0 wrote it, and its server was killed at the end of round 2 of 4."""
+    folder = shutil.copytree(ROOT / "tests/stored/0.1.0/deployment-local", tmp_path / "d")
+    assert 0 < spent(folder) < 4
     link = DirectLink(folder)
-    assert refusal(link.ask("site-0", 1)) == "REPEATED"
-    assert link.run().summary["status"] == "completed"
-    assert next(iter(ledger_of(folder / "site-1").values()))["rounds"] == [1, 3]
+    assert refusal(link.ask("site-0", 2, size=6)) == "REPEATED"
+    run = link.run()
+    assert [line.get("lost", False) for line in run.metrics] == [False, True, False, False]
+    assert run.summary["privacy"][1]["epsilon"] == pytest.approx(spent(folder))
+    assert next(iter(ledger_of(folder / "site-1").values()))["rounds"] == [1, 2, 3, 4]
+    assert fedpriv.verify(folder / "runs/experiment")
