@@ -21,7 +21,6 @@ from fedpriv.deploy import deployed_grid, peers
 from fedpriv.engine import wire
 from fedpriv.flower import PrivateStrategy
 from fedpriv.guard.history import first_illegal
-from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.samplers import FixedSize
 from support import federation_of, read_lines, weights_of
 
@@ -216,15 +215,6 @@ def test_a_killed_secure_run_gets_no_refund_and_obeys_a_command_that_it_had_give
     assert (summary["status"], rounds_with(folder, "charge")) == ("stopped", [1, 2, 3])
     assert rounds_with(folder, "command", "STOP") == [4]
     assert fedpriv.verify("run").passed
-
-
-def test_a_run_from_before_the_rules_releases_and_asks_as_it_always_did():
-    ledger = Ledger("old")
-    ledger.predates_guard = True
-    federation = federation_of(small(privacy=DISTRIBUTED), ledger=ledger)
-    with faults(silence(1, 2, 3, 4) | {(1, 5): "short", (2, 5): "short"}) as asked:
-        assert not any(federation.play_round().is_withheld for _ in range(6))
-    assert ((6, 5) in asked, federation.grid.sums_lost) == (True, 4)
 
 
 def test_a_private_strategy_is_guarded_too():

@@ -51,9 +51,9 @@ def test_only_a_final_state_has_no_way_out_and_every_live_one_can_abort(state):
     assert (Event.RELEASE in ways) == (state is State.MERGE)
 
 
-def entries(text, rules=("SKIP", "STOP", "ABORT")):
+def entries(text):
     """Reads words such as "charge:1", "SKIP:2" and "completed:2"."""
-    admitted = {"rules": [{"id": action, "action": action} for action in rules]} if rules else {}
+    admitted = {"rules": [{"id": action, "action": action} for action in ("SKIP", "STOP", "ABORT")]}
     yield {"type": "admit", "round": 0, "body": admitted}
     for word, _, round in (part.partition(":") for part in text.split()):
         entry = {"type": "final", "body": {"status": word}}
@@ -101,6 +101,5 @@ def test_any_other_history_is_named_by_its_first_wrong_line(text, line):
     assert first_illegal(entries(text)).startswith(f"Line {line} ")
 
 
-def test_only_a_ledger_from_before_the_rules_diverges_without_a_command():
-    assert first_illegal(entries("charge:1 diverged:1", rules=())) is None
+def test_no_run_diverges_without_a_command():
     assert "no rule had ended" in first_illegal(entries("charge:1 diverged:1"))

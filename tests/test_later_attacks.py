@@ -7,7 +7,7 @@ import tomli_w
 from visits import COLUMNS, experiment_for, saved, visits
 
 import fedpriv
-from support import LOCAL, ROOT, write_idx
+from support import LOCAL, write_idx
 
 ATTACKS = [{"name": "membership", "references": 2}, {"name": "inversion", "clients": 8}]
 ONE_IMAGE_EACH = LOCAL | {
@@ -127,11 +127,3 @@ def test_bad_input_gets_one_message(tiny, recorded, command, tmp_path):
         assert (done.status, named in done.err) == (2, True)
     (tmp_path / "run/views.safetensors").write_bytes(b"cut")
     assert "--replay" in command("attack", "run").err
-
-
-def test_stored_views_of_format_1_are_still_read():
-    folder = ROOT / "tests/stored/views-1"
-    stored, again = (read(folder).summary["leakage"] for read in (fedpriv.load, fedpriv.attack))
-    assert [found["value"] for found in again] == pytest.approx(
-        [f["value"] for f in stored], rel=1e-3
-    )

@@ -14,7 +14,6 @@ from visits import COLUMNS, experiment_for, rows_of, saved, text_of, visits
 import fedpriv
 from fedpriv import InputError
 from fedpriv.data import idx
-from support import ROOT
 
 TRAINING, NEW = visits(200)[:160], visits(200)[160:]
 
@@ -94,12 +93,6 @@ def test_preprocessing_of_another_format_is_refused(changes, message):
     saved(json.dumps(json.loads(path.read_text()) | changes), path)
     with pytest.raises(InputError, match=message):
         fedpriv.load("run").predict(NEW)
-
-
-def test_stored_preprocessing_of_format_1_still_applies():
-    expected = pd.read_csv(ROOT / "tests/stored/table-1/predictions.csv")
-    found = fedpriv.load(ROOT / "tests/stored/table-1").predict(NEW)
-    pd.testing.assert_frame_equal(found, expected, atol=1e-5, check_dtype=False)
 
 
 def test_a_named_set_predicts_on_raw_pixels(tiny, small_data):

@@ -24,7 +24,7 @@ from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.stored_ledger import read_ledger
 from fedpriv.runs import runner, training
 from fedpriv.runs.folder import RunFolder
-from support import CENTRAL, LOCAL, ROOT, read_lines, weights_of, write_idx
+from support import CENTRAL, LOCAL, read_lines, weights_of, write_idx
 
 SIX_ROUNDS = CENTRAL | {"rounds": 6}
 SECURE = {"privacy.randomness": "secure"}
@@ -458,10 +458,3 @@ def test_a_wrong_call_says_what_to_type(tiny, killed, command, folder, tmp_path)
     killed()
     forgotten = command("run", "--out", folder)
     assert (forgotten.status, "add --resume" in forgotten.err) == (2, True)
-
-
-def test_a_setting_that_a_later_version_adds_does_not_stop_a_resume(tmp_path):
-    folder = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "old")
-    assert fedpriv.run(out=folder, resume=True).summary["status"] == "completed"
-    with pytest.raises(fedpriv.InputError, match=r"encoder was not set and is now top-k"):
-        fedpriv.run(out=folder, resume=True, overrides={"privacy.encoder": "top-k"})

@@ -10,7 +10,7 @@ from torch import nn
 
 import fedpriv
 from fedpriv.runs import runner
-from support import CENTRAL, LOCAL, ROOT, read_lines, weights_of
+from support import CENTRAL, LOCAL, read_lines, weights_of
 
 FILES = {
     "experiment.toml",
@@ -159,21 +159,6 @@ def test_a_folder_that_holds_no_run_or_a_newer_one_says_so(tiny, tmp_path):
     (tmp_path / "run/summary.json").write_text(json.dumps(summary | {"format": 2}))
     with pytest.raises(fedpriv.InputError, match=r"format 2.*Upgrade"):
         fedpriv.load("run")
-
-
-def test_a_stored_folder_of_format_1_opens_whole(tmp_path):
-    """The folder was written by version 0.1.0, and must never be written again."""
-    folder = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "run")
-    run = fedpriv.load(folder)
-    assert (run.summary["status"], len(run.metrics)) == ("completed", 3)
-    assert "membership" in run._repr_html_()
-    (folder / "summary.json").write_text(json.dumps(run.summary | {"status": "incomplete"}))
-    from_ledger_and_checkpoint = fedpriv.load(folder)
-    for again, claim in zip(
-        from_ledger_and_checkpoint.summary["privacy"], run.summary["privacy"], strict=True
-    ):
-        assert again == pytest.approx(claim)
-    assert (weights_of(from_ledger_and_checkpoint) == weights_of(run)).all()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The store of client state, in memory and on the disk, and its part of a checkpoint."""
 
 import os
-import shutil
 import sqlite3
 import tracemalloc
 from pathlib import Path
@@ -13,7 +12,6 @@ from flwr.app import ConfigRecord, MetricRecord, RecordDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from resumable import EXPERIMENTS, differences, results_in
-from safetensors.numpy import load_file
 
 import fedpriv
 from fedpriv.engine import flower, memory, state_store, wire
@@ -23,7 +21,7 @@ from fedpriv.errors import RunError
 from fedpriv.runs.checkpoint import UnusableCheckpointError, read_progress
 from fedpriv.runs.client_log import ClientLog
 from fedpriv.runs.keeper import Keeper
-from support import LOCAL, ROOT, federation_of
+from support import LOCAL, federation_of
 
 SECRET = b"a private key of thirty-two bytes"
 SPILLING = {"engine.state_megabytes": 0.0}
@@ -247,12 +245,3 @@ def test_a_secure_run_that_spills_resumes_with_every_clients_count(tiny, monkeyp
     run = fedpriv.run(out="run", resume=True)
     assert turns_in("run") == participations_in(run)
     assert len([name for name in os.listdir("run") if "clients" in name]) == 1  # noqa: PTH208
-
-
-def test_a_checkpoint_of_format_1_resumes_with_its_clients_state():
-    """Its clients share a node, under which that format filed all their state."""
-    shutil.copytree(ROOT / "tests/stored/clients-1", "old")
-    assert "client/0/policy 10/turns" in load_file("old/checkpoint.safetensors")
-    run = fedpriv.run(out="old", resume=True)
-    assert (run.summary["status"], run.summary["rounds"]) == ("completed", 4)
-    assert {c: n for c, n in turns_in("old").items() if n} == participations_in(run)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -28,7 +29,7 @@ from fedpriv.privacy.stored_ledger import leaf_hash
 from fedpriv.runs import runner, training
 from fedpriv.runs.folder import digests_in
 from fedpriv.watcher import Watcher
-from support import CENTRAL, ROOT, read_lines
+from support import CENTRAL, read_lines
 
 SECURE = {"privacy.randomness": "secure"}
 LEDGER, SIGNATURES = Path("run/ledger.jsonl"), Path("run/ledger.jsonl.sig")
@@ -319,37 +320,16 @@ def test_naming_the_ledger_of_a_folder_skips_no_check(restore):
     assert failed(LEDGER) == {"model"}
 
 
-@pytest.mark.parametrize("name", ["format-1", "table-1", "views-1", "deployment-1/runs/experiment"])
-def test_a_folder_from_before_signatures_fails_for_that_alone(name):
-    assert failed(ROOT / "tests/stored" / name) == {"signatures"}
-
-
-def test_a_run_that_was_killed_before_there_were_signatures_is_signed_when_it_resumes():
-    """Version 0.1.0 wrote it, with a retired client and a skipped round past its checkpoint."""
-    shutil.copytree(ROOT / "tests/stored/killed-1", "run")
-    stored = LEDGER.read_bytes()
-    assert failed() == {"ending", "signatures"}
-    with stopped("release", 6):
-        fedpriv.run("run", resume=True)
-    Path("run/checkpoint.safetensors").unlink()
-    assert fedpriv.run("run", resume=True).summary["rounds"] == 7
-    assert LEDGER.read_bytes().startswith(stored)
-    assert failed() == set()
-    assert any("as it found them" in said for said in fedpriv.verify("run").statements)
-    fedpriv.forget("run", 0, out="new", mode="retrain")
-    assert failed("new") == set()
-
-
-def test_such_a_run_may_give_other_models_with_a_warning_but_no_other_charges():
-    shutil.copytree(ROOT / "tests/stored/killed-1", "run")
-    entries = read_lines(LEDGER)
-    charge = entries[3] | {"body": entries[3]["body"] | {"clip_norm": "0.25"}}
-    write_chained([*entries[:3], charge, *entries[4:]])
-    with pytest.raises(fedpriv.RunError, match="round 2 does not give"):
-        fedpriv.run("run", resume=True)
-    shutil.rmtree("run")
-    shutil.copytree(ROOT / "tests/stored/killed-1", "run")
-    write_chained([*entries[:-1], entries[-1] | {"body": {"weights_sha256": "0" * 64}}])
-    warnings = fedpriv.run("run", resume=True).summary["warnings"]
-    assert any("earlier release" in warning for warning in warnings)
-    assert failed() == set()
+@pytest.mark.parametrize(("version", "remedy"), [(1, "Run the experiment again"), (99, "Upgrade")])
+def test_a_format_that_was_never_released_is_refused_in_one_sentence(restore, version, remedy):
+    admit, *later = read_lines(LEDGER)
+    write_chained([admit | {"body": admit["body"] | {"format": version}}, *later])
+    (check,) = fedpriv.verify("run").checks
+    assert (check["passed"], remedy in check["finding"]) == (False, True)
+    for use in (
+        fedpriv.attack,
+        partial(fedpriv.forget, client=0),
+        partial(fedpriv.run, resume=True),
+    ):
+        with pytest.raises(fedpriv.InputError, match=f"format {version}, .*{remedy}"):
+            use("run")

@@ -55,12 +55,12 @@ def named_arrays(states: Mapping[int, RecordDict]) -> State:
 
 
 def states_among(arrays: State) -> dict[int, RecordDict]:
-    """Undoes `named_arrays`. A checkpoint of format 1 files hosted clients under their node."""
+    """Undoes `named_arrays`."""
     found: defaultdict[int, defaultdict[str, State]] = defaultdict(lambda: defaultdict(dict))
     for path, values in arrays.items():
         if path.startswith(_PREFIX):
             _, client, name, key = path.split("/", 3)
-            found[_owner_of(name, flower.node_of(int(client)))][name][key] = values
+            found[flower.node_of(int(client))][name][key] = values
     return {
         node: RecordDict({name: wire.pack_state(record) for name, record in records.items()})
         for node, records in found.items()

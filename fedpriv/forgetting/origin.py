@@ -109,6 +109,4 @@ class Origin:
     def _sealed(self) -> dict[str, str]:
         """The new folder's signature will vouch for these charges, so theirs must hold."""
         ledger, path = self.ledger, self.path / files.SIGNATURES
-        if ledger.format == 1 and not path.exists():
-            return {}
         return require_sealed(ledger.run_id, [*ledger.lines, self.ending], path)

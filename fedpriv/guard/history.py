@@ -13,28 +13,28 @@ _STATUSES = {State.FINALIZED: ("stopped",), State.ABORTED: ("aborted", "diverged
 
 def first_illegal(entries: Iterable[Mapping[str, Any]]) -> str | None:
     """Returns a sentence about the first entry that no guarded run could have made."""
-    machine, rules = Machine(), None
+    machine, rules = Machine(), dict[str, str]()
     for line, entry in enumerate(entries, start=1):
-        if entry["type"] == "admit" and "rules" in entry["body"]:
-            rules = {rule["id"]: rule["action"] for rule in entry["body"]["rules"]}
         try:
             _walk(machine, entry["type"], entry["round"], entry["body"], rules)
         except IllegalEventError as reason:
             return (
                 f"Line {line} has a {entry['type']} entry for round {entry['round']}, but {reason}."
             )
+        if entry["type"] == "admit":
+            rules = {rule["id"]: rule["action"] for rule in entry["body"]["rules"]}
     return None
 
 
 def _walk(
-    machine: Machine, kind: str, round: int, body: Mapping[str, Any], rules: dict[str, str] | None
+    machine: Machine, kind: str, round: int, body: Mapping[str, Any], rules: dict[str, str]
 ) -> None:
     if kind == "admit":
         machine.take(Event.ADMIT, round)
     elif machine.state is State.NEW:
         raise IllegalEventError("the run had not been admitted")
     elif kind == "final":
-        _require_status(machine.state, body["status"], is_guarded=bool(rules))
+        _require_status(machine.state, body["status"])
     if round != machine.round:
         machine.lose_open_round()
     # A run without privacy has no charges, so its round may begin with the release.
@@ -45,17 +45,13 @@ def _walk(
         machine.take(Event.RELEASE, round)
     elif kind == "command":
         # A rule that cannot be evaluated aborts, whatever its own action.
-        if rules and (
-            body.get("rule") not in rules or body["action"] not in (rules[body["rule"]], "ABORT")
-        ):
+        if body.get("rule") not in rules or body["action"] not in (rules[body["rule"]], "ABORT"):
             raise IllegalEventError("the run was admitted with no such rule")
         if body["action"] in _COMMANDS:
             machine.take(Event(body["action"]), round)
 
 
-def _require_status(state: State, status: str, *, is_guarded: bool) -> None:
-    # Before there were rules, a run diverged without a command.
-    usual = ("completed",) if is_guarded else ("completed", "diverged")
-    if status not in (*_STATUSES.get(state, usual), *_BROKEN_OFF):
+def _require_status(state: State, status: str) -> None:
+    if status not in (*_STATUSES.get(state, ("completed",)), *_BROKEN_OFF):
         ending = f"a rule had left it {state}" if state in FINAL else "no rule had ended the run"
         raise IllegalEventError(f'it says "{status}", and {ending}')

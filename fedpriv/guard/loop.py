@@ -19,8 +19,6 @@ from fedpriv.privacy.ledger import Ledger
 _RANKS: dict[str, int] = {action: rank for rank, action in enumerate(get_args(Action))}
 _ON_THE_RUN = ("ABORT", "STOP", "SKIP")
 _QUORUM_RULES = (admission.SMALL_COHORT, admission.QUORUM)
-# A run that began before there were rules must go on as it began, or its replay would differ.
-_ONLY_WARN_IN_OLD_RUNS = (*_QUORUM_RULES, admission.NO_PROGRESS, admission.BAD_CLIENT)
 
 
 class Guard:
@@ -34,12 +32,6 @@ class Guard:
         self._struck: set[int] = set()
         # Whether the newest round's model was let out.
         self.has_released = False
-        self._rules = [
-            rule.model_copy(update={"action": "WARN"})
-            if ledger.predates_guard and rule.id in _ONLY_WARN_IN_OLD_RUNS
-            else rule
-            for rule in book.rules
-        ]
         before = self._read_at("before")
         self._endings = list(filter(is_foreseeable_ending, before))
         self._on_draws = [rule for rule in before if metric_named(rule.metric).of_each_client]
@@ -137,10 +129,10 @@ class Guard:
     def describe(self) -> dict[str, Any]:
         """Returns the summary's `guard`."""
         memory = self.memory
-        private = {rule.id for rule in self._rules if self._is_private(rule)}
+        private = {rule.id for rule in self.book.rules if self._is_private(rule)}
         names = {"isolated": sorted(memory.isolated), "retired": len(memory.retired)}
         return {
-            "rules": [rule.table() for rule in self._rules],
+            "rules": [rule.table() for rule in self.book.rules],
             "fired": [{"rule": rule, **record} for rule, record in memory.fired.items()],
             "ending": memory.ending and asdict(memory.ending),
             "fired_on_private_data": not private.isdisjoint(memory.fired),
@@ -150,7 +142,7 @@ class Guard:
     def _read_at(self, moment: Moment) -> list[Rule]:
         return [
             rule
-            for rule in self._rules
+            for rule in self.book.rules
             if moment in (("before",) if rule.on == "next" else metric_named(rule.metric).moments)
         ]
 

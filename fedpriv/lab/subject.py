@@ -40,8 +40,6 @@ class Subject:
     watcher: Watcher
     label: str = "the run"
     run_id: str = "copy"
-    # The run began before there were rules, and is played again as it was played then.
-    predates_guard: bool = False
     spending: Spending | None = None
     weights: Floats | None = None
     kept: Kept = field(default_factory=Kept)
@@ -124,6 +122,4 @@ class Subject:
         return Ceiling.of(curve) if curve else None
 
     def _federation(self, site: Site) -> Federation:
-        ledger = Ledger(self.run_id)
-        ledger.predates_guard = self.predates_guard
-        return Federation(self.experiment, site, ledger, self.backend)
+        return Federation(self.experiment, site, Ledger(self.run_id), self.backend)

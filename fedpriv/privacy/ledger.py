@@ -46,10 +46,6 @@ class Ledger:
         self.last_round = OPENING_ROUND - 1
         # The guard's entries so far, as they are stored. A run that resumes takes them up.
         self.guard_entries: list[dict[str, Any]] = []
-        # It began in format 1. Its run keeps that behaviour, so that a replay matches.
-        self.predates_guard = False
-        # Such a run was played again, and a model differed from the one that the ledger names.
-        self.kept_first_digests = False
         self._file = file
         self._previous = NO_PREVIOUS
         self._signer = signer
@@ -65,7 +61,6 @@ class Ledger:
         No charge is ever taken out. The run must skip the later entries, or repeat them exactly.
         """
         ledger = cls(stored.run_id, file, signer)
-        ledger.predates_guard = stored.format == 1
         ledger._ahead.extend(stored.lines)
         file.seek(stored.open_end)
         ledger.skip(1)
@@ -154,28 +149,22 @@ class Ledger:
             self.sync()
 
     def release(self, round: int, weights_sha256: str) -> None:
-        stored = self._ahead_in_format_1()
-        if stored and (stored["type"], stored["round"]) == ("release", round):
-            # Its kernels rounded differently. The charges must still be the same.
-            self.kept_first_digests |= stored["body"]["weights_sha256"] != weights_sha256
-            self.skip(self._entries + 1)
-        else:
-            self.append("release", round, {"weights_sha256": weights_sha256})
-            self.sign()
+        self.append("release", round, {"weights_sha256": weights_sha256})
+        self.sign()
 
     def alert(self, round: int, body: Mapping[str, Any]) -> None:
         """Notes that a rule fired."""
-        self._append_guards("alert", round, body)
+        self.append("alert", round, body)
 
     def command(self, round: int, body: Mapping[str, Any]) -> int:
         """Notes what the guard is about to do. Returns the entry's `seq`, for `ack`."""
         seq = self._entries
-        self._append_guards("command", round, body)
+        self.append("command", round, body)
         return seq
 
     def ack(self, round: int, command: int) -> None:
         """Notes that the command was carried out."""
-        self._append_guards("ack", round, {"command": command})
+        self.append("ack", round, {"command": command})
         self.sign()
 
     def finish(self, round: int, *, status: str, model_sha256: str) -> None:
@@ -224,15 +213,6 @@ class Ledger:
     def sync(self) -> None:
         if self._file:
             os.fsync(self._file.fileno())
-
-    def _ahead_in_format_1(self) -> dict[str, Any] | None:
-        return json.loads(self._ahead[0]) if self.predates_guard and self._ahead else None
-
-    def _append_guards(self, type: str, round: int, body: Mapping[str, Any]) -> None:
-        """Rounds that were first played without a guard stay without its entries."""
-        stored = self._ahead_in_format_1()
-        if not stored or stored["type"] in _OF_THE_GUARD:
-            self.append(type, round, body)
 
     def _count(self, line: bytes, type: str, round: int) -> None:
         self._tree.add(leaf := leaf_of(line))

@@ -11,9 +11,19 @@ from fedpriv.errors import InputError
 from fedpriv.privacy.claims import Spending, Terms
 from fedpriv.privacy.events import OPENING_ROUND, Release
 
-# Format 1 had no guard and no signatures. A run that began in it goes on in it.
 FORMAT = 2
+_FIRST_RELEASED_FORMAT = 2
 NO_PREVIOUS = "0" * 64
+
+
+class UnknownFormatError(ValueError):
+    """The ledger is sound, but of a format that this version cannot read."""
+
+    def __init__(self, version: int) -> None:
+        remedy = "no released fedpriv wrote. Run the experiment again"
+        if version > FORMAT:
+            remedy = "a later fedpriv wrote. Upgrade fedpriv"
+        super().__init__(f"the ledger has format {version}, which {remedy}")
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,8 @@ def read_ledger(path: Path) -> StoredLedger:
     """Reads a ledger and checks its chain. Raises InputError if it is damaged."""
     try:
         return parse_ledger(path.read_bytes())
+    except UnknownFormatError as error:
+        raise InputError(f"{path.parent} cannot be opened: {error}.") from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path} cannot be read as a ledger: {error}. Restore it from a copy."
@@ -45,14 +57,13 @@ def read_ledger(path: Path) -> StoredLedger:
 def parse_ledger(content: bytes) -> StoredLedger:
     lines = whole_lines(content)
     admit, *later = chained_entries(lines)
-    if (version := admit["body"]["format"]) not in range(1, FORMAT + 1):
-        raise ValueError(f"it has format {version}, and this fedpriv reads up to {FORMAT}")
+    if (version := admit["body"]["format"]) not in range(_FIRST_RELEASED_FORMAT, FORMAT + 1):
+        raise UnknownFormatError(version)
     spending = Spending()
     for entry in (entry for entry in later if entry["type"] == "charge"):
         spend(spending, entry["round"], entry["body"])
-    terms = _with_reals(admit["body"]["terms"], "delta")
-    terms["breach_probability"] = float(terms.get("breach_probability", 0))
-    sides = terms.pop("side_claims", {})
+    terms = _with_reals(admit["body"]["terms"], "delta", "breach_probability")
+    sides = terms.pop("side_claims")
     released = (entry for entry in later if entry["type"] == "release")
     kept = len(lines) - bool(later and later[-1]["type"] == "final")
     return StoredLedger(

@@ -31,7 +31,7 @@ _ON_PRIVATE_DATA = (
 
 
 def guard_lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """A run from before there were rules, or one that trained nothing, has no lines."""
+    """A run that trained nothing has no lines."""
     if not (guard := summary.get("guard")):
         return
     rules = {rule["id"]: rule for rule in guard["rules"]}

@@ -13,7 +13,6 @@ from safetensors import numpy as safetensors_numpy
 
 from fedpriv.arrays import Octets, State
 
-# Format 1 held the clients' arrays itself, under "client/".
 FORMAT = 2
 _PROGRESS = "progress"
 
@@ -44,7 +43,7 @@ class Progress:
     warnings: list[str]
     # The watches whose recordings had reached their limit on size.
     cut_watches: list[dict[str, Any]]
-    clients: ClientsPlace | None = None
+    clients: ClientsPlace | None
 
     def as_state(self) -> State:
         text = json.dumps({"format": FORMAT, **vars(self)})
@@ -65,9 +64,9 @@ def read_progress(path: Path) -> Progress:
 
 def _progress_in(text: Octets) -> Progress:
     stored = json.loads(text.tobytes())
-    if (version := stored.pop("format")) not in range(1, FORMAT + 1):
-        raise ValueError(f"it has format {version}, and this fedpriv reads up to {FORMAT}")
-    clients = stored.pop("clients", None)
+    if (version := stored.pop("format")) != FORMAT:
+        raise ValueError(f"it has format {version}, and this fedpriv reads format {FORMAT}")
+    clients = stored.pop("clients")
     return Progress(**stored, clients=clients and ClientsPlace(*clients))
 
 

@@ -95,7 +95,6 @@ def attack_run(
                 backend=backend,
                 watcher=watcher,
                 run_id=ledger.run_id,
-                predates_guard=ledger.format == 1,
                 spending=ledger.spending,
                 weights=weights,
                 kept=kept,

@@ -173,12 +173,6 @@ class Conductor:
         folder.rewind(len(self._training.metrics))
 
     def _save(self) -> None:
-        if self._ledger.kept_first_digests:
-            self._training.warn(
-                "The run began with an earlier release, whose arithmetic differs by rounding. The "
-                "rounds after its checkpoint were played again with the same noise, and the ledger "
-                "keeps the digests of their first models. Publish no model of the first try."
-            )
         if self._folder and self._keeper:
             self._keeper.save()
             # The times are kept here, so that one seed gives one checkpoint.

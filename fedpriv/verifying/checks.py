@@ -52,11 +52,6 @@ def ending(run: Evidence) -> str:
 
 def signatures(run: Evidence) -> str:
     if not run.signatures:
-        if run.ledger.format == 1:
-            raise ValueError(
-                "the run is unsigned, as all were in its format, so it cannot be told from one "
-                "that was rewritten and stripped of its signatures"
-            )
         raise ValueError(f"the run is unsigned: {run.signatures_path.name} is missing or empty")
     if run.final:
         require_sealed(run.ledger.run_id, run.lines, run.signatures_path)
@@ -159,9 +154,7 @@ def forgetting(run: Evidence) -> str:
 
 def _require_charges(run: Evidence) -> None:
     """The transitions alone allow a free round, which only a run without privacy may have."""
-    terms = run.ledger.terms
-    # In format 1, a round that was skipped for its small cohort released the model again.
-    if terms.mode == "none" or (run.ledger.format == 1 and terms.min_cohort):
+    if run.ledger.terms.mode == "none":
         return
     charged = {entry["round"] for entry in run.entries if entry["type"] == "charge"}
     if free := run.ledger.models.keys() - charged:
