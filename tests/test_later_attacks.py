@@ -72,6 +72,7 @@ def test_a_secure_run_that_recorded_nothing_is_attacked_on_its_model_and_on_a_co
     assert (model["value"] != other_model["value"], "on_a_copy" in model) == (True, False)
     assert (messages, messages["on_a_copy"]) == (other_messages, True)
     assert all(model[key] == other_model[key] for key in ("control", "noise_sweep"))
+    assert messages["examples"] == []
     assert (found[0]["views"], found[0]["warnings"]) == ("copied", found[1]["warnings"])
     done = command("attack", "one")
     assert (done.status, "seeded copy" in " ".join(done.out.split())) == (0, True)

@@ -27,6 +27,7 @@ _SEARCHING = OnlyWith("method", "auto", *_SEARCHES)
 _MOST_INPUTS_SEARCHED = 256
 _ROWS_FOR_MEAN_SOFTMAX = 500
 _LARGEST_GUESS = 1e30
+_USUAL_EXAMPLES = 6
 _METHODS = {
     "auto": "It solves for the inputs if the first layer is fully connected, or else searches.",
     "analytic": "It solves for the first layer's inputs.",
@@ -51,9 +52,9 @@ class Inversion(MessageAttack):
     """Random starts. The search with the lowest loss of its own is kept."""
     bins: Annotated[int, Field(ge=2, le=2**14), OnlyWith("method", "imprint")] = 256
     """The units of the layer that the server puts before the model."""
-    examples: Annotated[int, Field(ge=0, le=32)] = 6
-    """Originals to show beside what was recovered. They are training data, so set 0 for a report
-    that you pass on."""
+    examples: Annotated[int, Field(ge=0, le=32)] | None = None
+    """Originals to show beside what was recovered. They are training data, so by default there are
+    6 of public data and none of your own."""
 
     @model_validator(mode="before")
     @classmethod
@@ -107,7 +108,8 @@ class Inversion(MessageAttack):
     def score(self, guesses: list[Any], truth: MessageTruth) -> Finding:
         if self.method == "labels":
             return score_labels(guesses, truth)
-        return score_inputs(guesses, truth, self.examples)
+        usual = _USUAL_EXAMPLES if truth.is_public else 0
+        return score_inputs(guesses, truth, usual if self.examples is None else self.examples)
 
     def _method(self, background: Background) -> str:
         if self.method != "auto":

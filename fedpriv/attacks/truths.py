@@ -40,3 +40,5 @@ class MessageTruth:
     # For each client, whether the attack's property was planted in its rows.
     planted: Flags
     ceiling: Ceiling | None
+    # The rows are of a named or synthetic set, so a finding may show them.
+    is_public: bool = False

@@ -77,6 +77,7 @@ def try_on_messages(attack: MessageAttack, subject: Subject, ceiling: Ceiling | 
         sources=[_source(seen, subject, half) for seen in transcript.sightings],
         planted=planted,
         ceiling=ceiling,
+        is_public=subject.experiment.data.plugin.is_public,
     )
     found = attack.score(guesses, truth)
     details = {"cut_short": transcript.is_cut}

@@ -17,6 +17,8 @@ from fedpriv.privacy.ceilings import Ceiling
 def try_on_model(attack: ModelAttack, subject: Subject, ceiling: Ceiling | None) -> Finding:
     if not subject.experiment.has_one_classifier:
         raise NotApplicableError("The run has no one model that predicts labels for all clients.")
+    if subject.site.data.repeated_tests:
+        raise NotApplicableError("The test rows repeat training rows, so they are no non-members.")
     candidates = _Candidates(subject, attack.secret_unit())
     view = candidates.view(attack.reference_runs())
     return attack.score(attack.guess(view), Truth(is_member=candidates.is_member, ceiling=ceiling))
