@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from flwr.app import Message
 
     from fedpriv.arrays import Floats
+    from fedpriv.experiment.schema import Experiment
     from fedpriv.randomness import Stream
     from fedpriv.runs.result import Run
 
@@ -29,10 +30,10 @@ def fedpriv_check() -> Callable[..., None]:
 @pytest.fixture
 def fedpriv_run() -> "Callable[..., Run]":
     """Runs a tiny experiment on synthetic data, with the overrides that it is given."""
-    from fedpriv.contract.small_data import small_experiment
-    from fedpriv.runs.runner import run
+    from fedpriv.runs.runner import carry_out
+    from fedpriv.watcher import Watcher
 
-    return lambda overrides=None: run(small_experiment(), overrides=overrides)
+    return lambda overrides=None: carry_out(_small(overrides), None, Watcher())
 
 
 @pytest.fixture
@@ -46,13 +47,9 @@ def fedpriv_stream() -> "Callable[..., Stream]":
 @pytest.fixture
 def fedpriv_updates() -> "Callable[..., dict[tuple[int, str, int], Floats]]":
     """Like `fedpriv_run`, but returns what the half made, by round, phase and client."""
-    from fedpriv.contract.small_data import small_experiment
     from fedpriv.contract.trial import Trial
-    from fedpriv.experiment.schema import load_experiment
 
-    return lambda overrides=None: (
-        Trial(load_experiment(small_experiment(), overrides)).play().updates
-    )
+    return lambda overrides=None: Trial(_small(overrides)).play().updates
 
 
 @pytest.fixture
@@ -61,3 +58,11 @@ def fedpriv_replies() -> "Callable[[Any], list[Message]]":
     from fedpriv.contract.replies import replies_of
 
     return replies_of
+
+
+def _small(overrides: dict[str, Any] | None) -> "Experiment":
+    """A test must repeat, also where its data is the plugin under test."""
+    from fedpriv.contract.small_data import small_experiment
+    from fedpriv.experiment.schema import load_experiment
+
+    return load_experiment(small_experiment(), overrides, usual_randomness="seeded")

@@ -75,7 +75,7 @@ class Candidate:
 
     def experiment(self, changes: Mapping[str, Any]) -> Experiment:
         """Raises InputError if the plugin, or fedpriv, refuses the changes."""
-        return load_experiment(self.content, changes)
+        return load_experiment(self.content, changes, usual_randomness="seeded")
 
     @cached_property
     def content(self) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class Candidate:
         for setting in settings:
             content = self._placed_in(apply_overrides(small_experiment(), setting))
             try:
-                experiment = load_experiment(content)
+                experiment = load_experiment(content, usual_randomness="seeded")
                 self.modules.add(experiment.client_half.__module__)
                 prepare_site(experiment)
             except InputError as refusal:

@@ -19,6 +19,10 @@ class Speckles(PooledSource):
     clients: ClientCount = 8
     side: Annotated[int, Field(ge=1, le=256)] = 6
 
+    @property
+    def is_public(self) -> bool:
+        return True
+
     def load(self, randomness: Randomness) -> Dataset:
         generator = randomness.public("synthetic data").numpy_generator()
         labels = generator.integers(_CLASSES, size=_TRAINING_ROWS + _TEST_ROWS)
