@@ -139,6 +139,14 @@ def test_a_robust_rule_runs_on_clients_with_the_mod():
     assert [claim["epsilon"] for claim in strategy.claims] == [None, None]
 
 
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_claim_on_seeded_noise_is_simulated(seed):
+    strategy = PrivateStrategy(num_nodes=2, privacy=CENTRAL, seed=seed)
+    strategy.start(ForeignGrid(shifting_client(max), 2), zeros(8), 1)
+    mod = LocalDpMod(clip_norm=1.0, noise_multiplier=1.0, rounds=1, seed=seed)
+    assert strategy.claims[0]["simulated"] == mod.claim["simulated"] == (seed == 0)
+
+
 def test_it_cannot_be_run_around_its_noise_or_twice():
     strategy = PrivateStrategy(num_nodes=2, privacy=CENTRAL)
     grid = ForeignGrid(shifting_client(max), 2)
@@ -166,6 +174,7 @@ def test_the_grid_must_have_the_stated_number_of_nodes(nodes, error):
         ({"privacy": CENTRAL | {"unit": "record"}}, "clients' work"),
         ({"privacy": CENTRAL | {"secure_aggregation": True}}, "clients' work"),
         ({"privacy": CENTRAL | {"randomness": "seeded"}}, "follows from seed"),
+        ({"privacy": CENTRAL | {"population": 9}}, "num_nodes is the"),
         ({"privacy": {}}, "privacy.mode is missing"),
         ({"strategy": {"rule": "krum"}}, "reads each update"),
         ({"strategy": {"name": "fedceo", "personalize": True}}, "reads each update"),

@@ -59,6 +59,7 @@ def test_the_budget_covers_all_rounds_under_replacement():
         "adjacency": "replace",
         "epsilon": pytest.approx(8, rel=0.01),
         "delta": 1e-5,
+        "simulated": False,
     }
 
 
@@ -86,6 +87,14 @@ def test_only_a_clipped_update_leaves_whatever_training_does(shift, norm):
     assert reply.content["arrays"]["scale"].numpy() != 2
     moved = flat(reply.content["arrays"]) - flat(quiet.content["arrays"])
     assert np.linalg.norm(moved) == pytest.approx(norm, abs=1e-4)
+
+
+def test_noise_leaves_no_running_variance_below_zero():
+    def arrays():
+        return record_of(**{f"norm.running_{name}": np.zeros(50, "f4") for name in ("mean", "var")})
+
+    mean, variance = replies_of(guarded(seed=0), arrays=arrays)[0].content["arrays"].values()
+    assert mean.numpy().min() < variance.numpy().min() == 0 < variance.numpy().max()
 
 
 def test_it_declines_to_evaluate():

@@ -23,6 +23,9 @@ class Layout:
         arrays, start = dict(self._first), 0
         for name, shape in self.shapes.items():
             part = vector[start : start + math.prod(shape)]
+            if name.endswith("running_var"):
+                # Noise can take BatchNorm's variance below zero, where every output is NaN.
+                part = np.maximum(part, 0)
             arrays[name] = part.reshape(shape).astype(self._first[name].dtype)
             start += len(part)
         return ArrayRecord({name: Array(values) for name, values in arrays.items()})

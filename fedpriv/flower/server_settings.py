@@ -125,6 +125,11 @@ def _refuse_what_needs_our_clients(settings: ServerSettings) -> None:
                 f"{setting} is the clients' work, and the server cannot make a stock ClientApp do "
                 f"it. {_USE_THE_MOD}"
             )
+    if privacy.population:
+        raise InputError(
+            f"privacy.population = {privacy.population} has no use here, since num_nodes is the "
+            "federation's public size. Remove it."
+        )
     if settings.sampling.plugin.loses_updates:
         raise InputError(
             "sampling.dropout_rate and sampling.straggler_rate are simulated, and these nodes fail "
