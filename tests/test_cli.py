@@ -34,7 +34,9 @@ def test_a_piped_run_prints_plain_lines_and_the_closing_table(command, tiny_file
     )
     assert result.status == 0
     assert "\x1b" not in result.out
-    assert re.search(r"^round 2/2: accuracy \d+\.\d%, epsilon 1\.99\d$", result.out, re.MULTILINE)
+    assert re.search(
+        r"^round 2/2: accuracy \d+\.\d%, epsilon 1\.99\d \(simulated\)$", result.out, re.MULTILINE
+    )
     assert re.search(r"public +epsilon 1\.99\d, delta 1e-05 \(one client, add-remove\)", result.out)
     assert re.search(r"server +no DP guarantee", result.out)
     assert all(group in result.out for group in ("Utility", "Privacy", "Leakage", "Cost"))

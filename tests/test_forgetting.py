@@ -86,7 +86,6 @@ def squashed(input_shape, classes):
         (CENTRAL | {"privacy.adjacency": "replace"}, {}, "retrain", "not add-remove"),
         (CENTRAL | {"privacy.adjacency": "zero-out"}, {}, "covered", None),
         (CENTRAL | {"privacy.unit": "record", "training.steps": 1}, {}, "retrain", "one record"),
-        (CENTRAL | {"training.class_weights": "balanced"}, {}, "retrain", "class weights"),
         (CENTRAL | RIDGE, {"columns": None}, "retrain", "preprocessing was fitted"),
         (LOCAL | RIDGE, {}, "retrain", "would end the run's DP guarantee"),
         (RIDGE | {"model.name": "test_forgetting:frozen_front"}, {}, "verified", "no DP"),
@@ -114,6 +113,12 @@ def test_a_covered_client_is_told_which_run_the_model_is_near(tiny, adjacency, c
     step = fedpriv.forget("run", 0).summary["forgetting"]
     assert compared_with in step["guarantee"]["compared_with"]
     assert compared_with in step["statements"][0]
+
+
+def test_fitted_class_weights_are_not_covered(tiny):
+    fedpriv.run(tiny, overrides=CENTRAL | {"training.class_weights": "balanced"}, out="run")
+    with pytest.raises(fedpriv.InputError, match="class weights"):
+        fedpriv.forget("run", 0, mode="covered")
 
 
 def test_a_covered_client_leaves_the_model_and_the_claim_and_needs_no_data():
@@ -212,7 +217,8 @@ def test_a_retrained_model_and_its_preprocessing_do_not_depend_on_the_clients_ro
     north = other.hospital == "North"
     other.loc[north, ["weight", "ward", "outcome"]] = 300.0, "Maternity", "sick"
     for name, frame in (("a", visits(150)), ("b", other)):
-        trained(LOCAL | {"model.name": "mlp"}, frame=frame, columns=None, out=name)
+        seeded = LOCAL | {"model.name": "mlp", "privacy.randomness": "seeded"}
+        trained(seeded, frame=frame, columns=None, out=name)
         fedpriv.forget(name, "North", out=f"{name}2")
     for file in ("model.safetensors", "preprocessing.json"):
         assert Path("a", file).read_bytes() != Path("b", file).read_bytes()

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 
 import pytest
+from visits import COLUMNS, experiment_for, visits
 
 import fedpriv
 from fedpriv.experiment.schema import load_experiment
@@ -98,12 +100,25 @@ def test_both_get_the_curves_and_claims_and_nothing_outside_the_guarantee(
             "privacy",
             "result",
         }
+        assert curves["result/epsilon_is_simulated"] == [(4, 1)]
+        assert "result/epsilon_public (simulated)" in text
         assert "result/epsilon_server" not in curves
         assert "unit client, adjacency add-remove, delta 1e-05" in text
         assert "privacy.clip_norm" in text and "guesses the seed" in text
         assert str(SEED) not in text and run_id[:8] not in text
     assert "FINISHED" in text
     assert not (tmp_path / "mlruns").exists()
+
+
+def test_no_digest_and_no_cell_of_own_rows_is_sent(tracked, logged):
+    frame = visits()
+    frame.loc[0, "ward"] = "Oncology"
+    data = {"frame": frame, "label": "outcome", "client_column": "hospital", "columns": COLUMNS}
+    changes = CENTRAL | tracked | {"rounds": 1, "tracking.not_private": True}
+    fedpriv.run(experiment_for(**data), overrides=changes)
+    for ((_, curves, text),) in logged():
+        assert "data.label" in text
+        assert not re.search("[0-9a-f]{40}|Oncology|North|simulated", f"{text} {curves}")
 
 
 def test_on_request_the_rest_is_sent_with_its_label(tiny, tracked, logged):

@@ -64,7 +64,7 @@ def forget(
     beside = request.origin.path.resolve()
     usual = files.unused_path(beside.parent, f"{beside.name}-without-{request.client}")
     folder = files.RunFolder(out or usual, key=key)
-    with watching() as watcher:
+    with watching(simulated=request.origin.claims[0].simulated) as watcher:
         summary = fulfil(request, folder, watcher).summary
     print_results(summary, folder.path, summary["forgetting"]["statements"])
     if fault := fault_sentence(summary):

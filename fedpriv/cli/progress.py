@@ -7,15 +7,16 @@ from typing import Any
 from rich import progress
 
 from fedpriv.cli.output import console
-from fedpriv.report.numbers import epsilon_text, headline_score, score_text
+from fedpriv.report.numbers import SIMULATED, epsilon_text, headline_score, score_text
 from fedpriv.watcher import Watcher
 
 
 @contextmanager
-def watching() -> Iterator[Watcher]:
+def watching(*, simulated: bool = False) -> Iterator[Watcher]:
+    """`simulated` is that of the claim whose epsilon the rounds show."""
     output = console()
     if not output.is_interactive:
-        yield _Lines()
+        yield _Lines(simulated)
         return
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
@@ -26,11 +27,14 @@ def watching() -> Iterator[Watcher]:
         console=output,
         refresh_per_second=5,
     ) as bar:
-        yield _Bar(bar)
+        yield _Bar(bar, simulated)
 
 
 class _Figures(Watcher):
     """Remembers the newest score and epsilon, since not every round has them."""
+
+    def __init__(self, simulated: bool) -> None:
+        self._mark = SIMULATED if simulated else ""
 
     def stage_began(self, name: str, rounds: int) -> None:
         self._rounds = rounds
@@ -43,12 +47,14 @@ class _Figures(Watcher):
             parts.append(f"{score} {score_text(score, self._newest[score])}")
         if "epsilon" in self._newest:
             epsilon = self._newest["epsilon"]
-            parts.append(f"{'' if epsilon is None else 'epsilon '}{epsilon_text(epsilon)}")
+            text = epsilon_text(epsilon)
+            parts.append(text if epsilon is None else f"epsilon {text}{self._mark}")
         return ", ".join(parts)
 
 
 class _Bar(_Figures):
-    def __init__(self, bar: progress.Progress) -> None:
+    def __init__(self, bar: progress.Progress, simulated: bool) -> None:
+        super().__init__(simulated)
         self._bar = bar
 
     def stage_began(self, name: str, rounds: int) -> None:

@@ -26,7 +26,7 @@ def run_experiment(
     from fedpriv.runs.runner import carry_out
 
     try:
-        with ending_tidily(), watching() as watcher:
+        with ending_tidily(), watching(simulated=experiment.plan.terms.simulated) as watcher:
             summary = carry_out(experiment, folder, watcher).summary
     except KeyboardInterrupt:
         kept = f" What was done so far is in {folder.path}. To go on, add --resume."

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from fedpriv.privacy.calibration import calibrate
 from fedpriv.privacy.claims import Terms
 from fedpriv.privacy.curves import gaussian_epsilon
 from fedpriv.randomness import Randomness
-from fedpriv.report.numbers import counted, epsilon_text
+from fedpriv.report.numbers import claim_text, counted, simulated_mark
 from fedpriv.runs.result import Run
 from fedpriv.runs.scorers import scorer_for
 from fedpriv.runs.stored_model import model_bytes
@@ -67,9 +67,8 @@ def covered(request: Request) -> Amended:
         compared_with = "a run in which the client sent zeros"
     statements = [
         f"Client {request.client} was already covered, so the model is unchanged. By client-level "
-        f"DP under {claim.adjacency}, it is within epsilon {epsilon_text(claim.epsilon)} at delta "
-        f"{claim.delta:g} of {compared_with}. That is for whoever sees the models, not for the "
-        "server."
+        f"DP under {claim.adjacency}, it is within {claim_text(asdict(claim))} of "
+        f"{compared_with}. That is for whoever sees the models, not for the server."
     ]
     if origin.forgotten:
         statements.append(
@@ -134,11 +133,12 @@ def verified(request: Request) -> Amended:
         "noise_std": noise_std,
         "strong_convexity": step.remaining.ridge,
     }
+    mark = simulated_mark(asdict(request.origin.claims[0]))
     statements = [
         f"The removal of client {request.client} is certified. The remaining clients' gradients "
         f"showed the weights to be within {options.tolerance:g} of the optimum of their pooled "
         f"loss, and secret noise of deviation {noise_std:.4g} was added. So the model is within "
-        f"epsilon {epsilon:g} at delta {delta:g} of that optimum with the same noise. The "
+        f"epsilon {epsilon:g}{mark} at delta {delta:g} of that optimum with the same noise. The "
         "certificate covers the model, not the rest of this folder.",
         _NOT_PRIVATE,
     ]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from fedpriv.arrays import Floats
 from fedpriv.engine.client_half import Site
 from fedpriv.forgetting.request import Mode, Request
 from fedpriv.models.frozen import has_hooks
-from fedpriv.report.numbers import epsilon_text
+from fedpriv.report.numbers import claim_text
 from fedpriv.runs.folder import BAD_ENDINGS
 
 _FITTED = "its preprocessing was fitted on rows that include the client's"
@@ -75,10 +76,7 @@ def _why_not_covered(request: Request) -> str | None:
     if claim.adjacency not in ("add-remove", "zero-out"):
         return f"the run's claim is under {claim.adjacency}, not add-remove or zero-out"
     if claim.epsilon > (options.epsilon or np.inf) or claim.delta > (options.delta or 1):
-        return (
-            f"the run's epsilon {epsilon_text(claim.epsilon)} at delta {claim.delta:g} is more "
-            "than was asked for"
-        )
+        return f"the run's {claim_text(asdict(claim))} is more than was asked for"
     if request.client in request.poisoners:
         return "the run's claim is for honest clients, and this one is a poisoner"
     if origin.run._experiment["training"].get("class_weights") == "balanced":

@@ -61,8 +61,8 @@ def joint_claims(accounts: Sequence[Account]) -> list[Claim]:
     *earlier, newest = (state_claims(one.terms, one.spending) for one in accounts)
     if not earlier or all(one.terms.sends_nothing for one in accounts):
         return newest
-    joint = []
-    for claim in newest:
+    joint, is_simulated = [], any(one.terms.simulated for one in accounts)
+    for claim in (replace(claim, simulated=is_simulated) for claim in newest):
         prices = [{c.observer: c.epsilon for c in claims}.get(claim.observer) for claims in earlier]
         epsilon = None if None in (claim.epsilon, *prices) else _epsilon(accounts, claim.observer)
         if epsilon is not None:
@@ -86,7 +86,11 @@ def _joint_curve(accounts: Sequence[Account], observer: str) -> PrivacyCurve:
         return privacy_curve(terms, spending, terms.side_claims.get(observer, 1.0))
 
     first, kinds = accounts[0].terms, dict(accounts[0].releases).keys()
-    if not all(one.terms == first and dict(one.releases).keys() == kinds for one in accounts):
+    if not all(
+        replace(one.terms, simulated=first.simulated) == first
+        and dict(one.releases).keys() == kinds
+        for one in accounts
+    ):
         # A unit's costs may differ between the runs, so each is taken to be the costliest.
         return SeveralOf(WorstOf([curve(a.terms, a.spending) for a in accounts]), len(accounts))
     # Runs with the same releases are one long run, under the sum of their caps.

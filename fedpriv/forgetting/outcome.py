@@ -51,7 +51,8 @@ class Outcome:
             "client": self.request.client,
             "forgotten": self.request.forgotten,
             "certified": self.mode == "verified",
-            "guarantee": self.guarantee,
+            "guarantee": self.guarantee
+            and self.guarantee | {"simulated": origin.claims[0].simulated},
             "origin": {
                 "run": origin.ledger.run_id,
                 "last_entry": leaf_hash(origin.ending),

@@ -9,7 +9,7 @@ from fedpriv.forgetting.conditions import keeps_a_class
 from fedpriv.forgetting.history import Account, joint_claims
 from fedpriv.forgetting.outcome import Outcome
 from fedpriv.forgetting.request import Mode, Request
-from fedpriv.report.numbers import epsilon_text
+from fedpriv.report.numbers import claim_text
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.result import Run
 from fedpriv.runs.runner import Conductor
@@ -52,20 +52,20 @@ class _Retraining(Conductor):
         joint = joint_claims([*self._outcome.request.origin.accounts, own])
         described["retraining_alone"] = alone = summary["privacy"]
         if alone[0]["epsilon"]:
-            described["statements"].insert(1, _what_adds_up(alone[0]["epsilon"], joint[0].epsilon))
+            described["statements"].insert(1, _what_adds_up(alone[0], asdict(joint[0])))
         # Each client's own figure would leave out the earlier runs.
         summary.pop("participation", None)
         return summary | {"privacy": list(map(asdict, joint)), "forgetting": described}
 
 
-def _what_adds_up(alone: float, joint: float | None) -> str:
+def _what_adds_up(alone: Mapping[str, Any], joint: Mapping[str, Any]) -> str:
     together = (
         "An earlier model has no DP guarantee, so together they have none."
-        if joint is None
-        else f"With the earlier models it composes to epsilon {epsilon_text(joint)}, which is "
+        if joint["epsilon"] is None
+        else f"With the earlier models it composes to {claim_text(joint)}, which is "
         "what this folder claims."
     )
     return (
-        f"Retraining drew new noise, and alone it spent epsilon {epsilon_text(alone)}, as the "
+        f"Retraining drew new noise, and alone it spent {claim_text(alone)}, as the "
         f"figures by round show. {together}"
     )

@@ -16,6 +16,8 @@ def describe_parts(privacy: PrivacySettings, plan: PrivacyPlan) -> dict[str, Any
             "max_participations": correlation.max_participations,
             "sensitivity": correlation.sensitivity(),
         }
+    if privacy.population:
+        described["population"] = privacy.population
     if plan.encoder:
         described["encoder"] = {"name": privacy.encoder, "options": plan.encoder.table()}
     if plan.terms.unit == "person":

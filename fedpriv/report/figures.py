@@ -15,6 +15,8 @@ from fedpriv.report.numbers import (
     epsilon_text,
     headline_score,
     score_text,
+    scores_training_rows,
+    simulated_mark,
 )
 from fedpriv.report.per_client import client_lines
 
@@ -50,16 +52,16 @@ def status_text(summary: Mapping[str, Any]) -> str:
 def claim_row(claim: Mapping[str, Any]) -> Row:
     observer, _, condition = claim["observer"].partition(", ")
     if condition:
-        return Row("Privacy", "For comparison", f"{claim['observer']}: {_claim_text(claim)}")
-    return Row("Privacy", f"Against the {observer}", _claim_text(claim))
+        return Row("Privacy", "For comparison", f"{claim['observer']}: {_row_text(claim)}")
+    return Row("Privacy", f"Against the {observer}", _row_text(claim))
 
 
-def _claim_text(claim: Mapping[str, Any]) -> str:
+def _row_text(claim: Mapping[str, Any]) -> str:
     if claim["epsilon"] is None:
         return epsilon_text(None)
     return (
         f"epsilon {epsilon_text(claim['epsilon'])}, delta {claim['delta']:g} "
-        f"(one {claim['unit']}, {claim['adjacency']})"
+        f"(one {claim['unit']}, {claim['adjacency']}){', simulated' * bool(simulated_mark(claim))}"
     )
 
 
@@ -68,10 +70,14 @@ def _utility(summary: Mapping[str, Any]) -> Iterator[Row]:
     scores, data = summary["utility"], summary["data"]
     if score := headline_score(scores):
         where = counted(data["test_rows"], "test row") if score != "mse" else "the distribution"
+        label = SCORE_NAMES[score]
+        if scores_training_rows(summary):
+            label = f"{label}, training score"
+            where = f"{where}, among which training rows are repeated"
         if summary["model"].get("personal"):
             part = "vector" if data.get("task") == "ratings" else "head"
             where = f"{where}, with each client's own {part}"
-        yield Row("Utility", SCORE_NAMES[score], f"{score_text(score, scores[score])} on {where}")
+        yield Row("Utility", label, f"{score_text(score, scores[score])} on {where}")
     elif not scores and summary["status"] in ("completed", "stopped"):
         yield Row("Utility", "Score", "not measured, since the server has no test set")
     further = (key for key in FURTHER_SCORES if scores.get(key) is not None)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedpriv.report.numbers import counted, epsilon_text
+from fedpriv.report.numbers import counted, epsilon_text, simulated_mark
 
 _MODES = {
     "covered": "already covered by client-level DP",
@@ -29,4 +29,5 @@ def forgetting_lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Guarantee", "exact: no row of the client was trained on"
     else:
         figures = f"epsilon {epsilon_text(guarantee['epsilon'])}, delta {guarantee['delta']:g}"
-        yield "Guarantee", f"{figures} from {guarantee['compared_with']}"
+        mark = simulated_mark(guarantee)
+        yield "Guarantee", f"{figures}{mark} from {guarantee['compared_with']}"

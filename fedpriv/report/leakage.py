@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedpriv.report.numbers import counted, epsilon_text, metric_text, rounded_up
+from fedpriv.report.numbers import claim_text, counted, epsilon_text, metric_text, rounded_up
 
 _Entry = Mapping[str, Any]
 _OUTCOMES = {
@@ -57,8 +57,8 @@ def review_sentences(summary: _Entry) -> Iterator[str]:
             yield f"Against {who}, nothing is proven."
         else:
             yield (
-                f"Against {who}, the {limit} is epsilon {epsilon_text(claim['epsilon'])} at delta "
-                f"{claim['delta']:g}, for one {claim['unit']} ({claim['adjacency']})."
+                f"Against {who}, the {limit} is {claim_text(claim)}, "
+                f"for one {claim['unit']} ({claim['adjacency']})."
             )
     for found in summary["leakage"]:
         outcome = " ".join(_outcome_sentences(found))
@@ -162,8 +162,7 @@ def _ceiling_sentence(found: _Entry) -> str:
         who = "No attack that fits other clients' data as rarely as this one"
     return (
         f"{who} can expect {limit}. That ceiling comes from this run's privacy curve against the "
-        f"{claim['observer']} for replacing one {claim['unit']}, which has epsilon "
-        f"{epsilon_text(claim['epsilon'])} at delta {claim['delta']:g}."
+        f"{claim['observer']} for replacing one {claim['unit']}, which has {claim_text(claim)}."
     )
 
 

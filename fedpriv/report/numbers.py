@@ -5,6 +5,7 @@ from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
 SCORE_NAMES = {"accuracy": "Accuracy", "rmse": "RMSE", "mse": "MSE"}
+SIMULATED = " (simulated)"
 FURTHER_SCORES = {"balanced_accuracy": "balanced accuracy", "auc": "AUC", "r2": "R squared"}
 # Each attack metric's name, and the form of its values.
 _METRICS = {
@@ -47,6 +48,21 @@ def rounded_up(value: float, digits: int = 4) -> str:
 
 def epsilon_text(epsilon: float | None) -> str:
     return "no DP guarantee" if epsilon is None else rounded_up(epsilon)
+
+
+def simulated_mark(claim: Mapping[str, Any]) -> str:
+    """Returns what follows the epsilon of a claim or a certificate wherever it is shown."""
+    return SIMULATED if claim.get("simulated") else ""
+
+
+def claim_text(claim: Mapping[str, Any]) -> str:
+    """Returns the figures of a claim that has an epsilon, for use in a sentence."""
+    epsilon = epsilon_text(claim["epsilon"]) + simulated_mark(claim)
+    return f"epsilon {epsilon} at delta {claim['delta']:g}"
+
+
+def scores_training_rows(summary: Mapping[str, Any]) -> bool:
+    return bool(summary["data"].get("tests_repeat_training"))
 
 
 def bytes_text(count: float) -> str:

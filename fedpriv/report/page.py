@@ -37,7 +37,9 @@ def templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(epsilon=numbers.epsilon_text, counted=numbers.counted)
+    environment.filters.update(
+        epsilon=numbers.epsilon_text, counted=numbers.counted, simulated_mark=numbers.simulated_mark
+    )
     return environment
 
 

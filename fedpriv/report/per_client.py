@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedpriv.report.numbers import SCORE_NAMES, counted, score_text
+from fedpriv.report.numbers import SCORE_NAMES, counted, score_text, scores_training_rows
 
 MODELS = {"personal": "Own model", "shared": "Shared model"}
 
@@ -33,7 +33,7 @@ def client_lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             MODELS[model],
             f"mean {_score_name(metric)} {text['mean']}, deviation {text['std']}; worst tenth "
             f"{text['worst_tenth']}; from {text['worst']} to {text['best']} over "
-            f"{counted(found['clients'], 'client')} (not private)",
+            f"{counted(found['clients'], 'client')}{_repeats(summary)} (not private)",
         )
     gaps = found.get("gaps", {})
     for key, (label, _) in _GAPS.items():
@@ -52,7 +52,7 @@ def client_section(summary: Mapping[str, Any]) -> dict[str, Any]:
     models = [model for model in MODELS if model in found]
     gaps = found.get("gaps", {})
     return {
-        "source": _SOURCES[found["scored_on"]],
+        "source": _SOURCES[found["scored_on"]] + _repeats(summary),
         "median_rows": found["median_rows"],
         "clients": found["clients"],
         "gaps": [f"{label}: {meaning}." for key, (label, meaning) in _GAPS.items() if key in gaps],
@@ -67,6 +67,11 @@ def client_section(summary: Mapping[str, Any]) -> dict[str, Any]:
             for place, client in enumerate(each["client"][: _shown(found["clients"])])
         ],
     }
+
+
+def _repeats(summary: Mapping[str, Any]) -> str:
+    is_on_tests = summary["per_client"]["scored_on"] != "held-out rows"
+    return ", as a training score" if is_on_tests and scores_training_rows(summary) else ""
 
 
 def _shown(clients: int) -> int:

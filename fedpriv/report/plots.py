@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedpriv.report.canvas import BLUE, GREY, ORANGE, Plot, finished, new_axes
 from fedpriv.report.figures import weights_by_side
-from fedpriv.report.numbers import SCORE_NAMES, bytes_text
+from fedpriv.report.numbers import SCORE_NAMES, bytes_text, scores_training_rows, simulated_mark
 from fedpriv.report.per_client import MODELS
 
 _MOST_MARKED_POINTS = 25
@@ -21,7 +21,10 @@ _MOST_CLIENTS_DRAWN = 2000
 def round_plots(summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]) -> list[Plot]:
     plots, share = [], next((m["scored_share"] for m in metrics if "scored_share" in m), None)
     sampled = f", before the last on a random {100 * share:.2g}% of the tests" if share else ""
-    if axes := _by_round(metrics, "accuracy", "Test accuracy"):
+    scored = "Test"
+    if scores_training_rows(summary):
+        scored, sampled = "Training", f"{sampled}, as a training score"
+    if axes := _by_round(metrics, "accuracy", f"{scored} accuracy"):
         axes.set_ylim(0, 1)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         plots.append(finished(axes, f"Accuracy by round{sampled}"))
@@ -37,7 +40,7 @@ def round_plots(summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]
         claim = summary["privacy"][0]
         caption = (
             f"Epsilon by round, against the public (one {claim['unit']}, {claim['adjacency']}, "
-            f"delta {claim['delta']})"
+            f"delta {claim['delta']}){simulated_mark(claim)}"
         )
         plots.append(finished(axes, caption))
     if summary["mechanism"]["clipping"] == "adaptive" and (

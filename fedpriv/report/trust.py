@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedpriv.report.numbers import counted, epsilon_text
+from fedpriv.report.numbers import claim_text, counted
 
 _QUESTIONS = {
     "add-remove": "whether any one {unit} was in the federation at all",
@@ -12,10 +12,21 @@ _QUESTIONS = {
 }
 _SCOPES = {
     "client": "This covers all of that client's records together.",
-    "record": "It does not protect a client as a whole, and clients' numbers of rows are public.",
+    "record": "It does not protect a client as a whole.",
     "person": (
-        "This covers all of that person's rows together. It does not protect a client as a whole, "
-        "and clients' numbers of persons are public."
+        "This covers all of that person's rows together. It does not protect a client as a whole."
+    ),
+}
+_WHY_SIMULATED = {
+    "seeded": (
+        "This epsilon is simulated: the noise follows the seed, and whoever knows the seed can "
+        'remove it. For a model that you release, set privacy.randomness = "secure", which is the '
+        "default on your own data."
+    ),
+    "dealt": (
+        "This epsilon is simulated: your rows were dealt out to made-up clients, so it protects "
+        "nobody in your files. For a model that you release, name the real clients, as with "
+        'data.client_column, or set privacy.unit = "record" and data.partition = "iid".'
     ),
 }
 _ONE_OPERATOR = "and a simulation, having one operator, only models that they do not"
@@ -39,8 +50,8 @@ def protection_sentences(summary: Mapping[str, Any]) -> Iterator[str]:
             who = "Either server alone, or anyone who sees the models,"
     question = _QUESTIONS[public["adjacency"]].format(unit=public["unit"])
     yield (
-        f"{who} can learn only so much about {question}: epsilon "
-        f"{epsilon_text(public['epsilon'])} at delta {public['delta']:g}, over the whole run"
+        f"{who} can learn only so much about {question}: {claim_text(public)}, "
+        "over the whole run"
         f"{', its private start included' if 'start' in mechanism else ''}. "
         f"{_SCOPES[public['unit']]}"
     )
@@ -52,13 +63,17 @@ def protection_sentences(summary: Mapping[str, Any]) -> Iterator[str]:
     yield randomness_sentence(summary)
 
 
-def randomness_sentence(summary: Mapping[str, Any]) -> str:
+def simulated_because(summary: Mapping[str, Any]) -> list[str]:
+    """An early summary lists no reasons, and tells only whether its noise was seeded."""
     mechanism = summary["mechanism"]
-    if mechanism["randomness"] == "seeded":
-        return (
-            "The noise follows the seed, and whoever knows the seed can remove it. So this epsilon "
-            'describes the mechanism; set privacy.randomness = "secure" before releasing a model.'
-        )
+    return mechanism.get("simulated_because", ["seeded"] * (mechanism["randomness"] == "seeded"))
+
+
+def randomness_sentence(summary: Mapping[str, Any]) -> str:
+    """Says whether the model may be released: why the claim is simulated, or what its noise is."""
+    mechanism = summary["mechanism"]
+    if reasons := simulated_because(summary):
+        return " ".join(_WHY_SIMULATED[reason] for reason in reasons)
     kind = "The noise is floating-point, while the analysis assumes real numbers."
     if mechanism.get("exact_noise") or mechanism["accounted_as"]["law"] == "discrete-gaussian":
         kind = "The noise is drawn exactly, in whole numbers."
@@ -91,10 +106,28 @@ def _limits_of_the_claim(summary: Mapping[str, Any], *, is_deployed: bool) -> It
             "keys, and kept a ledger of its own. The claim covers neither the server's test rows "
             "nor how long a site took to answer."
         )
+    yield f"The claim takes as public: {'; '.join(_taken_as_public(summary))}."
     yield (
         "The claim covers the models. It does not cover this report or the rest of the run's "
         "folder, nor any choice of settings that was made by looking at the same data."
     )
+
+
+def _taken_as_public(summary: Mapping[str, Any]) -> Iterator[str]:
+    claim, population = summary["privacy"][0], summary["mechanism"].get("population")
+    unit = claim["unit"]
+    if population:
+        yield f"privacy.population = {population:,}, in place of the true number of {unit}s"
+    if unit != "client" or not (population or claim["adjacency"] == "add-remove"):
+        yield "the list of clients"
+    elif not population:
+        yield "the number of clients, which is a setting"
+    if unit != "client" and not population:
+        counts = "rows" if unit == "record" else "persons"
+        yield f"clients' numbers of {counts}, counting rows that were left out"
+    if "preprocessing" in summary["data"]:
+        yield "the columns' names and types"
+    yield "the settings"
 
 
 def _without_guarantee(summary: Mapping[str, Any]) -> Iterator[str]:

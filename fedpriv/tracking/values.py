@@ -36,6 +36,8 @@ def numbers_of_round(line: Table) -> dict[str, float]:
 
 def numbers_of_result(summary: Table) -> dict[str, float]:
     epsilons = {f"epsilon_{claim['observer']}": claim["epsilon"] for claim in _claims(summary)}
+    if any(claim["epsilon"] and claim["simulated"] for claim in _claims(summary)):
+        epsilons["epsilon_is_simulated"] = 1
     leakage = {
         f"{found['attack']}/{found['view']}/{found['metric']}": found["value"]
         for found in summary["leakage"]
@@ -58,8 +60,10 @@ def note_on(content: Table, summary: Table | None = None) -> str:
     if _noise_follows_seed(content):
         sentences.append(
             "The noise follows the seed, and whoever knows or guesses the seed can remove it. So "
-            "these epsilons describe the mechanism."
+            "these epsilons are simulated."
         )
+    if summary and summary["data"].get("tests_repeat_training"):
+        sentences.append("The test rows repeat training rows, so the scores are training scores.")
     return " ".join(sentences)
 
 
@@ -71,9 +75,10 @@ def _claim_sentence(claim: Table) -> str:
     against = f'Against the observer "{claim["observer"]}"'
     if claim["epsilon"] is None:
         return f"{against} the run has no guarantee."
+    mark = " (simulated)" if claim["simulated"] else ""
     return (
-        f"{against} the run has result/epsilon_{claim['observer']}: unit {claim['unit']}, "
-        f"adjacency {claim['adjacency']}, delta {claim['delta']}."
+        f"{against} the run has result/epsilon_{claim['observer']}{mark}: "
+        f"unit {claim['unit']}, adjacency {claim['adjacency']}, delta {claim['delta']}."
     )
 
 
