@@ -39,7 +39,12 @@ def weaken_the_noise(patch):
 
 def draw_everyone(patch):
     drawn = RecordGuard._drawn
-    patch.setattr(RecordGuard, "_drawn", lambda self, n: np.union1d(drawn(self, n), np.arange(n)))
+
+    def at_rate_one(guard):
+        guard._rate = 1.0
+        return drawn(guard)
+
+    patch.setattr(RecordGuard, "_drawn", at_rate_one)
 
 
 @pytest.mark.parametrize(

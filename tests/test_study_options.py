@@ -120,7 +120,7 @@ def test_the_gap_is_that_of_the_honest_clients(tiny):
 def test_each_value_of_a_second_key_gets_a_figure_with_its_own_rows(study):
     sweep = {"rounds": [1, 2], "privacy.epsilon": [1, 8]}
     comparison = fedpriv.compare(study | {"sweep": sweep})
-    axes = figures(comparison)["Accuracy against epsilon, where rounds = 2."]
+    axes = figures(comparison)["Accuracy against epsilon (simulated), where rounds = 2."]
     rows = comparison.table[comparison.table["rounds"] == 2]
     curve, level = axes.containers[0][0], axes.lines[-1]
     np.testing.assert_allclose(curve.get_xydata(), rows[["epsilon_public", "global_accuracy"]][:2])

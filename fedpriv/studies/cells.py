@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from fedpriv.data.dataset import Dataset, DataSource
 from fedpriv.data.population import Population
+from fedpriv.data.splits import Splitter
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.checking import Named
 from fedpriv.experiment.schema import Experiment, load_experiment
@@ -42,17 +43,20 @@ class Job:
     folder: Path
     # Set for a run that tunes: the share of the training rows on which it is scored
     validation_share: float | None = None
+    # The one that its settings lead to, where that is known. The rows that are loaded depend on it.
+    splitter: Splitter | None = None
 
     def experiment(self, data: Loaded | None = None) -> Experiment:
-        """With its `data` it needs no file and no folder."""
+        """With its `data` it needs no file and no folder. No model is released, so it is seeded."""
+        load = partial(load_experiment, usual_randomness="seeded")
         share = self.validation_share
         populate = partial(validating_population, share=share) if share else Population
         if data:
             content = self.content | {"data": {"name": data.source.name}}
             populate = partial(populate, preloaded=data.rows)
-            return load_experiment(content, populate=populate, data=data.source)
+            return load(content, populate=populate, data=data.source)
         with chdir(self.folder):
-            return load_experiment(self.content, populate=populate)
+            return load(self.content, populate=populate)
 
     def load_data(self) -> Loaded:
         experiment = self.experiment()
@@ -62,7 +66,10 @@ class Job:
 
 
 def cell_key(job: Job, experiment: Experiment, data_sha256: str) -> str:
-    """`experiment` is the job's, under any seed and with its attacks."""
+    """`experiment` is the job's, under any seed and with its attacks.
+
+    The result confirms a guess at the rows, so it is never stored as it is.
+    """
     settings = experiment.content() | {"seed": job.content["seed"]}
     if not job.content.get("attacks"):
         settings["attacks"] = []

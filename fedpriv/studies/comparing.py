@@ -55,7 +55,7 @@ def carry_out_study(study: Study, store: Store, watcher: StudyWatcher) -> Compar
     comparer = _Comparer(study, arms, schedule, store, watcher)
     with store.opened():
         results = comparer.results()
-        comparison = Comparison(study, results, schedule.task)
+        comparison = Comparison(study, results, schedule.task, tests_differ=schedule.tests_differ)
         if store.path:
             comparison._write(store)
     return comparison

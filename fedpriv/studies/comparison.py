@@ -13,10 +13,9 @@ from fedpriv.studies import notes, store, tables
 from fedpriv.studies.figures import Drawing, study_figures
 from fedpriv.studies.measures import measure_named
 from fedpriv.studies.reading import Study
+from fedpriv.studies.recommending import for_real_use
 from fedpriv.studies.scores import ArmResult
 from fedpriv.studies.verdict import Verdict, judge
-
-_BEST_HEADER = '# Set privacy.randomness = "secure" before you release a model. Deployments do.\n'
 
 
 class Comparison:
@@ -26,7 +25,9 @@ class Comparison:
     experiment as a dict, or None. `errors` has a message for each run that failed.
     """
 
-    def __init__(self, study: Study, results: list[ArmResult], task: str) -> None:
+    def __init__(
+        self, study: Study, results: list[ArmResult], task: str, *, tests_differ: bool
+    ) -> None:
         self._study = study
         self._results = results
         self._task = task
@@ -34,11 +35,11 @@ class Comparison:
         self._further = [measure_named(name, task) for name in study.settings.columns]
         table = tables.Table(results, study.swept, self._further, task)
         self._rows = table.readable_rows()
-        self._notes = notes.main_notes(study, results, self._further)
+        self._notes = notes.main_notes(study, results, self._further, tests_differ=tests_differ)
         self.table = pd.DataFrame(table.numeric_rows())
         self.best: dict[str, Any] | None = None
         if best := self._verdict.best:
-            self.best = {key: value for key, value in best.settings.items() if key != "engine"}
+            self.best = for_real_use(best, study.base.folder)
         self.errors = [
             f"{result.arm.label}, seed {seed}: {error}"
             for result in results
@@ -61,7 +62,7 @@ class Comparison:
             for kind, image in (("svg", svg), ("pdf", drawn(drawing.figure, "pdf"))):
                 folder.write(f"{store.FIGURES}/{number}-{drawing.name}.{kind}", image)
         if self.best:
-            folder.write(store.BEST, (_BEST_HEADER + tomli_w.dumps(self.best)).encode())
+            folder.write(store.BEST, tomli_w.dumps(self.best).encode())
         page = templates().get_template("page.html.jinja")
         context = self._context() | {"body": "study.html.jinja"}
         folder.write(store.REPORT, page.render(context).encode())

@@ -11,7 +11,7 @@ from fedpriv.report.numbers import SCORE_NAMES
 from fedpriv.studies.drawing import Chart
 from fedpriv.studies.measures import Measure
 from fedpriv.studies.panels import EPSILON, Panel, key_across, panels_of, values_of
-from fedpriv.studies.scores import ArmResult, score, score_name
+from fedpriv.studies.scores import ArmResult, score, score_name, score_title
 from fedpriv.studies.tables import (
     attack_names,
     attack_title,
@@ -37,7 +37,8 @@ def study_figures(
     results: list[ArmResult], swept: list[str], further: list[Measure], task: str
 ) -> Iterator[Drawing]:
     name = score_name(task)
-    utility = Measure(name, SCORE_NAMES[name], score, "percent" if name == "accuracy" else "number")
+    title = score_title(SCORE_NAMES[name], results)
+    utility = Measure(name, title, score, "percent" if name == "accuracy" else "number")
     further = [m for m in further if any(result.estimate(m.read) for result in results)]
     variants = list(dict.fromkeys(result.arm.variant for result in results))
     across, figures = key_across(results, swept), _Figures(variants, utility)
@@ -120,8 +121,9 @@ class _Figures:
                 chart.level(variant, found[0][1], f"{variant} ({claim})")
             elif found:
                 left_out.append(variant)
-        chart.number_axis(f"Epsilon against {whom}", [float(f"{e:.2g}") for e in epsilons])
-        caption = f"{measure.title} against epsilon{_where(panel)}."
+        mark = max(result.mark for result in panel.results)
+        chart.number_axis(f"Epsilon{mark} against {whom}", [float(f"{e:.2g}") for e in epsilons])
+        caption = f"{measure.title} against epsilon{mark}{_where(panel)}."
         if left_out:
             caption += f" Left out, with no guarantee against {whom}: {', '.join(left_out)}."
         name = "epsilon" if measure is self.utility else f"{measure.name}-epsilon"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedpriv.report.numbers import counted, rounded_up
+from fedpriv.report.trust import simulated_because
 from fedpriv.studies.arms import trials_of
 from fedpriv.studies.measures import Measure, Summary
 from fedpriv.studies.reading import Study
@@ -12,11 +13,15 @@ from fedpriv.studies.scores import CONFIDENCE, ArmResult
 from fedpriv.studies.tables import value_text
 
 
-def main_notes(study: Study, results: list[ArmResult], further: list[Measure]) -> list[str]:
+def main_notes(
+    study: Study, results: list[ArmResult], further: list[Measure], *, tests_differ: bool
+) -> list[str]:
     """Returns those that go wherever the table goes."""
     return [
         *_data(results),
+        *_tests(results, differ=tests_differ),
         *_terms(results),
+        *_simulation(results),
         _seeds(study.settings.seeds),
         *_tuning(study, results),
         *(
@@ -88,6 +93,34 @@ def _data_name(data: dict[str, Any]) -> str:
     return f"synthetic {data['name']}" if is_unsaid else data["name"]
 
 
+def _tests(results: list[ArmResult], *, differ: bool) -> Iterator[str]:
+    if any(result.scores_training_rows for result in results):
+        yield (
+            "The test rows repeat training rows, so these are training scores, which favour a "
+            "model that memorises. Give test rows of their own."
+        )
+    if differ:
+        yield (
+            "The variants were scored on different test rows, because their privacy settings "
+            "decide how the data is split. Give test rows of their own, as with data.test_path."
+        )
+
+
+def _simulation(results: list[ArmResult]) -> Iterator[str]:
+    simulated = _summaries([result for result in results if result.is_simulated])
+    reasons = {reason for summary in simulated for reason in simulated_because(summary)}
+    if "seeded" in reasons:
+        yield (
+            "An epsilon is simulated where the noise follows the seed, so that the study repeats. "
+            "A study releases no model. On your own data, a run of its own has secret noise."
+        )
+    if "dealt" in reasons:
+        yield (
+            "An epsilon is simulated, also outside a study, where your rows were dealt out to "
+            "made-up clients. Name the real clients, as with data.client_column."
+        )
+
+
 def _terms(results: list[ArmResult]) -> Iterator[str]:
     claims = [c for summary in _summaries(results) for c in summary["privacy"] if c["epsilon"]]
     if not claims:
@@ -103,7 +136,7 @@ def _terms(results: list[ArmResult]) -> Iterator[str]:
         listed = (c for summary in result.summaries.values() for c in summary["privacy"])
         for observer in {claim["observer"] for claim in listed}:
             if epsilon := result.epsilon(observer):
-                would_hold[observer, rounded_up(epsilon, 3)].append(result)
+                would_hold[observer, rounded_up(epsilon, 3) + result.mark].append(result)
     for (observer, text), some in would_hold.items():
         yield (
             f"There is no guarantee for {'; '.join(_labels(some, results))}. Its noise is that of "

@@ -119,7 +119,7 @@ class _SentData:
         import ray
 
         # The model decides how images are scaled.
-        name = _digest([job.content.get(key) for key in ("data", "model", "seed")])
+        name = _digest([job.splitter, *map(job.content.get, ("data", "model", "seed"))])
         if name not in self._by_source:
             # Many sources give the same rows under every seed.
             if (digest := _digest(data := job.load_data())) not in self._by_digest:

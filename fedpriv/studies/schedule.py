@@ -1,11 +1,13 @@
 """Checks every arm before anything runs, and says which cells tune it and which measure it."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedpriv.data.dataset import digest_of
 from fedpriv.data.population import Population
+from fedpriv.data.splits import Splitter
 from fedpriv.errors import InputError
 from fedpriv.experiment.plugin_code import Code
 from fedpriv.experiment.schema import Experiment
@@ -24,6 +26,8 @@ Cell = tuple[str, Job]
 class _Data:
     sha256: str
     tests_sha256: str
+    # It tells test rows apart however their inputs were encoded.
+    test_labels_sha256: str
     is_synthetic: bool
 
 
@@ -31,7 +35,8 @@ class Schedule:
     def __init__(self, study: Study, arms: list[Arm]) -> None:
         self._study = study
         self._seeds = study.settings.seeds
-        self._data: dict[bytes, _Data] = {}
+        self._data: dict[tuple[bytes, Splitter], _Data] = {}
+        self._tests: defaultdict[bytes, set[str]] = defaultdict(set)
         self._keys: dict[tuple[str, int, int, bool], Cell] = {}
         self._tuning_seeds: dict[str, dict[int, int]] = {}
         self.settings: dict[tuple[str, int], dict[str, Any]] = {}
@@ -40,6 +45,11 @@ class Schedule:
         for arm in arms:
             with naming(arm.label):
                 self._check(arm)
+
+    @property
+    def tests_differ(self) -> bool:
+        """Tells whether two variants split the same data, under one seed, into other test rows."""
+        return any(len(found) > 1 for found in self._tests.values())
 
     def tuning_seed(self, arm: Arm, seed: int) -> int:
         return self._tuning_seeds[arm.label][seed]
@@ -74,7 +84,10 @@ class Schedule:
         if tunes:
             content = content | {"attacks": []}
             share = None if data.is_synthetic else self._study.settings.validation_share
-        job = self._job(content, seed, share)
+        else:
+            table = experiment.data.table() | {"features": None}
+            self._tests[canonical([table, seed])].add(data.test_labels_sha256)
+        job = replace(self._job(content, seed, share), splitter=experiment.data.plugin.splitter)
         self._keys[arm.label, place, seed, tunes] = cell_key(job, experiment, data.sha256), job
 
     def _seeds_to_tune_on(self, experiment: Experiment) -> dict[int, int]:
@@ -87,11 +100,12 @@ class Schedule:
         return {seed: seed for seed in self._seeds}
 
     def _data_of(self, experiment: Experiment, seed: int) -> _Data:
-        name = canonical([experiment.data.table(), seed])
+        name = canonical([experiment.data.table(), seed]), experiment.data.plugin.splitter
         if name not in self._data:
             data = Population(experiment.data.plugin, Randomness(seed)).data
-            tests = digest_of(data.inputs[data.test_rows], data.labels[data.test_rows])
-            self._data[name] = _Data(data.sha256, tests, data.is_synthetic)
+            inputs, labels = data.inputs[data.test_rows], data.labels[data.test_rows]
+            tests = digest_of(inputs, labels), digest_of(labels)
+            self._data[name] = _Data(data.sha256, *tests, data.is_synthetic)
         return self._data[name]
 
     def _job(self, content: Mapping[str, Any], seed: int, share: float | None = None) -> Job:

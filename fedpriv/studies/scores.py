@@ -8,7 +8,7 @@ from typing import Any
 
 from scipy import stats
 
-from fedpriv.report.numbers import headline_score
+from fedpriv.report.numbers import SIMULATED, headline_score, scores_training_rows
 from fedpriv.studies.arms import Arm
 from fedpriv.studies.measures import Summary
 
@@ -51,6 +51,21 @@ class ArmResult:
         found = [claim["epsilon"] for claim in claims if claim["observer"] == observer]
         return None if None in found or not found else max(found)
 
+    @property
+    def is_simulated(self) -> bool:
+        """Tells whether it has an epsilon that describes only the mechanism."""
+        claims = (c for s in self.summaries.values() for c in s["privacy"])
+        return any(claim["epsilon"] and claim["simulated"] for claim in claims)
+
+    @property
+    def mark(self) -> str:
+        """What follows its epsilon wherever that is shown."""
+        return SIMULATED if self.is_simulated else ""
+
+    @property
+    def scores_training_rows(self) -> bool:
+        return any(map(scores_training_rows, self.summaries.values()))
+
     def is_at_an_end(self, key: str) -> bool:
         """Tells whether tuning picked the least or the largest of three or more numbers."""
         tried = [candidate.tuned.get(key) for candidate in self.arm.candidates]
@@ -88,3 +103,8 @@ def merit(value: float | None, task: str) -> float:
     if value is None:
         return -math.inf
     return value if task == "classification" else -value
+
+
+def score_title(title: str, results: Sequence[ArmResult]) -> str:
+    is_training = any(result.scores_training_rows for result in results)
+    return f"{title} (training score)" if is_training else title

@@ -16,6 +16,7 @@ from fedpriv.studies.scores import (
     global_score,
     personal_score,
     score_name,
+    score_title,
 )
 
 Row = dict[str, Any]
@@ -69,7 +70,7 @@ class Table:
         self._swept = swept
         name = score_name(task)
         form: Form = "percent" if name == "accuracy" else "number"
-        unit = "accuracy" if name == "accuracy" else SCORE_NAMES[name]
+        unit = score_title("accuracy" if name == "accuracy" else SCORE_NAMES[name], results)
         scores = [
             Measure(f"global_{name}", f"Global {unit}", global_score, form),
             Measure(f"personalised_{name}", f"Personalised {unit}", personal_score, form),
@@ -95,6 +96,9 @@ class Table:
             row: Row = {"variant": result.arm.variant}
             row |= {key: result.arm.point.get(key) for key in self._swept}
             row |= {f"epsilon_{observer}": result.epsilon(observer) for observer in _OBSERVERS}
+            row["simulated"] = result.is_simulated
+            if any(other.scores_training_rows for other in self._results):
+                row["tests_repeat_training"] = result.scores_training_rows
             for column in self._columns:
                 found = column.estimates[place]
                 row[column.name] = found and found.mean
@@ -172,7 +176,7 @@ def _epsilon_text(result: ArmResult, observer: str) -> str:
     epsilon = result.epsilon(observer)
     if epsilon is None:
         return "none" * bool(result.summaries)
-    return f"{float(rounded_up(epsilon, 3)):,g}"
+    return f"{float(rounded_up(epsilon, 3)):,g}{result.mark}"
 
 
 def _tuned_text(result: ArmResult, key: str) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fedpriv.report.numbers import epsilon_text, score_text
 from fedpriv.studies.reading import Limits
-from fedpriv.studies.scores import CONFIDENCE, ArmResult, merit, score, score_name
+from fedpriv.studies.scores import CONFIDENCE, ArmResult, merit, score, score_name, score_title
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,10 @@ def judge(results: list[ArmResult], limits: Limits, task: str) -> Verdict:
         return Verdict(None, [f"No variant meets the limits: {limits_text(limits)}.", *left_out])
     best, *others = sorted(fitting, key=lambda r: -merit(means[r.arm.label], task))
     epsilon = best.epsilon(observer)
-    guarantee = f"{'' if epsilon is None else 'epsilon '}{epsilon_text(epsilon)}"
+    text = epsilon_text(epsilon)
+    guarantee = text if epsilon is None else f"epsilon {text}{best.mark}"
     sentences = [
-        f"The best within the limits is {best.arm.label}: {name} "
+        f"The best within the limits is {best.arm.label}: {score_title(name, [best])} "
         f"{score_text(name, means[best.arm.label])}, with {guarantee} against the {observer}."
     ]
     leads = [(other.arm.label, best.lead_over(other)) for other in others]
