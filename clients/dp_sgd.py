@@ -1,13 +1,14 @@
 """DP-SGD for k clients at once: Poisson batches, a clip on each unit, and noise on each step."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from fedpriv.arrays import Floats
+from fedpriv.arrays import Floats, Indices
 from fedpriv.privacy.records import RecordGuard
-from fedpriv.randomness import Randomness
+from fedpriv.randomness import Randomness, Stream
 
 from . import person_sums
 from .kernel import Job, Kernel
@@ -19,7 +20,7 @@ def train_privately(kernel: Kernel, job: Job, guards: list[RecordGuard]) -> Floa
     # Kept apart from the start, so that a small step is not lost to rounding.
     updates = torch.zeros_like(starts)
     if job.randomness.secure:
-        # Who is in a batch shifts the others' dropout masks, so nobody may know those.
+        # The claim does not need dropout masks to be secret, but nobody needs to know them.
         job = replace(job, randomness=Randomness(job.randomness.secret("layers").below(2**192)))
     for step in range(max(guard.steps for guard in guards)):
         active = [row for row, guard in enumerate(guards) if step < guard.steps]
@@ -43,7 +44,12 @@ def _sums_of_records(
     kernel: Kernel, job: Job, weights: torch.Tensor, guards: dict[int, RecordGuard], step: int
 ) -> torch.Tensor:
     batches = [guard.next_batch() for guard in guards.values()]
-    streams = (job.randomness.public(f"layers {step}", client=c, round=job.round) for c in guards)
+
+    def streams_of(client: int, batch: Indices) -> Iterator[Stream]:
+        for place in guards[client].places_of(batch).tolist():
+            yield job.randomness.public(f"layers {step} {place}", client=client, round=job.round)
+
+    streams = map(streams_of, guards, batches)
     clip_norm = next(iter(guards.values())).clip_norm
     return kernel.clipped_sums(job.data, weights, batches, clip_norm, streams)
 

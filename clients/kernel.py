@@ -43,9 +43,9 @@ class Kernel(Protocol):
         weights: Tensor,
         batches: list[Indices],
         clip_norm: float,
-        streams: Iterable[Stream],
+        streams: Iterable[Iterable[Stream]],
     ) -> Tensor:
         """Returns [k, d]: for each client, the sum of its examples' gradients, each clipped alone.
 
-        A batch may be empty. `streams` has one for each client, for layers such as dropout.
+        A batch may be empty. `streams` has one for each example, for layers such as dropout.
         """

@@ -45,14 +45,14 @@ class LoopKernel:
         weights: torch.Tensor,
         batches: list[Indices],
         clip_norm: float,
-        streams: Iterable[Stream],
+        streams: Iterable[Iterable[Stream]],
     ) -> torch.Tensor:
         """Passes one example at a time, so that no module can mix them."""
         sums = torch.zeros_like(weights)
-        for total, own, batch, stream in zip(sums, weights, batches, streams, strict=True):
+        for total, own, batch, coins in zip(sums, weights, batches, streams, strict=True):
             self._load(own)
             shares = self._loss.clip_shares(torch.from_numpy(data.labels[batch]))
-            for row, share in zip(batch.reshape(-1, 1), shares, strict=True):
+            for row, share, stream in zip(batch.reshape(-1, 1), shares, coins, strict=False):
                 if self._parameter_versions() != self._versions:
                     self._load(own)
                 self._reset_buffers()

@@ -84,7 +84,7 @@ class StackedKernel:
         weights: Tensor,
         batches: list[Indices],
         clip_norm: float,
-        streams: Iterable[Stream],
+        streams: Iterable[Iterable[Stream]],
     ) -> Tensor:
         if not (filled := [position for position, batch in enumerate(batches) if len(batch)]):
             return torch.zeros_like(weights)

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from itertools import repeat
 
 import numpy as np
 import pytest
@@ -171,7 +172,7 @@ def test_a_record_cannot_reach_the_next_through_weights_that_a_layer_rewrites():
     weights = torch.from_numpy(job.starts[0][None])
 
     def clipped(*rows):
-        streams = [Randomness(0).public("layers")]
+        streams = [repeat(Randomness(0).public("layers"))]
         return LoopKernel(network).clipped_sums(job.data, weights, [np.array(rows)], 9.0, streams)
 
     assert torch.allclose(clipped(0, 1), clipped(0) + clipped(1), atol=1e-6)

@@ -1,11 +1,14 @@
 """`training.class_weights`: it weighs the loss, and leaves every claim as it was."""
 
+from itertools import repeat
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import fedpriv
+from fedpriv import InputError
 from fedpriv.clients.loop_kernel import LoopKernel
 from fedpriv.clients.stacked_kernel import StackedKernel
 from fedpriv.experiment.schema import load_experiment
@@ -28,7 +31,10 @@ def weighted(request):
 
 
 def clipped(kernel, job, rows, clip_norm):
-    weights, streams = torch.from_numpy(job.starts[0][None]), [Randomness(0).public("layers")]
+    weights, streams = (
+        torch.from_numpy(job.starts[0][None]),
+        [repeat(Randomness(0).public("layers"))],
+    )
     return kernel.clipped_sums(job.data, weights, [np.array(rows)], clip_norm, streams)[0].numpy()
 
 
@@ -79,13 +85,13 @@ def test_weights_rescue_a_rare_outcome_at_the_same_epsilon(rare, privacy):
     assert not [warning for warning in weighted["warnings"] if "class_weights" in warning]
 
 
-def test_balanced_weights_are_flagged_as_outside_the_guarantee(tiny):
-    tiny |= {"training": {"class_weights": "balanced"}, "privacy": RECORDS}
+def test_balanced_weights_count_the_labels_and_so_are_refused_under_a_claim(tiny):
+    tiny |= {"training": {"class_weights": "balanced"}}
     site = prepare_site(load_experiment(tiny))
     counts = np.bincount(site.data.labels[:300])
     assert site.network.loss.class_weights == pytest.approx(300 / (10 * counts))
-    (warning,) = (w for w in fedpriv.run(tiny).summary["warnings"] if "class_weights" in w)
-    assert "outside the guarantee" in warning
+    with pytest.raises(InputError, match="counts the labels without noise"):
+        fedpriv.run(tiny | {"privacy": RECORDS})
 
 
 @pytest.mark.parametrize(

@@ -50,8 +50,8 @@ def test_a_folder_for_each_class_trains_and_predicts():
 
 
 def test_sites_and_a_test_side_are_read_from_the_folders():
-    for site in ("east", "west"):
-        folder_of(f"all/train/{site}", count=2)
+    folder_of("all/train/east", count=2)
+    folder_of("all/train/west", count=2, mode="L")
     folder_of("all/test", count=1)
     data = population_of(path="all").data
     assert (data.client_names, data.owners.tolist()) == (

@@ -41,7 +41,8 @@ def test_a_csv_with_text_labels_a_blank_and_a_byte_order_mark_runs_and_flags_its
 
 
 def test_a_dataframe_gives_the_same_run_as_its_file():
-    private = {"privacy": {"mode": "local", "unit": "record", "noise_multiplier": 1.0}}
+    noise = {"noise_multiplier": 1.0, "randomness": "seeded"}
+    private = {"privacy": {"mode": "local", "unit": "record", **noise}}
     file = fedpriv.run(experiment_for(path=saved(visits()), **ROLES) | private)
     frame = fedpriv.run(experiment_for(frame=visits(), **ROLES) | private, out="run")
     np.testing.assert_array_equal(weights_of(frame), weights_of(file))

@@ -87,7 +87,9 @@ def guard_of(experiment, client=0):
     app = federation_of(experiment).app
     site = app.half.site
     rows, persons = site.partition.rows_of(client), site.data.persons
-    return app.policy.guard(rows, client=client, round=1, phase="train", persons=persons), site
+    return app.policy.guard(
+        rows, client=client, round=1, phase="train", persons=persons[rows]
+    ), site
 
 
 @pytest.mark.parametrize("stacked", [True, False])
@@ -210,11 +212,15 @@ def test_persons_of_one_row_are_records():
             data = super().load(randomness)
             return Dataset(**vars(data) | {"persons": np.arange(len(data.labels))})
 
-    person, record = (
-        fedpriv.run(clinic(privacy={"unit": unit}, name=Once)) for unit in ("person", "record")
-    )
+    def both(batch_size, **noise):
+        privacy = ({"unit": unit, **noise} for unit in ("person", "record"))
+        return [clinic(batch_size=batch_size, privacy=one, name=Once) for one in privacy]
+
+    # The two toss their coins differently, so only full batches give the same steps.
+    person, record = map(fedpriv.run, both(1000, noise_multiplier=0.0))
     assert weights_of(person) == pytest.approx(weights_of(record), abs=1e-4)
-    assert person.summary["privacy"][0]["epsilon"] == record.summary["privacy"][0]["epsilon"]
+    person, record = map(promised, both(4))
+    assert person.epsilon == record.epsilon
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_a_file_without_a_header_may_lack_the_label():
 def test_a_new_category_is_told_of_and_a_missing_column_is_refused(caplog):
     run = trained()
     assert len(run.predict(NEW.assign(ward="Maternity"))) == len(NEW)
-    assert '"Maternity" is in no training row' in caplog.text
+    assert '"ward" holds a value that no training row has' in caplog.text
     with pytest.raises(InputError, match='no column "weight"'):
         run.predict(NEW.drop(columns="weight"))
 

@@ -48,7 +48,7 @@ def test_a_file_gives_the_clean_files_ratings(tmp_path, content):
 
 def test_the_user_is_told_of_a_title_and_that_the_items_are_not_covered(tmp_path):
     public, title = read(tmp_path, f"My ratings,,,\n{CLEAN}")[3]
-    assert "no guarantee covers them" in public
+    assert "no guarantee covers it" in public
     assert "from row 3" in title
 
 

@@ -1,6 +1,7 @@
 """DP-SGD inside clients, against Opacus and against the noise in the released model."""
 
 import math
+from itertools import repeat
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ CENTRAL_RECORD = RECORD | {"privacy.mode": "central", "training.steps": 1}
 
 def clipped_sums(kernel, job, batches, clip_norm):
     weights = torch.tensor(np.stack(job.starts))
-    streams = [Randomness(0).public("layers")] * len(batches)
+    streams = [repeat(Randomness(0).public("layers"))] * len(batches)
     return kernel.clipped_sums(job.data, weights, batches, clip_norm, streams).numpy()
 
 
@@ -187,7 +188,7 @@ def test_central_noise_takes_one_step_at_one_public_rate(tiny, tmp_path):
     public, server = summary["privacy"]
     assert (public["unit"], public["adjacency"], server["epsilon"]) == (
         "record",
-        "add-remove",
+        "zero-out",
         None,
     )
     assert public["epsilon"] == fedpriv.epsilon(

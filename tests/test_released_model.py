@@ -67,7 +67,9 @@ def test_laplace_noise_in_the_model_has_the_declared_scale(tiny, tmp_path, priva
 
 
 def test_adaptive_noise_follows_the_clip_norm_that_was_used(tiny, tmp_path):
-    adaptive = {"privacy": {"clipping": "adaptive", "clip_learning_rate": 2, "clip_count_std": 0.5}}
+    adaptive = {"privacy": {"clipping": "adaptive", "clip_learning_rate": 4, "clip_count_std": 0.5}}
+    # Zero updates abstain, so half seem to fit, and the clip norm falls towards this quantile.
+    adaptive["privacy"]["clip_quantile"] = 0.1
     noise = weights_of(fedpriv.run(tiny, overrides=CENTRAL | ONLY_NOISE | adaptive, out="run"))
     charges = charges_in(tmp_path / "run")
     clip_norms = [float(charge["clip_norm"]) for charge in charges]

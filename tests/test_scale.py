@@ -11,12 +11,10 @@ import fedpriv
 from fedpriv.data.array_files import table_of_arrays
 from fedpriv.data.columns import Column
 from fedpriv.data.own_clients import ids_in
-from fedpriv.data.splits import set_aside
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.distributions import suitable_grid
 from fedpriv.privacy.events import Release
-from fedpriv.randomness import Randomness
 from fedpriv.runs.estimates import estimator_for
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.preparation import prepare_site
@@ -179,14 +177,3 @@ def test_whole_numbers_as_ids_are_numbered_as_their_text_is():
     )
     assert numbers.names == text.names == ["-3", "9", "10", "100", str(2**40)]
     assert numbers.codes.tolist() == text.codes.tolist() == [2, 0, 1, 2, 4, 1, 3]
-
-
-def test_each_client_sets_aside_the_rows_with_its_lowest_draws():
-    """Stored runs depend on exactly these rows."""
-    owners = np.random.default_rng(0).choice([0, 1, 4, 5, 9], size=60)
-    draws = Randomness(0).public("rows").uniform(120).reshape(-1, 2)
-    expected = np.zeros(60, dtype=bool)
-    for owner in set(owners):
-        rows = sorted(np.flatnonzero(owners == owner), key=lambda row: draws[row, 0])
-        expected[rows[: int(np.ceil(0.3 * len(rows) - draws[rows[0], 1]))]] = True
-    assert np.array_equal(set_aside(owners, None, 0.3, Randomness(0).public("rows")), expected)

@@ -170,7 +170,7 @@ def test_an_accent_far_into_a_file_is_read():
 @pytest.mark.parametrize(
     ("form", "told"),
     [
-        ("title", 'Above it is "Visits 2024", "Exported 2024-06-01"'),
+        ("title", "What stands in row 1 was taken for a title"),
         ("units", "row 2 was left out as units"),
         ("totals", "row 62 was left out as totals"),
         ("footnote", "row 63 was left out as a footnote"),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from pydantic import Field
 from fedpriv.arrays import Doubles, Flags
 from fedpriv.auditing import bounds, in_training
 from fedpriv.auditing.bench import Bench
+from fedpriv.auditing.neighbours.neighbour import Loader
+from fedpriv.auditing.neighbours.trials import neighbour_test
 from fedpriv.auditing.noise_bench import NoiseBench
 from fedpriv.auditing.observers import observer_words, readings
 from fedpriv.engine.client_half import Site
@@ -59,14 +62,28 @@ def audit(
     trials: int | None = None,
     confidence: float = 0.99,
 ) -> dict[str, Any]:
-    """Returns the claims, the `checks` with their lower bounds, and `refuted` if one is too high.
+    """Returns the claims, the `checks` with their lower bounds, and the `neighbours` tried.
 
-    `trials` is the number on each side. Raises InputError if the experiment claims nothing.
+    `refuted` is true if a bound is too high, or one unit moved what it may not. `trials` is the
+    number on each side. Raises InputError if the experiment claims nothing.
     """
-    return audit_experiment(load_experiment(experiment, overrides), trials, confidence, Watcher())
+    load = partial(load_experiment, experiment, overrides)
+    return audit_experiment(load, trials, confidence, Watcher())
 
 
 def audit_experiment(
+    load: Loader, trials: int | None, confidence: float, watcher: Watcher
+) -> dict[str, Any]:
+    """It loads the experiment anew for each neighbour, since a default can follow the data."""
+    experiment = load()
+    result = canary_audit(experiment, trials, confidence, watcher)
+    with single_thread():
+        neighbours = neighbour_test(experiment, load, watcher)
+    refuted = result["refuted"] or any(entry["faults"] for entry in neighbours)
+    return result | {"neighbours": neighbours, "refuted": refuted}
+
+
+def canary_audit(
     experiment: Experiment, trials: int | None, confidence: float, watcher: Watcher
 ) -> dict[str, Any]:
     options = validate(_Options, plain({"trials": trials, "confidence": confidence}))

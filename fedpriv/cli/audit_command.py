@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from fedpriv.auditing.audit import audit_experiment
@@ -14,6 +15,10 @@ from fedpriv.report.figures import claim_row
 from fedpriv.report.numbers import rounded_up
 from fedpriv.watcher import Watcher
 
+_DECLARE = "Declare the label and every input under [data.columns]."
+_CHECK_PLUGINS = "Check that the data source, the model and the client half treat each unit alone."
+_CHANGES = {"replace": "Replaced", "zero-out": "Zeroed", "add-remove": "Removed"}
+
 
 def show_audit(
     source: str,
@@ -23,14 +28,20 @@ def show_audit(
     confidence: float,
     as_json: bool,
 ) -> None:
-    experiment = load_experiment(source, overrides)
+    load = partial(load_experiment, source, overrides)
     with nullcontext(Watcher()) if as_json else watching() as watcher:
-        result = audit_experiment(experiment, trials, confidence, watcher)
+        result = audit_experiment(load, trials, confidence, watcher)
     if as_json:
         print_json(result)
     else:
         print()
         print_groups(_rows(result))
+    if faults := [fault for entry in result["neighbours"] for fault in entry["faults"]]:
+        is_fitted = any("preprocessing" in fault for fault in faults)
+        raise RunError(
+            f"One {result['unit']} moves more than the claim allows: {faults[0]}. Do not rely on "
+            f"the claim. {_DECLARE if is_fitted else _CHECK_PLUGINS}"
+        )
     if result["refuted"]:
         raise RunError(
             "A lower bound exceeds the claimed epsilon, so the clipping or the noise does not do "
@@ -39,8 +50,8 @@ def show_audit(
         )
     if not as_json:
         print(
-            "\nNo bound exceeds its claim. That is inconclusive: an audit can only refute, and it "
-            "misses a reused seed and small faults in sampling."
+            "\nNo bound exceeds its claim, and no unit moved another. That is inconclusive: an "
+            "audit can only refute, and it misses a reused seed and small faults in sampling."
         )
 
 
@@ -60,3 +71,12 @@ def _rows(result: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
         yield check["subject"].capitalize(), check["method"][0].upper() + check["method"][1:], text
     if reason := result["no_canary_clients_because"]:
         yield "The whole run", f"Canary {result['unit']}s", f"not applicable: {reason}"
+    for entry in result["neighbours"]:
+        text = f"{'; '.join(entry['faults'])}: REFUTED"
+        if not entry["faults"]:
+            text = f"moves only its own part of a sum, by {entry['moved']:.0%} of what is charged"
+        yield (
+            f"Neighbours in the {entry['changed_in']}",
+            _CHANGES[entry["change"]],
+            f"{entry['unit']}: {text}",
+        )

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import stats
 
 from fedpriv.arrays import Doubles, Floats
-from fedpriv.auditing.audit import audit_experiment
+from fedpriv.auditing.audit import canary_audit
 from fedpriv.contract.candidate import CENTRAL, FALSE_ALARM, LOCAL, Candidate, require
 from fedpriv.contract.in_a_run import accepted
 from fedpriv.randomness import Randomness, Stream
@@ -113,7 +113,7 @@ def audit(candidate: Candidate) -> None:
     """It can refute the claim, and never prove it."""
     modes = (CENTRAL, LOCAL) if candidate.kind == "randomizer" else (CENTRAL,)
     for experiment in accepted(candidate, *(m | {"privacy.noise_multiplier": 2.0} for m in modes)):
-        result = audit_experiment(experiment, _AUDIT_TRIALS, 1 - FALSE_ALARM / 2, Watcher())
+        result = canary_audit(experiment, _AUDIT_TRIALS, 1 - FALSE_ALARM / 2, Watcher())
         worst = max(result["checks"], key=lambda found: found["lower_bound"] - found["claim"])
         require(
             not result["refuted"],

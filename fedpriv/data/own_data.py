@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -172,6 +172,15 @@ class OwnData(PooledSource):
         _ = self.task, self._has_own_clients, self._is_one_file
         del self.__dict__["_sides"]
         return self.thinned(data, randomness)
+
+    def holding(self, sides: Sides) -> Self:
+        """Returns a source with the same settings, whose files would have given those tables."""
+        # A list of files stands for its own number of clients, which these tables may not have.
+        path = self.path[0] if isinstance(self.path, list) else self.path
+        source = self.model_copy(update={"path": path})
+        source.__dict__.pop("task", None)
+        source.__dict__["_sides"] = Sides(*map(self._checked, sides))
+        return source
 
     def require_declared(self) -> None:
         label = self.roles().label

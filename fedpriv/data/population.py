@@ -44,6 +44,8 @@ class Population:
     preloaded: Dataset | None = field(default=None, kw_only=True, repr=False, compare=False)
     # The clients are sites with pinned keys, which do not trust the server to follow a protocol.
     is_deployed: bool = field(default=False, kw_only=True)
+    # How those rows are dealt out, where that is to stay as it was for other rows
+    predealt: Partition | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     @cached_property
     def clients(self) -> int:
@@ -145,7 +147,7 @@ class Population:
 
     @cached_property
     def dealt(self) -> Partition:
-        return self._divide(self.loaded, self.loaded.train_rows, self.randomness)
+        return self.predealt or self._divide(self.loaded, self.loaded.train_rows, self.randomness)
 
     @cached_property
     def arranged(self) -> Arrangement:

@@ -36,12 +36,10 @@ class RatingRows:
     users: Indices
     items: Indices
     ratings: Doubles
+    # Marks the rows of the second file.
+    is_test: Flags
     user_ids: list[str]
     item_ids: list[str]
-
-    @property
-    def is_test(self) -> Flags:
-        return np.arange(len(self.users)) >= len(self.tables[0])
 
     @cached_property
     def repeated_tests(self) -> int:
@@ -90,6 +88,7 @@ def rating_rows(sources: Sequence[Any], reading: Reading, *, gaps: bool = False)
         users=users,
         items=items,
         ratings=np.concatenate(ratings),
+        is_test=np.arange(len(users)) >= len(tables[0]),
         user_ids=user_ids,
         item_ids=item_ids,
     )

@@ -94,7 +94,7 @@ class Ratings(DataSource, Reading):
     def rated_items(self, found: RatingRows, randomness: Randomness) -> Dataset:
         """Under a claim every user stays a client, or one's ratings would decide their number."""
         rows = found.sorted_rows()
-        is_active = np.bincount(found.users) >= self.min_ratings
+        is_active = np.bincount(found.users, minlength=len(found.user_ids)) >= self.min_ratings
         rows, is_client = rows[is_active[found.users[rows]]], is_active | self.splitter.has_claim
         names = tuple(itertools.compress(found.user_ids, is_client))
         users, tested = (np.cumsum(is_client) - 1)[found.users[rows]], found.is_test[rows]

@@ -24,7 +24,9 @@ _NUMBERS_AT_ONCE = 2**20
 
 def row_digests(data: Dataset) -> Indices:
     """Returns a number for each row, equal where the encoded inputs and the labels are."""
-    bits = np.ascontiguousarray(data.inputs).reshape(len(data.labels), -1).view(np.int32)
+    bits = (
+        np.ascontiguousarray(data.inputs, np.float32).reshape(len(data.labels), -1).view(np.int32)
+    )
     factors = Stream(bytes(32)).words(bits.shape[1] + 1).view(np.int64) | 1
     digests = data.labels.astype(np.float32).view(np.int32) * factors[-1]
     step = max(_NUMBERS_AT_ONCE // bits.shape[1], 1)

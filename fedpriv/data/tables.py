@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -103,6 +103,21 @@ class Table:
             raise InputError(self.doubts[0])
         if not len(self):
             raise InputError(f"{self.origin} has a header and no rows. Give a file with rows.")
+
+    def rearranged(self, rows: Indices) -> Self:
+        """Returns a table of just these rows, in this order, of which nothing is known yet."""
+        columns = []
+        for cells in self.columns:
+            used, codes = np.unique(cells.codes[rows], return_inverse=True)
+            columns.append(replace(cells, codes=codes, distinct=[cells.distinct[n] for n in used]))
+        return replace(
+            self,
+            row_numbers=self.row_numbers[rows],
+            columns=columns,
+            tensor=None if self.tensor is None else self.tensor[rows],
+            notes=[],
+            ways_shown={},
+        )
 
     def find(self, name: str) -> Cells | None:
         """Letter case, spaces and underscores count only where two columns differ in no more."""

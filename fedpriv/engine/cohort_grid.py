@@ -77,6 +77,8 @@ class CohortGrid(flower.SynchronousGrid):
         self.listener: Callable[[Message, Message], None] | None = None
         # The newest sum that the server learnt, before any noise of its own.
         self.revealed_sum = np.zeros(0)
+        # Likewise the newest count of adaptive clipping.
+        self.revealed_count = 0.0
         self.round = OPENING_ROUND - 1 if rules.plan.opening else 0
         self.clip_norm = rules.plan.clip_norm
 

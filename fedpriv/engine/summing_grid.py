@@ -55,6 +55,7 @@ class SummingGrid(CohortGrid):
         """Returns the sum of the cohort's updates. Subclasses get it without seeing them."""
         plan, tally = self._plan, self._tally(content, phase, self._adding, timeout)
         if plan.adaptive and self.clip_norm:
+            self.revealed_count = tally.count
             count = self._noisy_count(tally.count, plan.adaptive.count_std, phase)
             cohort = plan.protocol.cohort_size
             self.clip_norm = plan.adaptive.next_clip_norm(self.clip_norm, count, cohort)

@@ -48,7 +48,7 @@ class TrainingSettings(Settings):
     class_weights: Literal["balanced"] | list[_Weight] | dict[str, _Weight] | None = None
     """Multiplies each row's cross-entropy by its class's weight: a table by label, in which other
     classes get 1, or a list in the order of the summary's `data.class_names`. `"balanced"` counts
-    the training labels, so it is refused for noise on your own data."""
+    the training labels, so it is refused in a run with noise."""
     loss: Any = None
     """A `"file.py:function"` or `"module:function"`, or from Python the function itself. By default
     the mean cross-entropy, or for regression half the mean squared error."""

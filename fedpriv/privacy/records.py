@@ -87,6 +87,11 @@ class RecordGuard:
         drawn = (self._persons[place] for place in self._drawn())
         return {person: rows[rows >= 0] for person, rows in drawn if rows.max() >= 0}
 
+    def places_of(self, batch: Indices) -> Indices:
+        """Returns where those rows stand in the client. No other row has a say in that."""
+        order = np.argsort(self._rows, kind="stable")
+        return order[np.searchsorted(self._rows, batch, sorter=order)]
+
     def add_noise(self, clipped_sum: Floats) -> None:
         self.noises_drawn += 1
         multiplier, bound, stream = self._multiplier, self.clip_norm, self._stream

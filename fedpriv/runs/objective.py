@@ -27,9 +27,9 @@ def loss_for(experiment: Experiment) -> Loss:
     if experiment.task != "classification":
         raise InputError(f"{given} needs classes, and this task is {experiment.task}. Remove it.")
     if isinstance(asked, str):
-        if (source := experiment.data.plugin).splitter.has_claim and not source.is_public:
+        if experiment.data.plugin.splitter.has_claim:
             raise InputError(
-                f"{given} counts the private labels without noise, so one row would change every "
+                f"{given} counts the labels without noise, so one row would change every "
                 "other's weight. Give weights from public knowledge, as a table by label."
             )
         counts = np.bincount(data.labels[experiment.population.partition.rows])
