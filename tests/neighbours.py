@@ -87,7 +87,7 @@ def neighbour_of(rows, case, adjacency):
     other.loc[theirs, "label"] = 1 - other.label[theirs].fillna(0)
     other.loc[theirs, "ward"] = "east"
     if case.unit == "client":
-        return other.drop(index=int(theirs.argmax()))
+        return other[~theirs | (rows["item"] % 8 != 2)]
     if case.unit == "person":
         return pd.concat([other.loc[[place]].assign(item=99), other])
     # Whom a record is about is part of it.
@@ -108,6 +108,8 @@ def _table(rows, case):
     columns["label"] = {"bounds": [0, 1]} if case.source == "amounts" else {"categories": [0, 1]}
     data = {"path": str(FOLDER), "label": "label", "person_column": "person", "columns": columns}
     if case.source == "files":
+        if case.unit != "person":
+            columns[data.pop("person_column")] = {"type": "ignore"}
         for name, own in rows.groupby("client"):
             own.drop(columns="client").to_csv(FOLDER / f"{name}.csv", index=False)
         return data

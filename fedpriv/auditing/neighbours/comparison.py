@@ -111,7 +111,7 @@ def compare(one: Input, other: Input, change: Adjacency) -> Finding | None:
     watched = other.holders_of(changed[0]) | one.holders_of(changed[0])
     cohort = {*watched, *_clients_near(one, watched, plan)}
     first, second = (side.rehearsal(cohort, watched) for side in (one, other))
-    radii = 2 if change == "replace" else 1
+    radii = 2 if "replace" in (change, plan.terms.adjacency) else 1
     order = _NORMS[plan.protocol.law]
     shifts = [np.linalg.norm(shift, order) for shift in _differences(first.sums, second.sums)]
     moved = float(max(shifts, default=0)) / (radii * plan.terms.clients_per_person)

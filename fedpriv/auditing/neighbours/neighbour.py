@@ -25,9 +25,9 @@ class Neighbour:
 
 
 def changes_for(terms: Terms) -> list[Adjacency]:
-    """Returns the changes that a claim speaks of. Two of any kind make up a replacement."""
-    kinds: list[Adjacency] = ["replace", "zero-out", "add-remove"]
-    return kinds[: kinds.index(terms.adjacency or "replace") + 1]
+    """Returns the changes that a claim bounds. Zeros are one replacement, and two make any."""
+    changes: list[Adjacency] = ["replace", "zero-out"]
+    return [*changes, terms.adjacency] if terms.adjacency == "add-remove" else changes
 
 
 def distorted(values: NDArray[Any]) -> NDArray[Any]:

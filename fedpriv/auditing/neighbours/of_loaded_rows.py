@@ -34,7 +34,8 @@ def of_loaded_rows(experiment: Experiment, load: Loader) -> Iterator[list[Neighb
             name = f"the {terms.unit} in loaded row {dealt.rows[place] + 1:,}"
         yield [
             Neighbour(unit=name, change=change, load=partial(changed, unit, change))
-            for change in changes_for(terms)[:2]
+            for change in changes_for(terms)
+            if change != "add-remove"
         ]
 
 
