@@ -130,9 +130,8 @@ def _arrays(rows, case):
 
 
 def _images(rows, case):
-    """An image's folder is its label, so a replaced record keeps that, and with it its place."""
     for row in rows.itertuples():
-        folder = FOLDER / row.client / ("?" if np.isnan(row.label) else str(row.item % 2))
+        folder = FOLDER / row.client / ("?" if np.isnan(row.label) else f"{row.label:.0f}")
         folder.mkdir(parents=True, exist_ok=True)
         pixels = np.array([[row.a, row.b], [row.c, row.d]]).clip(-1, 1) * 127 + 128
         Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{row.item:02}.png")

@@ -56,13 +56,11 @@ def cases(draw, source):
     elif unit != "client":
         strategy, mechanism = one_of([{}, {"name": "fedceo"}]), {}
     population = one_of([None, 9 if unit == "client" else 150]) if mode == "central" else None
-    # An image without a label lies in another folder, and so in another place.
-    is_moved = source == "images" and unit == "record"
     return Case(
         source=source,
         mode=mode,
         unit=unit,
-        adjacency="replace" if is_moved else one_of([None, None, "zero-out", "replace"]),
+        adjacency=one_of([None, None, "zero-out", "replace"]),
         population=population,
         sampling=one_of(SAMPLERS[:2] if population else SAMPLERS),
         privacy=mechanism,
@@ -100,6 +98,7 @@ ONE_OF_EACH = {
     "zeroed site": Case(source="files", privacy={"clipping": "adaptive"}),
     "replaced user": Case(source="ratings", adjacency="replace", strategy={"name": "secemb"}),
     "zeroed record": Case(mode="local", unit="record", has_dropout=True, seed=1),
+    "relabelled image": Case(source="images", mode="local", unit="record", adjacency="replace"),
     "removed person": Case(unit="person", population=150, who="last", seed=1),
     "replaced person": Case(source="dealt", mode="local", unit="person", adjacency="replace"),
     "masked client": Case(

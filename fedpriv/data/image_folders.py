@@ -75,7 +75,8 @@ class ImageFolder(ImageSource):
             others = [] if test else paths_in(self.test_path)
             files = image_files(folder, notes)
             files = [file for file in files if not any(map(file.is_relative_to, others))]
-            for name, own in _by_site(folder, files).items():
+            for name, found in _by_site(folder, files).items():
+                own = self.splitter.images_in_order(found)
                 images = decode_images([(str(f), f) for f in own], self.sides, self.colour)
                 labels = [file.parent.name for file in own]
                 table = table_of_arrays(str(folder / name), {"inputs": images[:, 0], LABEL: labels})

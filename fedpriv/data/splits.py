@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -70,6 +71,10 @@ class Splitter:
 
     def person_ids(self, names: Sequence[str]) -> Indices:
         return stable_ids(names)
+
+    def images_in_order(self, files: list[Path]) -> list[Path]:
+        """An image's folder is its label, so its place follows its own name."""
+        return sorted(files, key=lambda file: file.name)
 
     def kept_together(self, persons: Indices | None) -> Indices | None:
         """Returns the persons whose rows go to one side, and to one client if they are dealt out.

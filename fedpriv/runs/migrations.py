@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -24,6 +25,9 @@ class SplitByPosition(Splitter):
 
     def person_ids(self, names: Sequence[str]) -> Indices:
         return np.arange(len(names))
+
+    def images_in_order(self, files: list[Path]) -> list[Path]:
+        return files
 
     def kept_together(self, persons: Indices | None) -> Indices | None:
         return persons
