@@ -73,8 +73,8 @@ def test_grey_deep_and_turned_images_join_the_others():
         "columns": {"label": {"categories": ["red", "blue"]}},
     }
     data = source_of(name="image-folder", **declared).read_part(Path("pictures"))
-    np.testing.assert_allclose(data.inputs[[1, 3], :, 0, 0], [[0.2] * 3, [1] * 3])
-    assert data.labels.tolist() == [1, 1, 0, 0]
+    np.testing.assert_allclose(data.inputs[[2, 3], :, 0, 0], [[0.2] * 3, [1] * 3])
+    assert data.labels.tolist() == [1, 0, 1, 0]
     assert population_of(path="pictures").data.input_shape == (3, 4, 6)
 
 

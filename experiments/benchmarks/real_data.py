@@ -21,7 +21,8 @@ from fedpriv.data.population import Population
 from fedpriv.experiment.schema import load_experiment
 
 EXPERIMENTS = Path(__file__).parents[1] / "real"
-QUIET = {"evaluation.every": 0, "engine.backend": "local"}
+# Seeded, so that the figures can be had again.
+QUIET = {"evaluation.every": 0, "engine.backend": "local", "privacy.randomness": "seeded"}
 NOISY_SECEMB = {
     "rounds": 5,
     "sampling": {"name": "all"},
@@ -32,7 +33,8 @@ NOISY_SECEMB = {
 VARIANTS = {
     "parkinsons": {"fine-tuned": {"evaluation.fine_tune": True}},
     "ml-latest-small": {"with noise": NOISY_SECEMB},
-    "movietweetings-100k": {"with noise": NOISY_SECEMB},
+    # With noise, all 16,554 users count in the divisor, and not just the 1,154 that send anything.
+    "movietweetings-100k": {"with noise": NOISY_SECEMB | {"strategy.server_learning_rate": 287.0}},
 }
 
 

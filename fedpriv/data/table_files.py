@@ -61,7 +61,7 @@ class Reading(Settings):
     row of units under the header, and totals or footnotes at the end."""
     decimal: Literal[".", ","] | None = None
     """By default `1,234` follows the other cells of its column, or else of its file. If none tells
-    it is refused, as is `1.234` in a file with semicolons."""
+    it is refused, as is `1.234` in a file with semicolons. A run with noise makes no such guess."""
     date_order: Literal["day-first", "month-first"] | None = None
     """For dates such as `01/02/2024`; guessed like `decimal`. Dates with full stops are
     day-first."""

@@ -87,13 +87,13 @@ def setting_warnings(experiment: Experiment, site: Site) -> list[str]:
         warnings.append("training.learning_rate = 0 makes every update zero, so nothing is learnt.")
     held_out = len(experiment.population.held_out_clients)
     if empty := int(np.sum(site.partition.sizes == 0)) - held_out:
-        remedy = "Fewer data.clients, or a more even partition,"
+        remedy = "Fewer data.clients, or a more even partition, would avoid that."
         if site.data.client_names:
-            remedy = "More rows for each client"
+            remedy = "More rows for each client would avoid that."
         if experiment.task == "ratings":
-            remedy = "A higher data.min_ratings"
+            remedy = "Take them out of the file, or raise strategy.server_learning_rate."
         warnings.append(
             f"{empty:,} of the {len(site.partition):,} clients got no rows to train on, and send "
-            f"zero updates. {remedy} would avoid that."
+            f"zero updates. {remedy}"
         )
     return warnings
