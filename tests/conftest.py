@@ -4,6 +4,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import tomli_w
 from hypothesis import settings
 
 from fedpriv.cli.app import main
@@ -87,5 +88,16 @@ def command(monkeypatch, capsys):
             main()
         printed = capsys.readouterr()
         return SimpleNamespace(status=exited.value.code or 0, out=printed.out, err=printed.err)
+
+    return run
+
+
+@pytest.fixture
+def init(command, tmp_path):
+    """Runs `fedpriv deploy init` on an experiment's tables."""
+
+    def run(experiment, *flags, out="d"):
+        (tmp_path / "trial.toml").write_text(tomli_w.dumps(experiment))
+        return command("deploy", "init", "trial.toml", "--out", out, *flags)
 
     return run

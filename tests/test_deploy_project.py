@@ -12,7 +12,6 @@ from importlib import metadata
 
 import numpy as np
 import pytest
-import tomli_w
 import yaml
 from safetensors.numpy import load_file
 
@@ -37,15 +36,6 @@ TABLE = {
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
     monkeypatch.setattr(deployed_grid, "_SECONDS_BETWEEN_PULLS", 0)
-
-
-@pytest.fixture
-def init(command, tmp_path):
-    def run(experiment, *flags, out="d"):
-        (tmp_path / "trial.toml").write_text(tomli_w.dumps(experiment))
-        return command("deploy", "init", "trial.toml", "--out", out, *flags)
-
-    return run
 
 
 @pytest.fixture
@@ -233,21 +223,12 @@ def test_a_table_must_be_declared_so_that_sites_encode_alike(init, tmp_path):
     assert not (tmp_path / "d").exists()
 
 
-def test_init_says_who_is_which_site_and_that_the_server_gets_some_of_their_rows(init, tmp_path):
-    write_patients(tmp_path / "North.csv", 50, seed=0)
-    write_patients(tmp_path / "South.csv", 50, seed=1)
-    data = {"path": ["North.csv", "South.csv"], "person_column": "patient", **TABLE}
-    done = init({"data": data, "privacy": {"mode": "none"}})
-    assert 'the sites are "North", "South"' in done.out
-    assert "The server gets 20 of the sites' rows" in done.err
-
-
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         (["--host", "a b; listen 1"], "are not an address"),
         (["--port", "65535"], "are not an address"),
-        (["--rows", "1,2"], "go with --own-data"),
+        (["--rows", "1,2"], "goes with --own-data"),
         (["--own-data", "--rows", "1;2"], "Write it like 300,120,200"),
         (["--own-data", "--set", "privacy.unit=record", "--set", "privacy.clip_norm=1"], "--rows"),
         (["--set", "data.clients=501"], "Deploy at most 500"),

@@ -26,10 +26,10 @@ def _init(
     ] = False,
     rows: Annotated[
         str | None,
-        typer.Option(metavar="N,N,...", help="With --own-data, each site's number of rows."),
+        typer.Option(metavar="N,N,...", help="With --own-data, each site's rows, labelled or not."),
     ] = None,
     test: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="With --own-data, the server's test rows.")
+        Path | None, typer.Option(metavar="FILE", help="Test rows for the server, of no site.")
     ] = None,
     further: Annotated[
         bool, typer.Option("--next", help="Prepare another run for the sites of DIR.")
@@ -51,8 +51,8 @@ def _init(
         print(f"{out} holds a deployment already, which stays as it is.")
         return
     overrides = overrides_of(assignments, removals)
-    own, reach = own_data_of(own_data, rows, test), Reach(host=host, port=port)
-    write_project(experiment, overrides, out, own, reach, further=further)
+    own, reach = own_data_of(own_data, rows), Reach(host=host, port=port)
+    write_project(experiment, overrides, out, own, reach, test=test, further=further)
 
 
 @app.command("up")

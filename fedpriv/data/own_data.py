@@ -277,6 +277,8 @@ class OwnData(PooledSource):
                 if not usable[side].any():
                     raise InputError(f"{tables[0].origin}: no row has a label. Check data.label.")
             return given
+        if not self.splitter.draws_test_rows:
+            return np.zeros_like(usable)
         owners = clients.codes if clients else np.zeros(len(usable), dtype=np.int64)
         named = self.splitter.named(randomness, clients.names if clients else ())
         tested = self.splitter.test_rows(Holders(owners, persons), usable, self.test_share, named)

@@ -98,7 +98,7 @@ class Ratings(DataSource, Reading):
         rows, is_client = rows[is_active[found.users[rows]]], is_active | self.splitter.has_claim
         names = tuple(itertools.compress(found.user_ids, is_client))
         users, tested = (np.cumsum(is_client) - 1)[found.users[rows]], found.is_test[rows]
-        if not self.test_path:
+        if not self.test_path and self.splitter.draws_test_rows:
             named = self.splitter.named(randomness, names)
             tested = self.splitter.test_ratings(users, self.test_share, named)
         return replace(
@@ -112,7 +112,7 @@ class Ratings(DataSource, Reading):
     def _split(
         self, users: Indices, items: Indices, ratings: Doubles, tested: Flags, catalogue: int
     ) -> RatedItems:
-        if tested.all() or not tested.any():
+        if tested.all() or (self.splitter.draws_test_rows and not tested.any()):
             raise InputError(
                 f"data.min_ratings = {self.min_ratings} and data.test_share = {self.test_share} "
                 f"leave {np.sum(~tested)} ratings to train on and {np.sum(tested)} to test on. "

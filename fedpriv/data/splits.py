@@ -62,6 +62,8 @@ class Splitter:
     has_claim: bool = False
     # One unit more or fewer must not show, so no choice may depend on which others there are.
     hides_roster: bool = False
+    # Otherwise every row stays with its client, and the only test rows are those given as such.
+    draws_test_rows: bool = True
     # The run has been admitted already, so its input is not refused now.
     is_admitted: ClassVar[bool] = False
 

@@ -1,15 +1,17 @@
 """Turns a simulated experiment into one that real sites can run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedpriv.data.dataset import Dataset, DataSource
 from fedpriv.data.population import Population
+from fedpriv.data.tables import listed
 from fedpriv.deploy.agreement import PLUGINS, DataFacts
-from fedpriv.deploy.holdings import facts_of, party_population, rows_bytes
+from fedpriv.deploy.holdings import facts_of, holds_rows, party_population, rows_bytes
+from fedpriv.deploy.server_rows import servers_tests
 from fedpriv.errors import InputError
 from fedpriv.experiment import plugin_code
 from fedpriv.experiment.overrides import apply_overrides
@@ -27,7 +29,7 @@ _ALWAYS: dict[str, Any] = {
     "engine": None,
     "tracking": None,
 }
-_DEALT = partial(Population, is_deployed=True)
+_PLACES = {"path": "at the sites", "test_path": "at the server"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +37,6 @@ class OwnData:
     """Each site brings a file of its own, which whoever writes the deployment never sees."""
 
     rows: list[int] | None
-    test: Path | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,26 +46,36 @@ class Adapted:
     plugins: dict[str, bytes]
     facts: DataFacts
     skipped: list[str]
-    # The server's, as a file
-    test_rows: bytes
+    # The server's
+    tests: Dataset
     is_dealt: bool
 
     def rows_of(self, client: int) -> bytes:
         population = self.experiment.population
-        return rows_bytes(population.data, population.partition.rows_of(client))
+        return rows_bytes(population.data, population.partition.roll.rows_of(client))
+
+    def deals(self, client: int, file: Path) -> bool:
+        """Tells whether the file holds the rows that this run gives that site."""
+        population = self.experiment.population
+        return holds_rows(file, population.data, population.partition.roll.rows_of(client))
 
 
-def adapt(source: Source, overrides: Mapping[str, Any], own: OwnData | None) -> Adapted:
-    """Raises InputError for what cannot be deployed."""
+def adapt(
+    source: Source, overrides: Mapping[str, Any], own: OwnData | None, test: Path | None = None
+) -> Adapted:
+    """`test` holds the server's test rows. Raises InputError for what cannot be deployed."""
     asked = apply_overrides(read_document(source).content, overrides)
-    populate = partial(_absent_population, own.rows) if own else _DEALT
+    populate = partial(_absent_population, own.rows) if own else _whole_population
     changes = {key: new for key, new in _ALWAYS.items() if new or _is_set(asked, key)}
     experiment = load_experiment(source, {**overrides, **changes}, populate=populate)
     skipped = list(filter(None, [_skipped_attacks(asked), _skipped_poisoning(experiment)]))
+    further: dict[str, Any] = {}
     if experiment.poisoning:
-        malicious = experiment.strategy.plugin.malicious
-        changes |= {"poisoning": None, "strategy.malicious": malicious}
-        experiment = load_experiment(source, {**overrides, **changes}, populate=populate)
+        further |= {"poisoning": None, "strategy.malicious": experiment.strategy.plugin.malicious}
+    if test and hasattr(experiment.data.plugin, "test_path"):
+        further["data.test_path"], test = str(test), None
+    if further:
+        experiment = load_experiment(source, {**overrides, **changes, **further}, populate=populate)
     if _is_set(asked, "tracking"):
         skipped.append("[tracking] is left out: a deployment logs to its run folder alone.")
     if experiment.sampling.plugin.loses_updates:
@@ -76,22 +87,33 @@ def adapt(source: Source, overrides: Mapping[str, Any], own: OwnData | None) -> 
         )
     _refuse_impossible(experiment, own)
     prepare_site(experiment)
+
     files = plugin_code.plugin_files(experiment)
     moved = {path: f"{PLUGINS}/{number}/{path.name}" for number, path in enumerate(files)}
     content = plugin_code.content_with_files(experiment, moved) | {"engine": {"backend": "local"}}
-    population = experiment.population
-    records = experiment.plan.protocol.records
-    sizes = (list(records.persons_at) or population.partition.sizes.tolist()) if records else None
-    by_person = experiment.privacy.clients_per_person if records and records.persons_at else None
-    tests = _test_set(experiment.data.plugin, own) if own else population.data
+    if own or not experiment.data.plugin.is_public:
+        # A file's name can be a person's, and a list of files counts them.
+        content["data"] |= {key: place for key, place in _PLACES.items() if key in content["data"]}
     return Adapted(
         experiment=experiment,
         content=content,
         plugins={name: path.read_bytes() for path, name in moved.items()},
-        facts=facts_of(tests, sizes, by_person),
+        facts=_public_facts(experiment),
         skipped=skipped,
-        test_rows=rows_bytes(tests, tests.test_rows),
+        tests=servers_tests(experiment.population, test, sees_rows=own is None),
         is_dealt=own is None,
+    )
+
+
+def _public_facts(experiment: Experiment) -> DataFacts:
+    population, records = experiment.population, experiment.plan.protocol.records
+    sizes = None
+    # `privacy.population` stands in for the counts, which are then secret.
+    if records and not experiment.privacy.population:
+        sizes = list(records.persons_at) or population.partition.roll.sizes.tolist()
+    by_person = experiment.privacy.clients_per_person if records and records.persons_at else None
+    return facts_of(
+        population.data, sizes=sizes, clients_per_person=by_person, is_dealt=population.is_dealt
     )
 
 
@@ -140,14 +162,31 @@ def _refuse_impossible(experiment: Experiment, own: OwnData | None) -> None:
             'training.class_weights = "balanced" is fitted to all the sites\' labels, which nobody '
             "sees in a deployment. Give the weights as a list."
         )
-    if own and experiment.privacy.unit != "client" and not own.rows:
+    if (
+        own
+        and experiment.privacy.unit != "client"
+        and not (own.rows or experiment.privacy.population)
+    ):
         raise InputError(
             f'privacy.unit = "{experiment.privacy.unit}" sizes the noise by each site\'s number of '
             "them. Give those with --rows, as in --rows 300,120,200."
         )
     # A rating file's catalogue of items cannot be declared. The report flags it as fitted.
-    if (experiment.population.data.preprocessing or {}).get("fitted") and not plan.protocol.rows:
+    preprocessing = experiment.population.data.preprocessing or {}
+    if preprocessing.get("fitted") and not plan.protocol.rows:
         experiment.data.plugin.require_declared()
+        fitted = [column["name"] for column in preprocessing.get("columns", ()) if column["fitted"]]
+        raise InputError(
+            f"[data.columns] lacks {listed(fitted) or 'some inputs'}, "
+            "whose scales or categories would be taken from the sites' rows and given to the "
+            'server. Give each its bounds or categories, or set its type to "ignore".'
+        )
+
+
+def _whole_population(source: DataSource, randomness: Randomness) -> Population:
+    """Own rows all stay at the sites, so none is drawn for testing."""
+    splitter = replace(source.splitter, draws_test_rows=source.is_public)
+    return Population(source.split_by(splitter), randomness, is_deployed=True)
 
 
 def _absent_population(
@@ -156,10 +195,5 @@ def _absent_population(
     source.require_declared()
     if not (sites := len(rows) if rows else source.client_count()):
         raise InputError("The number of sites is unknown. Set data.clients, or give --rows.")
-    facts = facts_of(source.read_part(None), rows, None)
+    facts = facts_of(source.read_part(None), sizes=rows)
     return party_population(source, randomness, facts=facts, sites=sites)
-
-
-def _test_set(source: DataSource, own: OwnData) -> Dataset:
-    path = own.test or getattr(source, "test_path", None)
-    return source.read_part(Path(path) if path else None, test=True)

@@ -23,7 +23,11 @@ PLUGINS = "plugins"
 _TERMS = "federation.json"
 # Flower wants a bundle to name two apps. No party loads them, so a stock executor fails at once.
 _FLOWER_PROJECT = {
-    "project": {"name": "fedpriv-run", "version": f"{layout.FORMAT}.0.0", "dependencies": []},
+    "project": {
+        "name": "fedpriv-run",
+        "version": f"{layout.BUNDLE_FORMAT}.0.0",
+        "dependencies": [],
+    },
     "tool": {
         "flwr": {
             "app": {
@@ -56,6 +60,8 @@ class DataFacts(_Record):
     label_scale: float = 1.0
     preprocessing: dict[str, Any] | None = None
     is_synthetic: bool = False
+    # The sites were made up, by dealing out one pool of rows.
+    is_dealt: bool = False
     # Each site's number of records or persons, only where the privacy unit makes it public.
     sizes: list[int] | None = None
     # Set where the unit is a person: the most sites at which one is found.
@@ -63,7 +69,7 @@ class DataFacts(_Record):
 
 
 class Terms(_Record):
-    format: int = layout.FORMAT
+    format: int = layout.BUNDLE_FORMAT
     run_id: str
     title: str
     data: DataFacts
@@ -135,9 +141,9 @@ class Agreement:
                 f"{layout.APP}/{_TERMS} is damaged, or is from a later fedpriv: "
                 f"{'.'.join(map(str, fault['loc']))} {fault['msg']}. Copy the bundle again."
             ) from None
-        if terms.format != layout.FORMAT:
+        if not 1 <= terms.format <= layout.BUNDLE_FORMAT:
             raise InputError(
-                f"This bundle has format {terms.format}, and this fedpriv reads format "
-                f"{layout.FORMAT}. Install the fedpriv that wrote it."
+                f"This bundle has format {terms.format}, and this fedpriv reads up to format "
+                f"{layout.BUNDLE_FORMAT}. Install the fedpriv that wrote it."
             )
         return terms

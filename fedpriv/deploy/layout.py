@@ -6,7 +6,9 @@ from pathlib import Path
 
 from fedpriv.paths import replace_file
 
-# The version of all that a deployment stores. Each of its files repeats it.
+# The versions of what a deployment stores: of what `init` hands to a party, which is its `app`
+# folder and its rows, and of all else. Each file repeats its own.
+BUNDLE_FORMAT = 2
 FORMAT = 1
 
 COMPOSE = "compose.yaml"

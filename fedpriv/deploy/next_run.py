@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from fedpriv.deploy import compose, image, layout, project
 from fedpriv.deploy.adapting import Adapted
@@ -24,10 +25,12 @@ def write_next_run(folder: Path, run: Adapted) -> Agreement:
         )
     nodes = layout.nodes_in(folder)
     # A bundle that has gone to its site cannot be looked at, so the settings must agree too.
-    is_dealt_alike = all(earlier.experiment[key] == run.content[key] for key in ("seed", "data"))
+    is_public = run.experiment.data.plugin.is_public
+    before, now = (_dealing(tables, is_public) for tables in (earlier.experiment, run.content))
+    is_dealt_alike = before == now and terms.data.preprocessing == run.facts.preprocessing
     for client, name in enumerate(list(terms.members)[:sites] if run.is_dealt else ()):
         held = folder / name / layout.ROWS
-        if not is_dealt_alike or (held.exists() and held.read_bytes() != run.rows_of(client)):
+        if not is_dealt_alike or (held.exists() and not run.deals(client, held)):
             raise InputError(
                 f"This experiment would give {name} other rows than its ledger is about. Keep "
                 "the seed and the [data] table, features included, or write it to a new folder."
@@ -47,3 +50,9 @@ def write_next_run(folder: Path, run: Adapted) -> Agreement:
     project.write_server(folder, run, agreement, kept)
     compose.hand_over(folder)
     return agreement
+
+
+def _dealing(tables: dict[str, Any], is_public: bool) -> dict[str, Any]:
+    """Returns the settings that decide a site's rows. No test row is taken from own data."""
+    idle = () if is_public else ("test_path", "test_share")
+    return {"seed": tables["seed"]} | {k: v for k, v in tables["data"].items() if k not in idle}

@@ -29,7 +29,7 @@ The budget below is for all runs in the ledger together. What it is kept against
   - under "distributed", that no more sites collude with the server than
     privacy.colluding_share of all sites, rounded down, or strategy.malicious if that is more;
   - under "correlated", that no more collude than strategy.malicious;
-  - under SecEmb, in place of both, that the two servers do not collude.
+  - with a second server, in place of both, that the two servers do not collude.
   It hides neither that this site takes part, nor how long it takes to answer.
 "public" also trusts the server to add the noise, and to keep updates and cohorts secret.
 "nobody" allows runs with no guarantee.""",

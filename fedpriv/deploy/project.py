@@ -10,6 +10,7 @@ from pathlib import Path
 from fedpriv.deploy import compose, image, layout, policy_text, services
 from fedpriv.deploy.adapting import Adapted
 from fedpriv.deploy.agreement import Agreement, Member, Terms
+from fedpriv.deploy.holdings import rows_bytes
 from fedpriv.deploy.keys import Authority, Identity, new_node_key
 from fedpriv.deploy.party_settings import checked_address
 from fedpriv.deploy.proxy import proxy_config
@@ -112,7 +113,7 @@ def write_server(
     server, runs = folder / layout.SERVER, folder / layout.RUNS
     runs.mkdir(exist_ok=True)
     agreement.write(server)
-    layout.write_privately(server / layout.ROWS, run.test_rows)
+    layout.write_privately(server / layout.ROWS, rows_bytes(run.tests, run.tests.test_rows))
     settings = where | {"run": f"../{layout.RUNS}/{unused_path(runs, run.experiment.title).name}"}
     (server / layout.SERVER_SETTINGS).write_bytes(policy_text.server_text(settings))
 

@@ -57,6 +57,11 @@ class SplitByPosition(Splitter):
         return sorted(randomness.public("held-out clients").permutation(clients)[:count].tolist())
 
 
+def splitter_of_bundle(bundle_format: int) -> Splitter | None:
+    """The counts in a bundle of format 1 leave out rows that have no label."""
+    return SplitByPosition() if bundle_format == 1 else None
+
+
 def _set_aside(owners: Indices, persons: Indices | None, share: float, stream: Stream) -> Flags:
     units = np.arange(len(owners))
     if persons is not None and len(persons):
