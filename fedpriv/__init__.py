@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fedpriv.studies.comparing import compare
     from fedpriv.verifying.verify import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "Run",

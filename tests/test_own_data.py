@@ -283,8 +283,9 @@ def test_arrays_from_python_and_from_files_agree():
         )
     run = fedpriv.run(experiment_for(inputs=inputs, labels=labels, client_ids=clients))
     assert run.summary["utility"]["accuracy"] > 0.8
+    in_memory = population_of(inputs=inputs, labels=labels, client_ids=clients).data
     for path in ("all.npz", "sites"):
-        assert population_of(path=path).data.sha256 == run.summary["data"]["sha256"]
+        assert population_of(path=path).data.sha256 == in_memory.sha256
     assert np.mean(run.predict(inputs).prediction == labels) > 0.9
     declared = source_of(
         name="arrays", shape=[4], columns={"label": {"categories": ["up", "down"]}}

@@ -18,13 +18,16 @@ from resumable import EXPERIMENTS, differences, results_in
 
 import fedpriv
 from fedpriv.data import idx
+from fedpriv.engine import wire
 from fedpriv.engine.simulation_grid import SimulationGrid
 from fedpriv.fingerprint import fingerprint
+from fedpriv.lab.stored_views import read_views
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.stored_ledger import read_ledger
+from fedpriv.randomness import Randomness
 from fedpriv.runs import runner, training
 from fedpriv.runs.folder import RunFolder
-from support import CENTRAL, LOCAL, read_lines, weights_of, write_idx
+from support import CENTRAL, LOCAL, ROOT, read_lines, weights_of, write_idx
 
 SIX_ROUNDS = CENTRAL | {"rounds": 6}
 SECURE = {"privacy.randomness": "secure"}
@@ -130,7 +133,7 @@ def test_a_users_own_table_resumes_unless_a_row_has_changed_hands(folder, tmp_pa
     table.write_text(text)
     data = {"path": "visits.csv", "label": "ill", "client_column": "site"}
     experiment = {"data": data | {"person_column": "patient"}}
-    changes = SIX_ROUNDS | LOCAL | {"privacy.unit": "person"}
+    changes = SIX_ROUNDS | LOCAL | {"privacy.unit": "person", "privacy.randomness": "seeded"}
     fedpriv.run(experiment, overrides=changes, out="unbroken")
     with stopped("release", 4, saves_until=2):
         fedpriv.run(experiment, overrides=changes, out=folder)
@@ -139,7 +142,9 @@ def test_a_users_own_table_resumes_unless_a_row_has_changed_hands(folder, tmp_pa
         fedpriv.run(out=folder, resume=True)
     table.write_text(text)
     fedpriv.run(out=folder, resume=True)
-    assert differences(folder, results_in(tmp_path / "unbroken")) == []
+    # Each run has its own key for the data's digest, and so its own chain of hashes.
+    keyed = ["checkpoint.safetensors", "digest.key", "ledger.jsonl"]
+    assert differences(folder, results_in(tmp_path / "unbroken")) == keyed
 
 
 def test_a_strategy_with_state_of_its_own_is_played_from_the_start(
@@ -294,15 +299,140 @@ def test_a_functions_fingerprint_is_the_same_in_another_process():
     assert printed.stdout.strip() == fingerprint(class_in(cell))
 
 
-def test_a_replay_that_gives_other_updates_releases_nothing(killed, unbroken, folder, monkeypatch):
-    ledger = killed()["ledger.jsonl"]
-    with monkeypatch.context() as patch, pytest.raises(fedpriv.RunError, match="round 3 does not"):
-        patch.setattr("fedpriv.strategies.fedavg.momentum_step", lambda step, *_, **__: 2 * step)
+@pytest.fixture
+def other_arithmetic(monkeypatch):
+    """Once it is called, a server's step comes out differently, as under another version."""
+    return lambda: monkeypatch.setattr(
+        "fedpriv.strategies.fedavg.momentum_step", lambda step, *_, **__: 1.001 * step
+    )
+
+
+def rounds_with(folder, kind):
+    return [e["round"] for e in read_lines(folder / "ledger.jsonl") if e["type"] == kind]
+
+
+def lost_in(run):
+    return [line["round"] for line in run.metrics if line.get("lost")]
+
+
+def test_a_replay_that_differs_is_thrown_away_and_its_rounds_are_lost(
+    killed, folder, other_arithmetic, monkeypatch
+):
+    changes = SIX_ROUNDS | {
+        "attacks": [{"name": "inversion", "method": "labels", "first_round": 3}]
+    }
+    before, saved, write = killed(changes), [], RunFolder.write_checkpoint
+    at_the_checkpoint = weights_of(fedpriv.load(folder))
+    other_arithmetic()
+    monkeypatch.setattr(training, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(
+        RunFolder, "write_checkpoint", lambda *given: (saved.append(given[1]), write(*given))
+    )
+    run = fedpriv.run(out=folder, resume=True)
+    assert (run.summary["status"], lost_in(run)) == ("completed", [3, 4])
+    assert any("Rounds 3 to 4 stay charged" in warning for warning in run.summary["warnings"])
+    assert files_in(folder)["ledger.jsonl"].startswith(before["ledger.jsonl"])
+    assert rounds_with(folder, "charge") == rounds_with(folder, "release") == [1, 2, 3, 4, 5, 6]
+    kept = [np.array_equal(state["weights"], at_the_checkpoint) for state in saved]
+    assert kept == [True, True, True, False, False]
+    views = read_views(folder / "views.safetensors", read_ledger(folder / "ledger.jsonl").run_id)
+    assert {seen.round for one in views.transcripts.values() for seen in one.sightings} <= {5, 6}
+    assert fedpriv.verify(folder)
+
+
+@pytest.mark.parametrize("saves_until", [2, 3, 4, 5])
+def test_a_second_kill_loses_no_more_and_sends_no_lost_round(
+    killed, folder, tmp_path, other_arithmetic, rounds_sent, saves_until
+):
+    killed(SIX_ROUNDS | {"privacy.server_noise": "square-root"})
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    other_arithmetic()
+    fedpriv.run(out=copy, resume=True)
+    with stopped("release", 6, saves_until=saves_until):
         fedpriv.run(out=folder, resume=True)
-    assert files_in(folder)["ledger.jsonl"].startswith(ledger)
-    assert len(fedpriv.load(folder).metrics) == 2
+    rounds_sent.clear()
     fedpriv.run(out=folder, resume=True)
-    assert differences(folder, unbroken()) == []
+    assert {round for round, _ in rounds_sent} <= {5, 6}
+    assert differences(folder, results_in(copy)) == []
+
+
+def test_noise_across_rounds_takes_no_draw_of_a_lost_round(
+    killed, folder, other_arithmetic, monkeypatch
+):
+    killed(SIX_ROUNDS | {"privacy.server_noise": "square-root"})
+    other_arithmetic()
+    drawn, public = [], Randomness.public
+
+    def note_a_draw(randomness, purpose, **place):
+        if purpose == wire.DEFAULT_PHASE:
+            drawn.append(place["round"])
+        return public(randomness, purpose, **place)
+
+    monkeypatch.setattr(Randomness, "public", note_a_draw)
+    fedpriv.run(out=folder, resume=True)
+    # The replay of round 3 came first.
+    assert drawn == [3, 2, 5, 6, 5]
+
+
+def test_lost_rounds_count_against_each_clients_cap(killed, folder, other_arithmetic, rounds_sent):
+    killed(SIX_ROUNDS | LOCAL | {"privacy.max_participations": 5})
+    other_arithmetic()
+    fedpriv.run(out=folder, resume=True)
+    assert [round for round, _ in rounds_sent] == [1, 2, 3, 4, 3, 5]
+    assert set(read_ledger(folder / "ledger.jsonl").spending.participations.values()) == {5}
+
+
+@pytest.mark.parametrize("lacks", ["its checkpoint", "the views of a new attack"])
+def test_a_replay_from_the_start_that_differs_is_refused_and_costs_nothing(
+    killed, folder, other_arithmetic, lacks
+):
+    checkpoint, changes = killed()["checkpoint.safetensors"], {}
+    other_arithmetic()
+    if lacks == "its checkpoint":
+        (folder / "checkpoint.safetensors").unlink()
+    else:
+        changes["attacks"] = EXPERIMENTS["fedavg none"]["attacks"]
+    before = files_in(folder)
+    with pytest.raises(fedpriv.InputError, match=r"cannot resume.*another seed"):
+        fedpriv.run(out=folder, overrides=changes, resume=True)
+    assert files_in(folder) == before
+    (folder / "checkpoint.safetensors").write_bytes(checkpoint)
+    assert lost_in(fedpriv.run(out=folder, resume=True)) == [3, 4]
+
+
+def test_a_secure_run_goes_on_without_state_that_its_strategy_kept_to_itself(
+    killed, folder, monkeypatch
+):
+    monkeypatch.setattr("fedpriv.engine.strategy.Strategy.state_is_complete", False)
+    killed(SIX_ROUNDS | SECURE)
+    run = fedpriv.run(out=folder, resume=True)
+    assert (run.summary["status"], lost_in(run)) == ("completed", [4])
+    assert any("no checkpoint holds" in warning for warning in run.summary["warnings"])
+
+
+def test_a_secure_run_on_own_data_resumes_from_a_kill_at_every_write(
+    command, tmp_path, monkeypatch
+):
+    for name in ("typed.toml", "visits.csv"):
+        shutil.copy(ROOT / "tests/stored/0.1.0" / name, name)
+    arguments, copies, sync = ("run", "typed.toml", "--set", "rounds=2"), [], os.fsync
+
+    def copy_and_sync(descriptor):
+        copies.append(shutil.copytree("runs", tmp_path / f"copy-{len(copies)}"))
+        sync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", copy_and_sync)
+        assert command(*arguments).status == 0
+    assert len(copies) > 15
+    for copy in copies:
+        shutil.rmtree("runs")
+        copy.rename("runs")
+        assert command(*arguments, "--resume").status == 0
+        assert [path.name for path in (tmp_path / "runs").iterdir()] == ["typed"]
+        assert rounds_with(tmp_path / "runs/typed", "charge") == [1, 2]
+        claim = fedpriv.verify("runs/typed").privacy[0]
+        assert (claim["epsilon"] <= 4, claim["simulated"]) == (True, False)
 
 
 @pytest.mark.parametrize("changes", [SIX_ROUNDS, SIX_ROUNDS | SECURE], ids=["seeded", "secure"])

@@ -30,7 +30,7 @@ def test_a_run_is_one_folder_that_opens_again(tiny, tmp_path):
     folder = tmp_path / "a/b"
     assert {path.name for path in folder.iterdir()} == FILES
     stored = json.loads((folder / "summary.json").read_text(), parse_constant=pytest.fail)
-    assert (stored["format"], stored["status"], stored["rounds"]) == (1, "completed", 3)
+    assert (stored["format"], stored["status"], stored["rounds"]) == (2, "completed", 3)
     assert stored["privacy"][1] == {
         "observer": "server",
         "unit": "client",
@@ -156,8 +156,8 @@ def test_a_folder_that_holds_no_run_or_a_newer_one_says_so(tiny, tmp_path):
     (tmp_path / "run/model.safetensors").write_bytes(b"damaged")
     with pytest.raises(fedpriv.InputError, match="does not hold weights"):
         weights_of(fedpriv.load("run"))
-    (tmp_path / "run/summary.json").write_text(json.dumps(summary | {"format": 2}))
-    with pytest.raises(fedpriv.InputError, match=r"format 2.*Upgrade"):
+    (tmp_path / "run/summary.json").write_text(json.dumps(summary | {"format": 3}))
+    with pytest.raises(fedpriv.InputError, match=r"format 3.*Upgrade"):
         fedpriv.load("run")
 
 

@@ -82,6 +82,10 @@ def compose_text(content: dict[str, Any]) -> bytes:
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, width=100).encode()
 
 
+def runs_as_the_images_user() -> bool:
+    return hasattr(os, "geteuid") and os.geteuid() == USER
+
+
 def hand_over(folder: Path) -> None:
     """No container runs as root, so a party's files that root owns go to the image's user."""
     if hasattr(os, "geteuid") and os.geteuid() == 0:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.arrays import Floats
-from fedpriv.deploy import flower_runtime, layout
+from fedpriv.deploy import compose, flower_runtime, layout
 from fedpriv.deploy.agreement import Agreement, Terms
 from fedpriv.deploy.deployed_grid import DeployedGrid
 from fedpriv.deploy.holdings import SERVER, load_party
@@ -37,9 +37,13 @@ def serve_run(party: Path, settings: ServerSettings, address: str, watcher: Watc
         return load(folder.path)
     terms = agreement.terms
     experiment = load_party(party, terms, party / layout.ROWS, client=SERVER)
+    # The demo's container runs as nobody whom the host knows, and its results are for the host.
+    is_demo = experiment.data.plugin.is_public and compose.runs_as_the_images_user()
     keys = (read_party_file(party, name) for name in (layout.AUTHORITY, layout.EXECUTOR_SECRET))
     try:
         with single_thread(), ExitStack() as resources:
+            if is_demo:
+                resources.callback(folder.open_to_all)
             link = resources.enter_context(closing(flower_runtime.SuperLink(address, *keys)))
             nodes = _register(link, terms, settings.join_seconds)
             bundle = flower_runtime.pack_bundle(agreement.files)
@@ -103,7 +107,8 @@ class DeployedConductor(Conductor):
     def _describe_setup(self) -> dict[str, Any]:
         setup, terms = super()._describe_setup(), self._agreement.terms
         unknown = () if terms.data.sizes else ("rows_per_client",)
-        setup["data"] |= dict.fromkeys(("sha256", "train_rows", *unknown))
+        setup["data"] |= dict.fromkeys(("train_rows", *unknown))
+        setup["data"].pop("sha256", None)
         setup["deployment"] = {"sites": len(terms.sites), "bundle_sha256": self._agreement.digest}
         return setup
 

@@ -73,6 +73,8 @@ class CohortGrid(flower.SynchronousGrid):
         self._public_keys: dict[int, bytes] = {}
         self.rounds_skipped = 0
         self.sums_lost = 0
+        # The newest round that was sent before a kill, and is never sent again.
+        self.last_lost = 0
         # Is shown each instruction that was answered, with its reply, to record what a server sees.
         self.listener: Callable[[Message, Message], None] | None = None
         # The newest sum that the server learnt, before any noise of its own.

@@ -50,7 +50,6 @@ class Federation:
         self.strategy = experiment.strategy.plugin.started(facts)
         self._ledger = ledger
         self._is_secure = site.randomness.secure
-        self._last_lost = 0
         self.app, self.clients, self.grid = self._parties(experiment, site, self.strategy, backend)
         self.guard = self.grid.guard
 
@@ -66,7 +65,7 @@ class Federation:
 
     def goes_on(self) -> bool:
         """Tells whether there is a round left that the guard allows."""
-        return self.round < self._last_lost or self.guard.allows(self.round + 1)
+        return self.round < self.grid.last_lost or self.guard.allows(self.round + 1)
 
     def play_opening(self) -> None:
         self._play(OPENING_ROUND, self.strategy.play_opening)
@@ -76,7 +75,7 @@ class Federation:
         """Plays the next round. If a rule withholds it, or it raises, the model stays as it was."""
         if self.awaits_opening:
             self.play_opening()
-        clip_norm, is_lost = self.grid.clip_norm, self.round < self._last_lost
+        clip_norm, is_lost = self.grid.clip_norm, self.round < self.grid.last_lost
         if is_lost:
             self.round += 1
             played = Played(self.weights)
@@ -97,7 +96,7 @@ class Federation:
     def give_up_rounds(self, last: int) -> None:
         """Sends no round up to `last` again. Each will pass with the model as it is."""
         last = max(last, self.guard.catch_up(after=self.grid.round))
-        self._last_lost, self.grid.round = last, max(self.grid.round, last)
+        self._pass_over(last)
 
     def snapshot(self) -> State:
         """Returns all the state of server and clients, in memory. Call it between rounds."""
@@ -107,6 +106,8 @@ class Federation:
         state: State = {"round": np.array(self.round), "weights": self.weights}
         if self.round == 0 and self._ledger.last_round >= OPENING_ROUND:
             state["opened"] = np.array(not self.awaits_opening)
+        if self.grid.last_lost:
+            state["last_lost"] = np.array(self.grid.last_lost)
         if self.grid.clip_norm is not None:
             state["clip_norm"] = np.array(self.grid.clip_norm)
         state |= {f"strategy/{key}": value for key, value in self.strategy.state.items()}
@@ -117,11 +118,16 @@ class Federation:
         self.round = int(state["round"])
         if self.round or state.get("opened"):
             self.grid.round = self.round
+        if "last_lost" in state:
+            self._pass_over(int(state["last_lost"]))
         self.weights = state["weights"]
         self.grid.clip_norm = float(state["clip_norm"]) if "clip_norm" in state else None
         self.strategy.state.update(_part_of(state, "strategy/"))
         self.guard.restore(Memory.of(_part_of(state, "guard/")))
         self.clients.states.update(states_among(state))
+
+    def _pass_over(self, last: int) -> None:
+        self.grid.last_lost, self.grid.round = max(last, 0), max(self.grid.round, last)
 
     def _play(self, round: int, play: Play) -> Played:
         def sent(

@@ -121,7 +121,9 @@ class SummingGrid(CohortGrid):
     @cached_property
     def _correlated_noise(self) -> CorrelatedNoise | None:
         correlation = self._rules.plan.protocol.correlation
-        return CorrelatedNoise(correlation, self._rules.randomness) if correlation else None
+        if correlation is None:
+            return None
+        return CorrelatedNoise(correlation, self._rules.randomness, self.last_lost)
 
     def _instructions(self, content: RecordDict, phase: str) -> list[Message]:
         """Returns the same content for each node that hosts a client of the cohort."""

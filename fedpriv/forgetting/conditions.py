@@ -14,6 +14,7 @@ from fedpriv.forgetting.request import Mode, Request
 from fedpriv.models.frozen import has_hooks
 from fedpriv.report.numbers import claim_text
 from fedpriv.runs.folder import BAD_ENDINGS
+from fedpriv.runs.migrations import may_understate_epsilon
 
 _FITTED = "its preprocessing was fitted on rows that include the client's"
 _WRAPPERS = (nn.Sequential, nn.Flatten, nn.Identity)
@@ -73,6 +74,8 @@ def _why_not_covered(request: Request) -> str | None:
         return "the run has no DP guarantee"
     if claim.unit != "client":
         return f"the run's claim is for one {claim.unit}, not for a whole client"
+    if may_understate_epsilon(request.origin.run._experiment, request.origin.summary):
+        return "the run's claim is from an earlier version, and may not hold (see CHANGELOG.md)"
     if claim.adjacency not in ("add-remove", "zero-out"):
         return f"the run's claim is under {claim.adjacency}, not add-remove or zero-out"
     if claim.epsilon > (options.epsilon or np.inf) or claim.delta > (options.delta or 1):

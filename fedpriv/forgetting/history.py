@@ -1,6 +1,5 @@
 """A ledger's `forget` entry, and the claims that hold against whoever saw every earlier run too."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -40,8 +39,7 @@ class Account:
 
 def entry_in(ledger: StoredLedger) -> dict[str, Any] | None:
     """Returns the body of the `forget` entry. Raises ValueError for an unknown format."""
-    entries = (entry for entry in map(json.loads, ledger.lines) if entry["type"] == ENTRY)
-    body: dict[str, Any] | None = next((entry["body"] for entry in entries), None)
+    body = ledger.forgetting
     if body and body["format"] != FORMAT:
         raise ValueError(f"its {ENTRY} entry has format {body['format']}, not {FORMAT}")
     return body

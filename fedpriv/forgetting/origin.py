@@ -11,14 +11,15 @@ from typing import Any
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.overrides import apply_overrides
-from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.experiment.schema import Experiment
 from fedpriv.forgetting.history import accounts_in, joint_claims
 from fedpriv.paths import user_path
 from fedpriv.privacy.signatures import require_sealed
-from fedpriv.privacy.stored_ledger import read_ledger
 from fedpriv.runs import folder as files
+from fedpriv.runs import migrations
 from fedpriv.runs.changed_settings import added_table, changed_table
 from fedpriv.runs.checkpoint import UnusableCheckpointError, read_progress
+from fedpriv.runs.data_digest import is_its_data
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.runs.result import load
 from fedpriv.runs.sameness import start_of
@@ -37,7 +38,7 @@ class Origin:
                 f'The run in {self.path} has the status "{self.summary["status"]}". Finish it '
                 "with `fedpriv run --resume`, and then forget the client."
             )
-        self.ledger = read_ledger(self.path / files.LEDGER)
+        self.ledger = migrations.ledger_in(self.path)
         try:
             self._read()
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -63,7 +64,7 @@ class Origin:
     @cached_property
     def site(self) -> Site:
         site = prepare_site(self.experiment)
-        if site.data.sha256 != self.ledger.manifest.get("data_sha256"):
+        if not is_its_data(self.path, self.ledger.manifest, site.data.sha256):
             raise InputError(
                 f"The data is no longer that of the run in {self.path}, so the other clients "
                 "would not keep their rows. Restore it, the leaving client's rows too."
@@ -80,7 +81,8 @@ class Origin:
         return site
 
     def experiment_with(self, changes: Mapping[str, Any]) -> Experiment:
-        experiment = load_experiment(self.run._experiment, {**self.overrides, **changes})
+        overrides = {**self.overrides, **changes}
+        experiment = migrations.experiment_of(self.ledger, self.run._experiment, overrides)
         return replace(experiment, title=self.summary["title"])
 
     def _read(self) -> None:

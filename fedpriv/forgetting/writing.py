@@ -15,6 +15,8 @@ from fedpriv.privacy.claims import Spending
 from fedpriv.privacy.ledger import Ledger
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
+from fedpriv.runs import migrations
+from fedpriv.runs.data_digest import DataDigest
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.result import Run
 
@@ -59,6 +61,7 @@ def recorded(amended: Amended, folder: RunFolder | None) -> Run:
         "leakage": [],
         "warnings": [],
         "not_private": {},
+        **migrations.lineage_in(origin.summary),
         **run.summary,
     }
     if folder:
@@ -67,18 +70,20 @@ def recorded(amended: Amended, folder: RunFolder | None) -> Run:
 
 
 def _write(amended: Amended, folder: RunFolder) -> None:
-    run, manifest = amended.run, amended.outcome.request.origin.ledger.manifest
+    run, origin = amended.run, amended.outcome.request.origin
+    manifest = origin.ledger.manifest
+    data = DataDigest.stored(origin.path, manifest)
+    if data.is_keyed or migrations.has_a_plain_digest_of_own_data(origin.ledger):
+        data = data.under_a_new_key()
     settings = {name: run._experiment[name] for name in manifest["experiment"]}
     with folder.create() as file:
         ledger = Ledger(secrets.token_hex(16), file, folder.signer)
-        ledger.admit(amended.terms, manifest | {"experiment": settings})
+        ledger.admit(amended.terms, data.enter(manifest | {"experiment": settings}, folder))
         amended.outcome.enter(ledger)
         folder.write_experiment(run._experiment)
         if run._preprocessing:
             folder.write_preprocessing(run._preprocessing)
-        (folder.path / files.METRICS).touch()
-        for line in run.metrics:
-            folder.append_metrics(line)
+        folder.write_metrics(run.metrics)
         folder.write(files.MODEL, amended.model)
         digest = hashlib.sha256(amended.model).hexdigest()
         ledger.finish(len(run.metrics), status="completed", model_sha256=digest)

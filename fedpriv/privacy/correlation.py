@@ -71,12 +71,15 @@ class CorrelatedNoise:
 
     A secure key lives in this object alone. A run that goes on with a new one loses the draws
     that were still to be taken back. That removes entries from W^-1, so the claim stands.
+    A seeded run likewise uses no draw of a round up to `last_lost` again.
     """
 
-    def __init__(self, correlation: Correlation, randomness: Randomness) -> None:
+    def __init__(
+        self, correlation: Correlation, randomness: Randomness, last_lost: int = 0
+    ) -> None:
         self._weights = correlation.weights
         self._draws = Randomness(randomness.secret("key of the server's noise").below(2**192))
-        self._first_round: int | None = None if randomness.secure else 1
+        self._first_round: int | None = None if randomness.secure else last_lost + 1
 
     def unit_noise(self, size: int, *, round: int, phase: str) -> Doubles:
         self._first_round = self._first_round or round

@@ -12,7 +12,6 @@ from dataclasses import asdict
 from typing import Any, BinaryIO
 
 from fedpriv.crypto.merkle import MerkleTree, leaf_of
-from fedpriv.errors import RunError
 from fedpriv.privacy.claims import Spending, Terms
 from fedpriv.privacy.events import OPENING_ROUND, Release
 from fedpriv.privacy.signatures import Signer
@@ -29,6 +28,10 @@ def canonical(value: Any) -> bytes:
         _reals_as_text(value), sort_keys=True, separators=(",", ":"), ensure_ascii=False
     )
     return text.encode()
+
+
+class ReplayDiffersError(Exception):
+    """A run that is played again does not give what its ledger holds. Nothing was entered."""
 
 
 class Ledger:
@@ -52,17 +55,20 @@ class Ledger:
         self._tree = MerkleTree()
         # In a reopened ledger, the stored lines that the run has not reached again.
         self._ahead: deque[bytes] = deque()
+        # Until it has its file again: where the stored lines end, and the entries made since.
+        self._stored_end = 0
+        self._unwritten: list[bytes] | None = None
         self._is_torn = False
 
     @classmethod
-    def reopened(cls, stored: StoredLedger, file: BinaryIO, signer: Signer | None) -> "Ledger":
-        """Returns the ledger as it was after `admit`. It leaves the file as it is.
+    def reopened(cls, stored: StoredLedger) -> "Ledger":
+        """Returns the ledger as it was after `admit`. It writes nothing before `go_on_in`.
 
         No charge is ever taken out. The run must skip the later entries, or repeat them exactly.
         """
-        ledger = cls(stored.run_id, file, signer)
+        ledger = cls(stored.run_id)
         ledger._ahead.extend(stored.lines)
-        file.seek(stored.open_end)
+        ledger._stored_end, ledger._unwritten = stored.open_end, []
         ledger.skip(1)
         return ledger
 
@@ -78,6 +84,10 @@ class Ledger:
     @property
     def is_ahead(self) -> bool:
         return bool(self._ahead)
+
+    @property
+    def has_a_round_ahead(self) -> bool:
+        return any(json.loads(line)["type"] in _OF_A_ROUND for line in self._ahead)
 
     def reaches(self, entries: int, last_hash: str) -> bool:
         """Tells whether a reopened ledger has that place, here or further on."""
@@ -99,13 +109,19 @@ class Ledger:
         if entries is None and last.get("type") == "command" and not self._is_torn:
             self.ack(last["round"], last["seq"])
 
-    def drop_ending(self) -> None:
-        """Removes a half-written line, and the `final` entry of a run that now goes on."""
+    def go_on_in(self, file: BinaryIO, signer: Signer) -> None:
+        """Takes up a reopened ledger's file, less a half-written line and any `final` entry."""
         # The signatures go first, so that a kill leaves none for an entry that is gone.
-        if self._signer:
-            self._signer.drop_ending()
-        if self._file:
-            self._file.truncate()
+        signer.drop_ending()
+        file.seek(self._stored_end)
+        file.truncate()
+        unwritten, self._unwritten = self._unwritten, None
+        self._file, self._signer = file, signer
+        if unwritten:
+            file.writelines(line + b"\n" for line in unwritten)
+            file.flush()
+            self.sync()
+            self.sign()
 
     def admit(
         self, terms: Terms, manifest: Mapping[str, Any], rules: Sequence[Mapping[str, Any]] = ()
@@ -196,14 +212,12 @@ class Ledger:
             }
         )
         if self._ahead and line != self._ahead[0]:
-            raise RunError(
-                f"Played again, round {round} does not give what the ledger holds, and its noise "
-                "must not be used on two different updates. Resume with the code, the packages' "
-                "versions and the kind of machine that the run began with."
-            )
+            raise ReplayDiffersError
         self._is_torn = True
         if self._ahead:
             self._ahead.popleft()
+        elif self._unwritten is not None:
+            self._unwritten.append(line)
         elif self._file:
             self._file.write(line + b"\n")
             self._file.flush()

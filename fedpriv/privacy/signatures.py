@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -18,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 from fedpriv.crypto.merkle import MerkleTree, leaf_of
 from fedpriv.crypto.signing_keys import name_of
 from fedpriv.errors import InputError
+from fedpriv.paths import PRIVATE_FILE
 
 SUFFIX = ".sig"
 
@@ -91,9 +92,13 @@ class Signer:
     def drop_ending(self) -> None:
         """Removes the lines that `take_up` did not keep."""
         kept = _lines(self.path)[: self._kept_lines]
-        with self.path.open("ab") as file:
+        with self._opened() as file:
             file.truncate(sum(map(len, kept)))
             os.fsync(file.fileno())
+
+    def _opened(self) -> BinaryIO:
+        self.path.touch(PRIVATE_FILE)
+        return self.path.open("ab")
 
     def _append(self, run_id: str, tree: MerkleTree, files: dict[str, str] | None) -> None:
         root = tree.root.hex()
@@ -106,7 +111,7 @@ class Signer:
             lasting=self._is_lasting,
             signature=self._key.sign(_message(run_id, tree.count, root, files)).hex(),
         )
-        with self.path.open("ab") as file:
+        with self._opened() as file:
             file.write(f"{signed.model_dump_json(exclude_none=True)}\n".encode())
 
 

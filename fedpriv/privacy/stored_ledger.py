@@ -11,7 +11,7 @@ from fedpriv.errors import InputError
 from fedpriv.privacy.claims import Spending, Terms
 from fedpriv.privacy.events import OPENING_ROUND, Release
 
-FORMAT = 2
+FORMAT = 3
 _FIRST_RELEASED_FORMAT = 2
 NO_PREVIOUS = "0" * 64
 
@@ -37,6 +37,8 @@ class StoredLedger:
     # The SHA-256 of the weights after each round.
     models: dict[int, str]
     manifest: dict[str, Any]
+    # The body of the `forget` entry, in a folder that comes from another.
+    forgetting: dict[str, Any] | None
     # The entries without a `final` one, and the place in the file at which they end.
     lines: list[bytes]
     open_end: int
@@ -73,6 +75,7 @@ def parse_ledger(content: bytes) -> StoredLedger:
         run_id=admit["run"],
         models={entry["round"]: entry["body"]["weights_sha256"] for entry in released},
         manifest=dict(admit["body"]["manifest"]),
+        forgetting=next((entry["body"] for entry in later if entry["type"] == "forget"), None),
         lines=lines[:kept],
         open_end=sum(len(line) + 1 for line in content.split(b"\n")[:kept]),
     )

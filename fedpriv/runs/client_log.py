@@ -17,11 +17,11 @@ import msgpack
 from fedpriv.engine import flower
 from fedpriv.engine.state_forms import unpacked
 from fedpriv.engine.state_store import StateStore
-from fedpriv.paths import replace_file
+from fedpriv.paths import PRIVATE_FILE, replace_file
 from fedpriv.runs.checkpoint import ClientsPlace, UnusableCheckpointError, read_progress
+from fedpriv.runs.folder import CLIENTS
 
 _FORMAT = 1
-_NAME = "checkpoint-clients-{}.msgpack"
 _BYTES_AT_ONCE = 2**20
 
 
@@ -53,7 +53,7 @@ class ClientLog:
         if not self._has_leftovers:
             return
         self._has_leftovers = False
-        if found := list(self._checkpoint.parent.glob(f"{_NAME.format('*')}*")):
+        if found := list(self._checkpoint.parent.glob(f"{CLIENTS.format('*')}*")):
             place = read_progress(self._checkpoint).clients
             for path in found:
                 if place is None or path != self._path(place.round):
@@ -78,7 +78,7 @@ class ClientLog:
                 self._states[flower.node_of(client)] = unpacked(arrays)
 
     def _path(self, round: int) -> Path:
-        return self._checkpoint.with_name(_NAME.format(round))
+        return self._checkpoint.with_name(CLIENTS.format(round))
 
     def _rewrite(self, round: int) -> ClientsPlace | None:
         entries = self._entries(only_changed=False)
@@ -86,7 +86,7 @@ class ClientLog:
             return None
         tally = _Tally(0, 0)
         parts = itertools.chain([msgpack.packb(_FORMAT), first], entries)
-        replace_file(self._path(round), tally.counting(parts))
+        replace_file(self._path(round), tally.counting(parts), mode=PRIVATE_FILE)
         self._first_size, self._has_leftovers = tally.size, True
         return ClientsPlace(round, tally.size, tally.crc32)
 

@@ -4,8 +4,9 @@ import errno
 import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -17,15 +18,15 @@ from safetensors import numpy as safetensors_numpy
 from fedpriv.arrays import State
 from fedpriv.crypto.signing_keys import KeyPath, read_private_key
 from fedpriv.errors import InputError, RunError
-from fedpriv.paths import replace_file, user_path
+from fedpriv.paths import PRIVATE_FILE, PRIVATE_FOLDER, replace_file, user_path
 from fedpriv.privacy.signatures import SUFFIX, Signer, text_digest
 from fedpriv.settings.validation import show
 
 if TYPE_CHECKING:
     from fedpriv.privacy.ledger import Ledger
 
-# The version of the folder as a whole, recorded in the summary. The checkpoint repeats it.
-FORMAT = 1
+# The version of the folder as a whole, recorded in the summary
+FORMAT = 2
 
 EXPERIMENT = "experiment.toml"
 SUMMARY = "summary.json"
@@ -37,9 +38,11 @@ REPORT = "report.html"
 CHECKPOINT = "checkpoint.safetensors"
 VIEWS = "views.safetensors"
 PREPROCESSING = "preprocessing.json"
+DIGEST_KEY = "digest.key"
+CLIENTS = "checkpoint-clients-{}.msgpack"
 # The files that the last signature binds. The ledger itself binds the model.
 SEALED = (EXPERIMENT, SUMMARY, METRICS, REPORT, PREPROCESSING)
-_FILES = (*SEALED, LEDGER, SIGNATURES, MODEL, CHECKPOINT, VIEWS)
+_FILES = (*SEALED, LEDGER, SIGNATURES, MODEL, CHECKPOINT, VIEWS, DIGEST_KEY)
 # The statuses of a run that has nothing left to play
 ENDINGS = ("completed", "stopped", "diverged", "aborted")
 # Those of them in which a rule found the run broken
@@ -59,6 +62,14 @@ def read_metrics(path: Path, most: int | None = None) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines[:most]]
 
 
+def summary_in(folder: Path) -> dict[str, Any]:
+    """Returns nothing if it is missing or damaged: a run that goes on writes it again."""
+    with suppress(OSError, ValueError):
+        if isinstance(summary := json.loads((folder / SUMMARY).read_bytes()), dict):
+            return summary
+    return {}
+
+
 def digests_in(folder: Path) -> dict[str, str]:
     """Returns one for each of the sealed files that is there."""
     paths = (folder / name for name in SEALED)
@@ -74,7 +85,7 @@ class _Folder:
         self.path = user_path(path)
 
     def write(self, name: str, content: bytes) -> None:
-        replace_file(self.path / name, content)
+        replace_file(self.path / name, content, mode=PRIVATE_FILE)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write(SUMMARY, _summary_bytes(summary))
@@ -90,13 +101,25 @@ class _Folder:
     @contextmanager
     def _made(self) -> Iterator[None]:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            self._keep_others_out()
             yield
         except OSError as error:
             raise InputError(
                 f"{self.path} cannot be used as the run's folder: {error.strerror}. "
                 "Choose another with --out, or with `out` in Python."
             ) from error
+
+    def _keep_others_out(self) -> None:
+        """A folder that also holds the user's other files keeps its mode."""
+        found = list(self.path.iterdir())
+        own = [path for path in found if _is_a_runs(path)]
+        # Some file systems have no modes, and a folder may be another user's.
+        with suppress(PermissionError):
+            for path in own:
+                path.chmod(PRIVATE_FILE)
+            if own == found:
+                self.path.chmod(PRIVATE_FOLDER)
 
 
 class AttackFolder(_Folder):
@@ -108,7 +131,7 @@ class AttackFolder(_Folder):
 
     def create(self) -> None:
         with self._made():
-            (self.path / REPORT).touch(exist_ok=False)
+            (self.path / REPORT).touch(PRIVATE_FILE, exist_ok=False)
 
 
 class RunFolder(_Folder):
@@ -141,31 +164,28 @@ class RunFolder(_Folder):
         with ExitStack() as stack:
             with self._made():
                 stack.enter_context(self._locked())
-                ledger = path.open("r+b" if self._resumes and path.exists() else "xb")
+                if is_new := not (self._resumes and path.exists()):
+                    path.touch(PRIVATE_FILE, exist_ok=False)
+                ledger = path.open("wb" if is_new else "r+b")
             # Each line is flushed at once, so closing can only repeat an error that was raised.
             stack.callback(_close_quietly, ledger)
             yield ledger
 
     def has_begun(self) -> bool:
-        """Tells whether a run has written more here than a part of its ledger's first line."""
+        """Tells whether a run wrote more than its key and a part of its ledger's first line."""
         with (self.path / LEDGER).open("rb") as ledger:
             is_admitted = ledger.readline().endswith(b"\n")
-        return is_admitted or any((self.path / name).exists() for name in _FILES if name != LEDGER)
+        later = (name for name in _FILES if name not in (LEDGER, DIGEST_KEY))
+        return is_admitted or any((self.path / name).exists() for name in later)
 
     def stored_summary(self) -> dict[str, Any]:
-        """Returns nothing if it is missing or damaged: a run that goes on writes it again."""
-        with suppress(OSError, ValueError):
-            if isinstance(summary := json.loads((self.path / SUMMARY).read_bytes()), dict):
-                return summary
-        return {}
+        return summary_in(self.path)
 
-    def rewind(self, rounds: int) -> None:
-        """Drops the metrics of later rounds, and what was written for a run that had stopped."""
+    def rewind(self, metrics: Iterable[Mapping[str, Any]]) -> None:
+        """Leaves the metrics of those rounds, and drops what was written when a run stopped."""
         for name in (MODEL, REPORT, *(f"{name}.partial" for name in _FILES)):
             (self.path / name).unlink(missing_ok=True)
-        with (self.path / METRICS).open("a+b") as file:
-            file.seek(0)
-            file.truncate(sum(map(len, itertools.islice(file, rounds))))
+        self.write_metrics(metrics)
 
     @contextmanager
     def explaining_a_full_disk(self) -> Iterator[None]:
@@ -184,12 +204,18 @@ class RunFolder(_Folder):
         ledger.seal(digests_in(self.path) | {SUMMARY: text_digest(_summary_bytes(summary))})
         self.write_summary(summary)
 
+    def open_to_all(self) -> None:
+        """Lets other users read the run. It is for public data alone."""
+        for path in filter(_is_a_runs, self.path.glob("*")):
+            path.chmod(0o644)
+            self.path.chmod(0o755)
+
     def write_experiment(self, content: Mapping[str, Any]) -> None:
         self.write(EXPERIMENT, tomli_w.dumps(content).encode())
 
     def write_checkpoint(self, state: State) -> None:
         arrays = {name: np.asarray(values, order="C") for name, values in state.items()}
-        self.write(CHECKPOINT, safetensors_numpy.save(arrays, metadata={"format": str(FORMAT)}))
+        self.write(CHECKPOINT, safetensors_numpy.save(arrays))
 
     def write_views(self, content: bytes | None) -> None:
         if content:
@@ -200,9 +226,12 @@ class RunFolder(_Folder):
     def write_preprocessing(self, content: Mapping[str, Any]) -> None:
         self.write(PREPROCESSING, json.dumps(content, indent=2, allow_nan=False).encode())
 
+    def write_metrics(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        self.write(METRICS, b"".join(map(_line_bytes, lines)))
+
     def append_metrics(self, line: Mapping[str, Any]) -> None:
         with (self.path / METRICS).open("ab") as file:
-            file.write(f"{json.dumps(line, allow_nan=False)}\n".encode())
+            file.write(_line_bytes(line))
 
     def sync_metrics(self) -> None:
         with (self.path / METRICS).open("ab") as file:
@@ -212,7 +241,7 @@ class RunFolder(_Folder):
     def _locked(self) -> Iterator[None]:
         """The operating system holds the lock, so it ends with the process, however that ends."""
         try:
-            with filelock.FileLock(self.path / _LOCK, blocking=False):
+            with filelock.FileLock(self.path / _LOCK, mode=PRIVATE_FILE, blocking=False):
                 try:
                     yield
                 finally:
@@ -232,6 +261,16 @@ def folder_at(
     if out is None and key is not None:
         raise InputError("A key signs a run's folder, and there is none. Give `out` as well.")
     return None if out is None else RunFolder(out, resume=resume, key=key)
+
+
+def _is_a_runs(path: Path) -> bool:
+    name = path.name.removesuffix(".partial")
+    is_named = name in (*_FILES, _LOCK) or fnmatch(name, CLIENTS.format("*"))
+    return is_named and path.is_file() and not path.is_symlink()
+
+
+def _line_bytes(line: Mapping[str, Any]) -> bytes:
+    return f"{json.dumps(line, allow_nan=False)}\n".encode()
 
 
 def _summary_bytes(summary: Mapping[str, Any]) -> bytes:

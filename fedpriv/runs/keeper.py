@@ -23,6 +23,7 @@ from fedpriv.runs.client_log import ClientLog
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.sameness import require_same_start, start_of
 from fedpriv.runs.training import Training
+from fedpriv.watcher import Watcher
 
 _log = logging.getLogger("fedpriv")
 
@@ -63,25 +64,65 @@ class Keeper:
         self._folder.write_checkpoint(federation.server_state() | progress.as_state())
         self._clients.drop_unused()
 
-    def restore(self) -> None:
-        """Raises InputError if the run cannot go on, and then has changed no file."""
+    def replay(self, watcher: Watcher) -> None:
+        """Brings a seeded run to the end of its ledger, as if it had not stopped.
+
+        It changes no file. Raises ReplayDiffersError, after which this run must be thrown away.
+        """
         try:
-            self._restore()
+            self._restore(may_forget=False)
         except UnusableCheckpointError as reason:
-            if self._ledger.is_ahead and self._is_secure:
-                raise InputError(
-                    f"The run in {self._folder.path} cannot resume: {reason}, and secure noise "
-                    "cannot be played again. Put that right, or start a new run, whose epsilon "
-                    "adds to what this one's ledger shows."
-                ) from reason
             if self._ledger.is_ahead:
                 _log.warning("The run is played again from its start, because %s.", reason)
-            (self._folder.path / files.CHECKPOINT).unlink(missing_ok=True)
-        self._ledger.drop_ending()
-        if self._is_secure:
-            self._give_up_sent_rounds()
+        self._training.replay(watcher)
 
-    def _restore(self) -> None:
+    def pass_over_sent_rounds(self) -> None:
+        """Goes on from the checkpoint, and gives up each later round that the ledger holds.
+
+        A second try would be a second release, and the budget has one for each round. It changes no
+        file, and raises InputError if the run cannot go on.
+        """
+        try:
+            self._restore(may_forget=True)
+        except UnusableCheckpointError as reason:
+            if self._ledger.has_a_round_ahead:
+                obstacle, anew = "secure noise cannot be played again", "a new run"
+                if not self._is_secure:
+                    obstacle = "played again it does not give what its ledger holds"
+                    anew = "a new run with another seed"
+                raise InputError(
+                    f"The run in {self._folder.path} cannot resume: {reason}, and {obstacle}. Put "
+                    f"that right, or start {anew}, whose epsilon adds to what this one's ledger "
+                    "shows."
+                ) from reason
+        training, federation = self._training, self._training.federation
+        settled = max(federation.round, federation.grid.last_lost)
+        self._ledger.skip()
+        if self._ledger.last_round >= OPENING_ROUND and federation.awaits_opening:
+            training.warn(
+                "The run's private start was lost when it stopped. It stays charged and cannot be "
+                "repeated, so the run went on from the first weights, and may learn much less."
+            )
+        federation.give_up_rounds(self._ledger.last_round)
+        if federation.grid.last_lost > settled:
+            training.warn(self._loss_of(settled + 1, federation.grid.last_lost))
+
+    def _loss_of(self, first: int, last: int) -> str:
+        if self._is_secure:
+            return (
+                f"Round {last} was under way when the run stopped. A secure round is never sent "
+                "twice, so it stays charged, and taught the model nothing."
+            )
+        lost = f"Round {last} stays" if first == last else f"Rounds {first} to {last} stay"
+        return (
+            "Played again, the run did not give what its ledger holds, as happens with another "
+            "version of fedpriv, of its packages or of the machine. No noise may meet two "
+            f"different updates, so it went on from its checkpoint. {lost} charged, and taught "
+            "the model nothing."
+        )
+
+    def _restore(self, *, may_forget: bool) -> None:
+        """`may_forget` lets a strategy go on without the state that no checkpoint holds."""
         training, federation, path = self._training, self._training.federation, self._folder.path
         state, progress = read_checkpoint(path / files.CHECKPOINT)
         require_same_start(path, progress.start, self._start)
@@ -91,7 +132,8 @@ class Keeper:
                 "little privacy as spent. Restore the ledger that belongs to this checkpoint."
             )
         rounds = int(state["round"])
-        if rounds and not federation.strategy.state_is_complete:
+        forgets = rounds and not federation.strategy.state_is_complete
+        if forgets and not may_forget:
             raise UnusableCheckpointError("the strategy keeps state that no checkpoint holds")
         metrics, transcripts = self._metrics(rounds), self._transcripts(rounds)
         self._clients.read(progress.clients)
@@ -104,6 +146,11 @@ class Keeper:
         training.metrics += metrics
         training.standing.restore(progress.standing)
         training.warn(*progress.warnings)
+        if forgets:
+            training.warn(
+                f"The strategy keeps state that no checkpoint holds, and lost it when the run "
+                f"stopped after round {rounds}. Keep it in the strategy's `state` to avoid that."
+            )
         training.recorder.restore(transcripts, [Watch(**cut) for cut in progress.cut_watches])
 
     def _metrics(self, rounds: int) -> list[dict[str, Any]]:
@@ -126,14 +173,3 @@ class Keeper:
         if not begun <= stored.keys():
             raise UnusableCheckpointError(f"{path} lacks the messages that its attacks now read")
         return stored
-
-    def _give_up_sent_rounds(self) -> None:
-        """A second try would be a second release, and the budget has one for each round."""
-        self._ledger.skip()
-        training, last = self._training, self._ledger.last_round
-        if last >= OPENING_ROUND and training.federation.awaits_opening:
-            training.warn(
-                "The run stopped during its private start, which stays charged and cannot be "
-                "repeated. It went on from the first weights, and may learn much less."
-            )
-        training.federation.give_up_rounds(last)

@@ -12,7 +12,8 @@ from fedpriv.attacks.interface import ModelAttack
 from fedpriv.attacks.views import Watch
 from fedpriv.engine.federation import Federation
 from fedpriv.errors import InputError, RunError
-from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.experiment.overrides import apply_overrides
+from fedpriv.experiment.schema import Experiment
 from fedpriv.lab.laboratory import Laboratory, alarms, cautions, watches_of
 from fedpriv.lab.recorder import Transcript, why_hidden
 from fedpriv.lab.stored_views import read_views
@@ -20,15 +21,17 @@ from fedpriv.lab.subject import Kept, Subject
 from fedpriv.models.network import flat_weights
 from fedpriv.models.repeatable import single_thread
 from fedpriv.paths import user_path
-from fedpriv.privacy.stored_ledger import StoredLedger, read_ledger
+from fedpriv.privacy.stored_ledger import StoredLedger
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
+from fedpriv.runs import migrations
+from fedpriv.runs.changed_settings import added_table, changed_table
+from fedpriv.runs.data_digest import is_its_data
 from fedpriv.runs.folder import AttackFolder
 from fedpriv.runs.preparation import backend_for, prepare_site
 from fedpriv.runs.result import Run, load
 from fedpriv.watcher import Warnings, Watcher
 
-_CHANGEABLE = ("attacks", "engine", "evaluation")
 _USUAL_ATTACKS = {
     "classification": ("membership", "inversion", "active-membership", "property"),
     "regression": ("inversion",),
@@ -42,16 +45,18 @@ def attack(
     *,
     out: str | os.PathLike[str] | None = None,
     replay: bool = False,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Run:
     """Measures a finished run, and returns it with the new results as its `summary["leakage"]`.
 
     `attacks` holds names or tables; by default they are the run's own, or else the usual ones.
     The run's files stay as they are. `out` is a folder for the results. With `replay`, recorded
     views are ignored. Messages that a secure run did not record come from a seeded copy of it, and
-    such a result has `on_a_copy`. Raises RunError if an attack disproves the run's claim.
+    such a result has `on_a_copy`. `overrides` gives data or code again that was in memory or has
+    moved. Raises RunError if an attack disproves the run's claim.
     """
     folder = None if out is None else AttackFolder(out)
-    measured = attack_run(run_dir, attacks, {}, folder, Watcher(), replay=replay)
+    measured = attack_run(run_dir, attacks, overrides or {}, folder, Watcher(), replay=replay)
     for alarm in alarms(measured.summary["leakage"]):
         raise RunError(alarm)
     return measured
@@ -75,15 +80,15 @@ def attack_run(
             f'The model in {path} comes from forgetting in the mode "{mode}", so no training of '
             "its own can be attacked. Attack the run that it came from, or a retrained one."
         )
-    experiment = _experiment(run, attacks, overrides)
-    ledger = read_ledger(path / files.LEDGER)
+    ledger = migrations.ledger_in(path)
+    experiment = _experiment(run, ledger, attacks, overrides)
     is_recorded = (path / files.VIEWS).exists() and not replay
     kept = read_views(path / files.VIEWS, ledger.run_id) if is_recorded else Kept()
     _require_references(experiment, kept)
     missing = _take_recorded(experiment, kept)
     with single_thread():
         site = prepare_site(experiment)
-        if site.data.sha256 != run.summary["data"]["sha256"]:
+        if not is_its_data(path, ledger.manifest, site.data.sha256):
             raise InputError(f"The data is no longer that of the run in {path}. Restore it.")
         weights = flat_weights(run.model).numpy()
         if folder:
@@ -117,20 +122,24 @@ def attack_run(
 
 
 def _experiment(
-    run: Run, attacks: Sequence[str | Mapping[str, Any]] | None, overrides: Mapping[str, Any]
+    run: Run,
+    ledger: StoredLedger,
+    attacks: Sequence[str | Mapping[str, Any]] | None,
+    overrides: Mapping[str, Any],
 ) -> Experiment:
-    for key in overrides:
-        if key.partition(".")[0] not in _CHANGEABLE:
-            raise InputError(
-                f"{key} would make it another run. Here only the keys under attacks, evaluation "
-                "and engine can change; use fedpriv run for the rest."
-            )
     if isinstance(attacks, str | Mapping):
         attacks = [attacks]
     usual = _USUAL_ATTACKS[run.summary["data"].get("task", "classification")]
     chosen = attacks or run._experiment.get("attacks") or usual
     tables = [{"name": table} if isinstance(table, str) else table for table in chosen]
-    experiment = load_experiment(run._experiment | {"attacks": tables}, overrides)
+    stored = run._experiment | {"attacks": tables}
+    experiment = migrations.experiment_of(ledger, stored, overrides)
+    added = added_table(stored, apply_overrides(stored, overrides))
+    if table := added or changed_table(stored, experiment.content()):
+        raise InputError(
+            f"A change to {table} would make it another run. Here only the places of files and the "
+            "keys under attacks, evaluation and engine can change; use fedpriv run for the rest."
+        )
     return replace(experiment, title=run.summary["title"])
 
 

@@ -1,14 +1,227 @@
-"""What earlier versions stored. No other module knows an older format."""
+"""What earlier versions stored. No other module knows an older format.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+Version 0.1.0 wrote ledgers of format 2 and summaries of format 1. They are brought up to date as
+they are read, and never on the disk, where signatures bind them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fedpriv.arrays import Flags, Indices
 from fedpriv.data.splits import Holders, Splitter
+from fedpriv.experiment.reading import Source, read_document
 from fedpriv.randomness import Randomness, Stream
+from fedpriv.runs import folder as files
+
+if TYPE_CHECKING:
+    from fedpriv.experiment.schema import Experiment
+    from fedpriv.privacy.stored_ledger import StoredLedger
+
+Table = Mapping[str, Any]
+
+# In a manifest and a summary: the earlier version that began the run, or the run that it comes
+# from. Such a run keeps that version's split.
+LINEAGE = "began_in"
+_FROM_0_1_0 = {LINEAGE: "0.1.0"}
+_LEDGER_OF_0_1_0, _SUMMARY_OF_0_1_0 = 2, 1
+
+# Those keys of [privacy] whose defaults follow from rules, which have changed since.
+_DERIVED_KEYS = (
+    *("randomness", "adjacency", "delta", "clients_per_person", "max_participations"),
+    *("min_cohort", "dropout_share", "colluding_share", "clip_count_std"),
+)
+_PUBLIC_SETS = (
+    *("fashion-mnist-12k", "fashion-mnist", "mnist", "cifar-10", "emnist"),
+    *("synthetic-classes", "synthetic-margin", "synthetic-regression"),
+)
+_OWN_SOURCES = ("table", "arrays", "image-folder", "huggingface")
+_MOST_NAMES_IN_A_SUMMARY = 1000
+
+
+def lineage_in(stored: Table) -> dict[str, Any]:
+    """Returns that part of a current manifest or summary. It is empty for a run of today."""
+    return {LINEAGE: stored[LINEAGE]} if LINEAGE in stored else {}
+
+
+def lineage_of(experiment: "Experiment") -> dict[str, Any]:
+    return dict(_FROM_0_1_0) if isinstance(experiment.data.plugin.splitter, SplitByPosition) else {}
+
+
+def ledger_in(folder: Path) -> "StoredLedger":
+    """Reads a run's ledger, as this version would have written it. Raises InputError."""
+    from fedpriv.privacy.stored_ledger import read_ledger
+
+    return current_ledger(read_ledger(folder / files.LEDGER), files.summary_in(folder))
+
+
+def current_ledger(ledger: "StoredLedger", summary: Table) -> "StoredLedger":
+    """Returns it with its terms and manifest up to date. `summary` may be empty."""
+    if ledger.format != _LEDGER_OF_0_1_0:
+        return ledger
+    if "bundle_sha256" in ledger.manifest:
+        summary = {**summary, "deployment": {}}
+    simulated = bool(_OldRun(ledger.manifest["experiment"], summary).simulated_because())
+    if forgetting := ledger.forgetting:
+        earlier = [
+            account | {"terms": account["terms"] | {"simulated": simulated}}
+            for account in forgetting["earlier"]
+        ]
+        forgetting = forgetting | {"earlier": earlier}
+    return replace(
+        ledger,
+        terms=replace(ledger.terms, simulated=simulated),
+        manifest=ledger.manifest | _FROM_0_1_0,
+        forgetting=forgetting,
+    )
+
+
+def current_summary(summary: dict[str, Any], settings: Table) -> dict[str, Any]:
+    """Returns it as this version would have written it. `settings` are the run's tables."""
+    if summary["format"] != _SUMMARY_OF_0_1_0:
+        return summary
+    run = _OldRun(settings, summary)
+    reasons = run.simulated_because()
+
+    def marked(claims: Sequence[Table]) -> list[dict[str, Any]]:
+        return [{**claim, "simulated": bool(reasons)} for claim in claims]
+
+    current = summary | _FROM_0_1_0 | {"format": files.FORMAT}
+    current["privacy"] = marked(summary["privacy"])
+    current["mechanism"] = summary["mechanism"] | {"simulated_because": reasons}
+    current["warnings"] = [*doubts_about(settings, current), *summary["warnings"]]
+    if run.is_own:
+        # Attacks and forgetting copy the summary into folders of their own.
+        current["data"] = {key: value for key, value in summary["data"].items() if key != "sha256"}
+    if alone := summary.get("forgetting", {}).get("retraining_alone"):
+        current["forgetting"] = summary["forgetting"] | {"retraining_alone": marked(alone)}
+    return current
+
+
+def has_a_plain_digest_of_own_data(ledger: "StoredLedger") -> bool:
+    return ledger.format == _LEDGER_OF_0_1_0 and _OldRun(ledger.manifest["experiment"], {}).is_own
+
+
+def experiment_of(
+    ledger: "StoredLedger | None", source: Source, overrides: Table | None = None
+) -> "Experiment":
+    """Loads an experiment as the run with that current ledger read it. None is for a new run.
+
+    An older run keeps its split, and the defaults that it got for keys which `source` leaves out.
+    """
+    from fedpriv.experiment.overrides import apply_overrides
+    from fedpriv.experiment.schema import load_experiment
+
+    if ledger is None or LINEAGE not in ledger.manifest:
+        return load_experiment(source, overrides)
+    stored = ledger.manifest["experiment"]["privacy"]
+    given = apply_overrides(read_document(source).content, overrides or {}).get("privacy")
+    defaults = {}
+    # Any other choice is refused as a change, and should not be for a key that the user never set.
+    if isinstance(given, dict) and given.get("mode") == stored["mode"]:
+        defaults = {
+            f"privacy.{key}": _from_the_ledger(stored[key])
+            for key in _DERIVED_KEYS
+            if key in stored and key not in given
+        }
+    return load_experiment(source, {**(overrides or {}), **defaults}, splitter=SplitByPosition())
+
+
+def doubts_about(settings: Table, summary: Table) -> list[str]:
+    """Returns a warning if a fault of the version that began the run bears on its claim."""
+    run = _OldRun(settings, summary) if LINEAGE in summary else None
+    if run is None or not (faults := [*run.faults(), *run.exposures()]):
+        return []
+    return [
+        f"This run began under fedpriv {summary[LINEAGE]}, or comes from one that did, and its "
+        f"epsilon may not hold as printed: {'; '.join(faults)}. CHANGELOG.md says what that means "
+        "for a model that you have shared."
+    ]
+
+
+def may_understate_epsilon(settings: Table, summary: Table) -> bool:
+    """Tells whether even the models alone may show more than an older run's claim allows."""
+    return LINEAGE in summary and any(_OldRun(settings, summary).faults())
+
+
+def _from_the_ledger(value: Any) -> Any:
+    """A ledger holds real numbers as text."""
+    return float(value) if isinstance(value, str) and value[:1].isdigit() else value
+
+
+class _OldRun:
+    """A run of version 0.1.0, judged by what it stored, without its data or its plugins."""
+
+    def __init__(self, settings: Table, summary: Table) -> None:
+        self._summary, self._privacy = summary, settings["privacy"]
+        # A PrivateStrategy has neither table.
+        self._data, self._training = settings.get("data", {}), settings.get("training", {})
+        self._unit, self._is_deployed = self._privacy["unit"], "deployment" in summary
+
+    @property
+    def is_own(self) -> bool:
+        if self._data.get("name") == "ratings":
+            return "path" in self._data or "frame" in self._data
+        return bool(self._data) and self._data["name"] not in _PUBLIC_SETS
+
+    @property
+    def _is_dealt(self) -> bool:
+        """Tells whether own rows came as one pool. For a folder, only the summary shows that."""
+        if not self.is_own or self._is_deployed:
+            return False
+        if "partition" in self._data:
+            return True
+        found = self._summary.get("data", {})
+        lists_names = found.get("clients", np.inf) <= _MOST_NAMES_IN_A_SUMMARY
+        return self._data["name"] in _OWN_SOURCES and lists_names and "client_names" not in found
+
+    def simulated_because(self) -> list[str]:
+        by_content = self._data.get("partition", "iid") not in ("iid", "quantity")
+        reasons = {
+            "seeded": self._privacy["randomness"] == "seeded",
+            "dealt": self._is_dealt and (self._unit == "client" or by_content),
+        }
+        return [reason for reason, applies in reasons.items() if applies]
+
+    def faults(self) -> Iterator[str]:
+        """Yields a clause for each way in which one unit could move the models too far."""
+        privacy, unit = self._privacy, self._unit
+        if privacy["mode"] == "none":
+            return
+        counts_clients = self.is_own and not (self._is_dealt or self._is_deployed)
+        if privacy.get("adjacency") == "add-remove" and (unit != "client" or counts_clients):
+            yield f"under add-remove, the noise's spread shows the data's own number of {unit}s"
+        if privacy.get("adjacency") == "zero-out" and privacy.get("clipping") == "adaptive":
+            yield "under zero-out, the count of adaptive clipping was charged too little"
+        if self.is_own:
+            yield from self._faults_on_own_data()
+
+    def _faults_on_own_data(self) -> Iterator[str]:
+        data, unit = self._data, self._unit
+        splits = "test_path" not in data or "holdout" in data
+        if splits and unit != "record" and not self._is_deployed:
+            yield f"rows were split by position, so one {unit} could change the others' split"
+        lacks_labels = any("no label" in warning for warning in self._summary.get("warnings", ()))
+        if lacks_labels or data.get("min_ratings", 1) > 1 or "rows_per_client" in data:
+            yield "rows that were left out moved the others"
+        if self._training.get("class_weights") == "balanced":
+            yield "the class weights were counted without noise"
+        has_dates = any(one.get("type") == "date" for one in data.get("columns", {}).values())
+        if has_dates and "date_order" not in data:
+            yield "one row could decide how all dates were read"
+
+    def exposures(self) -> Iterator[str]:
+        """Yields a clause for each way in which the folder or the server could learn more."""
+        mode = self._privacy["mode"]
+        if self._is_deployed and mode == "distributed":
+            yield "a server that lied about dropouts could have opened one site's update"
+        if self.is_own and mode != "none" and not self._is_deployed:
+            if self._privacy["randomness"] == "seeded":
+                yield "the noise follows from the seed"
+            yield "that version's ledger holds a plain hash of the rows, which confirms a guess"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ from fedpriv.errors import InputError
 from fedpriv.experiment.reading import read_toml
 from fedpriv.paths import user_path
 from fedpriv.runs import folder as files
+from fedpriv.runs import migrations
 from fedpriv.settings.validation import show
+from fedpriv.watcher import Warnings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,14 +92,21 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
             f"{folder} does not hold a whole run: {error!r}. Give the folder that a run wrote, "
             f"with its {files.SUMMARY} and {files.METRICS}."
         ) from error
-    if version != files.FORMAT:
+    if version not in range(1, files.FORMAT + 1):
         raise InputError(
-            f"{folder} has format {show(version)}, and this fedpriv reads format {files.FORMAT}. "
-            "Upgrade fedpriv."
+            f"{folder} has format {show(version)}, and this fedpriv reads up to format "
+            f"{files.FORMAT}. Upgrade fedpriv."
         )
+    experiment = read_toml(folder / files.EXPERIMENT)
+    try:
+        summary = migrations.current_summary(summary, experiment)
+        Warnings().tell(*migrations.doubts_about(experiment, summary))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"The run in {folder} is damaged: {error!r}. Restore it from a copy."
+        ) from error
     if status == "incomplete":
         summary |= {"rounds": len(metrics), **_spending_in(folder)}
-    experiment = read_toml(folder / files.EXPERIMENT)
 
     def make_model() -> "nn.Module":
         from fedpriv.runs.stored_model import read_model
@@ -108,8 +117,7 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
 
 
 def _spending_in(folder: Path) -> dict[str, Any]:
-    from fedpriv.privacy.stored_ledger import read_ledger
     from fedpriv.runs.summary import describe_spending
 
-    ledger = read_ledger(folder / files.LEDGER)
+    ledger = migrations.ledger_in(folder)
     return describe_spending(ledger.terms, ledger.spending)

@@ -4,15 +4,19 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fedpriv.crypto.signing_keys import KeyPath
 from fedpriv.errors import InputError
-from fedpriv.experiment.reading import Source, read_toml
+from fedpriv.experiment.reading import Source, read_document, read_toml
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.paths import user_path
+from fedpriv.privacy.stored_ledger import StoredLedger
 from fedpriv.runs import folder as files
+from fedpriv.runs import migrations
+from fedpriv.runs.changed_settings import changed_table
 from fedpriv.runs.folder import RunFolder, folder_at, unused_path
 
 _USUAL_EXPERIMENT = "quickstart"
@@ -35,10 +39,13 @@ def locate(
         return _stored_experiment(folder, overrides), folder
     if resume and not (folder or parent):
         raise InputError("resume=True needs the run's folder. Give it as `out`.")
-    experiment = load_experiment(_USUAL_EXPERIMENT if source is None else source, overrides)
+    source = _USUAL_EXPERIMENT if source is None else source
+    if resume and parent and not folder and (earlier := _earlier_run(parent, source, overrides)):
+        return earlier[1], RunFolder(earlier[0], resume=True, key=key)
+    ledger = _ledger_in(folder.path) if folder and resume else None
+    experiment = migrations.experiment_of(ledger, source, overrides)
     if parent and not folder:
-        earlier = _earlier_run(parent, experiment) if resume else None
-        folder = RunFolder(earlier or unused_path(parent, experiment.title), resume=resume, key=key)
+        folder = RunFolder(unused_path(parent, experiment.title), resume=resume, key=key)
     return experiment, folder
 
 
@@ -62,18 +69,40 @@ def _stored_experiment(folder: RunFolder, overrides: Mapping[str, Any] | None) -
             f"{folder.path} holds no {files.EXPERIMENT}, so there is no run to resume. Check the "
             "folder's name, or name the experiment as well to start it there."
         )
-    experiment = load_experiment(path, overrides)
+    experiment = migrations.experiment_of(_ledger_in(folder.path), path, overrides)
     return replace(experiment, title=folder.stored_summary().get("title", experiment.title))
 
 
-def _earlier_run(parent: Path, experiment: Experiment) -> Path | None:
+def _ledger_in(folder: Path) -> StoredLedger | None:
+    """A ledger that cannot be read is left to the run, which begins it anew or refuses."""
+    try:
+        return migrations.ledger_in(folder)
+    except InputError:
+        return None
+
+
+def _earlier_run(
+    parent: Path, source: Source, overrides: Mapping[str, Any] | None
+) -> tuple[Path, Experiment] | None:
     """Returns the newest folder that this command made, or else the newest of that title."""
-    pattern = re.compile(rf"{re.escape(experiment.title)}(?:-(\d+))?")
+    pattern = re.compile(rf"{re.escape(read_document(source).title)}(?:-(\d+))?")
     matches = (pattern.fullmatch(path.parent.name) for path in parent.glob(f"*/{files.LEDGER}"))
     newest_first = sorted(filter(None, matches), key=lambda match: -int(match[1] or 1))
     folders = [parent / match[0] for match in newest_first]
-    content = experiment.content()
-    for folder in folders:
-        if (folder / files.EXPERIMENT).exists() and read_toml(folder / files.EXPERIMENT) == content:
-            return folder
-    return folders[0] if folders else None
+    # Loading may read the data, and all of this version's runs read the command alike.
+    usual = cache(lambda: load_experiment(source, overrides))
+
+    def as_read_by(folder: Path) -> Experiment:
+        ledger = _ledger_in(folder)
+        is_older = ledger and migrations.lineage_in(ledger.manifest)
+        return migrations.experiment_of(ledger, source, overrides) if is_older else usual()
+
+    def likeness(folder: Path) -> int:
+        try:
+            stored, content = read_toml(folder / files.EXPERIMENT), as_read_by(folder).content()
+        except InputError:
+            return 0
+        return (stored == content) + (changed_table(stored, content) is None)
+
+    found = max(folders, key=likeness, default=None)
+    return (found, as_read_by(found)) if found else None

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from fedpriv.arrays import Floats
@@ -17,10 +18,13 @@ from fedpriv.lab.laboratory import Laboratory, alarms, cautions
 from fedpriv.lab.stored_views import views_bytes
 from fedpriv.lab.subject import Kept, Subject
 from fedpriv.models.repeatable import single_thread
-from fedpriv.privacy.ledger import Ledger, canonical
-from fedpriv.privacy.stored_ledger import read_ledger
+from fedpriv.paths import PRIVATE_FILE
+from fedpriv.privacy.ledger import Ledger, ReplayDiffersError, canonical
+from fedpriv.privacy.stored_ledger import StoredLedger
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
+from fedpriv.runs import migrations
+from fedpriv.runs.data_digest import DataDigest
 from fedpriv.runs.diagnostics import diagnostic_warnings, overall_diagnostics
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.keeper import Keeper
@@ -83,32 +87,50 @@ class Conductor:
         self._trackers = Trackers(experiment.tracking, self._warnings.tell)
         self._backend = backend_for(experiment, site, self._warnings.tell)
         resources.enter_context(closing(self._backend))
-        self._is_resumed = False
         resources.enter_context(folder.explaining_a_full_disk() if folder else nullcontext())
-        self._ledger = self._open_ledger(resources)
-        federation = self._federation()
-        resources.callback(federation.clients.states.clear)
-        self._training = Training(
-            experiment, site, federation, self._ledger, self._warnings, self._scorer()
-        )
-        self._kept = Kept(self._training.recorder.transcripts)
+        self._resources = resources
+        self._file = resources.enter_context(folder.create()) if folder else None
+        # The ledger as it was found, in a run that resumes.
+        self._stored = stored = self._stored_ledger()
+        self._terms = experiment.plan.terms
+        if stored:
+            # The claim is the one that was admitted, whichever version goes on with the run.
+            simulated = stored.terms.simulated or self._terms.simulated
+            self._terms = replace(stored.terms, simulated=simulated)
+            self._setup |= migrations.lineage_in(stored.manifest)
+        self._assemble(Ledger.reopened(stored) if stored else self._new_ledger())
+        federation = self._training.federation
         self._warnings.tell(
             *self._setting_warnings(),
             *federation.strategy.warnings(),
             *federation.app.half.warnings(),
         )
-        self._keeper = Keeper(folder, site, self._training, self._ledger) if folder else None
+        known = self._setup | {"warnings": self._warnings.told}
+        self._warnings.tell(*migrations.doubts_about(experiment.content(), known))
+
+    def _assemble(self, ledger: Ledger) -> None:
+        """Makes all that holds the run's state, as it is before the first round."""
+        experiment, site, folder = self._experiment, self._site, self._folder
+        self._ledger = ledger
+        federation = self._federation()
+        self._resources.callback(federation.clients.states.clear)
+        self._training = Training(
+            experiment, site, federation, ledger, self._warnings, self._scorer()
+        )
+        self._kept = Kept(self._training.recorder.transcripts)
+        self._keeper = Keeper(folder, site, self._training, ledger) if folder else None
 
     def conduct(self, watcher: Watcher) -> Run:
-        experiment, training, folder = self._experiment, self._training, self._folder
-        if folder and self._is_resumed:
+        experiment, folder = self._experiment, self._folder
+        if folder and self._stored:
             stored = folder.stored_summary()
             if stored.get("status") in files.ENDINGS:
                 logging.getLogger("fedpriv").warning(
                     "The run in %s had ended already, and stays as it is.", folder.path
                 )
                 return load(folder.path)
-            self._restore(stored.get("cost", {}))
+            self._restore(folder, stored.get("cost", {}), watcher)
+        training = self._training
         try:
             if folder:
                 self._begin(folder)
@@ -117,7 +139,7 @@ class Conductor:
                 experiment.content(),
                 training.metrics,
                 folder=folder.path if folder else None,
-                is_resumed=self._is_resumed,
+                is_resumed=bool(self._stored),
             )
             training.play(folder, self._trackers.beside(watcher), self._save)
             adds_noise = experiment.plan.noise_multiplier > 0
@@ -150,27 +172,38 @@ class Conductor:
         return setting_warnings(self._experiment, self._site)
 
     def _manifest(self) -> dict[str, Any]:
-        return manifest_of(self._experiment, self._site)
+        return manifest_of(self._experiment)
 
     def _run_id(self, manifest: Mapping[str, Any]) -> str:
+        """The manifest has no digest of the data yet, so a seeded id confirms no guess at it."""
         return self._site.randomness.secret(f"id of {canonical(manifest).hex()}").read(16).hex()
 
-    def _restore(self, cost: Mapping[str, float]) -> None:
-        assert self._keeper is not None
-        self._keeper.restore()
+    def _restore(self, folder: RunFolder, cost: Mapping[str, float], watcher: Watcher) -> None:
+        assert self._stored and self._keeper and self._file
+        if self._site.randomness.secure:
+            self._keeper.pass_over_sent_rounds()
+        else:
+            try:
+                self._keeper.replay(watcher)
+            except ReplayDiffersError:
+                # Its updates met noise that was used before, so nothing of it may be kept.
+                self._training.federation.clients.states.clear()
+                self._assemble(Ledger.reopened(self._stored))
+                self._keeper.pass_over_sent_rounds()
+        self._ledger.go_on_in(self._file, folder.signer)
         self._started -= cost.get("seconds", 0)
-        self._training.seconds = cost.get("training_seconds", 0)
+        self._training.seconds += cost.get("training_seconds", 0)
 
     def _begin(self, folder: RunFolder) -> None:
         folder.write_experiment(self._experiment.content())
         if self._site.data.preprocessing:
             folder.write_preprocessing(self._site.data.preprocessing)
-        (folder.path / files.METRICS).touch()
+        (folder.path / files.METRICS).touch(PRIVATE_FILE)
         self._first_summary = self._summary("incomplete", utility={})
         # It would be written again in every secure round, and `load` has it from the ledger.
         self._first_summary.pop("participation", None)
         folder.write_summary(self._first_summary)
-        folder.rewind(len(self._training.metrics))
+        folder.rewind(self._training.metrics)
 
     def _save(self) -> None:
         if self._folder and self._keeper:
@@ -194,18 +227,27 @@ class Conductor:
             self._warnings.told[:0] = raised
             raise RunError(raised[0])
 
-    def _open_ledger(self, resources: ExitStack) -> Ledger:
-        folder, manifest = self._folder, self._manifest()
-        file = resources.enter_context(folder.create()) if folder else None
-        if folder and file and folder.has_begun():
-            stored = read_ledger(folder.path / files.LEDGER)
-            require_same_run(folder.path, stored.manifest, manifest, self._experiment.top.seed)
-            self._is_resumed = True
-            if folder.stored_summary().get("status") not in files.ENDINGS:
-                folder.signer.take_up(stored.run_id, stored.lines)
-            return Ledger.reopened(stored, file, folder.signer)
-        ledger = Ledger(self._run_id(manifest), file, folder.signer if folder else None)
-        ledger.admit(self._experiment.plan.terms, manifest, self._experiment.rulebook.tables())
+    def _stored_ledger(self) -> StoredLedger | None:
+        """Raises InputError unless a run that the folder holds is this one."""
+        folder = self._folder
+        if not (folder and folder.has_begun()):
+            return None
+        stored = migrations.ledger_in(folder.path)
+        require_same_run(folder.path, stored, self._manifest(), self._site)
+        if folder.stored_summary().get("status") not in files.ENDINGS:
+            folder.signer.take_up(stored.run_id, stored.lines)
+        return stored
+
+    def _new_ledger(self) -> Ledger:
+        experiment, folder, manifest = self._experiment, self._folder, self._manifest()
+        if self._file:
+            # A kill may have left a part of the first line.
+            self._file.truncate(0)
+        ledger = Ledger(self._run_id(manifest), self._file, folder.signer if folder else None)
+        digest = DataDigest.fresh(
+            self._site.data.sha256, is_public=experiment.data.plugin.is_public
+        )
+        ledger.admit(self._terms, digest.enter(manifest, folder), experiment.rulebook.tables())
         ledger.sync()
         ledger.sign()
         return ledger
@@ -251,7 +293,7 @@ class Conductor:
             "rounds": len(training.metrics),
             "utility": utility,
             **(self._describe_clients() if status in ("completed", "stopped") else {}),
-            **describe_spending(self._experiment.plan.terms, self._ledger.spending),
+            **describe_spending(self._terms, self._ledger.spending),
             "guard": training.federation.guard.describe(),
             "leakage": self._leakage,
             "cost": self._cost(),

@@ -12,8 +12,10 @@ from fedpriv.errors import InputError
 from fedpriv.experiment.overrides import dotted
 from fedpriv.experiment.plugin_code import code_digests
 from fedpriv.experiment.reading import read_toml
-from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.ledger import canonical
+from fedpriv.privacy.stored_ledger import StoredLedger
+from fedpriv.runs import data_digest, migrations
 from fedpriv.runs import folder as files
 from fedpriv.runs.changed_settings import FREE_TABLES, without_place
 from fedpriv.runs.stored_model import model_bytes
@@ -25,10 +27,10 @@ _MAY_MOVE = ("data.path", "data.test_path")
 _OR_ANEW = "or start a new run in another folder, without resuming."
 
 
-def manifest_of(experiment: Experiment, site: Site) -> dict[str, Any]:
-    """Returns all that the updates depend on but the seed, for the ledger's first entry."""
-    settings = _in_the_manifest(experiment.content())
-    manifest = {"experiment": settings, "data_sha256": site.data.sha256}
+def manifest_of(experiment: Experiment) -> dict[str, Any]:
+    """Returns all that the updates depend on but seed and data, for the ledger's first entry."""
+    manifest = {"experiment": _in_the_manifest(experiment.content())}
+    manifest |= migrations.lineage_of(experiment)
     return manifest | ({"code": code} if (code := code_digests(experiment)) else {})
 
 
@@ -41,15 +43,15 @@ def start_of(site: Site) -> str:
 
 
 def require_same_run(
-    folder: Path, stored: Mapping[str, Any], manifest: Mapping[str, Any], seed: int
+    folder: Path, ledger: StoredLedger, manifest: Mapping[str, Any], site: Site
 ) -> None:
-    """Raises InputError about the first difference between the two manifests."""
-    now = json.loads(canonical(manifest))
+    """Raises InputError about the first difference from the run that the ledger admitted."""
+    stored, now, seed = ledger.manifest, json.loads(canonical(manifest)), site.randomness.seed
     before, after = (dict(dotted(one.get("experiment", {}))) for one in (stored, now))
     if (folder / files.EXPERIMENT).exists():
         before["seed"], after["seed"] = read_toml(folder / files.EXPERIMENT).get("seed"), seed
     if after.keys() - before.keys():
-        before = _defaults_added_since(folder, before) | before
+        before = _defaults_added_since(folder, ledger, before) | before
     code = now.get("code", {})
     for key in sorted(code.keys() & stored.get("code", {}).keys()):
         if code[key] != stored["code"][key]:
@@ -71,12 +73,14 @@ def require_same_run(
             "attacks, engine and tracking may change when it resumes. Set them as they were, "
             f"{_OR_ANEW}"
         )
-    for key in sorted((now.keys() | stored.keys()) - {"experiment"}):
-        if now.get(key) != stored.get(key):
-            what = "data" if key == "data_sha256" else key
-            raise InputError(
-                f"The {what} is no longer that of the run in {folder}. Restore it, {_OR_ANEW}"
-            )
+    others = (now.keys() | stored.keys()) - {"experiment", migrations.LINEAGE, *data_digest.ENTRIES}
+    changed = [key for key in sorted(others) if now.get(key) != stored.get(key)]
+    if not data_digest.is_its_data(folder, stored, site.data.sha256):
+        changed.append("data")
+    if changed:
+        raise InputError(
+            f"The {changed[0]} is no longer that of the run in {folder}. Restore it, {_OR_ANEW}"
+        )
 
 
 def require_same_start(folder: Path, stored: str, start: str) -> None:
@@ -87,13 +91,15 @@ def require_same_start(folder: Path, stored: str, start: str) -> None:
         )
 
 
-def _defaults_added_since(folder: Path, before: Mapping[str, Any]) -> dict[str, Any]:
+def _defaults_added_since(
+    folder: Path, ledger: StoredLedger, before: Mapping[str, Any]
+) -> dict[str, Any]:
     """A later fedpriv has settings that the run's manifest could not name.
 
     They have the values that the run's own experiment gets today.
     """
     try:
-        content = load_experiment(folder / files.EXPERIMENT).content()
+        content = migrations.experiment_of(ledger, folder / files.EXPERIMENT).content()
     except InputError:
         return {}
     today = dict(dotted(json.loads(canonical(_in_the_manifest(content)))))

@@ -18,6 +18,7 @@ from fedpriv.privacy.claims import Spending, Terms, state_claims
 from fedpriv.privacy.events import Release
 from fedpriv.privacy.mechanism import describe_parts
 from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.runs.migrations import lineage_of
 
 if TYPE_CHECKING:
     from fedpriv.engine.client_half import Site
@@ -55,7 +56,8 @@ def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
             "name": experiment.data.name,
             "task": experiment.task,
             "synthetic": site.data.is_synthetic,
-            "sha256": site.data.sha256,
+            # That of own data would confirm a guessed cell.
+            **({"sha256": site.data.sha256} if experiment.data.plugin.is_public else {}),
             "input_shape": list(site.data.input_shape),
             "classes": site.data.classes,
             "train_rows": site.data.train_count,
@@ -72,6 +74,7 @@ def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
         },
         **({"update_memory": asdict(held)} if held else {}),
         "versions": _versions(),
+        **lineage_of(experiment),
     }
 
 

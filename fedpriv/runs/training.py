@@ -15,7 +15,7 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.lab.laboratory import watches_of
 from fedpriv.lab.recorder import Recorder
 from fedpriv.privacy.claims import state_claims
-from fedpriv.privacy.ledger import Ledger
+from fedpriv.privacy.ledger import Ledger, ReplayDiffersError
 from fedpriv.report.guarding import guard_warnings
 from fedpriv.runs.diagnostics import round_diagnostics
 from fedpriv.runs.estimates import estimator_for
@@ -64,12 +64,27 @@ class Training:
     def is_aborted(self) -> bool:
         return self.federation.guard.is_aborted
 
+    def replay(self, watcher: Watcher) -> None:
+        """Plays again the rounds that the ledger holds past the checkpoint, and writes nothing.
+
+        Raises ReplayDiffersError at the first entry that does not come out the same.
+        """
+        started = time.perf_counter()
+        if self._ledger.is_ahead:
+            watcher.stage_began("Playing again", self._experiment.top.rounds)
+        while self._ledger.is_ahead and self.federation.goes_on():
+            self.metrics.append(self._play_round())
+            watcher.round_ended(self.metrics[-1])
+        if self._ledger.is_ahead:
+            raise ReplayDiffersError
+        self.seconds += time.perf_counter() - started
+
     def play(self, folder: RunFolder | None, watcher: Watcher, save: Callable[[], None]) -> None:
         """Plays the rounds that are left. `save` writes a checkpoint."""
         rounds = self._experiment.top.rounds
         watcher.stage_began("Training", rounds)
         # A secure round cannot be played again, so its budget is lost unless it is saved at once.
-        is_secure = self._experiment.privacy.randomness == "secure"
+        is_secure = self._experiment.privacy.is_secure
         if is_secure and self.federation.awaits_opening:
             save()
             self.federation.play_opening()
@@ -127,10 +142,6 @@ class Training:
         line: dict[str, Any] = {"round": round}
         if result.is_lost:
             line["lost"] = True
-            self.warn(
-                f"Round {round} was under way when the run stopped. A secure round is never sent "
-                "twice, so it stays charged, and taught the model nothing."
-            )
         if result.is_withheld:
             line["withheld"] = True
         if not result.diverged and (is_last or (every and round % every == 0)):

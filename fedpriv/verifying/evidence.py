@@ -13,6 +13,7 @@ from fedpriv.paths import user_path
 from fedpriv.privacy.claims import Claim
 from fedpriv.privacy.signatures import Signature, read_signatures, signatures_path
 from fedpriv.privacy.stored_ledger import StoredLedger, chained_entries, parse_ledger, whole_lines
+from fedpriv.runs import data_digest, migrations
 from fedpriv.runs import folder as files
 from fedpriv.settings.validation import show
 
@@ -50,12 +51,12 @@ class Evidence:
 
     @cached_property
     def ledger(self) -> StoredLedger:
-        return parse_ledger(self.content)
+        return migrations.current_ledger(parse_ledger(self.content), files.summary_in(self.folder))
 
     @property
     def has_folder(self) -> bool:
         """A PrivateStrategy knows no data, and writes only its ledger."""
-        return "data_sha256" in self.ledger.manifest
+        return any(name in self.ledger.manifest for name in data_digest.ENTRIES)
 
     @property
     def final(self) -> dict[str, Any]:
@@ -76,9 +77,10 @@ class Evidence:
     @cached_property
     def summary(self) -> dict[str, Any]:
         try:
-            return dict(json.loads((self.folder / files.SUMMARY).read_bytes()))
+            stored = dict(json.loads((self.folder / files.SUMMARY).read_bytes()))
         except (ValueError, TypeError):
             raise ValueError(f"{files.SUMMARY} is damaged") from None
+        return migrations.current_summary(stored, self.ledger.manifest["experiment"])
 
     @cached_property
     def claims(self) -> list[Claim]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fedpriv.runs import migrations
 from fedpriv.verifying.evidence import Evidence
 
 _CONSISTENCY = (
@@ -32,7 +33,9 @@ def statements_on(run: Evidence, key: Path | None) -> list[str]:
             f"The run was resumed. Its last key did not sign {found:,} of the released rounds when "
             "they were played, and vouches for them only as it found them."
         )
-    return [*said, *_LIMITS, *([_SEEDED] if _has_seeded_noise(run) else [])]
+    known = (run.summary if run.has_folder else {}) | migrations.lineage_in(run.ledger.manifest)
+    doubts = migrations.doubts_about(run.ledger.manifest["experiment"], known)
+    return [*doubts, *said, *_LIMITS, *([_SEEDED] if _has_seeded_noise(run) else [])]
 
 
 def _has_seeded_noise(run: Evidence) -> bool:
