@@ -112,13 +112,15 @@ def test_both_get_the_curves_and_claims_and_nothing_outside_the_guarantee(
 
 def test_no_digest_and_no_cell_of_own_rows_is_sent(tracked, logged):
     frame = visits()
-    frame.loc[0, "ward"] = "Oncology"
+    frame.loc[0, "outcome"] = None
     data = {"frame": frame, "label": "outcome", "client_column": "hospital", "columns": COLUMNS}
     changes = CENTRAL | tracked | {"rounds": 1, "tracking.not_private": True}
-    fedpriv.run(experiment_for(**data), overrides=changes)
+    warnings = fedpriv.run(experiment_for(**data), overrides=changes).summary["warnings"]
+    assert warnings
     for ((_, curves, text),) in logged():
         assert "data.label" in text
-        assert not re.search("[0-9a-f]{40}|Oncology|North|simulated", f"{text} {curves}")
+        assert not any(warning[:20] in text for warning in warnings)
+        assert not re.search("[0-9a-f]{40}|North|simulated", f"{text} {curves}")
 
 
 def test_on_request_the_rest_is_sent_with_its_label(tiny, tracked, logged):
