@@ -37,6 +37,7 @@ _NO_NOISE = {
     "accounted_as": None,
     "max_participations": None,
     "randomness": "secure",
+    "simulated_because": [],
 }
 _NOT_PRIVATE = (
     "The gradients and the Hessian of this step had no noise, and lie outside the run's DP budget. "

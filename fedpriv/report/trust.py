@@ -63,16 +63,10 @@ def protection_sentences(summary: Mapping[str, Any]) -> Iterator[str]:
     yield randomness_sentence(summary)
 
 
-def simulated_because(summary: Mapping[str, Any]) -> list[str]:
-    """An early summary lists no reasons, and tells only whether its noise was seeded."""
-    mechanism = summary["mechanism"]
-    return mechanism.get("simulated_because", ["seeded"] * (mechanism["randomness"] == "seeded"))
-
-
 def randomness_sentence(summary: Mapping[str, Any]) -> str:
     """Says whether the model may be released: why the claim is simulated, or what its noise is."""
     mechanism = summary["mechanism"]
-    if reasons := simulated_because(summary):
+    if reasons := mechanism["simulated_because"]:
         return " ".join(_WHY_SIMULATED[reason] for reason in reasons)
     kind = "The noise is floating-point, while the analysis assumes real numbers."
     if mechanism.get("exact_noise") or mechanism["accounted_as"]["law"] == "discrete-gaussian":

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedpriv.report.numbers import counted, rounded_up
-from fedpriv.report.trust import simulated_because
 from fedpriv.studies.arms import trials_of
 from fedpriv.studies.measures import Measure, Summary
 from fedpriv.studies.reading import Study
@@ -108,7 +107,7 @@ def _tests(results: list[ArmResult], *, differ: bool) -> Iterator[str]:
 
 def _simulation(results: list[ArmResult]) -> Iterator[str]:
     simulated = _summaries([result for result in results if result.is_simulated])
-    reasons = {reason for summary in simulated for reason in simulated_because(summary)}
+    reasons = {why for summary in simulated for why in summary["mechanism"]["simulated_because"]}
     if "seeded" in reasons:
         yield (
             "An epsilon is simulated where the noise follows the seed, so that the study repeats. "
