@@ -427,3 +427,14 @@ def test_a_stored_deployment_goes_on_where_it_stopped(tmp_path):
     assert run.summary["privacy"][1]["epsilon"] == pytest.approx(spent(folder))
     assert next(iter(ledger_of(folder / "site-1").values()))["rounds"] == [1, 2, 3, 4]
     assert fedpriv.verify(folder / "runs/experiment")
+    assert run.summary["mechanism"]["simulated_because"] == ["dealt"]
+
+
+def test_a_stored_secure_sum_goes_on_with_the_round_of_signatures(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/0.1.0/deployment-distributed", tmp_path / "d")
+    link = DirectLink(folder)
+    run = link.run()
+    assert (run.summary["status"], refusals(link)) == ("completed", set())
+    assert [wire.phase_of(asked) for _, asked, _ in link.seen[-6::3]] == ["confirm", "reveal"]
+    assert not any("never unmasked" in warning for warning in run.summary["warnings"])
+    assert fedpriv.verify(folder / "runs/experiment")

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedpriv.deploy import layout
 from fedpriv.errors import InputError
+from fedpriv.runs import migrations
 
 EXPERIMENT = "experiment.toml"
 PLUGINS = "plugins"
@@ -146,4 +147,5 @@ class Agreement:
                 f"This bundle has format {terms.format}, and this fedpriv reads up to format "
                 f"{layout.BUNDLE_FORMAT}. Install the fedpriv that wrote it."
             )
-        return terms
+        added = migrations.facts_added_since(terms.format, self.experiment["data"])
+        return terms.model_copy(update={"data": terms.data.model_copy(update=added)})

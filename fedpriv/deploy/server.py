@@ -38,7 +38,9 @@ def serve_run(party: Path, settings: ServerSettings, address: str, watcher: Watc
     terms = agreement.terms
     experiment = load_party(party, terms, party / layout.ROWS, client=SERVER)
     # The demo's container runs as nobody whom the host knows, and its results are for the host.
-    is_demo = experiment.data.plugin.is_public and compose.runs_as_the_images_user()
+    # Sites that bring their own files may name a public set too, but their rows are not dealt.
+    is_public = experiment.data.plugin.is_public and terms.data.is_dealt
+    is_demo = is_public and compose.runs_as_the_images_user()
     keys = (read_party_file(party, name) for name in (layout.AUTHORITY, layout.EXECUTOR_SECRET))
     try:
         with single_thread(), ExitStack() as resources:

@@ -38,7 +38,7 @@ def _of_the_cohorts(plan: PrivacyPlan) -> Iterator[str]:
         uploads = round(plan.protocol.sums * plan.protocol.cohort_size)
         if uploads > _MANY_MASKED_UPLOADS:
             yield (
-                f"Secure aggregation will agree on keys for {uploads:,} uploads, at a few "
+                f"Secure aggregation will agree on keys for {uploads:,} uploads, at about a "
                 'hundred a second. In a seeded run, privacy.masks = "simulated" gives the same '
                 "bits sooner."
             )

@@ -170,8 +170,10 @@ class _OldRun:
     @property
     def _is_dealt(self) -> bool:
         """Tells whether own rows came as one pool. For a folder, only the summary shows that."""
-        if not self.is_own or self._is_deployed:
+        if not self.is_own:
             return False
+        if self._is_deployed:
+            return _sites_were_dealt(self._data)
         if "partition" in self._data:
             return True
         found = self._summary.get("data", {})
@@ -268,6 +270,16 @@ class SplitByPosition(Splitter):
     def held_out_clients(self, clients: int, share: float, randomness: Randomness) -> list[int]:
         count = min(max(round(share * clients), 1), clients - 1)
         return sorted(randomness.public("held-out clients").permutation(clients)[:count].tolist())
+
+
+def facts_added_since(bundle_format: int, data: Table) -> dict[str, Any]:
+    """Returns what a deployment's bundle of that format does not say about its `[data]`."""
+    return {"is_dealt": _sites_were_dealt(data)} if bundle_format == 1 else {}
+
+
+def _sites_were_dealt(data: Table) -> bool:
+    """Version 0.1.0 wrote out `partition` beside a `path` only where that was one pool of rows."""
+    return {"path", "partition"} <= data.keys()
 
 
 def splitter_of_bundle(bundle_format: int) -> Splitter | None:
