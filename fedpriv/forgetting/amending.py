@@ -28,7 +28,7 @@ from fedpriv.runs.summary import describe_setup
 
 USUAL_EPSILON, USUAL_DELTA = 1.0, 1e-5
 _BYTES = 8
-_NO_NOISE = {
+_NO_NOISE: dict[str, Any] = {
     "mode": "none",
     "randomizer": "gaussian",
     "clip_norm": None,
