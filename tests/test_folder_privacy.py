@@ -126,3 +126,13 @@ def test_the_key_is_needed_to_know_the_data_again_but_not_to_verify():
     for use in uses:
         with pytest.raises(fedpriv.InputError, match=r"digest\.key is missing"):
             use()
+
+
+def test_a_kill_between_the_key_and_the_ledgers_first_line_strands_nothing():
+    run("whole")
+    Path("run").mkdir()
+    shutil.copy("whole/digest.key", "run")
+    Path("run/ledger.jsonl").write_bytes(Path("whole/ledger.jsonl").read_bytes()[:500])
+    fedpriv.run("typed.toml", overrides={"rounds": 2}, out="run", resume=True)
+    assert fedpriv.verify("run")
+    assert Path("run/digest.key").read_bytes() != Path("whole/digest.key").read_bytes()

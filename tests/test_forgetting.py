@@ -115,12 +115,6 @@ def test_a_covered_client_is_told_which_run_the_model_is_near(tiny, adjacency, c
     assert compared_with in step["statements"][0]
 
 
-def test_fitted_class_weights_are_not_covered(tiny):
-    fedpriv.run(tiny, overrides=CENTRAL | {"training.class_weights": "balanced"}, out="run")
-    with pytest.raises(fedpriv.InputError, match="class weights"):
-        fedpriv.forget("run", 0, mode="covered")
-
-
 def test_a_covered_client_leaves_the_model_and_the_claim_and_needs_no_data():
     run = trained(CENTRAL)
     assert mode_of(fedpriv.forget("run", 0, epsilon=0.5)) == "retrain"

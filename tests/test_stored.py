@@ -16,6 +16,7 @@ from flower_apps import shifting_client
 from test_flower_mod import replies_of
 
 import fedpriv
+from deployments import DirectLink
 from fedpriv.flower import LocalDpMod
 from fedpriv.forgetting import writing
 from fedpriv.runs import later_attacks, migrations, runner
@@ -117,7 +118,7 @@ def test_a_finished_run_verifies_and_agrees_with_its_summary(name):
         ("local-dates", ["dates"], ["class weights"]),
         ("local-person", ["one person could"], ["add-remove"]),
         ("ratings", ["left out", "by position"], ["dropouts"]),
-        ("deployment-distributed/runs/experiment", ["dropouts"], ["by position"]),
+        ("deployment-distributed/runs/experiment", ["dropouts", "to test on"], ["plain hash"]),
         ("central-public", [], ["epsilon"]),
         ("none", [], ["epsilon"]),
     ],
@@ -245,6 +246,15 @@ def test_a_private_strategys_ledger_verifies(name):
     assert verdict, verdict
     claim = verdict.privacy[0]
     assert (claim["epsilon"], claim["simulated"]) == (pytest.approx(4, rel=0.01), name == "seeded")
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_deployment_goes_on_under_an_adjacency_that_a_new_one_would_not_get():
+    run = DirectLink(copied("deployment-central")).run()
+    assert [line["round"] for line in run.metrics if line.get("lost")] == [2]
+    claim = fedpriv.verify("deployment-central/runs/experiment").privacy[0]
+    assert (claim["adjacency"], claim["epsilon"]) == ("add-remove", pytest.approx(4, rel=0.01))
+    assert run.summary["privacy"][0] == pytest.approx(claim)
 
 
 def test_a_mods_ledger_still_counts():

@@ -82,8 +82,6 @@ def _why_not_covered(request: Request) -> str | None:
         return f"the run's {claim_text(asdict(claim))} is more than was asked for"
     if request.client in request.poisoners:
         return "the run's claim is for honest clients, and this one is a poisoner"
-    if origin.run._experiment["training"].get("class_weights") == "balanced":
-        return "its class weights were fitted on labels that include the client's"
     stored = origin.run._preprocessing or {}
     # A catalogue of items counts as public, and no mode changes it.
     if stored.get("fitted") and "items" not in stored:

@@ -193,24 +193,25 @@ class _OldRun:
         privacy, unit = self._privacy, self._unit
         if privacy["mode"] == "none":
             return
-        counts_clients = self.is_own and not (self._is_dealt or self._is_deployed)
+        counts_clients = (self.is_own or self._is_deployed) and not self._is_dealt
         if privacy.get("adjacency") == "add-remove" and (unit != "client" or counts_clients):
             yield f"under add-remove, the noise's spread shows the data's own number of {unit}s"
         if privacy.get("adjacency") == "zero-out" and privacy.get("clipping") == "adaptive":
             yield "under zero-out, the count of adaptive clipping was charged too little"
+        if self._training.get("class_weights") == "balanced":
+            yield "the class weights were counted without noise"
         if self.is_own:
             yield from self._faults_on_own_data()
 
     def _faults_on_own_data(self) -> Iterator[str]:
         data, unit = self._data, self._unit
-        splits = "test_path" not in data or "holdout" in data
-        if splits and unit != "record" and not self._is_deployed:
+        # Sites that read their own files train on all their rows.
+        is_one_table = "path" in data or not self._is_deployed
+        if is_one_table and unit != "record" and ("test_path" not in data or "holdout" in data):
             yield f"rows were split by position, so one {unit} could change the others' split"
         lacks_labels = any("no label" in warning for warning in self._summary.get("warnings", ()))
         if lacks_labels or data.get("min_ratings", 1) > 1 or "rows_per_client" in data:
             yield "rows that were left out moved the others"
-        if self._training.get("class_weights") == "balanced":
-            yield "the class weights were counted without noise"
         has_dates = any(one.get("type") == "date" for one in data.get("columns", {}).values())
         if has_dates and "date_order" not in data:
             yield "one row could decide how all dates were read"
@@ -220,7 +221,10 @@ class _OldRun:
         mode = self._privacy["mode"]
         if self._is_deployed and mode == "distributed":
             yield "a server that lied about dropouts could have opened one site's update"
-        if self.is_own and mode != "none" and not self._is_deployed:
+        if self._is_deployed and self.is_own and mode != "none":
+            if "path" in self._data and "test_path" not in self._data:
+                yield "the server was given some of the sites' rows to test on"
+        elif self.is_own and mode != "none":
             if self._privacy["randomness"] == "seeded":
                 yield "the noise follows from the seed"
             yield "that version's ledger holds a plain hash of the rows, which confirms a guess"

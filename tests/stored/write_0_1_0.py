@@ -284,6 +284,7 @@ def write_deployments():
     momentum = {"name": "cafcor", "rule": "mean", "momentum": 0.5}
     for name, tables in {
         "deployment-finished": private("central"),
+        "deployment-central": private("central"),
         "deployment-local": private("local") | {"strategy": momentum},
         "deployment-distributed": private("distributed"),
     }.items():
