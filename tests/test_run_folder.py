@@ -37,6 +37,7 @@ def test_a_run_is_one_folder_that_opens_again(tiny, tmp_path):
         "adjacency": "add-remove",
         "epsilon": None,
         "delta": None,
+        "simulated": True,
     }
     assert stored["cost"]["bytes_up"] == stored["cost"]["bytes_down"] == 15 * 7850 * 4
     assert torch.__version__.startswith(stored["versions"]["torch"])
