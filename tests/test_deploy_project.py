@@ -119,8 +119,18 @@ def test_the_demo_runs_what_a_written_project_runs():
         assert f"{name}:/deployment/{name}" in demo["services"]["init"]["volumes"]
 
 
-@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
+def installed_compose():
+    """Version 1 predates the format, and the product never uses it."""
+    for program in (["docker", "compose"], ["docker-compose"]):
+        if shutil.which(program[0]):
+            done = subprocess.run([*program, "version", "--short"], capture_output=True, text=True)
+            if not done.returncode and not done.stdout.lstrip("v").startswith("1."):
+                return program
+    return pytest.skip("needs Compose 2 or later")
+
+
 def test_compose_accepts_every_file(small_data, tmp_path):
+    compose_program = installed_compose()
     here = write(tmp_path / "it's $HOME: here", images(small_data))
     apart = write(tmp_path / "apart", images(small_data), host="fl.example.org")
     for file, service in (
@@ -129,7 +139,7 @@ def test_compose_accepts_every_file(small_data, tmp_path):
         (apart / "compose.yaml", "proxy"),
         (apart / "site-1/compose.yaml", "site-1"),
     ):
-        asked = ["docker-compose", "--file", file, "config", "--format", "json"]
+        asked = [*compose_program, "--file", file, "config", "--format", "json"]
         done = subprocess.run(asked, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
         assert re.fullmatch(r"[1-9]\d*:\d+", json.loads(done.stdout)["services"][service]["user"])

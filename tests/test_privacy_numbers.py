@@ -24,6 +24,7 @@ KEYS = {
     "privacy.value_bits": DISTRIBUTED,
     "privacy.modulus_bits": DISTRIBUTED,
     "privacy.clients_per_person": {"privacy.unit": "person"},
+    "privacy.population": NOISE,
     "sampling.dropout_rate": NOISE,
     "sampling.straggler_rate": NOISE,
 }
