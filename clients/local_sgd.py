@@ -1,20 +1,129 @@
-"""The client halves that train by SGD."""
+"""The client halves that train by SGD, and DP-SGD for k clients at once."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedpriv.arrays import Floats, Indices
 from fedpriv.engine.client_half import ClientHalf, Site, Turn
-from fedpriv.experiment.tables import TrainingSettings
+from fedpriv.experiment.settings import TrainingSettings
+from fedpriv.privacy.dp_sgd import DpSgdSampler
+from fedpriv.randomness import Randomness, Stream
 
-from .batches import client_batches
-from .dp_sgd import train_privately
-from .kernel import Job, Kernel
-from .loop_kernel import LoopKernel
+from .kernel import Kernel, LoopKernel, TrainingJob, client_batches
 from .stacked_kernel import StackedKernel
 from .stacked_layers import NotStackableError
+
+_WEIGHTS_AT_ONCE = 750_000
+_ROWS_AT_ONCE = 2_000
+# Leaves room for rounding the sum to float32.
+_ROUNDING_MARGIN = 1 - 1e-5
+
+
+def clipped_sum(
+    kernel: Kernel, job: TrainingJob, weights: Floats, persons: dict[int, Indices], clip_norm: float
+) -> Floats:
+    """Each person passes through the kernel as a client of their own, so no module can mix two.
+
+    `persons` holds each one's rows. A gradient that is not finite counts as zero.
+    """
+    total = np.zeros(weights.size)
+    for some in _chunks(persons, max(_WEIGHTS_AT_ONCE // weights.size, 1)):
+        one_step = replace(
+            job,
+            starts=[weights] * len(some),
+            batches=[[persons[person]] for person in some],
+            learning_rate=1.0,
+            proximal_mu=[0.0] * len(some),
+            weight_decay=0.0,
+            clients=some,
+        )
+        for descent in kernel.train(one_step).astype(np.float64):
+            if np.isfinite(norm := np.sqrt(np.einsum("i,i->", descent, descent))):
+                total -= descent * (_ROUNDING_MARGIN * clip_norm / max(norm, clip_norm))
+    return total.astype(np.float32)
+
+
+def _chunks(persons: dict[int, Indices], most: int) -> Iterator[list[int]]:
+    """Groups persons of like size, since a kernel pads all to the first one's rows."""
+    waiting = sorted(persons, key=lambda person: -len(persons[person]))
+    start = 0
+    while start < len(waiting):
+        count = min(max(_ROWS_AT_ONCE // len(persons[waiting[start]]), 1), most)
+        yield waiting[start : start + count]
+        start += count
+
+
+def train_privately(kernel: Kernel, job: TrainingJob, samplers: list[DpSgdSampler]) -> Floats:
+    """Returns each client's update. The guards choose the batches, so the job's are unused."""
+    starts = torch.from_numpy(np.stack(job.starts))
+    # Kept apart from the start, so that a small step is not lost to rounding.
+    updates = torch.zeros_like(starts)
+    if job.randomness.secure:
+        # The claim does not need dropout masks to be secret, but nobody needs to know them.
+        job = replace(job, randomness=Randomness(job.randomness.secret("layers").below(2**192)))
+    for step in range(max(sampler.steps for sampler in samplers)):
+        active = [row for row, sampler in enumerate(samplers) if step < sampler.steps]
+        weights = starts + updates if len(active) == len(samplers) else (starts + updates)[active]
+        stepping = {job.clients[row]: samplers[row] for row in active}
+        clipped_sums = _sums_of_persons if samplers[0].by_person else _sums_of_records
+        sums = clipped_sums(kernel, job, weights, stepping, step)
+        for row, total, current in zip(active, sums, weights, strict=True):
+            samplers[row].add_noise(total.numpy())
+            update = updates[row]
+            # These two terms depend on the model alone, so they need no clip.
+            if mu := job.proximal_mu[row]:
+                update *= 1 - job.learning_rate * mu
+            if job.weight_decay:
+                update.sub_(current, alpha=job.learning_rate * job.weight_decay)
+            update.sub_(total, alpha=job.learning_rate / samplers[row].expected_batch)
+    return updates.numpy()
+
+
+def _sums_of_records(
+    kernel: Kernel,
+    job: TrainingJob,
+    weights: torch.Tensor,
+    samplers: dict[int, DpSgdSampler],
+    step: int,
+) -> torch.Tensor:
+    batches = [sampler.next_batch() for sampler in samplers.values()]
+
+    def streams_of(client: int, batch: Indices) -> Iterator[Stream]:
+        for place in samplers[client].places_of(batch).tolist():
+            yield job.randomness.public(f"layers {step} {place}", client=client, round=job.round)
+
+    streams = map(streams_of, samplers, batches)
+    clip_norm = next(iter(samplers.values())).clip_norm
+    return kernel.clipped_sums(job.data, weights, batches, clip_norm, streams)
+
+
+def _sums_of_persons(
+    kernel: Kernel,
+    job: TrainingJob,
+    weights: torch.Tensor,
+    samplers: dict[int, DpSgdSampler],
+    step: int,
+) -> torch.Tensor:
+    sums = [
+        clipped_sum(
+            kernel,
+            replace(job, randomness=_for_persons(job.randomness, client, step)),
+            own.numpy(),
+            sampler.next_persons(),
+            sampler.clip_norm,
+        )
+        for own, (client, sampler) in zip(weights, samplers.items(), strict=True)
+    ]
+    return torch.from_numpy(np.stack(sums))
+
+
+def _for_persons(randomness: Randomness, client: int, step: int) -> Randomness:
+    """Returns a source in which each of a client's persons stands where a client would."""
+    return Randomness(randomness.public(f"layers {step}", client=client).below(2**192))
 
 
 class LocalSgd(ClientHalf):
@@ -61,17 +170,17 @@ class LocalSgd(ClientHalf):
 
     def train(self, turn: Turn, corrections: Floats | None = None) -> Floats:
         """`corrections`, [k, d], is added to each client's gradient in every step."""
-        if turn.guards and corrections is not None:
+        if turn.samplers and corrections is not None:
             raise ValueError("DP-SGD takes no corrections. Set `runs_dp_sgd = False` in this half.")
         job = self._job(turn, corrections)
-        if turn.guards:
-            return train_privately(self._kernel, job, turn.guards)
+        if turn.samplers:
+            return train_privately(self._kernel, job, turn.samplers)
         return self._kernel.train(job)
 
-    def _job(self, turn: Turn, corrections: Floats | None) -> Job:
+    def _job(self, turn: Turn, corrections: Floats | None) -> TrainingJob:
         site = self.site
-        batches = [self._batches(c, turn.round) for c in ([] if turn.guards else turn.clients)]
-        return Job(
+        batches = [self._batches(c, turn.round) for c in ([] if turn.samplers else turn.clients)]
+        return TrainingJob(
             data=self._data,
             starts=turn.models,
             batches=batches,

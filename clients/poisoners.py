@@ -8,8 +8,7 @@ from typing import Literal
 import numpy as np
 
 from fedpriv.arrays import Floats, Indices
-from fedpriv.robustness.geometry import gram_matrix, principal_spread
-from fedpriv.robustness.poisoner import Poisoner, Scene
+from fedpriv.robustness import Poisoner, Scene, gram_matrix, principal_spread
 from fedpriv.settings.base import NonNegative, Positive
 
 # The search tries strengths from far inside the honest spread to far outside it, in even steps

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fedpriv.arrays import Doubles, Floats
-from fedpriv.privacy.randomizer import Randomizer
+from fedpriv.privacy.clipping import Randomizer
 from fedpriv.randomness import Stream
 
 # BLAS would split a longer sum among threads, and the last bits would depend on their number.

@@ -5,8 +5,8 @@ import torch
 
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.engine.client_half import ClientHalf, Site, Turn
+from fedpriv.models.architectures import fit_user
 from fedpriv.models.network import flatten, load_weights, trained_parameters
-from fedpriv.models.recommenders import fit_user
 
 
 class Recommending(ClientHalf):

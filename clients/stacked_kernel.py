@@ -10,20 +10,22 @@ from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.data.dataset import Dataset
-from fedpriv.engine.devices import full_precision
 from fedpriv.models.network import Network
 from fedpriv.randomness import Stream
+from fedpriv.simulation.backends import full_precision
 
-from .batches import pad, side_by_side
-from .factored_linear import FactoredFirst, FactoredLinear
-from .kernel import Job
-from .per_example import ExampleConv, ExampleLinear, clip_factors
+from .kernel import TrainingJob, pad, side_by_side
 from .stacked_layers import (
+    ExampleConv,
+    ExampleLinear,
+    FactoredFirst,
+    FactoredLinear,
     NotStackableError,
     StackedConv,
     StackedLinear,
     as_images,
     as_vectors,
+    clip_factors,
     stackable_layers,
 )
 
@@ -62,10 +64,10 @@ class StackedKernel:
         fitting = max(min(by_activations, _WEIGHTS_PER_CHUNK // self._size, _LARGEST_CHUNK), 1)
         return fitting if self._device == "cpu" else fitting * _LARGER_ON_A_GPU
 
-    def train(self, job: Job) -> Floats:
+    def train(self, job: TrainingJob) -> Floats:
         return self.train_on_device(job).cpu().numpy()
 
-    def train_on_device(self, job: Job) -> Tensor:
+    def train_on_device(self, job: TrainingJob) -> Tensor:
         # With the longest schedules first, the clients still at work are always a prefix.
         order = sorted(range(len(job.starts)), key=lambda position: -len(job.batches[position]))
         steps = [
@@ -113,7 +115,11 @@ class StackedKernel:
         return torch.zeros_like(weights).index_copy_(0, torch.tensor(filled), sums.cpu())
 
     def _descend(
-        self, job: Job, order: list[int], steps: list[tuple[Indices, Indices]], weights: Tensor
+        self,
+        job: TrainingJob,
+        order: list[int],
+        steps: list[tuple[Indices, Indices]],
+        weights: Tensor,
     ) -> None:
         """Takes the steps, and leaves each active client's change in its row of `weights`."""
         first = job.starts[0]

@@ -12,15 +12,15 @@ from fedpriv.errors import InputError, RunError
 from fedpriv.offline import switch_off_outside_calls
 
 if TYPE_CHECKING:
-    from fedpriv.auditing.audit import audit
+    from fedpriv.attacks.audit.auditing import audit
     from fedpriv.flower.simulation import simulate
     from fedpriv.forgetting.forget import forget
     from fedpriv.privacy.budget import correlated_epsilon, epsilon
     from fedpriv.runs.later_attacks import attack
     from fedpriv.runs.result import Run, load
     from fedpriv.runs.runner import run
+    from fedpriv.runs.verification import verify
     from fedpriv.studies.comparing import compare
-    from fedpriv.verifying.verify import verify
 
 __version__ = "0.2.0"
 __all__ = [
@@ -49,7 +49,7 @@ switch_off_outside_calls()
 # Imported on first use, because torch and SciPy take seconds to load.
 _HOMES = {
     "attack": "fedpriv.runs.later_attacks",
-    "audit": "fedpriv.auditing.audit",
+    "audit": "fedpriv.attacks.audit.auditing",
     "compare": "fedpriv.studies.comparing",
     "correlated_epsilon": "fedpriv.privacy.budget",
     "epsilon": "fedpriv.privacy.budget",
@@ -58,7 +58,7 @@ _HOMES = {
     "Run": "fedpriv.runs.result",
     "run": "fedpriv.runs.runner",
     "simulate": "fedpriv.flower.simulation",
-    "verify": "fedpriv.verifying.verify",
+    "verify": "fedpriv.runs.verification",
 }
 
 

@@ -1,7 +1,7 @@
 """The switches that keep Flower and Ray from calling outside hosts, or sending files unasked.
 
 `import fedpriv` sets them, because both libraries read some of them on import. Ray's cloud
-probes have no switch; `fedpriv.engine.ray_runtime` prevents those.
+probes have no switch; `fedpriv.simulation.ray_runtime` prevents those.
 """
 
 import os

@@ -47,7 +47,7 @@ def fedpriv_stream() -> "Callable[..., Stream]":
 @pytest.fixture
 def fedpriv_updates() -> "Callable[..., dict[tuple[int, str, int], Floats]]":
     """Like `fedpriv_run`, but returns what the half made, by round, phase and client."""
-    from fedpriv.contract.trial import Trial
+    from fedpriv.contract.candidate import Trial
 
     return lambda overrides=None: Trial(_small(overrides)).play().updates
 
@@ -55,14 +55,14 @@ def fedpriv_updates() -> "Callable[..., dict[tuple[int, str, int], Floats]]":
 @pytest.fixture
 def fedpriv_replies() -> "Callable[[Any], list[Message]]":
     """Turns [n, d] updates into the replies of clients 0 to n - 1, outside any run."""
-    from fedpriv.contract.replies import replies_of
+    from fedpriv.contract.candidate import replies_of
 
     return replies_of
 
 
 def _small(overrides: dict[str, Any] | None) -> "Experiment":
     """A test must repeat, also where its data is the plugin under test."""
-    from fedpriv.contract.small_data import small_experiment
+    from fedpriv.contract.candidate import small_experiment
     from fedpriv.experiment.schema import load_experiment
 
     return load_experiment(small_experiment(), overrides, usual_randomness="seeded")

@@ -1,7 +1,8 @@
-"""Whoever follows a run while it goes on."""
+"""Whoever follows a run while it goes on: its progress, and its warnings."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -27,3 +28,15 @@ class Warnings:
             if sentence not in self.told:
                 self.told.append(sentence)
                 self._log.warning("%s", sentence)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Each run's warnings still go into its summary."""
+    logger = logging.getLogger("fedpriv")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpriv.data import idx
-from fedpriv.data.images import FILES, FashionMnist12k
+from fedpriv.data.images import named
+from fedpriv.data.images.named import FILES, FashionMnist12k
 
 
 def write(name: str, values: NDArray[np.uint8]) -> None:
-    content = idx.encode(values)
+    content = named.encode(values)
     target = FashionMnist12k().usual_folder() / f"{name}.gz"
     target.write_bytes(gzip.compress(content, mtime=0))
     print(hashlib.sha256(content).hexdigest(), name)
@@ -24,7 +24,7 @@ def write(name: str, values: NDArray[np.uint8]) -> None:
 
 def main(folder: Path) -> None:
     for images_name, labels_name, per_class in ((*FILES[:2], 1000), (*FILES[2:], 200)):
-        images, labels = idx.read(folder, images_name), idx.read(folder, labels_name)
+        images, labels = named.read(folder, images_name), named.read(folder, labels_name)
         firsts = [np.flatnonzero(labels == label)[:per_class] for label in np.unique(labels)]
         kept = np.sort(np.concatenate(firsts))
         write(images_name, images[kept])

@@ -18,10 +18,10 @@ from pydantic.fields import FieldInfo
 from fedpriv.cli.app import app
 from fedpriv.deploy.party_settings import ServerSettings, SiteSettings
 from fedpriv.experiment import sections
-from fedpriv.experiment.tables import TopSettings
+from fedpriv.experiment.settings import TopSettings
 from fedpriv.settings import plugins
 from fedpriv.settings.base import OnlyWith, Settings
-from fedpriv.studies import reading as study
+from fedpriv.studies import study
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 

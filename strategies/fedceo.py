@@ -10,11 +10,11 @@ from flwr.serverapp import Grid
 from pydantic import Field
 
 from fedpriv.arrays import Floats
-from fedpriv.engine import flower, wire
+from fedpriv.engine import wire
 from fedpriv.engine.strategy import Strategy, received_updates
 from fedpriv.settings.base import Count, NonNegative, Positive
 
-from .shrinkage import as_matrices, largest_singular_value, shrink
+from .operators import as_matrices, largest_singular_value, shrink
 
 # About neutral on an MLP. On a large convolutional network, five times this is ruinous.
 _USUAL_RELATIVE_THRESHOLD = 0.02
@@ -57,7 +57,7 @@ class FedCeo(Strategy):
         return self.personalize
 
     def warnings(self) -> list[str]:
-        if self.interval > self.facts.plan.protocol.rounds:
+        if self.interval > self.facts.plan.facts.rounds:
             return [f"strategy.interval = {self.interval} is past the last round: nothing shrinks."]
         if self._threshold_in(self.interval) == 0:
             return ["FedCEO's threshold is 0, so nothing shrinks. Set strategy.threshold above 0."]
@@ -69,7 +69,7 @@ class FedCeo(Strategy):
         messages = self.instructions(server_round, arrays, config, grid)
         starts = self._personal_starts()
         for message in messages:
-            if (client := flower.client_of(message.metadata.dst_node_id)) in starts:
+            if (client := wire.client_of(message.metadata.dst_node_id)) in starts:
                 own = wire.pack(starts[client])
                 message.content = RecordDict({wire.ARRAYS: own, wire.CONFIG: config})
         return messages
@@ -117,7 +117,7 @@ class FedCeo(Strategy):
         threshold = self._threshold_in(server_round)
         if not self.personalize:
             # The mean of K shrunken models is their mean, shrunken by a K-th of the threshold.
-            threshold /= self.facts.plan.protocol.cohort_size
+            threshold /= self.facts.plan.facts.cohort_size
         metrics = MetricRecord()
         for name, layer in self._layers(models):
             layer[...], rank = shrink(layer, threshold)
@@ -128,11 +128,11 @@ class FedCeo(Strategy):
         return metrics
 
     def _warn_of_zeroing(self, mean: Floats, next_shrinkage: int) -> None:
-        protocol = self.facts.plan.protocol
-        coming = range(next_shrinkage, protocol.rounds + 1, self.interval)
+        facts = self.facts.plan.facts
+        coming = range(next_shrinkage, facts.rounds + 1, self.interval)
         highest = max(map(self._threshold_in, {*coming[:1], *coming[-1:]}), default=0)
         for name, layer in self._layers(mean[None]):
-            if layer.ndim > 2 and highest > protocol.cohort_size * largest_singular_value(layer[0]):
+            if layer.ndim > 2 and highest > facts.cohort_size * largest_singular_value(layer[0]):
                 self.warn(
                     f'FedCEO\'s threshold is on course to zero the layer "{name}", after which a '
                     "ReLU network stays at chance. Lower the threshold, or strategy.growth."

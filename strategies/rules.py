@@ -10,17 +10,18 @@ from pydantic import Field
 
 from fedpriv.arrays import Doubles, Indices, State
 from fedpriv.errors import InputError
-from fedpriv.robustness.geometry import (
+from fedpriv.robustness import (
+    Rule,
+    Verdict,
     gram_matrix,
     pairwise_bytes,
     principal_spread,
     squared_distances,
     weighted_sum,
 )
-from fedpriv.robustness.rule import Rule, Verdict
 from fedpriv.settings.base import Positive
 
-from .covariance_filter import filter_by_covariance
+from .operators import filter_by_covariance
 
 _Steps = Annotated[int, Field(ge=1, le=10_000)]
 _MOST_SUBSETS = 20_000

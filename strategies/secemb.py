@@ -10,7 +10,7 @@ from pydantic import Field
 from fedpriv.engine import wire
 from fedpriv.engine.strategy import Strategy, received_mean
 from fedpriv.errors import InputError
-from fedpriv.privacy.protocol import Layout, Protocol, RowExchange, Traits
+from fedpriv.privacy.facts import RowExchange, RowLayout, RunFacts, Traits
 from fedpriv.privacy.settings import ValueBits
 from fedpriv.settings.base import Count, Positive
 
@@ -24,7 +24,7 @@ class SecEmb(Strategy):
 
     client = "recommending"
 
-    layout: Layout = "bucketed"
+    layout: RowLayout = "bucketed"
     """`flat` is the paper's protocol, and `bucketed` a faster one. `ideal` and `plain` hide
     nothing."""
     slots: Annotated[int, Field(ge=1, le=10**5)] = 200
@@ -48,17 +48,17 @@ class SecEmb(Strategy):
         )
         return Traits(rows=rows, usual_clip_norm=30.0)
 
-    def check(self, protocol: Protocol) -> None:
-        if self.min_cohort > protocol.cohort_size:
+    def check(self, facts: RunFacts) -> None:
+        if self.min_cohort > facts.cohort_size:
             raise InputError(
                 f"strategy.min_cohort = {self.min_cohort} is more than the "
-                f"{protocol.cohort_size:g} clients of a round, so the second server would refuse "
+                f"{facts.cohort_size:g} clients of a round, so the second server would refuse "
                 "the sums. Lower it, or sample more clients."
             )
 
     def warnings(self) -> list[str]:
-        protocol, (items, _) = self.facts.plan.protocol, next(iter(self.facts.shapes.values()))
-        leaves = protocol.rounds * protocol.cohort_size * min(self.slots, items) * items
+        facts, (items, _) = self.facts.plan.facts, next(iter(self.facts.shapes.values()))
+        leaves = facts.rounds * facts.cohort_size * min(self.slots, items) * items
         if self.layout == "flat" and leaves > _MANY_LEAVES:
             return [
                 f'strategy.layout = "flat" makes each server expand {leaves:.2g} leaves, at about '

@@ -138,16 +138,16 @@ def epsilon(case, noise, rounds):
         units = ROWS // 2 if case.unit == "person" else ROWS
         rate = BATCH / (units.min() if case.mode == "local" else units.mean())
         noise /= math.sqrt(sharing) if _server_adds_noise(case) else 1
-        releases = ((noise, rounds * _steps(case) * sharing),)
-        return _sampled("gaussian", "poisson", float(rate), relation, releases)
+        events = ((noise, rounds * _steps(case) * sharing),)
+        return _sampled("gaussian", "poisson", float(rate), relation, events)
 
-    releases = ((joint, rounds),)
+    events = ((joint, rounds),)
     if start:
         # The start has no count of clipped updates, and is sized by the multiplier asked for.
-        releases += (((joint if case.calibrated else noise) / math.sqrt(start), 1),)
+        events += (((joint if case.calibrated else noise) / math.sqrt(start), 1),)
     if _allows_add_remove(case):
-        return _sampled(case.law, case.sampler, _rate(case), relation, releases)
-    return _sampled(case.law, "all", 1.0, relation, releases)
+        return _sampled(case.law, case.sampler, _rate(case), relation, events)
+    return _sampled(case.law, "all", 1.0, relation, events)
 
 
 def _sends(case):
@@ -188,22 +188,22 @@ def _concentrated(rho):
 
 
 @cache
-def _sampled(law, sampler, rate, relation, releases):
+def _sampled(law, sampler, rate, relation, events):
     """`releases` holds pairs of a noise multiplier and a count."""
     radii = 2 if relation == "replace" or sampler == "fixed" else 1
     if law == "exponential":
-        ((noise, count),) = releases
+        ((noise, count),) = events
         gumbel_scale = noise * math.sqrt(6) / math.pi
         return count * math.log1p(rate * math.expm1(2 * radii / gumbel_scale))
     if law == "gaussian" and rate == 1:
-        return _gaussian(radii * math.sqrt(sum(count / noise**2 for noise, count in releases)))
+        return _gaussian(radii * math.sqrt(sum(count / noise**2 for noise, count in events)))
     if law == "gaussian" and (sampler, relation) == ("poisson", "replace"):
         accountant = dp.pld.PLDAccountant(dp.NeighboringRelation.REPLACE_ONE, _GRIDS[law])
-        for noise, count in releases:
+        for noise, count in events:
             accountant.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise)), count)
         return accountant.get_epsilon(DELTA)
     composed = losses.identity(_GRIDS[law])
-    for noise, count in releases:
+    for noise, count in events:
         if rate == 1 or radii == 1 or relation == "add-remove":
             one = _mechanism(law, noise / radii, rate)
         else:

@@ -8,9 +8,9 @@ import tomli_w
 from hypothesis import settings
 
 from fedpriv.cli.app import main
-from fedpriv.data import idx
-from fedpriv.data.images import FILES, FashionMnist12k
-from fedpriv.models.repeatable import single_thread
+from fedpriv.data.images import named
+from fedpriv.data.images.named import FILES, FashionMnist12k
+from fedpriv.models.network import single_thread
 from fedpriv.settings import plugins
 from support import write_idx
 
@@ -52,7 +52,7 @@ def small_data(tmp_path_factory):
     """A folder with the first 300 training and 100 test images."""
     folder = tmp_path_factory.mktemp("small-data")
     for name in FILES:
-        values = idx.read(FashionMnist12k().usual_folder(), name)
+        values = named.read(FashionMnist12k().usual_folder(), name)
         write_idx(folder / f"{name}.gz", values[: 300 if name.startswith("train") else 100])
     return folder
 

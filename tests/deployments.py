@@ -18,14 +18,13 @@ import fedpriv
 from fedpriv.deploy import layout, project
 from fedpriv.deploy.adapting import adapt
 from fedpriv.deploy.agreement import Agreement
-from fedpriv.deploy.deployed_grid import DeployedGrid
+from fedpriv.deploy.drivers import run_folder
 from fedpriv.deploy.holdings import SERVER, load_party
-from fedpriv.deploy.next_run import write_next_run
 from fedpriv.deploy.node_app import NodeApp
 from fedpriv.deploy.party_settings import read_server_settings, read_site_settings
-from fedpriv.deploy.server import DeployedConductor
-from fedpriv.deploy.status import run_folder
-from fedpriv.engine import flower, wire
+from fedpriv.deploy.project import write_next_run
+from fedpriv.deploy.server import DeployedConductor, DeployedGrid
+from fedpriv.engine import wire
 from fedpriv.runs.folder import RunFolder
 from fedpriv.watcher import Watcher
 from support import ROOT
@@ -120,14 +119,16 @@ def largest_difference(folder, experiment):
     return max(np.abs(deployed[name] - simulated[name].numpy()).max() for name in simulated)
 
 
-class DirectLink(flower.SynchronousGrid):
+class DirectLink(wire.SynchronousGrid):
     """Stands in for the SuperLink: it hands each message straight to its node's app."""
 
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
         self.bundle = Agreement.read(folder / "server")
-        self.ids = {n: FIRST_NODE - place for place, n in enumerate(self.bundle.terms.members)}
+        self.ids = {
+            n: FIRST_NODE - place for place, n in enumerate(self.bundle.federation_file.members)
+        }
         self.apps = {name: node_app(folder / name) for name in self.ids}
         self.seen = []
         # May change a message on its way, or return False to lose it.
@@ -138,7 +139,7 @@ class DirectLink(flower.SynchronousGrid):
 
     def exchange(self, messages, timeout):
         names, replies = {node: name for name, node in self.ids.items()}, []
-        for message in map(flower.private_copy, messages):
+        for message in map(wire.private_copy, messages):
             name = names[message.metadata.dst_node_id]
             if self.meddle(name, message) is not False:
                 replies.append(self.apps[name].answer(message, self.bundle))
@@ -146,7 +147,7 @@ class DirectLink(flower.SynchronousGrid):
                     (
                         name,
                         message,
-                        flower.private_copy(replies[-1])
+                        wire.private_copy(replies[-1])
                         if replies[-1].has_content()
                         else replies[-1],
                     )
@@ -163,13 +164,15 @@ class DirectLink(flower.SynchronousGrid):
         server = self.folder / layout.SERVER
         quick = {"join_seconds": 0.01, "reply_seconds": 60.0} | changes
         settings = read_server_settings(server).model_copy(update=quick)
-        experiment = load_party(server, self.bundle.terms, server / layout.ROWS, client=SERVER)
-        sites = DeployedGrid(self, self.ids, settings, self.bundle.terms)
+        experiment = load_party(
+            server, self.bundle.federation_file, server / layout.ROWS, client=SERVER
+        )
+        sites = DeployedGrid(self, self.ids, settings, self.bundle.federation_file)
         sites.call_roll()
         folder = RunFolder(run_folder(server), resume=True)
         with ExitStack() as resources:
             conductor = DeployedConductor(experiment, folder, resources, sites, self.bundle)
-            return conductor.conduct(Watcher())
+            return conductor.run(Watcher())
 
 
 def fedpriv_command(*arguments, timeout=900):

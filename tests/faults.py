@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from flwr.app import ArrayRecord
 
-from fedpriv.engine import flower, wire
-from fedpriv.engine.simulation_grid import SimulationGrid
+from fedpriv.engine import wire
 from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.runs import runner
+from fedpriv.simulation.transport import SimulationGrid
 from fedpriv.strategies.fedavg import FedAvg
 from support import read_lines
 
@@ -43,9 +43,9 @@ def faults(of_clients=None, of_the_server=None):
 
     def carry_badly(grid, messages):
         rounds = {m.metadata.dst_node_id: wire.config_of(m).get(wire.ROUND) for m in messages}
-        asked.update((round, flower.client_of(node)) for node, round in rounds.items())
+        asked.update((round, wire.client_of(node)) for node, round in rounds.items())
         for chunk in carry(grid, messages):
-            places = ((rounds[r.metadata.src_node_id], flower.sender_of(r)) for r in chunk)
+            places = ((rounds[r.metadata.src_node_id], wire.sender_of(r)) for r in chunk)
             spoilt = map(_spoilt, chunk, map((of_clients or {}).get, places))
             yield [reply for replies in spoilt for reply in replies]
 

@@ -1,11 +1,13 @@
 """Ordinary Flower apps, written as a Flower user would, with nothing of fedpriv's in them."""
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
+from flwr.serverapp.strategy import FedAvg
 
 import fedpriv
+from fedpriv.engine import wire
 
 
 def record_of(**arrays):
@@ -82,3 +84,36 @@ def served(main, client_app, nodes, **options):
     app.main()(lambda grid, context: found.append(main(grid)))
     fedpriv.simulate(app, client_app, nodes, **options)
     return found[0]
+
+
+class ForeignGrid(wire.SynchronousGrid):
+    """Like a SuperLink's: ids are random 64-bit numbers, and replies come in any order."""
+
+    def __init__(self, app, nodes):
+        super().__init__()
+        self.app = app
+        self.ids = np.random.default_rng(0).integers(2**64, size=nodes, dtype=np.uint64).tolist()
+        self.connected = set(self.ids)
+        self.asked = []
+
+    def get_node_ids(self):
+        return self.connected
+
+    def exchange(self, messages, timeout):
+        self.asked += messages
+        return [self._answer(message) for message in reversed(messages)]
+
+    def _answer(self, message):
+        node = message.metadata.dst_node_id
+        assert node in self.connected
+        context = Context(1, node, {"partition-id": self.ids.index(node)}, RecordDict(), {})
+        return self.app(wire.private_copy(message), context)
+
+
+def replies_of(app, rounds=1, nodes=2, arrays=zeros, kind="train"):
+    def main(grid):
+        configure = getattr(FedAvg(), f"configure_{kind}")
+        asked = (configure(n + 1, arrays(), ConfigRecord(), grid) for n in range(rounds))
+        return [reply for messages in asked for reply in grid.send_and_receive(messages)]
+
+    return served(main, app, nodes)

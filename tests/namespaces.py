@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 import yaml
 
 from deployments import wait_until
-from fedpriv.deploy import compose
+from fedpriv.deploy import services
 
 
 class Namespaces(ExitStack):
@@ -94,7 +94,7 @@ class Containers(Namespaces):
         hosts.write_text("".join(["127.0.0.1 localhost\n", *neighbours]))
         steps = [["mount", "--bind", hosts, "/etc/hosts"], ["mount", "-t", "tmpfs", "none", "/mnt"]]
         for volume in service["volumes"]:
-            source, target, *mode = volume.replace(compose.ROOT, "/mnt").split(":")
+            source, target, *mode = volume.replace(services.ROOT, "/mnt").split(":")
             options = ",".join(["bind", *mode])
             steps += [
                 ["mkdir", "-p", target],
@@ -109,7 +109,7 @@ class Containers(Namespaces):
         variables |= service.get("environment", {})
         user = ["setpriv", f"--reuid={self._user}", f"--regid={self._user}", "--clear-groups"]
         steps += [
-            ["cd", service["working_dir"].replace(compose.ROOT, "/mnt")],
+            ["cd", service["working_dir"].replace(services.ROOT, "/mnt")],
             [
                 *("exec", *(user if self._user else ()), "env", "-i"),
                 *(f"{key}={value}" for key, value in variables.items()),

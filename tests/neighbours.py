@@ -18,9 +18,9 @@ import fedpriv
 from fedpriv.engine import wire
 from fedpriv.engine.cohort_grid import CohortGrid
 from fedpriv.engine.summing_grid import SummingGrid
-from fedpriv.privacy.ledger import Ledger
+from fedpriv.ledger.entries import Ledger
+from fedpriv.privacy.dp_sgd import DpSgdSampler
 from fedpriv.privacy.policy import ClientPolicy
-from fedpriv.privacy.records import RecordGuard
 
 CLIENTS = ["ash", "birch", "cedar", "elm", "fir", "oak", "pine", "yew"]
 INPUTS = ["a", "b", "c", "d"]
@@ -192,7 +192,7 @@ class Watched:
             self._around(patch, Ledger, "charge", self._charge)
             self._around(patch, ClientPolicy, "protect", self._protect)
             self._around(patch, ClientPolicy, "guard", self._guard)
-            self._around(patch, RecordGuard, "add_noise", self._step)
+            self._around(patch, DpSgdSampler, "add_noise", self._step)
             self._around(patch, SummingGrid, "_noisy_count", self._count)
             self._around(patch, SummingGrid, "exchange", self._exchange)
             self._around(patch, CohortGrid, "exchange", self._exchange)

@@ -2,9 +2,15 @@
 
 import json
 import logging
+import math
+from contextlib import contextmanager
+
+import pytest
 
 import fedpriv
+from fedpriv.ledger.entries import Ledger
 from fedpriv.runs import training
+from fedpriv.runs.folder import RunFolder
 from support import CENTRAL, LOCAL
 
 _USERS = {
@@ -79,3 +85,28 @@ def run_in_child(experiment, changes, folder, seconds_between_checkpoints):
     logging.disable()
     training._SECONDS_BETWEEN_CHECKPOINTS = seconds_between_checkpoints
     fedpriv.run(experiment, overrides=changes, out=folder, resume=True)
+
+
+class Killed(BaseException):
+    """Nothing in the product catches it, so the folder stays as a kill would leave it."""
+
+
+@contextmanager
+def stopped(after, round, *, by=Killed, saves_until=math.inf):
+    """Stops a run when the ledger has got that entry. Later checkpoints than that are not made."""
+    append, write = Ledger.append, RunFolder.write_checkpoint
+
+    def append_and_stop(ledger, *entry):
+        append(ledger, *entry)
+        if entry[:2] == (after, round):
+            raise by
+
+    def write_or_not(folder, state):
+        if state["round"] <= saves_until:
+            write(folder, state)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(by):
+        patch.setattr(training, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+        patch.setattr(Ledger, "append", append_and_stop)
+        patch.setattr(RunFolder, "write_checkpoint", write_or_not)
+        yield

@@ -9,7 +9,7 @@ from torch import nn
 
 from fedpriv.attacks.findings import Finding
 from fedpriv.attacks.interface import MessageAttack
-from fedpriv.attacks.membership import Membership
+from fedpriv.attacks.methods.membership import Membership
 from fedpriv.clients.randomizers import Gaussian
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf

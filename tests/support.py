@@ -8,14 +8,14 @@ import numpy as np
 from scipy import stats
 
 import fedpriv
-from fedpriv.data import idx
-from fedpriv.engine import flower, wire
-from fedpriv.engine.chunks import LocalBackend
+from fedpriv.data.images import named
+from fedpriv.engine import wire
 from fedpriv.engine.federation import Federation
 from fedpriv.experiment.schema import load_experiment
+from fedpriv.ledger.entries import Ledger
 from fedpriv.models.network import flat_weights
-from fedpriv.privacy.ledger import Ledger
 from fedpriv.runs.preparation import prepare_site
+from fedpriv.simulation.chunks import LocalBackend
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,7 +27,7 @@ LOCAL = CENTRAL | {"privacy.mode": "local"}
 
 
 def write_idx(path, values):
-    content = idx.encode(np.asarray(values, dtype=np.uint8))
+    content = named.encode(np.asarray(values, dtype=np.uint8))
     path.write_bytes(gzip.compress(content, 1) if path.suffix == ".gz" else content)
 
 
@@ -90,7 +90,7 @@ def tapped(federation, *, to_nodes=None, to_server=None):
 
 def uploads_in(seen):
     """Returns the vector that each client sent last."""
-    return {flower.sender_of(r): wire.vector_of(r) for _, r in seen if wire.has_vector(r)}
+    return {wire.sender_of(r): wire.vector_of(r) for _, r in seen if wire.has_vector(r)}
 
 
 def played(experiment, overrides=None, rounds=1, **taps):

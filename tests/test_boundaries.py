@@ -108,7 +108,7 @@ def test_the_maths_needs_neither_flower_nor_ray_however_indirectly():
 
 
 def test_an_indirect_import_of_flower_is_noticed():
-    broken = with_line("fedpriv.strategies.shrinkage", "from fedpriv.engine import wire")
+    broken = with_line("fedpriv.strategies.operators", "from fedpriv.engine import wire")
     assert "flwr" in libraries_behind(MATHS, broken)
 
 
@@ -125,7 +125,7 @@ def test_one_module_of_the_engine_and_one_of_the_deployment_touch_flowers_intern
         for name, _ in imports
         if name.startswith("flwr") and not name.startswith(public)
     }
-    assert touching == {"fedpriv.engine.flower", "fedpriv.deploy.flower_runtime"}
+    assert touching == {"fedpriv.engine.wire", "fedpriv.deploy.flower_runtime"}
 
 
 def test_no_module_imports_anothers_private_name():

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from fedpriv.engine.resources import ray_is_available
+from fedpriv.resources import ray_is_available
 
 pytestmark = pytest.mark.skipif(not ray_is_available(), reason="needs Ray")
 

@@ -3,13 +3,11 @@
 import numpy as np
 from torch import nn
 
-from fedpriv.clients.batches import client_batches
-from fedpriv.clients.kernel import Job
+from fedpriv.clients.kernel import TrainingJob, client_batches
 from fedpriv.data.dataset import Dataset
-from fedpriv.experiment.tables import TrainingSettings
-from fedpriv.models.network import Network
-from fedpriv.models.networks import Cnn, Linear, Mlp
-from fedpriv.models.repeatable import seeded_torch
+from fedpriv.experiment.settings import TrainingSettings
+from fedpriv.models.architectures import Cnn, Linear, Mlp
+from fedpriv.models.network import Network, seeded_torch
 from fedpriv.randomness import Randomness
 
 IMAGE = (1, 28, 28)
@@ -52,7 +50,7 @@ def make_job(make, shape, sizes, *, mu=0.0, batch_size=4):
     training = TrainingSettings(batch_size=batch_size, epochs=2)
     held = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
     offsets = 0.01 * generator.standard_normal((len(sizes), network.size), dtype=np.float32)
-    return network, Job(
+    return network, TrainingJob(
         data=data,
         starts=list(network.first_weights() + offsets),
         batches=[

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedpriv.data.population import Population
-from fedpriv.experiment.checking import read_named
+from fedpriv.experiment.sections import read_named
 from fedpriv.randomness import Randomness
 
 COLUMNS = {

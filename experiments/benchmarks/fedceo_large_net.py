@@ -13,8 +13,8 @@ from typing import Any
 from torch import nn
 
 import fedpriv
-from fedpriv.data import idx
-from fedpriv.data.images import FILES
+from fedpriv.data.images import named
+from fedpriv.data.images.named import FILES
 
 VALIDATION_ROWS = 10_000
 TUNING_SEED, FRESH_SEEDS = 100, (0, 1, 2)
@@ -61,13 +61,13 @@ CANDIDATES: dict[str, list[dict[str, Any]]] = {
 
 def write_splits(full_set: Path, validation: Path, test: Path) -> None:
     """Both folders train on the first 50,000 images. One is scored on the rest of them."""
-    full = [idx.read(full_set, name) for name in FILES]
+    full = [named.read(full_set, name) for name in FILES]
     training = [values[:-VALIDATION_ROWS] for values in full[:2]]
     held_out = [values[-VALIDATION_ROWS:] for values in full[:2]]
     for folder, scored in ((validation, held_out), (test, full[2:])):
         folder.mkdir()
         for name, values in zip(FILES, training + scored, strict=True):
-            (folder / name).write_bytes(idx.encode(values))
+            (folder / name).write_bytes(named.encode(values))
 
 
 def accuracy(changes: dict[str, Any], folder: Path, seed: int) -> float:

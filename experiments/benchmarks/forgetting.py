@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import fedpriv
-from fedpriv.data.kinds import anchor_paths
+from fedpriv.data.files import anchor_paths
 from fedpriv.models.network import flat_weights
 
 EXPERIMENT = Path(__file__).parents[1] / "real/adult.toml"

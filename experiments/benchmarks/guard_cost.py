@@ -27,20 +27,18 @@ from fedpriv.engine.cohort_grid import CohortGrid
 from fedpriv.engine.sensor import Sensor
 from fedpriv.engine.strategy import Strategy
 from fedpriv.experiment import schema
-from fedpriv.guard.drift import Drift
-from fedpriv.guard.loop import Guard
-from fedpriv.guard.memory import Memory
-from fedpriv.privacy.ledger import Ledger
-from fedpriv.privacy.signatures import Signer
+from fedpriv.guard.guard import Drift, Guard, Memory
+from fedpriv.ledger.entries import Ledger
+from fedpriv.ledger.signatures import Signer
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.runner import Conductor
+from fedpriv.runs.runner import Runner
 
 ROUNDS = 300
 TARGET = 0.05
 _COUNTED_CLASSES = (Guard, Sensor, Drift, Memory, Ledger, Signer)
 _COUNTED = (
     (schema, "admit"),
-    (Conductor, "_open_ledger"),
+    (Runner, "_open_ledger"),
     # All of a round that is not the strategy's: the checks, the charge, and the model's hash.
     (federation, "play_guarded"),
     # It hashes the run's files, and signs that.

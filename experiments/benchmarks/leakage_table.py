@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 import fedpriv
-from fedpriv.report.numbers import metric_text
+from fedpriv.report.text import metric_text
 
 ON_IMAGES = [
     ("`membership`", "public", {"name": "membership"}),

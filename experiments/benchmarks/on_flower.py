@@ -2,7 +2,7 @@
 
 # isort: off
 # This import comes first because it turns off Flower's and Ray's calls to outside hosts.
-from fedpriv.engine.ray_runtime import ray_runtime
+from fedpriv.simulation.ray_runtime import ray_runtime
 
 # isort: on
 import logging

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedpriv.models.repeatable import single_thread
+from fedpriv.models.network import single_thread
 from fedpriv.strategies import caf, shrink_stack
 
 STACKS = ((10, 64, 784), (50, 64, 784), (10, 512, 1600))

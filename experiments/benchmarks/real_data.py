@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import fedpriv
 from fedpriv.data.dataset import Dataset
-from fedpriv.data.kinds import anchor_paths
+from fedpriv.data.files import anchor_paths
 from fedpriv.data.population import Population
 from fedpriv.experiment.schema import load_experiment
 

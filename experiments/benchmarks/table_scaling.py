@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedpriv.data.table_source import TableSource
+from fedpriv.data.tables.source import TableSource
 from fedpriv.randomness import Randomness
 
 # A name, a file's ending, and the smaller and the larger table's rows and groups of four columns.

@@ -39,14 +39,14 @@ class Outcome:
 
 
 def make_model(workload: str) -> nn.Module:
-    from fedpriv.models.networks import Cnn, Mlp
+    from fedpriv.models.architectures import Cnn, Mlp
 
     return {"mlp": Mlp, "cnn": Cnn}[MODELS[workload]]().build((1, 28, 28), 10)
 
 
 def first_model(workload: str) -> nn.Module:
     """Returns the module with the first weights that fedpriv gives it."""
-    from fedpriv.models.repeatable import seeded_torch
+    from fedpriv.models.network import seeded_torch
     from fedpriv.randomness import Randomness
 
     with seeded_torch(Randomness(0).public("first weights")):
@@ -55,7 +55,7 @@ def first_model(workload: str) -> nn.Module:
 
 def load_tensors(folder: Path) -> tuple[torch.Tensor, ...]:
     """Returns inputs and labels as [client, row, ...], then the test inputs and labels."""
-    from fedpriv.data.images import FashionMnist
+    from fedpriv.data.images.named import FashionMnist
 
     data = FashionMnist().read(folder, "pixels")
     inputs, labels, count = torch.from_numpy(data.inputs), torch.from_numpy(data.labels), 60_000

@@ -1,27 +1,248 @@
-"""The attack interface. An attack guesses from a view; only its scorer gets the truth."""
+"""The interface of attacks. An attack guesses from a view; only its scorer gets the truth."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 from torch import nn
 
-from fedpriv.arrays import Doubles
+from fedpriv.arrays import Doubles, Flags, Floats, Indices
 from fedpriv.attacks.findings import Finding
-from fedpriv.attacks.games import Arena, Play, Rules, Trap
-from fedpriv.attacks.truths import MessageTruth, Truth
-from fedpriv.attacks.views import (
-    Background,
-    FinalModelView,
-    MessageView,
-    MessageViewName,
-    Unit,
-    Watch,
+from fedpriv.privacy.accountant import Ceiling
+from fedpriv.privacy.input_randomizer import (
+    BitRandomizer,
+    InputRandomizer,
+    SymbolRandomizer,
+    from_bits,
+    nearest_symbols,
+    to_bits,
 )
+from fedpriv.randomness import Randomness, Stream
 from fedpriv.settings.base import Count, Positive, Settings
 
+Unit = Literal["record", "client"]
+
+# Who holds each view. The public's and the server's claims give the ceilings, and no claim holds
+# against two servers that collude.
+OBSERVERS = {
+    "final_model": "public",
+    "all_models": "public",
+    "client_update": "server",
+    "aggregate": "server",
+    "first_server": "server",
+    "second_server": "server",
+    "both_servers": "colluding servers",
+    "randomized_records": "server",
+}
+MessageViewName = Literal[
+    "all_models", "client_update", "aggregate", "first_server", "second_server", "both_servers"
+]
+SHARE_VIEWS = ("first_server", "second_server", "both_servers")
+
 Sweep = Annotated[list[Positive], Field(max_length=30)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalModelView:
+    """Answers on the candidates' records, in an order that tells nothing.
+
+    A candidate is a record, or all the records of one client. References are federations like the
+    run. They come in pairs that trained on opposite halves of the candidates.
+    """
+
+    logits: Floats
+    labels: Indices
+    candidate_of_record: Indices
+    # [references, records, classes] and [references, records]
+    reference_logits: Floats
+    in_reference: Flags
+
+
+@dataclass(frozen=True, kw_only=True)
+class Watch:
+    """Which messages to record: those of at most `clients` clients, over at most `rounds`."""
+
+    view: str
+    first_round: int = 1
+    rounds: int = 10
+    clients: int = 32
+    # Whether a client is recorded each time that it takes part, or only the first time.
+    repeats: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sighting:
+    """One client's update or a cohort's sum, with the model that it answers.
+
+    Under `all_models` it has no clients, and the update is the model's change in that round.
+    """
+
+    round: int
+    model: Floats
+    clients: tuple[int, ...]
+    update: Floats
+    # Granted to the attacker, as is usual: how many rows went in, and the factor between their
+    # mean gradient and minus a client's update.
+    rows: int
+    step: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Background:
+    """What is public: the architecture, and the test rows as data of the attacker's own."""
+
+    module: nn.Module
+    inputs: NDArray[Any]
+    labels: NDArray[Any]
+    classes: int
+    # Whether clients train the whole module on the cross-entropy.
+    is_classifier: bool
+    randomness: Randomness
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shadows:
+    """Updates that the attacker made from its own rows, at one round's model, without noise."""
+
+    updates: Floats
+    planted: Flags
+
+
+@dataclass(frozen=True, kw_only=True)
+class MessageView:
+    background: Background
+    sightings: list[Sighting]
+    # By round, for an attack that plants a property.
+    shadows: dict[int, Shadows]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Truth:
+    """The answers to questions of yes or no: one for each candidate, or for each game."""
+
+    is_member: Flags
+    ceiling: Ceiling | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """The rows behind one sighting, client by client.
+
+    Each client has a decoy: the rows of a client that had no part in it. A guess that fits the
+    decoy as well has learnt nothing.
+    """
+
+    clients: tuple[int, ...]
+    rows: list[Indices]
+    decoys: list[Indices]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MessageTruth:
+    inputs: NDArray[Any]
+    labels: NDArray[Any]
+    classes: int
+    train_count: int
+    sources: list[Source]
+    # For each client, whether the attack's property was planted in its rows.
+    planted: Flags
+    ceiling: Ceiling | None
+    # The rows are of a named or synthetic set, so a finding may show them.
+    is_public: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """A record is a row's public embedding: `features` numbers, or one of `symbols` as one-hot."""
+
+    games: int
+    records: int
+    # Records that the model takes together, as the patterns of one input.
+    per_input: int
+    features: int
+    symbols: int
+    one_hot: bool
+    # With one, the client applies it instead of the run's own clip and noise.
+    randomizer: InputRandomizer | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GameData:
+    """What is public in a game. `samples` are the attacker's own records, all different."""
+
+    rules: Rules
+    samples: Floats
+    alphabet: Floats
+    classes: int
+    update_is_noisy: bool
+    randomness: Randomness
+
+    def unmoved(self, records: Floats) -> Floats:
+        """Returns what the records become if the randomizer changes nothing."""
+        if isinstance(self.rules.randomizer, SymbolRandomizer):
+            return self.alphabet[nearest_symbols(records, self.alphabet)]
+        if isinstance(self.rules.randomizer, BitRandomizer):
+            return from_bits(to_bits(records))
+        return records
+
+    def randomized(self, records: Floats, stream: Stream) -> Floats:
+        """Returns what a client that has reported nothing yet makes of its records."""
+        randomizer = self.rules.randomizer
+        if isinstance(randomizer, SymbolRandomizer):
+            symbols = nearest_symbols(records, self.alphabet)
+            return self.alphabet[randomizer.randomize(symbols, len(self.alphabet), stream, {})]
+        if isinstance(randomizer, BitRandomizer):
+            return randomizer.randomize(records, stream)
+        return records
+
+
+class Trap(ABC):
+    """The server's side of each game."""
+
+    # The architecture that the client is sent. Without one, the trap reads randomized records.
+    module: nn.Module | None = None
+    # Scores above it mean yes. Without one, it is fitted on further games that are not scored.
+    threshold: float | None = None
+
+    def weights(self, target: Floats) -> Floats:
+        raise NotImplementedError
+
+    @abstractmethod
+    def read(self, reply: Floats, target: Floats) -> float:
+        """Returns a score, from the client's update or from its randomized records."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Play:
+    """The scores of `arena.rules.games` games, and then of any that are for the threshold."""
+
+    game_data: GameData
+    scores: Doubles
+    threshold: float | None
+
+
+def deal(pool: int, records: int, games: int, stream: Stream) -> tuple[Indices, Indices, Flags]:
+    """Returns each game's target, the client's records, and whether the target is among them.
+
+    All are different members of the pool. The two worlds differ in one record, and each is half
+    of the games.
+    """
+    generator = stream.numpy_generator()
+    drawn = np.array([generator.choice(pool, records + 1, replace=False) for _ in range(games)])
+    is_member = generator.permutation(games) % 2 == 0
+    own = drawn[np.arange(games), generator.integers(records, size=games)]
+    return np.where(is_member, own, drawn[:, -1]), drawn[:, :-1], is_member
+
+
+def best_threshold(scores: Doubles, is_member: Flags) -> float:
+    """Returns the threshold with the highest advantage, midway between two scores."""
+    values, ranks = np.unique(scores, return_inverse=True)
+    weights = np.where(is_member, -1 / is_member.sum(), 1 / np.sum(~is_member))
+    best = int(np.cumsum(np.bincount(ranks, weights)).argmax())
+    return float(values[best : best + 2].mean())
 
 
 class NotApplicableError(Exception):
@@ -141,7 +362,7 @@ class GameAttack(Attack):
     def rules(self) -> Rules: ...
 
     @abstractmethod
-    def trap(self, arena: Arena) -> Trap: ...
+    def trap(self, game_data: GameData) -> Trap: ...
 
     @abstractmethod
     def score(self, play: Play, truth: Truth) -> Finding: ...

@@ -8,14 +8,8 @@ from typing import Annotated
 import typer
 
 import fedpriv
-from fedpriv.cli import (
-    data_commands,
-    deploy_commands,
-    forget_command,
-    plugin_commands,
-    verify_commands,
-)
-from fedpriv.cli.options import AsJson, Assignments, Removals, SigningKey, overrides_of
+from fedpriv.cli import commands
+from fedpriv.cli.commands import AsJson, Assignments, Removals, SigningKey, overrides_of
 from fedpriv.errors import InputError, RunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -56,7 +50,7 @@ def _run(
 
     EXPERIMENT is a TOML file, or the name of a ready experiment: by default quickstart.
     """
-    from fedpriv.cli.run_command import run_experiment
+    from fedpriv.cli.runs import run_experiment
 
     overrides = overrides_of(assignments, removals)
     run_experiment(experiment, out, overrides, resume=resume, key=key)
@@ -77,7 +71,7 @@ def _compare(
     STUDY is a TOML file, or the name of a ready study, such as trust-models. --set changes a key
     of the study, such as seeds, or else of its base experiment, such as data.path.
     """
-    from fedpriv.cli.compare_command import compare_study
+    from fedpriv.cli.runs import compare_study
     from fedpriv.experiment.overrides import parse_overrides
 
     compare_study(study, out, parse_overrides(assignments or [], removals or []))
@@ -105,7 +99,7 @@ def _attack(
     removals: Removals = None,
 ) -> None:
     """Measure what a finished run leaks. Its own files stay as they are."""
-    from fedpriv.cli.attack_command import attack_folder
+    from fedpriv.cli.runs import attack_folder
 
     overrides = overrides_of(assignments, removals)
     attack_folder(run_dir, names or [], overrides, out, replay=replay)
@@ -124,7 +118,7 @@ def _audit(
     as_json: AsJson = False,
 ) -> None:
     """Test a claimed epsilon with canaries. Exit with 1 if a lower bound exceeds it."""
-    from fedpriv.cli.audit_command import show_audit
+    from fedpriv.cli.runs import show_audit
 
     overrides = overrides_of(assignments, removals)
     show_audit(experiment, overrides, trials=trials, confidence=confidence, as_json=as_json)
@@ -158,7 +152,7 @@ def _budget(
 
     Give flags alone, or an EXPERIMENT, whose settings the flags then change.
     """
-    from fedpriv.cli.budget_command import show_budget
+    from fedpriv.cli.budget import show_budget
 
     show_budget(
         experiment,
@@ -179,19 +173,19 @@ def _budget(
 @app.command("list")
 def _list() -> None:
     """List the ready experiments and the installed parts."""
-    from fedpriv.cli.list_command import show_parts
+    from fedpriv.cli.listing import show_parts
 
     show_parts()
 
 
-app.command("verify")(verify_commands.verify)
-app.command("keygen")(verify_commands.keygen)
-app.command("forget")(forget_command.forget)
-app.command("predict")(data_commands.predict)
-app.add_typer(data_commands.app, name="data")
-app.command("new")(plugin_commands.new)
-app.command("check")(plugin_commands.check)
-app.add_typer(deploy_commands.app, name="deploy")
+app.command("verify")(commands.verify)
+app.command("keygen")(commands.keygen)
+app.command("forget")(commands.forget)
+app.command("predict")(commands.predict)
+app.add_typer(commands.data_app, name="data")
+app.command("new")(commands.new)
+app.command("check")(commands.check)
+app.add_typer(commands.deploy_app, name="deploy")
 
 
 class _WarningHandler(logging.Handler):

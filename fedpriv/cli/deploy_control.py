@@ -6,13 +6,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedpriv.cli.output import print_groups, print_json, print_report_path
-from fedpriv.cli.signals import ending_tidily
+from fedpriv.cli.terminal import ending_tidily, print_groups, print_json, print_report_path
 from fedpriv.deploy import layout
-from fedpriv.deploy.driving import Deployment
-from fedpriv.deploy.status import run_folder, status_of
+from fedpriv.deploy.drivers import Deployment, run_folder, status_of
 from fedpriv.paths import user_path
-from fedpriv.report.numbers import counted, epsilon_text
+from fedpriv.report.text import counted, epsilon_text
 from fedpriv.runs import folder as files
 
 

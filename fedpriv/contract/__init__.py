@@ -1,3 +1,3 @@
-"""Internal. The checks that every plugin must pass, built in or not."""
+"""Tools for the authors of plugins: `fedpriv new` writes one, and `fedpriv check` tests it."""
 
 __all__: list[str] = []

@@ -1,21 +1,36 @@
-"""The plugin under test, and the small experiments that have a place for it."""
+"""The plugin under test, and the small synthetic runs that have a place for it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
-from fedpriv.contract.small_data import settings_to_try, small_experiment
+import numpy as np
+from flwr.app import Message, RecordDict
+from pydantic import Field
+from safetensors import numpy as safetensors_numpy
+
+from fedpriv.arrays import Floats, State
+from fedpriv.data.dataset import ClientCount, Dataset, PooledSource, digest_of
 from fedpriv.data.population import Population
-from fedpriv.errors import InputError
+from fedpriv.engine import wire
+from fedpriv.engine.client_half import Site, Turn
+from fedpriv.engine.federation import Federation
+from fedpriv.errors import InputError, RunError
 from fedpriv.experiment import sections
 from fedpriv.experiment.matching import strategy_with
 from fedpriv.experiment.overrides import apply_overrides
 from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.guard.admission import NO_PROGRESS
+from fedpriv.ledger.entries import Ledger
 from fedpriv.randomness import Randomness
+from fedpriv.report.figures import ending_sentence
 from fedpriv.runs.preparation import prepare_site
-from fedpriv.settings.places import place_of
-from fedpriv.settings.validation import validate
+from fedpriv.settings.base import validate
+from fedpriv.settings.plugin_code import place_of
+from fedpriv.simulation.chunks import LocalBackend
+
+_CLASSES, _TRAINING_ROWS, _TEST_ROWS = 4, 160, 160
 
 # The share of seeds for which one statistical clause would reject a correct plugin.
 FALSE_ALARM = 1e-6
@@ -39,6 +54,62 @@ _MAIN_METHODS = {
     "attack": ("guess", "score"),
 }
 KINDS = tuple(_MAIN_METHODS)
+
+
+class Speckles(PooledSource):
+    """Synthetic: small images, each a noisy copy of its class's pattern."""
+
+    clients: ClientCount = 8
+    side: Annotated[int, Field(ge=1, le=256)] = 6
+
+    @property
+    def is_public(self) -> bool:
+        return True
+
+    def load(self, randomness: Randomness) -> Dataset:
+        generator = randomness.public("synthetic data").numpy_generator()
+        labels = generator.integers(_CLASSES, size=_TRAINING_ROWS + _TEST_ROWS)
+        shape = (1, self.side, self.side)
+        patterns = generator.random((_CLASSES, *shape), dtype=np.float32)
+        inputs = patterns[labels] + generator.random((len(labels), *shape), np.float32) - 1
+        data = Dataset(
+            inputs=inputs,
+            labels=labels,
+            train_count=_TRAINING_ROWS,
+            classes=_CLASSES,
+            sha256=digest_of(inputs, labels),
+            is_synthetic=True,
+        )
+        return self.thinned(data, randomness)
+
+
+def small_experiment() -> dict[str, Any]:
+    return {
+        "rounds": 4,
+        "data": {"name": f"{__name__}:Speckles"},
+        "model": {"name": "mlp", "hidden": [16]},
+        "training": {"batch_size": 10, "learning_rate": 0.1},
+        "privacy": {"mode": "none"},
+        "engine": {"backend": "local"},
+    }
+
+
+def settings_to_try() -> list[dict[str, Any]]:
+    """Returns changes to the small experiment, one for each sort of task that a plugin may need."""
+    subspace = {"model.name": "subspace", "data.clients": 8, "data.dimensions": 6}
+    ratings = {
+        "data": {"name": "ratings", "clients": 8, "items": 60},
+        "model.name": "matrix-factorisation",
+        "strategy.name": strategy_with(lambda traits: traits.rows),
+    }
+    return [
+        {},
+        {"data.side": 28},
+        subspace | {"data.name": "synthetic-margin"},
+        subspace | {"data.name": "synthetic-regression", "data.rows_per_client": 20},
+        ratings,
+        ratings | {"strategy.layout": "plain"},
+    ]
 
 
 class BreachError(Exception):
@@ -122,3 +193,91 @@ class Candidate:
 
 
 Clause = Callable[[Candidate], None]
+
+
+class Trial:
+    """With `singly` the half gets one client at a time, as it does at a real site."""
+
+    def __init__(
+        self, experiment: Experiment, *, site: Site | None = None, singly: bool = False
+    ) -> None:
+        self.half = experiment.client_half
+        # By round, phase and client, before any clip or noise.
+        self.updates: dict[tuple[int, str, int], Floats] = {}
+        self.models: dict[int, Floats] = {}
+        self._rounds = experiment.top.rounds
+        self._raised: list[Exception] = []
+        watched = replace(experiment, client_half=self._watched_half(singly))
+        site = site or prepare_site(experiment)
+        self.federation = Federation(watched, site, Ledger("contract"), LocalBackend())
+
+    def play(self, until: int | None = None, *, when: str = "") -> "Trial":
+        """Raises what the half raised, which the engine would keep from the server."""
+        while (round := self.federation.round + 1) <= (until or self._rounds):
+            try:
+                result = self.federation.play_round()
+            except RunError as error:
+                raise (self._raised[0] if self._raised else error) from None
+            if result.diverged:
+                raise BreachError(f"The model is not finite after round {round}{when}.")
+            # Clients that stay away are no fault of the plugin's, as a drifted setting is.
+            if (ending := self.federation.guard.memory.ending) and ending.rule != NO_PROGRESS:
+                raise BreachError(ending_sentence(vars(ending)))
+            self.models[round] = self.federation.weights
+        return self
+
+    def _watched_half(self, singly: bool) -> Any:
+        trial, half = self, self.half
+
+        class Watched(half):  # type: ignore[valid-type,misc]
+            def __init__(self, site: Site) -> None:
+                super().__init__(site)
+                if singly:
+                    self.chunk_size = 1
+
+            def updates(self, turn: Turn) -> Floats:
+                try:
+                    return trial._noted(turn, super().updates(turn))
+                except Exception as error:
+                    trial._raised.append(error)
+                    raise
+
+        return Watched
+
+    def _noted(self, turn: Turn, updates: Floats) -> Floats:
+        expected = (len(turn.clients), turn.update_size)
+        if np.shape(updates) != expected:
+            message = f"updates returned the shape {np.shape(updates)}, and must return {expected}."
+            raise BreachError(message, "updates", owner=self.half)
+        if any(turn.states) and not self.half.keeps_state:
+            message = "updates writes to turn.states, which is then lost. Set keeps_state = True."
+            raise BreachError(message, "updates", owner=self.half)
+        for client, update, state in zip(turn.clients, updates, turn.states, strict=True):
+            reloaded(state, "updates", owner=self.half)
+            self.updates[turn.round, turn.phase, client] = np.array(update)
+        return updates
+
+
+def reloaded(state: State, *members: str, owner: type | None = None) -> State:
+    """Returns the state as a checkpoint would give it back."""
+    for name, value in state.items():
+        if not isinstance(name, str) or np.asarray(value).dtype.kind not in "biuf":
+            message = f"A state may hold only arrays of numbers under text keys, unlike {name!r}."
+            raise BreachError(message, *members, owner=owner)
+    arrays = {name: np.asarray(value, order="C") for name, value in state.items()}
+    return safetensors_numpy.load(safetensors_numpy.save(arrays))
+
+
+class _Echo(wire.SynchronousGrid):
+    def get_node_ids(self) -> Iterable[int]:
+        return []
+
+    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
+        return [Message(message.content, reply_to=message) for message in messages]
+
+
+def replies_of(updates: Any) -> list[Message]:
+    return _Echo().send_and_receive(
+        Message(RecordDict({wire.ARRAYS: wire.pack(update)}), wire.node_of(client), "train")
+        for client, update in enumerate(np.asarray(updates, dtype=np.float32))
+    )

@@ -1,4 +1,4 @@
-"""The clauses that every kind shares. Each plays a small federation that uses the plugin."""
+"""The clauses that play a small run: those of every kind, of strategies and of data."""
 
 import json
 import tomllib
@@ -10,20 +10,33 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from fedpriv.contract.candidate import BreachError, Candidate, NotForItError, require
-from fedpriv.contract.trial import Trial, reloaded
+from fedpriv.contract.candidate import (
+    CENTRAL,
+    LOCAL,
+    BreachError,
+    Candidate,
+    NotForItError,
+    Trial,
+    reloaded,
+    require,
+)
+from fedpriv.data.dataset import Dataset, PooledSource
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
+from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.runs.result import Run
 from fedpriv.runs.runner import carry_out
-from fedpriv.settings.validation import validate
+from fedpriv.settings.base import validate
 from fedpriv.watcher import Watcher
 
 NOT_FINITE = {"poisoning.name": "non-finite", "poisoning.clients": 1}
 # Some clients missing, all of them missing, and cohorts that are small or empty from the start.
 THIN_COHORTS = ({"sampling.dropout_rate": 0.4}, {"sampling.dropout_rate": 0.999})
 SMALL_COHORTS = {"sampling.rate": 0.15, "rounds": 8}
+
+# Batched and single products round differently, by far less than this share of an update.
+_ROUNDING = 1e-2
 
 
 def options(candidate: Candidate) -> None:
@@ -128,3 +141,61 @@ def _require_same(candidate: Candidate, first: Trial, second: Trial, message: st
             owner = first.half if candidate.kind == "strategy" else None
             raise BreachError(message.format(round=round), "updates", owner=owner)
         require(np.array_equal(first.models[round], model), message.format(round=round))
+
+
+def each_client_alone(candidate: Candidate) -> None:
+    """A clip bounds one client's part only if no other client's update depends on it."""
+    experiment = candidate.experiment({"rounds": 2})
+    together, singly = Trial(experiment).play(), Trial(experiment, singly=True).play()
+    for (round, phase, client), update in together.updates.items():
+        gap = np.linalg.norm(update - singly.updates[round, phase, client])
+        if gap > _ROUNDING * np.linalg.norm(update) + 1e-6:
+            raise BreachError(
+                f"In round {round}, client {client}'s update changes with the clients that are "
+                "trained beside it, so no privacy claim would hold. Make row i depend on entry i "
+                "of the turn's lists alone.",
+                "updates",
+                owner=together.half,
+            )
+
+
+def private_runs(candidate: Candidate) -> None:
+    selection = CENTRAL | {"privacy.randomizer": "exponential"}
+    for experiment in accepted(candidate, CENTRAL, LOCAL, selection):
+        completed(experiment)
+
+
+def rows(candidate: Candidate) -> None:
+    source = candidate.make()
+    data = source.load(Randomness(0))
+    require(isinstance(data, Dataset), f"load returned a {type(data).__name__}, not a Dataset.")
+    inputs, labels = data.inputs, data.labels
+    require(
+        isinstance(inputs, np.ndarray) and (source.task == "ratings" or inputs.dtype == np.float32),
+        "The inputs must be a NumPy array of float32.",
+    )
+    require(np.shape(labels) == (len(inputs),), "There must be one label for each row of inputs.")
+    require(np.isfinite(inputs).all() and np.isfinite(labels).all(), "Some values are not finite.")
+    require(0 < data.train_count <= len(labels), "train_count must be from 1 to the rows' number.")
+    if source.task == "classification":
+        require(
+            labels.dtype == np.int64 and labels.min() >= 0 and labels.max() < data.classes,
+            f"The labels must be int64, from 0 to classes - 1 = {data.classes - 1}.",
+        )
+    require(
+        isinstance(source, PooledSource)
+        if data.owners is None
+        else len(data.owners) == len(labels),
+        "Give each row's client in `owners`, or subclass PooledSource, which deals the rows out.",
+    )
+    again = candidate.make().load(Randomness(0))
+    require(
+        _are_same(data, again) and data.sha256 == again.sha256,
+        "One seed gives two sets. Draw from `randomness` alone.",
+    )
+
+
+def _are_same(first: Dataset, second: Dataset) -> bool:
+    return np.array_equal(first.inputs, second.inputs) and np.array_equal(
+        first.labels, second.labels
+    )

@@ -7,11 +7,9 @@ from contextlib import suppress
 import numpy as np
 
 from fedpriv.arrays import Floats, State
-from fedpriv.contract.candidate import Candidate, NotForItError, require
-from fedpriv.contract.trial import reloaded
+from fedpriv.contract.candidate import Candidate, NotForItError, reloaded, require
 from fedpriv.errors import InputError
-from fedpriv.robustness.poisoner import Scene
-from fedpriv.robustness.rule import Rule, Verdict, verdict_fault
+from fedpriv.robustness import Rule, Scene, Verdict, verdict_fault
 
 # Replies and malicious clients. A cohort may shrink to one, whatever was planned.
 _COHORTS = ((11, 5), (11, 2), (11, 0), (4, 1), (3, 1), (2, 0), (1, 0))

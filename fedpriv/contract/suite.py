@@ -4,24 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fedpriv.contract import (
-    attacks,
-    datasets,
-    encoders,
-    in_a_run,
-    noise,
-    robustness,
-    samplers,
-    strategies,
-)
+from fedpriv.contract import attacks, in_a_run, privacy_parts, robustness
 from fedpriv.contract.candidate import KINDS, BreachError, Candidate, Clause, NotForItError
 from fedpriv.errors import InputError
-from fedpriv.models.repeatable import single_thread
+from fedpriv.models.network import single_thread
 from fedpriv.randomness import Randomness
-from fedpriv.runs.quiet import quietly
 from fedpriv.settings import plugins
-from fedpriv.settings.places import place_of_error, with_place
-from fedpriv.settings.validation import did_you_mean, one_of, plain, show
+from fedpriv.settings.base import did_you_mean, one_of, plain, show
+from fedpriv.settings.plugin_code import place_of_error, with_place
+from fedpriv.watcher import quietly
 
 _IN_A_RUN: dict[str, Clause] = {
     "shapes": in_a_run.shapes,
@@ -35,8 +26,8 @@ _IN_A_RUN: dict[str, Clause] = {
 _CLAUSES: dict[str, dict[str, Clause]] = {
     "strategy": {
         **_IN_A_RUN,
-        "each client alone": strategies.each_client_alone,
-        "private runs": strategies.private_runs,
+        "each client alone": in_a_run.each_client_alone,
+        "private runs": in_a_run.private_runs,
     },
     "rule": {
         "verdicts": robustness.rule_shapes,
@@ -45,20 +36,24 @@ _CLAUSES: dict[str, dict[str, Clause]] = {
         **_IN_A_RUN,
     },
     "randomizer": {
-        "bound": noise.bound,
-        "noise law": noise.noise_law,
+        "bound": privacy_parts.bound,
+        "noise law": privacy_parts.noise_law,
         **_IN_A_RUN,
-        "audit": noise.audit,
+        "audit": privacy_parts.audit,
     },
-    "server_noise": {"weights": noise.server_weights, **_IN_A_RUN, "audit": noise.audit},
-    "encoder": {"round trip": encoders.round_trip, **_IN_A_RUN},
+    "server_noise": {
+        "weights": privacy_parts.server_weights,
+        **_IN_A_RUN,
+        "audit": privacy_parts.audit,
+    },
+    "encoder": {"round trip": privacy_parts.round_trip, **_IN_A_RUN},
     "sampler": {
-        "cohorts": samplers.cohorts,
-        "declared scheme": samplers.declared_scheme,
+        "cohorts": privacy_parts.cohorts,
+        "declared scheme": privacy_parts.declared_scheme,
         **_IN_A_RUN,
     },
     "model": _IN_A_RUN,
-    "dataset": {"rows": datasets.rows, **_IN_A_RUN},
+    "dataset": {"rows": in_a_run.rows, **_IN_A_RUN},
     "poisoner": {"forgeries": robustness.poisoner_shapes, **_IN_A_RUN},
     "attack": {
         "finding": attacks.finding,
@@ -71,7 +66,7 @@ _CLAUSES: dict[str, dict[str, Clause]] = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ClauseResult:
     clause: str
     status: Literal["passed", "FAILED", "skipped"]
     # For a failure, "file:line: what is wrong".
@@ -81,7 +76,7 @@ class Outcome:
 @dataclass(frozen=True, repr=False)
 class Report:
     title: str
-    outcomes: list[Outcome]
+    outcomes: list[ClauseResult]
 
     @property
     def passed(self) -> bool:
@@ -108,30 +103,30 @@ def check(
     try:
         candidate = _candidate(plugin, plain(options or {}), kind)
     except plugins.BrokenPluginError as error:
-        return Report(name, [Outcome("loading", "FAILED", str(error))])
-    outcomes: list[Outcome] = []
+        return Report(name, [ClauseResult("loading", "FAILED", str(error))])
+    outcomes: list[ClauseResult] = []
     # The contract's experiments are odd on purpose, and warnings about them would mislead.
     with single_thread(), quietly():
         for clause, test in ({"options": in_a_run.options} | _CLAUSES[candidate.kind]).items():
             if any(outcome.status == "FAILED" for outcome in outcomes[:2]):
-                outcomes.append(Outcome(clause, "skipped"))
+                outcomes.append(ClauseResult(clause, "skipped"))
             else:
                 outcomes.append(_outcome(clause, test, candidate))
     return Report(f"{candidate.kind} {name}", outcomes)
 
 
-def _outcome(clause: str, test: Clause, candidate: Candidate) -> Outcome:
+def _outcome(clause: str, test: Clause, candidate: Candidate) -> ClauseResult:
     try:
         test(candidate)
     except NotForItError as reason:
-        return Outcome(clause, "skipped", str(reason))
+        return ClauseResult(clause, "skipped", str(reason))
     except BreachError as breach:
-        return Outcome(clause, "FAILED", f"{candidate.place(breach)}: {breach}")
+        return ClauseResult(clause, "FAILED", f"{candidate.place(breach)}: {breach}")
     except Exception as error:
         place = place_of_error(error, candidate.modules) or candidate.place(BreachError(""))
         text = str(error).removeprefix(f"{place}: ")
-        return Outcome(clause, "FAILED", f"{place}: {type(error).__name__}: {text}")
-    return Outcome(clause, "passed")
+        return ClauseResult(clause, "FAILED", f"{place}: {type(error).__name__}: {text}")
+    return ClauseResult(clause, "passed")
 
 
 def _candidate(plugin: Any, options: dict[str, Any], kind: str | None) -> Candidate:

@@ -1,3 +1,3 @@
-"""Internal. Sums that hide their parts, and signatures. They know nothing of Flower or models."""
+"""The cryptography of secure aggregation and of the two-server protocol."""
 
 __all__: list[str] = []

@@ -1,3 +1,3 @@
-"""Internal. Data sets, and their division among clients."""
+"""Data sets: reading them, encoding their rows, and dividing those among clients."""
 
 __all__: list[str] = []

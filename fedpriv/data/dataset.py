@@ -1,4 +1,4 @@
-"""A loaded data set, and the interface of the plugins that load one."""
+"""A loaded data set, and the interfaces of the sources that load one."""
 
 import hashlib
 import os
@@ -10,14 +10,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, Field, PrivateAttr
+from pydantic import AfterValidator, Field, PlainValidator, PrivateAttr, WithJsonSchema
 
 from fedpriv.arrays import Flags, Indices
 from fedpriv.data.splits import HoldoutSetting, Splitter
 from fedpriv.errors import InputError
 from fedpriv.paths import user_path
 from fedpriv.randomness import Randomness
-from fedpriv.settings.base import Settings
+from fedpriv.settings.base import Count, OnlyWith, Positive, Settings
 
 Features = Literal["normalised", "standardised", "pixels"]
 Task = Literal["classification", "regression", "ratings"]
@@ -29,6 +29,8 @@ DataPath = Annotated[
     Field(min_length=1),
     AfterValidator(lambda path: os.path.abspath(user_path(path))),  # noqa: PTH100
 ]
+
+_STAND_IN = "given from Python"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,3 +168,88 @@ def digest_of(*arrays: NDArray[Any]) -> str:
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
+
+
+class Dealing(Settings):
+    clients: ClientCount = 200
+    """How many clients to deal the rows to. One that gets none sends zero updates."""
+    partition: Literal["iid", "dirichlet", "shards", "quantity", "feature"] = "iid"
+    """`iid` gives equal sizes. `dirichlet` spreads each class in random shares. `shards` sorts by
+    label and deals out equal shards. `quantity` draws only the sizes at random. `feature` is
+    `dirichlet` over the tenths along the inputs' first principal axis. For regression, the label's
+    tenths stand in for classes."""
+    alpha: Annotated[Positive, OnlyWith("partition", "dirichlet", "quantity", "feature")] = 0.5
+    """Smaller is more uneven."""
+    shards_per_client: Annotated[int, Field(ge=1, le=10**4), OnlyWith("partition", "shards")] = 2
+    """How many shards each client gets."""
+
+
+class PooledSource(Dealing, DataSource):
+    rows_per_client: Count | None = None
+    """Keeps a random choice of this many rows for each client, on average. By default all are
+    used."""
+    relabel: bool | None = None
+    """If true, each client permutes the labels in a way of its own. It is tested on rows of the
+    classes that it trains on."""
+
+    @property
+    def deals_rows(self) -> bool:
+        return True
+
+    def client_count(self) -> int | None:
+        return self.clients
+
+    def thinned(self, data: Dataset, randomness: Randomness) -> Dataset:
+        """Keeps a random choice of the training rows, `rows_per_client` for each on average."""
+        if self.rows_per_client is None:
+            return data
+        by_rows = self.splitter.unit != "person" and data.owners is None
+        if self.splitter.has_claim and not (by_rows or self.is_public):
+            raise InputError(
+                f"data.rows_per_client = {self.rows_per_client} chooses among all the rows, so one "
+                f"{self.splitter.unit}'s number of rows would decide which of the others' are "
+                "kept. Remove it."
+            )
+        count = self.clients * self.rows_per_client
+        if count > data.train_count:
+            raise InputError(
+                f"data.rows_per_client = {self.rows_per_client} for {self.clients:,} clients "
+                f"takes {count:,} rows, and the set has {data.train_count:,}. Lower one of them."
+            )
+        rows = np.concatenate([self.rows_in_use(data.train_count, randomness), data.test_rows])
+        return data.rearranged(rows, train_count=count)
+
+    def rows_in_use(self, rows: int, randomness: Randomness) -> Indices:
+        count = self.clients * self.rows_per_client if self.rows_per_client else rows
+        return np.sort(randomness.public("rows in use").permutation(rows)[:count])
+
+
+class Held(str):
+    """Reads as a stand-in wherever the experiment is written, and carries the data elsewhere."""
+
+    value: Any
+
+
+def _held(given: Any) -> Held:
+    if isinstance(given, Held):
+        return given
+    if isinstance(given, str):
+        raise ValueError(
+            "stands for data in memory. Pass that data under this key from Python, as with "
+            "`overrides`, or name a file in data.path instead."
+        )
+    held = Held(_STAND_IN)
+    held.value = given
+    return held
+
+
+InMemory = Annotated[str, PlainValidator(_held), WithJsonSchema({})]
+
+
+def value_of(setting: str | None) -> Any:
+    return setting.value if isinstance(setting, Held) else None
+
+
+def held_in(settings: Settings) -> dict[str, Held]:
+    """Returns the settings that carry data, which a dump would turn into plain text."""
+    return {key: value for key, value in settings if isinstance(value, Held)}

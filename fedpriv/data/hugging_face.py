@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.arrays import Flags, Floats
-from fedpriv.data.download import cache_folder
-from fedpriv.data.image_files import decode_images
-from fedpriv.data.image_folders import ImageSource
-from fedpriv.data.limits import require_shape
+from fedpriv.data.files import require_shape
+from fedpriv.data.images.folders import ImageSource, decode_images
+from fedpriv.data.images.named import cache_folder
 from fedpriv.data.own_data import OwnData, Sides, paths_in
 from fedpriv.data.preprocessing import Preprocessing
-from fedpriv.data.table_source import TableSource
-from fedpriv.data.tables import Table, listed
+from fedpriv.data.tables.source import TableSource
+from fedpriv.data.tables.table import Table, listed
 from fedpriv.errors import InputError
-from fedpriv.settings.validation import one_of, show
+from fedpriv.settings.base import one_of, show
 
 _log = logging.getLogger("fedpriv")
 

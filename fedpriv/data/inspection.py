@@ -5,16 +5,23 @@ from pathlib import Path
 
 import numpy as np
 
-from fedpriv.data.array_source import Arrays
-from fedpriv.data.columns import Column, Kind
-from fedpriv.data.image_folders import ImageFolder
-from fedpriv.data.kinds import kind_at
-from fedpriv.data.own_clients import site_names
-from fedpriv.data.spellings import name_key, spelled
-from fedpriv.data.table_files import TABLE_SUFFIXES, Reading, files_at
-from fedpriv.data.table_source import reason_to_leave_out
-from fedpriv.data.tables import Table, listed
-from fedpriv.data.values import Parts, categories_in, gaps_in, kind_of, numbers_in
+from fedpriv.data.arrays import Arrays
+from fedpriv.data.files import kind_at
+from fedpriv.data.images.folders import ImageFolder
+from fedpriv.data.roles import site_names
+from fedpriv.data.tables.cells import name_key, spelled
+from fedpriv.data.tables.columns import (
+    Column,
+    Kind,
+    Parts,
+    categories_in,
+    gaps_in,
+    kind_of,
+    numbers_in,
+)
+from fedpriv.data.tables.reading import TABLE_SUFFIXES, Reading, files_at
+from fedpriv.data.tables.source import reason_to_leave_out
+from fedpriv.data.tables.table import Table, listed
 from fedpriv.errors import InputError
 
 # The images of a folder may differ in size, and only their number is wanted.

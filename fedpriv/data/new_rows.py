@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.arrays import Indices
-from fedpriv.data.array_files import (
+from fedpriv.data.arrays import (
     are_images,
     finite_inputs,
     joined,
@@ -17,17 +17,15 @@ from fedpriv.data.array_files import (
     side_of,
     table_of_arrays,
 )
-from fedpriv.data.columns import Column
-from fedpriv.data.encoders import encode
-from fedpriv.data.image_files import decode_images, image_files
-from fedpriv.data.kinds import IMAGE_SUFFIXES
-from fedpriv.data.preprocessing import Pictures, Preprocessing
-from fedpriv.data.rating_files import rating_rows
-from fedpriv.data.table_files import Reading
-from fedpriv.data.tables import Table, listed
-from fedpriv.data.values import categories_in
+from fedpriv.data.files import IMAGE_SUFFIXES
+from fedpriv.data.images.folders import decode_images, image_files
+from fedpriv.data.preprocessing import Pictures, Preprocessing, encode
+from fedpriv.data.ratings import rating_rows
+from fedpriv.data.tables.columns import Column, categories_in
+from fedpriv.data.tables.reading import Reading
+from fedpriv.data.tables.table import Table, listed
 from fedpriv.errors import InputError
-from fedpriv.settings.validation import validate
+from fedpriv.settings.base import validate
 
 
 @dataclass(frozen=True, kw_only=True)

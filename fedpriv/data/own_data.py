@@ -1,5 +1,6 @@
-"""What the sources of a user's own rows share: their clients, persons, labels and test rows."""
+"""What the sources of a user's own rows share: from their tables to a data set."""
 
+import itertools
 import os
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -12,27 +13,82 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fedpriv.arrays import Flags, Floats, Indices
-from fedpriv.data.columns import Column, Columns, Kind, setting_of
-from fedpriv.data.dataset import DataPath, Dataset, Task
-from fedpriv.data.encoders import Encoder, declared_encoder, fitted_encoder
-from fedpriv.data.in_memory import held_in
-from fedpriv.data.own_clients import clients_by_column, clients_by_site, ids_in
-from fedpriv.data.own_dataset import dataset_of, fingerprinted, with_left_out
-from fedpriv.data.own_labels import checked_labels, guessed_kind
-from fedpriv.data.pooled import Dealing, PooledSource
-from fedpriv.data.preprocessing import Preprocessing
+from fedpriv.data.dataset import DataPath, Dataset, Dealing, PooledSource, Task, digest_of, held_in
+from fedpriv.data.preprocessing import (
+    ColumnEncoder,
+    Preprocessing,
+    declared_encoder,
+    fitted_encoder,
+)
 from fedpriv.data.repeats import refuse_copies, repeated_tests, row_digests, training_score_warning
-from fedpriv.data.spellings import name_key
+from fedpriv.data.roles import (
+    checked_labels,
+    clients_by_column,
+    clients_by_site,
+    guessed_kind,
+    ids_in,
+)
 from fedpriv.data.splits import Holders, TestShare
-from fedpriv.data.tables import Table, listed
-from fedpriv.data.values import Coded
+from fedpriv.data.tables.cells import name_key
+from fedpriv.data.tables.columns import Coded, Column, Columns, Kind, setting_of
+from fedpriv.data.tables.table import Table, listed
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness
-from fedpriv.settings.base import OnlyWith
-from fedpriv.settings.validation import show
+from fedpriv.settings.base import OnlyWith, show
 
 Paths = DataPath | Annotated[list[DataPath], Field(min_length=1)]
 _POOL_KEYS = (*Dealing.model_fields, "rows_per_client")
+
+
+def dataset_of(
+    tables: Sequence[Table],
+    inputs: Floats,
+    labels: Any,
+    label: ColumnEncoder,
+    preprocessing: Preprocessing,
+    clients: Coded | None,
+    persons: Indices | None,
+) -> Dataset:
+    """All its rows are training rows, and it has no digest yet."""
+    fitted = [part.name for part in (*(preprocessing.columns or ()), label) if part.fitted]
+    warnings = list(dict.fromkeys(itertools.chain(*(table.notes for table in tables))))
+    if fitted:
+        warnings.append(
+            f"The scales or categories of {listed(fitted)} were fitted on the private rows. "
+            "That is outside the guarantee, and both the model and its saved preprocessing "
+            "depend on it. Declare them under [data.columns]; `fedpriv data inspect` drafts it."
+        )
+    update = {"label": label, "fitted": bool(fitted) or preprocessing.fitted}
+    return Dataset(
+        inputs=inputs,
+        labels=labels,
+        train_count=len(labels),
+        classes=len(label.class_names) or 1,
+        sha256="",
+        owners=clients.codes if clients else None,
+        persons=persons,
+        client_names=tuple(clients.names if clients else ()),
+        class_names=label.class_names,
+        label_scale=label.scale,
+        preprocessing=preprocessing.model_copy(update=update).saved(),
+        warnings=tuple(warnings),
+    )
+
+
+def with_left_out(data: Dataset, left_out: Flags) -> Dataset:
+    """Marks those rows. They get a label that is valid, and that nothing is trained on."""
+    if not left_out.any():
+        return data
+    labels = data.labels.copy()
+    labels[left_out] = 0
+    return replace(data, labels=labels, left_out=left_out)
+
+
+def fingerprinted(data: Dataset) -> Dataset:
+    """The digest is of what training sees, so a file that was only saved again keeps it."""
+    ids = [ids for ids in (data.owners, data.persons, data.left_out) if ids is not None]
+    digest = digest_of(data.inputs.reshape(-1), data.labels, *ids, np.array([data.train_count]))
+    return replace(data, sha256=digest)
 
 
 class Roles(NamedTuple):
@@ -226,7 +282,7 @@ class OwnData(PooledSource):
             return True
         return not self._is_dealt and len({table.site for table in self._sides.training}) > 1
 
-    def _label_encoder(self, tables: Sequence[Table], rows: Flags | None = None) -> Encoder:
+    def _label_encoder(self, tables: Sequence[Table], rows: Flags | None = None) -> ColumnEncoder:
         name = self.roles().label
         kind: Kind = "category" if self.task == "classification" else "number"
         if (column := self.column(name)).is_public:

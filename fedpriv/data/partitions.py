@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.arrays import Flags, Indices
-from fedpriv.data.pooled import Dealing
+from fedpriv.data.dataset import Dealing
 
 _BANDS = 10
 _ROWS_FOR_AN_AXIS = 1000

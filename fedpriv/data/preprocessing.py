@@ -1,23 +1,146 @@
-"""All that is needed to turn new rows into a model's inputs. It is saved with the model."""
+"""How rows become a model's inputs and labels. It is saved with the model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, ValidationError
 
-from fedpriv.arrays import Floats
+from fedpriv.arrays import Doubles, Flags, Floats
 from fedpriv.data.dataset import Features
-from fedpriv.data.encoders import Encoder
-from fedpriv.data.table_files import Reading
+from fedpriv.data.files import MOST_CATEGORIES, require_numbers
+from fedpriv.data.tables.cells import as_cell, spelled
+from fedpriv.data.tables.columns import Column, Kind, Parts, categories_in, numbers_in, setting_of
+from fedpriv.data.tables.reading import Reading
+from fedpriv.data.tables.table import Table, listed
 from fedpriv.errors import InputError
-from fedpriv.settings.base import Count, Settings
-from fedpriv.settings.validation import show
+from fedpriv.settings.base import Count, Positive, Settings, show
+
+# A new row may lie far from those that were fitted, and must still fit into 32 bits.
+_LARGEST_INPUT = 1e6
+_LARGEST_FITTED = 1e100
 
 FORMAT = 1
 _NORMALISED_LENGTH = 10
 _BLOCK_ROWS = 256
+
+
+class ColumnEncoder(Column):
+    """A number becomes (x - centre) / scale, and a category one input for each of its values.
+
+    A missing value becomes zeros, and with `marks_missing` a 1 in a further input.
+    """
+
+    name: str
+    type: Kind
+    centre: float = 0.0
+    scale: Positive = 1.0
+    marks_missing: bool = False
+    fitted: bool = False
+
+    @property
+    def is_public(self) -> bool:
+        return not self.fitted
+
+    @property
+    def width(self) -> int:
+        return len(self.categories or ()) if self.type == "category" else 1 + self.marks_missing
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(spelled(as_cell(value)) for value in self.categories or ())
+
+    def parts_of(self, tables: Sequence[Table], setting: str = "the model") -> Parts:
+        return [(table, table.column(self.name, setting)) for table in tables]
+
+    def labels(self, tables: Sequence[Table]) -> tuple[NDArray[Any], Flags]:
+        """Returns each row's class or scaled number, and which rows have one."""
+        parts = self.parts_of(tables, "data.label")
+        if self.type == "category":
+            codes = categories_in(parts, self).codes
+            return codes, codes >= 0
+        values = _numbers(parts, self, self.type)
+        return self.scaled(values), ~np.isnan(values)
+
+    def scaled(self, values: Doubles) -> Floats:
+        with np.errstate(over="ignore"):
+            scaled = np.nan_to_num((values - self.centre) / self.scale)
+        return scaled.clip(-_LARGEST_INPUT, _LARGEST_INPUT).astype(np.float32)
+
+
+def declared_encoder(name: str, column: Column) -> ColumnEncoder:
+    """Bounds map to -1 and 1."""
+    stated: dict[str, Any] = column.model_dump() | {"name": name}
+    if not column.bounds:
+        return ColumnEncoder(**stated)
+    low, high = column.limits()
+    stated |= {"centre": low / 2 + high / 2, "scale": min((high - low) / 2, _LARGEST_FITTED)}
+    return ColumnEncoder(**stated, marks_missing=column.missing is not None)
+
+
+def fitted_encoder(
+    name: str, column: Column, kind: Kind, parts: Parts, rows: Flags
+) -> ColumnEncoder:
+    """Numbers get mean 0 and deviation 1 on `rows`, and categories are those of `rows`."""
+    stated: dict[str, Any] = column.model_dump() | {"name": name, "type": kind, "fitted": True}
+    if kind == "category":
+        coded = categories_in(parts, column)
+        used = np.unique(coded.codes[rows & (coded.codes >= 0)]).tolist()
+        if len(used) > MOST_CATEGORIES:
+            raise InputError(
+                f"The column {show(name)} has {len(used):,} categories, and the limit is "
+                f'{MOST_CATEGORIES:,}. Group them, or set {setting_of(name, "type")} = "ignore".'
+            )
+        return ColumnEncoder.model_validate(
+            stated | {"categories": [coded.names[code] for code in used]}
+        )
+    values = _numbers(parts, column, kind)[rows]
+    known = values[~np.isnan(values)].clip(-_LARGEST_FITTED, _LARGEST_FITTED)
+    # Rounding gives a constant column a tiny deviation, which would blow up any other value.
+    varies = len(known) > 0 and known.min() < known.max()
+    return ColumnEncoder(
+        **stated,
+        centre=float(known.mean()) if len(known) else 0.0,
+        scale=(float(known.std()) if varies else 0.0) or 1.0,
+        marks_missing=len(known) < len(values),
+    )
+
+
+def encode(encoders: Sequence[ColumnEncoder], tables: Sequence[Table]) -> Floats:
+    """Returns a row of inputs for each row of the tables. The first gets notes of what changed."""
+    count, width = sum(map(len, tables)), sum(encoder.width for encoder in encoders)
+    widest = max(encoders, key=lambda encoder: encoder.width).name
+    require_numbers(
+        count * width, f'Use fewer rows, or set {setting_of(widest, "type")} = "ignore".'
+    )
+    inputs, start = np.zeros((count, width), dtype=np.float32), 0
+    gaps, clipped = {}, {}
+    for encoder in (encoder for encoder in encoders if count and encoder.width):
+        parts = encoder.parts_of(tables)
+        if encoder.type == "category":
+            codes = categories_in(parts, encoder).codes
+            missing = codes < 0
+            inputs[~missing, start + codes[~missing]] = 1
+        else:
+            values = _numbers(parts, encoder, encoder.type)
+            missing = np.isnan(values)
+            inside = values.clip(*encoder.limits()) if encoder.bounds else values
+            clipped[encoder.name] = int(np.sum((inside != values) & ~missing))
+            inputs[:, start] = encoder.scaled(inside)
+            inputs[:, start + 1 : start + encoder.width] = missing[:, None]
+        gaps[encoder.name], start = int(missing.sum()), start + encoder.width
+    for counts, fate in (
+        (gaps, "are missing, and count as the middle of their column or as no category"),
+        (clipped, "lie outside their column's bounds, and were moved to the nearer one"),
+    ):
+        if names := [name for name, cells in counts.items() if cells]:
+            tables[0].notes.append(f"{sum(counts.values()):,} cells in {listed(names)} {fate}.")
+    return inputs
+
+
+def _numbers(parts: Parts, column: Column, kind: Kind) -> Doubles:
+    return np.concatenate([numbers_in(table, cells, column, kind) for table, cells in parts])
 
 
 class Pictures(Settings):
@@ -35,9 +158,9 @@ class Preprocessing(Settings):
     format: Literal[1] = 1
     # Some of it was taken from private rows, and no guarantee covers that.
     fitted: bool = False
-    label: Encoder | None = None
+    label: ColumnEncoder | None = None
     # One of the next four says what the inputs are. Columns are in the order of the inputs.
-    columns: list[Encoder] | None = None
+    columns: list[ColumnEncoder] | None = None
     pictures: Pictures | None = None
     array_shape: list[Count] | None = None
     items: list[str] | None = None

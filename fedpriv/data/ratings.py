@@ -1,7 +1,10 @@
-"""Users' ratings of items: from a file, or made up with a long tail. Each user is a client."""
+"""Users' ratings of items, from a MovieLens-style file or made up. Each user is a client."""
 
 import itertools
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,15 +12,35 @@ import numpy as np
 from pydantic import Field
 
 from fedpriv.arrays import Doubles, Flags, Indices
-from fedpriv.data.dataset import ClientCount, DataPath, Dataset, DataSource, digest_of
-from fedpriv.data.in_memory import InMemory, held_in, value_of
+from fedpriv.data.dataset import (
+    ClientCount,
+    DataPath,
+    Dataset,
+    DataSource,
+    InMemory,
+    digest_of,
+    held_in,
+    value_of,
+)
 from fedpriv.data.preprocessing import Preprocessing
-from fedpriv.data.rating_files import RatingRows, rating_rows
+from fedpriv.data.repeats import training_score_warning
 from fedpriv.data.splits import TestShare
-from fedpriv.data.table_files import Reading
+from fedpriv.data.tables.cells import BLANKS, natural_order, spelled
+from fedpriv.data.tables.reading import Reading
+from fedpriv.data.tables.table import Cells, Table
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness, Stream
-from fedpriv.settings.base import Count, OnlyWith
+from fedpriv.settings.base import Count, OnlyWith, one_of, show
+
+_USUAL_FILES = ("ratings.csv", "ratings.dat", "u.data")
+# How the columns' names may begin, once they are in lower case and bare of other marks.
+_NAMES = {
+    "user": ("user", "uid", "customer", "client", "member", "reviewer"),
+    "item": ("item", "iid", "movie", "film", "product", "book", "isbn", "asin", "business"),
+    "rating": ("rating", "score", "stars", "overall"),
+}
+_LARGEST_RATING = 1e6
+_LAYOUT = "Each row must hold a user, an item and a rating."
 
 _SYNTHETIC = OnlyWith("path", None)
 _MOST_SYNTHETIC_USERS = 10**6
@@ -28,7 +51,153 @@ _POPULARITY_EXPONENT = 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
-class RatedItems(Dataset):
+class RatingRows:
+    """The rows of some files, in order. Users and items are numbered by ascending id."""
+
+    tables: list[Table]
+    users: Indices
+    items: Indices
+    ratings: Doubles
+    # Marks the rows of the second file.
+    is_test: Flags
+    user_ids: list[str]
+    item_ids: list[str]
+
+    @cached_property
+    def repeated_tests(self) -> int:
+        pairs, is_test = self.users * len(self.item_ids) + self.items, self.is_test
+        return int(np.isin(pairs[is_test], pairs[~is_test]).sum()) if is_test.any() else 0
+
+    def sorted_rows(self) -> Indices:
+        """Returns the order by user and item, or raises InputError if a file has a pair twice."""
+        order = np.lexsort((self.items, self.users))
+        repeats = (np.diff(self.users[order]) == 0) & (np.diff(self.items[order]) == 0)
+        if (repeats := repeats & ~np.diff(self.is_test[order])).any():
+            numbers = np.concatenate([table.row_numbers for table in self.tables])
+            pair = order[repeats.argmax() :][:2]
+            first, second = numbers[pair]
+            raise InputError(
+                f"{self.tables[int(self.is_test[pair[0]])].origin}, rows {first} and {second}: one "
+                "user rates one item twice, and it is not clear which counts. Keep one rating for "
+                "each user and item."
+            )
+        return order
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        notes = [
+            "The list of items was read from the ratings. It counts as public, and no guarantee "
+            "covers it: an item that one user alone rated shows that user's interest.",
+            *(note for table in self.tables for note in table.notes),
+        ]
+        if self.repeated_tests:
+            notes.append(training_score_warning(self.repeated_tests, self.tables[1].origin))
+        return tuple(notes)
+
+
+def rating_rows(sources: Sequence[Any], reading: Reading, *, gaps: bool = False) -> RatingRows:
+    """Takes files, folders or DataFrames. With `gaps`, a missing rating is NaN and no fault."""
+    tables = [
+        reading.read_table(_file_in(source), skips=not place)
+        for place, source in enumerate(sources)
+    ]
+    columns = [rating_columns(table, gaps=gaps) for table in tables]
+    users, user_ids = _numbered([own[0] for own in columns])
+    items, item_ids = _numbered([own[1] for own in columns])
+    ratings = [_ratings(table, own[2]) for table, own in zip(tables, columns, strict=True)]
+    return RatingRows(
+        tables=tables,
+        users=users,
+        items=items,
+        ratings=np.concatenate(ratings),
+        is_test=np.arange(len(users)) >= len(tables[0]),
+        user_ids=user_ids,
+        item_ids=item_ids,
+    )
+
+
+def holds_ratings(table: Table) -> bool:
+    """Goes by the columns' names, or for a file without a header by its own name or separator."""
+    if table.has_header:
+        return all(len(_columns_for(table, role)) == 1 for role in _NAMES)
+    is_named = table.separator == "::" or Path(table.origin).name in _USUAL_FILES
+    return is_named and len(table.columns) in (3, 4)
+
+
+def _columns_for(table: Table, role: str) -> list[Cells]:
+    """Returns the columns whose names suit a user, an item or a rating."""
+    names = [re.sub("[^a-z]", "", c.name.partition(":")[0].lower()) for c in table.columns]
+    pairs, beginnings = list(zip(table.columns, names, strict=True)), _NAMES[role]
+    exact = [cells for cells, name in pairs if name.removesuffix("id") in beginnings]
+    return exact or [cells for cells, name in pairs if name.startswith(beginnings)]
+
+
+def _file_in(source: Any) -> Any:
+    if not isinstance(source, Path) or not source.is_dir():
+        return source
+    for name in _USUAL_FILES:
+        if (source / name).is_file():
+            return source / name
+    raise InputError(
+        f"{source} holds no {one_of(_USUAL_FILES)}. Set data.path to the file of ratings itself."
+    )
+
+
+def rating_columns(table: Table, *, gaps: bool) -> list[Cells]:
+    if table.doubts:
+        raise InputError(table.doubts[0])
+    if len(table.columns) < len(_NAMES):
+        raise InputError(f"{table.origin} has no row of three columns. {_LAYOUT}")
+    if not len(table):
+        raise InputError(f"{table.origin} has a header and no ratings. {_LAYOUT}")
+    columns = []
+    for role, unnamed in zip(_NAMES, table.columns, strict=False):
+        found = _columns_for(table, role) if table.has_header else [unnamed]
+        if len(found) != 1:
+            raise InputError(
+                f"{table.origin}: the header {show([cells.name for cells in table.columns])} has "
+                f'{len(found)} columns that could be the {role}. Name one column "{role}", and no '
+                "other like it."
+            )
+        if (blank := found[0].gaps(BLANKS)).any() and not (gaps and role == "rating"):
+            row = table.row_numbers[blank[found[0].codes].argmax()]
+            raise InputError(f"{table.origin}, row {row}: the {role} is missing. {_LAYOUT}")
+        columns += found
+    return columns
+
+
+def _numbered(columns: Sequence[Cells]) -> tuple[Indices, list[str]]:
+    """Ids that are numbers compare as such, so 007, 7 and 7.0 are one. Others keep their case."""
+    keys = [
+        [
+            key if key.isdecimal() else spelled(cell)
+            for key, cell in zip(c.keys, c.distinct, strict=True)
+        ]
+        for c in columns
+    ]
+    ids = sorted(set[str]().union(*keys), key=natural_order)
+    ranks = {key: rank for rank, key in enumerate(ids)}
+    numbers = [np.array([ranks[key] for key in own], dtype=np.int64) for own in keys]
+    return np.concatenate([n[c.codes] for n, c in zip(numbers, columns, strict=True)]), ids
+
+
+def _ratings(table: Table, cells: Cells) -> Doubles:
+    """A rating is never in the thousands, so of two readings the smaller is meant."""
+    point, comma = cells.numbers.T
+    values = np.where(np.isnan(point) | (np.abs(comma) < np.abs(point)), comma, point)
+    if (unread := ~(np.abs(values) <= _LARGEST_RATING) & ~cells.gaps(BLANKS)).any():
+        row = unread[cells.codes].argmax()
+        raise InputError(
+            f"{table.origin}, row {table.row_numbers[row]}: the rating "
+            f"{show(cells.distinct[cells.codes[row]])} is not a number of ordinary size. Correct "
+            "it, or add the row to data.skip_rows. Without a header, the columns are read as "
+            "user, item, rating."
+        )
+    return values[cells.codes]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RatingData(Dataset):
     """An input is an item's number, and its label is the rating."""
 
     items: int
@@ -111,7 +280,7 @@ class Ratings(DataSource, Reading):
 
     def _split(
         self, users: Indices, items: Indices, ratings: Doubles, tested: Flags, catalogue: int
-    ) -> RatedItems:
+    ) -> RatingData:
         if tested.all() or (self.splitter.draws_test_rows and not tested.any()):
             raise InputError(
                 f"data.min_ratings = {self.min_ratings} and data.test_share = {self.test_share} "
@@ -119,7 +288,7 @@ class Ratings(DataSource, Reading):
                 "Change them, or give more ratings."
             )
         order = np.argsort(tested, kind="stable")
-        return RatedItems(
+        return RatingData(
             inputs=items[order],
             labels=ratings[order],
             train_count=int(np.sum(~tested)),

@@ -11,7 +11,7 @@ from scipy import special
 
 from fedpriv.arrays import Indices
 from fedpriv.data.dataset import Dataset
-from fedpriv.data.tables import Table
+from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError
 from fedpriv.randomness import Stream
 

@@ -10,8 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from fedpriv.arrays import Doubles, Flags, Indices
 from fedpriv.randomness import Randomness, stable_ids
-from fedpriv.settings.base import Settings
-from fedpriv.settings.validation import validate
+from fedpriv.settings.base import Settings, validate
 
 TestShare = Annotated[float, Field(gt=0, lt=1)]
 _Share = Annotated[float, Field(ge=0, lt=1)]

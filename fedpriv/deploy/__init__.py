@@ -1,3 +1,3 @@
-"""Internal. Runs an experiment on real machines, through Flower's SuperLink and SuperNodes."""
+"""Deployments on real sites: their files, their server and nodes, and what starts them."""
 
 __all__: list[str] = []

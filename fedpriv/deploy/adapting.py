@@ -8,10 +8,10 @@ from typing import Any
 
 from fedpriv.data.dataset import Dataset, DataSource
 from fedpriv.data.population import Population
-from fedpriv.data.tables import listed
+from fedpriv.data.repeats import repeated_tests, row_digests
+from fedpriv.data.tables.table import listed
 from fedpriv.deploy.agreement import PLUGINS, DataFacts
 from fedpriv.deploy.holdings import facts_of, holds_rows, party_population, rows_bytes
-from fedpriv.deploy.server_rows import servers_tests
 from fedpriv.errors import InputError
 from fedpriv.experiment import plugin_code
 from fedpriv.experiment.overrides import apply_overrides
@@ -32,8 +32,33 @@ _ALWAYS: dict[str, Any] = {
 _PLACES = {"path": "at the sites", "test_path": "at the server"}
 
 
+def servers_tests(population: Population, file: Path | None, *, sees_rows: bool) -> Dataset:
+    """Returns a set whose test rows the server gets, or raises InputError if sites train on them.
+
+    `file` is for a source without `test_path`. With `sees_rows`, the population has all the sites'.
+    """
+    source, data = population.source, population.data
+    given = file or getattr(source, "test_path", None)
+    if not sees_rows:
+        if isinstance(given, list):
+            raise InputError("data.test_path is a list. With --own-data, give one file or folder.")
+        return source.read_part(Path(given) if given else None, test=True)
+    if not (given or source.is_public):
+        return data.rearranged(data.train_rows[:0], train_count=0)
+    tests, repeated = data, data.repeated_tests
+    if file:
+        tests = source.read_part(file, test=True)
+        repeated = repeated_tests(row_digests(data)[data.train_rows], row_digests(tests))
+    if repeated:
+        raise InputError(
+            f"{repeated:,} of the test rows in {given} are the sites' training rows too, and the "
+            "server would get them in the clear. Give other test rows, or none."
+        )
+    return tests
+
+
 @dataclass(frozen=True, kw_only=True)
-class OwnData:
+class SitesOwnFiles:
     """Each site brings a file of its own, which whoever writes the deployment never sees."""
 
     rows: list[int] | None
@@ -61,7 +86,10 @@ class Adapted:
 
 
 def adapt(
-    source: Source, overrides: Mapping[str, Any], own: OwnData | None, test: Path | None = None
+    source: Source,
+    overrides: Mapping[str, Any],
+    own: SitesOwnFiles | None,
+    test: Path | None = None,
 ) -> Adapted:
     """`test` holds the server's test rows. Raises InputError for what cannot be deployed."""
     asked = apply_overrides(read_document(source).content, overrides)
@@ -106,7 +134,7 @@ def adapt(
 
 
 def _public_facts(experiment: Experiment) -> DataFacts:
-    population, records = experiment.population, experiment.plan.protocol.records
+    population, records = experiment.population, experiment.plan.facts.records
     sizes = None
     # `privacy.population` stands in for the counts, which are then secret.
     if records and not experiment.privacy.population:
@@ -138,20 +166,20 @@ def _skipped_poisoning(experiment: Experiment) -> str | None:
     )
 
 
-def _refuse_impossible(experiment: Experiment, own: OwnData | None) -> None:
+def _refuse_impossible(experiment: Experiment, own: SitesOwnFiles | None) -> None:
     plan, sites = experiment.plan, experiment.population.clients
     if sites > MOST_SITES:
         raise InputError(
             f"The experiment has {sites:,} clients, and each would be a site with processes of its "
             f"own. Deploy at most {MOST_SITES}, as with --set data.clients=3."
         )
-    if plan.terms.sends_nothing:
+    if plan.guarantee.sends_nothing:
         raise InputError(
             f'strategy.name = "{experiment.strategy.name}" sends nothing, so there is nothing to '
             "deploy. Choose another."
         )
-    is_amplified = not plan.terms.holds_against_server and plan.terms.mode == "central"
-    if is_amplified and plan.secure_sum and plan.releases[0].rate < 1:
+    is_amplified = not plan.guarantee.holds_against_server and plan.guarantee.mode == "central"
+    if is_amplified and plan.secure_sum and plan.events[0].rate < 1:
         raise InputError(
             "This epsilon counts on sampling, which real dropouts would give away by losing a "
             "secure sum. Set sampling.dropout_rate to the rate that you expect, so that it is "
@@ -173,7 +201,7 @@ def _refuse_impossible(experiment: Experiment, own: OwnData | None) -> None:
         )
     # A rating file's catalogue of items cannot be declared. The report flags it as fitted.
     preprocessing = experiment.population.data.preprocessing or {}
-    if preprocessing.get("fitted") and not plan.protocol.rows:
+    if preprocessing.get("fitted") and not plan.facts.rows:
         experiment.data.plugin.require_declared()
         fitted = [column["name"] for column in preprocessing.get("columns", ()) if column["fitted"]]
         raise InputError(

@@ -1,4 +1,4 @@
-"""What all parties agree on for one run: the experiment, its plugins' code, and who takes part.
+"""What all parties agree on for one run, and the words with which a site refuses the rest.
 
 It is a party's `app` folder, and it is the Flower bundle that the server sends. It holds nothing
 private. A site pins its digest.
@@ -8,6 +8,7 @@ import hashlib
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Member(_Record):
+class Node(_Record):
     """A node's public keys."""
 
     node_key: str
@@ -69,19 +70,19 @@ class DataFacts(_Record):
     clients_per_person: int | None = None
 
 
-class Terms(_Record):
+class FederationFile(_Record):
     format: int = layout.BUNDLE_FORMAT
     run_id: str
     title: str
     data: DataFacts
     # By client id
-    sites: list[Member]
-    helper: Member | None = None
+    sites: list[Node]
+    helper: Node | None = None
     # A sentence for each part of the experiment that only a simulation can do
     skipped: list[str] = []
 
     @property
-    def members(self) -> dict[str, Member]:
+    def members(self) -> dict[str, Node]:
         """Every node by its name, in the order of the engine's node numbers."""
         named = {layout.site_name(client): site for client, site in enumerate(self.sites)}
         return named | ({layout.HELPER: self.helper} if self.helper else {})
@@ -93,12 +94,15 @@ class Agreement:
 
     @classmethod
     def of(
-        cls, terms: Terms, experiment: Mapping[str, Any], plugins: Mapping[str, bytes]
+        cls,
+        federation_file: FederationFile,
+        experiment: Mapping[str, Any],
+        plugins: Mapping[str, bytes],
     ) -> "Agreement":
         return cls(
             {
                 "pyproject.toml": tomli_w.dumps(_FLOWER_PROJECT).encode(),
-                _TERMS: f"{terms.model_dump_json(indent=2)}\n".encode(),
+                _TERMS: f"{federation_file.model_dump_json(indent=2)}\n".encode(),
                 EXPERIMENT: tomli_w.dumps(experiment).encode(),
                 **plugins,
             }
@@ -133,19 +137,39 @@ class Agreement:
         return tomllib.loads(self.files[EXPERIMENT].decode())
 
     @cached_property
-    def terms(self) -> Terms:
+    def federation_file(self) -> FederationFile:
         try:
-            terms = Terms.model_validate_json(self.files[_TERMS])
+            federation_file = FederationFile.model_validate_json(self.files[_TERMS])
         except ValidationError as error:
             fault = error.errors()[0]
             raise InputError(
                 f"{layout.APP}/{_TERMS} is damaged, or is from a later fedpriv: "
                 f"{'.'.join(map(str, fault['loc']))} {fault['msg']}. Copy the bundle again."
             ) from None
-        if not 1 <= terms.format <= layout.BUNDLE_FORMAT:
+        if not 1 <= federation_file.format <= layout.BUNDLE_FORMAT:
             raise InputError(
-                f"This bundle has format {terms.format}, and this fedpriv reads up to format "
-                f"{layout.BUNDLE_FORMAT}. Install the fedpriv that wrote it."
+                f"This bundle has format {federation_file.format}, and this fedpriv reads up to "
+                f"format {layout.BUNDLE_FORMAT}. Install the fedpriv that wrote it."
             )
-        added = migrations.facts_added_since(terms.format, self.experiment["data"])
-        return terms.model_copy(update={"data": terms.data.model_copy(update=added)})
+        added = migrations.facts_added_since(federation_file.format, self.experiment["data"])
+        return federation_file.model_copy(
+            update={"data": federation_file.data.model_copy(update=added)}
+        )
+
+
+class Refusal(StrEnum):
+    NOT_PINNED = "it has not pinned this bundle"
+    AGAINST_POLICY = "the run is against its policy"
+    OVER_BUDGET = "the round would exceed its budget"
+    REPEATED = "it has answered this round, or the round is not in the plan"
+    UNKNOWN_KEY = "a peer's key is not the pinned one"
+    DECLINED = "the protocol does not let it answer"
+    FAILED = "it failed; its own log has the cause"
+
+
+class RefusedError(Exception):
+    """`detail` is for the site's own log."""
+
+    def __init__(self, refusal: Refusal, detail: str = "") -> None:
+        super().__init__(f"{refusal}. {detail}".strip())
+        self.refusal = refusal

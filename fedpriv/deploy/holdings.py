@@ -17,10 +17,10 @@ from fedpriv.data.partitions import Partition, persons_on
 from fedpriv.data.population import GivenPopulation, Population, arrange
 from fedpriv.data.splits import Splitter
 from fedpriv.deploy import layout
-from fedpriv.deploy.agreement import EXPERIMENT, DataFacts, Terms
+from fedpriv.deploy.agreement import EXPERIMENT, DataFacts, FederationFile
 from fedpriv.errors import InputError
+from fedpriv.experiment.facts import PersonCounts, count_persons
 from fedpriv.experiment.schema import Experiment, load_experiment
-from fedpriv.experiment.units import PersonCounts, count_persons
 from fedpriv.randomness import Randomness
 from fedpriv.runs import migrations
 
@@ -116,16 +116,20 @@ def party_population(
     return PartyPopulation(source, randomness, data, partition, facts, units, is_deployed=True)
 
 
-def load_party(party: Path, terms: Terms, file: Path | None, *, client: int) -> Experiment:
+def load_party(
+    party: Path, federation_file: FederationFile, file: Path | None, *, client: int
+) -> Experiment:
     """Loads the plugins of the party's `app` folder, so a site must check its pin first."""
 
     def populate(source: DataSource, randomness: Randomness) -> Population:
-        splitter = migrations.splitter_of_bundle(terms.format) or _Agreed(**asdict(source.splitter))
+        splitter = migrations.splitter_of_bundle(federation_file.format) or _Agreed(
+            **asdict(source.splitter)
+        )
         return party_population(
             source.split_by(splitter),
             randomness,
-            facts=terms.data,
-            sites=len(terms.sites),
+            facts=federation_file.data,
+            sites=len(federation_file.sites),
             client=client,
             file=file,
         )
@@ -136,7 +140,7 @@ def load_party(party: Path, terms: Terms, file: Path | None, *, client: int) -> 
             f"{party / layout.APP / EXPERIMENT} lets the noise follow the seed, which the server "
             'knows. A deployment needs privacy.randomness = "secure".'
         )
-    return replace(experiment, title=terms.title)
+    return replace(experiment, title=federation_file.title)
 
 
 def facts_of(data: Dataset, **others: Any) -> DataFacts:

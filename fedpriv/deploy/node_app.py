@@ -1,24 +1,25 @@
-"""A deployed node's ClientApp: the simulation's, behind the site's own checks."""
+"""A deployed node's ClientApp: the simulation's, behind the site's own checks and state."""
 
+import json
 import logging
 from pathlib import Path
 from typing import cast
 
 import numpy as np
+import safetensors
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
+from safetensors import numpy as safetensors_numpy
 
+from fedpriv.aggregation import pairwise, two_server
 from fedpriv.arrays import Floats
 from fedpriv.deploy import layout
-from fedpriv.deploy.agreement import Agreement
+from fedpriv.deploy.agreement import Agreement, Refusal, RefusedError
 from fedpriv.deploy.holdings import PartyPopulation, load_party
-from fedpriv.deploy.keys import Identity
+from fedpriv.deploy.keys import Identity, Peers
 from fedpriv.deploy.party_settings import SiteSettings, read_party_file
-from fedpriv.deploy.peers import Peers
-from fedpriv.deploy.refusals import Refusal, RefusedError
 from fedpriv.deploy.site_budget import SiteBudget
-from fedpriv.deploy.site_store import SiteStore
-from fedpriv.engine import flower, helper_app, masking, wire
+from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Turn
 from fedpriv.engine.remote import node_app
 from fedpriv.errors import InputError
@@ -29,44 +30,88 @@ ROLL_CALL = wire.query_type("roll_call")
 _log = logging.getLogger("fedpriv.deploy")
 
 
+class SiteStore:
+    """A protocol's passing secrets are in `state` too, but stay in memory, and die with it."""
+
+    def __init__(self, party: Path, run_id: str) -> None:
+        self._path = party / layout.STATE / f"{run_id}.safetensors"
+        self.state = RecordDict()
+        self._round, self._steps = -1, list[str]()
+        if self._path.exists():
+            self._read()
+
+    def take_turn(self, round: int, step: str) -> None:
+        """Returns once the turn is on the disk, so that not even a crash lets it come again."""
+        if round < self._round or (round == self._round and step in self._steps):
+            raise RefusedError(Refusal.REPEATED, f"It was {step} in round {round}.")
+        self._steps = [*self._steps, step] if round == self._round else [step]
+        self._round = round
+        self.save()
+
+    def save(self) -> None:
+        arrays = {
+            f"{name}/{key}": values
+            for name, record in self.state.array_records.items()
+            for key, values in wire.unpack_state(record).items()
+        }
+        notes = {"format": str(layout.FORMAT), "turn": json.dumps([self._round, self._steps])}
+        layout.write_privately(self._path, safetensors_numpy.save(arrays, metadata=notes))
+
+    def _read(self) -> None:
+        try:
+            with safetensors.safe_open(self._path, "numpy") as file:
+                notes, arrays = file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            if notes["format"] != str(layout.FORMAT):
+                raise ValueError(f"it has format {notes['format']}, not {layout.FORMAT}")
+            self._round, self._steps = json.loads(notes["turn"])
+        except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+            raise InputError(
+                f"{self._path} cannot be read: {error}. Restore it from a copy: without it the "
+                "site could answer a round twice."
+            ) from None
+        for name in {path.partition("/")[0] for path in arrays}:
+            own = (path for path in arrays if path.startswith(f"{name}/"))
+            self.state[name] = wire.pack_state({p.partition("/")[2]: arrays[p] for p in own})
+
+
 class NodeApp:
     """All that it does follows from the pinned folder and `site.toml`, and not from a message."""
 
     def __init__(self, party: Path, settings: SiteSettings) -> None:
         self._agreement = agreement = pinned_agreement(party, settings)
-        terms = agreement.terms
+        federation_file = agreement.federation_file
         identity = Identity(read_party_file(party, layout.IDENTITY_KEY))
-        member = terms.members.get(settings.name)
+        member = federation_file.members.get(settings.name)
         if member is None or identity.public_keys()["signing_key"] != member.signing_key:
             raise InputError(
                 f"{party / layout.IDENTITY_KEY} is not the key of {settings.name} in this "
                 "deployment. Set name as it was, or copy the bundle again."
             )
-        self._number = list(terms.members).index(settings.name)
+        self._number = list(federation_file.members).index(settings.name)
         self._is_helper = settings.name == layout.HELPER
         own = None if self._is_helper else party / settings.data
-        experiment = load_party(party, terms, own, client=self._number)
+        experiment = load_party(party, federation_file, own, client=self._number)
         site, self._plan = prepare_site(experiment), experiment.plan
-        self._store = SiteStore(party, terms.run_id)
-        self._peers = Peers(terms, identity, self._number)
+        self._store = SiteStore(party, federation_file.run_id)
+        self._peers = Peers(federation_file, identity, self._number)
         self._budget = SiteBudget(
             settings,
             party / settings.ledger,
             experiment.plan,
-            run_id=terms.run_id,
-            title=terms.title,
+            run_id=federation_file.run_id,
+            title=federation_file.title,
             units=cast(PartyPopulation, experiment.population).own_units,
         )
         if objection := self._budget.objection():
             _log.warning("%s This site will refuse the run.", objection)
-        app, transport = node_app(experiment, site, terms.run_id)
+        app, transport = node_app(experiment, site, federation_file.run_id)
         self._app: ClientApp = app
         if self._is_helper and transport.helper:
             self._app = transport.helper
-            helper_app.give_key(self._store.state, identity.exchange_key)
+            two_server.give_key(self._store.state, identity.exchange_key)
         else:
             _keep_from_failing(app.half)
-            masking.give_key(self._store.state, identity.exchange_key)
+            pairwise.give_key(self._store.state, identity.exchange_key)
 
     def answer(self, message: Message, bundle: Agreement) -> Message:
         """Never raises, since Flower would send the error's text to the server."""
@@ -78,7 +123,7 @@ class NodeApp:
         except Exception:
             _log.exception("Could not answer %r.", message.metadata.message_type)
             refusal = Refusal.FAILED
-        return flower.error_reply(message, flower.CLIENT_DECLINED, refusal.name)
+        return wire.error_reply(message, wire.CLIENT_DECLINED, refusal.name)
 
     def _answer(self, message: Message, bundle: Agreement) -> Message:
         kind = message.metadata.message_type
@@ -87,7 +132,7 @@ class NodeApp:
         self._budget.join()
         if kind == ROLL_CALL:
             return Message(RecordDict(), reply_to=message)
-        if kind in (masking.KEY_QUERY, helper_app.KEY_QUERY):
+        if kind in (pairwise.KEY_QUERY, two_server.KEY_QUERY):
             return self._reply(message)
         round, carries_data = self._round_of(message), not wire.is_query(message)
         self._peers.check(message, round)
@@ -110,7 +155,7 @@ class NodeApp:
         if self._is_helper:
             round = int(wire.part(message, "round", np.int32))
         first = OPENING_ROUND if self._plan.opening else 1
-        if not (isinstance(round, int) and first <= round <= self._plan.protocol.rounds):
+        if not (isinstance(round, int) and first <= round <= self._plan.facts.rounds):
             raise RefusedError(Refusal.REPEATED, "The round is not in the plan.")
         return round
 
@@ -147,7 +192,7 @@ def _keep_from_failing(half: ClientHalf) -> None:
         try:
             return train(turn)
         except Exception:
-            if turn.guards:
+            if turn.samplers:
                 # DP-SGD adds its noise in the steps, which were not all taken.
                 raise
             _log.exception("Training raised in round %d, so the update is zero.", turn.round)

@@ -21,7 +21,7 @@ from fedpriv.deploy.agreement import Agreement
 from fedpriv.deploy.node_app import NodeApp
 from fedpriv.deploy.party_settings import SiteSettings, read_party_file
 from fedpriv.errors import InputError, RunError
-from fedpriv.models.repeatable import single_thread
+from fedpriv.models.network import single_thread
 
 _log = logging.getLogger("fedpriv.deploy")
 _SECONDS_BETWEEN_POLLS = 0.2

@@ -10,8 +10,7 @@ from fedpriv.deploy import layout
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import read_toml
 from fedpriv.privacy.events import Adjacency
-from fedpriv.settings.base import Count, NonNegative, OnlyWith, Positive, Settings
-from fedpriv.settings.validation import validate
+from fedpriv.settings.base import Count, NonNegative, OnlyWith, Positive, Settings, validate
 
 _SettingsT = TypeVar("_SettingsT", bound=Settings)
 _GUARDED = OnlyWith("protect_against", "server", "public")

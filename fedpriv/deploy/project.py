@@ -1,24 +1,99 @@
-"""Writes a new deployment: certificates, keys, a folder for each party, and the compose project."""
+"""Writes a deployment: keys, a folder and a policy for each party, and each further run."""
 
+import math
 import os
 import re
 import secrets
 import shutil
+import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from fedpriv.deploy import compose, image, layout, policy_text, services
+import tomli_w
+
+from fedpriv.deploy import image, layout, services
 from fedpriv.deploy.adapting import Adapted
-from fedpriv.deploy.agreement import Agreement, Member, Terms
+from fedpriv.deploy.agreement import Agreement, FederationFile, Node
 from fedpriv.deploy.holdings import rows_bytes
 from fedpriv.deploy.keys import Authority, Identity, new_node_key
-from fedpriv.deploy.party_settings import checked_address
-from fedpriv.deploy.proxy import proxy_config
+from fedpriv.deploy.party_settings import (
+    ServerSettings,
+    SiteSettings,
+    checked_address,
+    read_server_settings,
+    read_site_settings,
+)
+from fedpriv.deploy.services import proxy_config
 from fedpriv.errors import InputError
+from fedpriv.privacy.claims import privacy_curve
+from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.runs.folder import unused_path
+from fedpriv.settings.base import Settings
+
+_DIGITS = 4
+_ABOUT_DATA = ("data", "ledger", "protect_against", "min_noise_multiplier")
+_NOTES = {
+    "server": "Where the proxy is, and how long to go on trying to reach it.",
+    "pinned": f"The digest of the folder {layout.APP}. No other code or experiment is run.",
+    "data": "This site's rows: the file that came with the bundle, or one of your own.",
+    "ledger": "Give every deployment on the same data this one file, so that they share a budget.",
+    "protect_against": f"""\
+The budget below is for all runs in the ledger together. What it is kept against:
+"server" allows runs whose guarantee holds against the server, even one that withholds messages
+  or tells sites different stories. It still trusts
+  - whoever wrote this bundle, who saw its keys and chose the peers' keys in {layout.APP};
+  - the installed fedpriv, and any plugin in {layout.APP};
+  - under "distributed", that no more sites collude with the server than
+    privacy.colluding_share of all sites, rounded down, or strategy.malicious if that is more;
+  - under "correlated", that no more collude than strategy.malicious;
+  - with a second server, in place of both, that the two servers do not collude.
+  It hides neither that this site takes part, nor how long it takes to answer.
+"public" also trusts the server to add the noise, and to keep updates and cohorts secret.
+"nobody" allows runs with no guarantee.""",
+    "address": "Where sites find the proxy, and where this server finds the SuperLink.",
+    "run": "The run's folder.",
+    "join_seconds": "How long to wait for sites to connect, and for their replies.",
+}
 
 _LOOPBACK = "127.0.0.1"
 _OWN_FILE = "data.csv"
+
+
+def policy_for(plan: PrivacyPlan, target: float | None) -> dict[str, Any]:
+    federation_file, curve = plan.guarantee, privacy_curve(plan.guarantee, plan.forecast())
+    epsilon = federation_file.epsilon_of(curve) if curve else math.inf
+    if not math.isfinite(epsilon):
+        return {"protect_against": "nobody"}
+    return {
+        "protect_against": "server" if federation_file.holds_against_server else "public",
+        "max_epsilon": target or math.floor(epsilon * 10**_DIGITS + 1) / 10**_DIGITS,
+        "delta": federation_file.delta,
+        "unit": federation_file.unit,
+        "adjacency": federation_file.adjacency,
+        "min_noise_multiplier": math.floor(plan.noise_multiplier * 10**_DIGITS) / 10**_DIGITS,
+    }
+
+
+def site_text(values: Mapping[str, Any]) -> bytes:
+    settings = SiteSettings(format=1, **values)
+    has_data = settings.name != layout.HELPER
+    return _text(settings, left_out=() if has_data else _ABOUT_DATA)
+
+
+def server_text(values: Mapping[str, Any]) -> bytes:
+    return _text(ServerSettings(format=1, **values))
+
+
+def _text(settings: Settings, left_out: tuple[str, ...] = ()) -> bytes:
+    parts = (
+        (f"\n{textwrap.indent(_NOTES[key], '# ')}\n" if key in _NOTES else "")
+        + tomli_w.dumps({key: value})
+        for key, value in settings.table().items()
+        if key not in left_out
+    )
+    return "".join(parts).encode()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +147,7 @@ def write_deployment(folder: Path, run: Adapted, reach: Reach) -> Agreement:
         _make_party(folder / party, authority)
     members = {name: _make_keys(folder / name) for name in (*names, *helper_names(run))}
     agreement = agreement_for(run, [members[name] for name in names], members.get(layout.HELPER))
-    policy = policy_text.policy_for(experiment.plan, experiment.privacy.epsilon)
+    policy = policy_for(experiment.plan, experiment.privacy.epsilon)
     for client, name in enumerate(members):
         settings = {"name": name, "server": reach.address, "pinned": agreement.digest}
         if name != layout.HELPER:
@@ -80,22 +155,22 @@ def write_deployment(folder: Path, run: Adapted, reach: Reach) -> Agreement:
             if run.is_dealt:
                 layout.write_privately(folder / name / layout.ROWS, run.rows_of(client))
         agreement.write(folder / name)
-        (folder / name / layout.SITE_SETTINGS).write_bytes(policy_text.site_text(settings))
+        (folder / name / layout.SITE_SETTINGS).write_bytes(site_text(settings))
     _write_link(folder, authority, reach)
     write_images(folder, plugins, for_nodes=bool(reach.host))
     _write_compose(folder, list(members), reach)
     where = {"address": reach.address, "superlink": reach.superlink, "hosts_sites": not reach.host}
     write_server(folder, run, agreement, where)
-    compose.hand_over(folder)
+    services.hand_over(folder)
     return agreement
 
 
 def helper_names(run: Adapted) -> list[str]:
-    return [layout.HELPER] if run.experiment.plan.protocol.has_two_servers else []
+    return [layout.HELPER] if run.experiment.plan.facts.has_two_servers else []
 
 
-def agreement_for(run: Adapted, sites: list[Member], helper: Member | None) -> Agreement:
-    terms = Terms(
+def agreement_for(run: Adapted, sites: list[Node], helper: Node | None) -> Agreement:
+    federation_file = FederationFile(
         run_id=secrets.token_hex(16),
         title=run.experiment.title,
         data=run.facts,
@@ -103,7 +178,7 @@ def agreement_for(run: Adapted, sites: list[Member], helper: Member | None) -> A
         helper=helper,
         skipped=run.skipped,
     )
-    return Agreement.of(terms, run.content, run.plugins)
+    return Agreement.of(federation_file, run.content, run.plugins)
 
 
 def write_server(
@@ -115,7 +190,7 @@ def write_server(
     agreement.write(server)
     layout.write_privately(server / layout.ROWS, rows_bytes(run.tests, run.tests.test_rows))
     settings = where | {"run": f"../{layout.RUNS}/{unused_path(runs, run.experiment.title).name}"}
-    (server / layout.SERVER_SETTINGS).write_bytes(policy_text.server_text(settings))
+    (server / layout.SERVER_SETTINGS).write_bytes(server_text(settings))
 
 
 def write_images(folder: Path, plugins: dict[str, set[str]], *, for_nodes: bool) -> None:
@@ -132,11 +207,11 @@ def _make_party(party: Path, authority: Authority) -> None:
     (party / layout.AUTHORITY).write_bytes(authority.certificate)
 
 
-def _make_keys(node: Path) -> Member:
+def _make_keys(node: Path) -> Node:
     identity, (private, public) = Identity.new(), new_node_key()
     layout.write_privately(node / layout.NODE_KEY, private)
     layout.write_privately(node / layout.IDENTITY_KEY, identity.secret)
-    return Member(node_key=public, **identity.public_keys())
+    return Node(node_key=public, **identity.public_keys())
 
 
 def _write_link(folder: Path, authority: Authority, reach: Reach) -> None:
@@ -165,14 +240,63 @@ def _write_compose(folder: Path, nodes: list[str], reach: Reach) -> None:
     # Compose takes only these characters, and tells projects apart by their names alone.
     stem = re.sub(r"[^a-z0-9]+", "-", folder.absolute().name.lower()).strip("-")
     name = "-".join(filter(None, ("fedpriv", stem, secrets.token_hex(3))))
-    content = compose.project(
+    content = services.project(
         name=name,
         nodes=[] if reach.host else nodes,
         published_port=reach.port if reach.host else None,
     )
-    (folder / layout.COMPOSE).write_bytes(compose.compose_text(content))
+    (folder / layout.COMPOSE).write_bytes(services.compose_text(content))
     for node in nodes if reach.host else ():
-        content = compose.lone_node(name=name, party=node)
-        (folder / node / layout.COMPOSE).write_bytes(compose.compose_text(content))
+        content = services.lone_node(name=name, party=node)
+        (folder / node / layout.COMPOSE).write_bytes(services.compose_text(content))
     if hasattr(os, "geteuid") and os.geteuid():
-        (folder / ".env").write_text(f"{compose.USER_VARIABLE}={os.geteuid()}:{os.getegid()}\n")
+        (folder / ".env").write_text(f"{services.USER_VARIABLE}={os.geteuid()}:{os.getegid()}\n")
+
+
+def write_next_run(folder: Path, run: Adapted) -> Agreement:
+    """Moves the pins only of the sites that run on this machine. The others decide themselves."""
+    if not holds_deployment(folder):
+        raise InputError(f"{folder} holds no deployment yet. Leave out --next.")
+    server = folder / layout.SERVER
+    settings, earlier = read_server_settings(server), Agreement.read(server)
+    federation_file, sites = earlier.federation_file, run.experiment.population.clients
+    if sites != len(federation_file.sites) or bool(helper_names(run)) != bool(
+        federation_file.helper
+    ):
+        raise InputError(
+            f"The deployment in {folder} has the nodes {', '.join(federation_file.members)}, and "
+            "this experiment needs others. Write it to a new folder."
+        )
+    nodes = layout.nodes_in(folder)
+    # A bundle that has gone to its site cannot be looked at, so the settings must agree too.
+    is_public = run.experiment.data.plugin.is_public
+    before, now = (_dealing(tables, is_public) for tables in (earlier.experiment, run.content))
+    is_dealt_alike = before == now and federation_file.data.preprocessing == run.facts.preprocessing
+    for client, name in enumerate(list(federation_file.members)[:sites] if run.is_dealt else ()):
+        held = folder / name / layout.ROWS
+        if not is_dealt_alike or (held.exists() and not run.deals(client, held)):
+            raise InputError(
+                f"This experiment would give {name} other rows than its ledger is about. Keep "
+                "the seed and the [data] table, features included, or write it to a new folder."
+            )
+    pins = {node: read_site_settings(node).pinned for node in nodes if settings.hosts_sites}
+    plugins = image.plugin_distributions(run.experiment)
+    agreement = agreement_for(run, federation_file.sites, federation_file.helper)
+    for party in (server, *nodes):
+        shutil.rmtree(party / layout.APP, ignore_errors=True)
+        agreement.write(party)
+    for node, pinned in pins.items():
+        path = node / layout.SITE_SETTINGS
+        if pinned == earlier.digest:
+            path.write_bytes(path.read_bytes().replace(pinned.encode(), agreement.digest.encode()))
+    write_images(folder, plugins, for_nodes=not settings.hosts_sites)
+    kept = {key: value for key, value in settings.table().items() if key != "format"}
+    write_server(folder, run, agreement, kept)
+    services.hand_over(folder)
+    return agreement
+
+
+def _dealing(tables: dict[str, Any], is_public: bool) -> dict[str, Any]:
+    """Returns the settings that decide a site's rows. No test row is taken from own data."""
+    idle = () if is_public else ("test_path", "test_share")
+    return {"seed": tables["seed"]} | {k: v for k, v in tables["data"].items() if k not in idle}

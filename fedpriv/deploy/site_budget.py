@@ -12,11 +12,11 @@ from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedpriv.deploy import layout
+from fedpriv.deploy.agreement import Refusal, RefusedError
 from fedpriv.deploy.party_settings import SiteSettings
-from fedpriv.deploy.refusals import Refusal, RefusedError
 from fedpriv.errors import InputError
 from fedpriv.privacy.accountant import Accountant
-from fedpriv.privacy.events import Adjacency, Release
+from fedpriv.privacy.events import Adjacency, DpEvent
 from fedpriv.privacy.plan import PrivacyPlan
 
 
@@ -30,7 +30,7 @@ class RunEntry(BaseModel):
     allows_add_remove: bool
     breach_probability: float
     rounds: list[int] = []
-    releases: list[tuple[Release, int]] = []
+    events: list[tuple[DpEvent, int]] = []
 
     def covers(self, policy: SiteSettings) -> bool:
         return (
@@ -39,8 +39,8 @@ class RunEntry(BaseModel):
             and (policy.adjacency != "add-remove" or self.allows_add_remove)
         )
 
-    def add(self, releases: Counter[Release]) -> None:
-        self.releases = list((Counter(dict(self.releases)) + releases).items())
+    def add(self, events: Counter[DpEvent]) -> None:
+        self.events = list((Counter(dict(self.events)) + events).items())
 
 
 class SiteLedger(BaseModel):
@@ -61,31 +61,31 @@ class SiteLedger(BaseModel):
 
     def epsilon(self, policy: SiteSettings) -> float:
         """Prices all runs together. One that the policy's terms do not cover has no bound."""
-        runs = [run for run in self.runs.values() if run.rounds or run.releases]
+        runs = [run for run in self.runs.values() if run.rounds or run.events]
         if policy.adjacency is None or not all(run.covers(policy) for run in runs):
             return math.inf
         delta = (policy.delta or 0) - sum(run.breach_probability for run in runs)
-        releases: Counter[Release] = sum((Counter(dict(run.releases)) for run in runs), Counter())
-        return math.inf if delta < 0 else _price(tuple(releases.items()), policy.adjacency, delta)
+        events: Counter[DpEvent] = sum((Counter(dict(run.events)) for run in runs), Counter())
+        return math.inf if delta < 0 else _price(tuple(events.items()), policy.adjacency, delta)
 
 
 @lru_cache(maxsize=1)
-def _price(releases: tuple[tuple[Release, int], ...], adjacency: Adjacency, delta: float) -> float:
+def _price(events: tuple[tuple[DpEvent, int], ...], adjacency: Adjacency, delta: float) -> float:
     """A round is checked before training and charged after it, and is priced once for both."""
-    return Accountant(dict(releases), adjacency).epsilon(delta)
+    return Accountant(dict(events), adjacency).epsilon(delta)
 
 
 def terms_of(plan: PrivacyPlan, title: str) -> RunEntry:
     """Returns a run's entry, with nothing spent."""
-    terms, observers = plan.terms, []
-    if terms.mode != "none" and plan.noise_multiplier + plan.correlated_multiplier > 0:
-        observers = ["public", "server"] if terms.holds_against_server else ["public"]
+    federation_file, observers = plan.guarantee, []
+    if federation_file.mode != "none" and plan.noise_multiplier + plan.correlated_multiplier > 0:
+        observers = ["public", "server"] if federation_file.holds_against_server else ["public"]
     return RunEntry(
         title=title,
-        unit=terms.unit,
+        unit=federation_file.unit,
         holds_against=observers,
-        allows_add_remove=terms.adjacency == "add-remove",
-        breach_probability=terms.breach_probability,
+        allows_add_remove=federation_file.adjacency == "add-remove",
+        breach_probability=federation_file.breach_probability,
     )
 
 
@@ -106,7 +106,7 @@ class SiteBudget:
         self._path = path
         self._plan = plan
         self._run_id = run_id
-        self._terms = terms_of(plan, title)
+        self._federation_file = terms_of(plan, title)
         self._units = units
         SiteLedger.read(path)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -116,10 +116,10 @@ class SiteBudget:
         policy, plan = self._policy, self._plan
         if not policy.has_budget:
             return None
-        if not self._terms.covers(policy):
+        if not self._federation_file.covers(policy):
             return (
-                f'The run, with privacy.mode = "{plan.terms.mode}", has no guarantee against the '
-                f"{policy.protect_against} for a {policy.unit} under {policy.adjacency}, which "
+                f'The run, with privacy.mode = "{plan.guarantee.mode}", has no guarantee against '
+                f"the {policy.protect_against} for a {policy.unit} under {policy.adjacency}, which "
                 f"{layout.SITE_SETTINGS} demands."
             )
         if plan.noise_multiplier < policy.min_noise_multiplier:
@@ -137,9 +137,9 @@ class SiteBudget:
         if objection := self.objection():
             raise RefusedError(Refusal.AGAINST_POLICY, objection)
         with self._entry() as run:
-            if run.holds_against == ["public"] and not run.releases:
+            if run.holds_against == ["public"] and not run.events:
                 whole = self._plan.forecast()
-                run.add(whole.releases + whole.opening)
+                run.add(whole.events + whole.opening)
 
     def charge(self, round: int, *, only_check: bool = False) -> None:
         """Returns once the round is on the disk, or refuses it. A round is charged once."""
@@ -148,14 +148,14 @@ class SiteBudget:
                 run.rounds.append(round)
                 has_units = self._units or run.unit == "client"
                 if "server" in run.holds_against and has_units:
-                    run.add(Counter([self._plan.in_round(round).release_for(self._units)]))
+                    run.add(Counter([self._plan.in_round(round).event_for(self._units)]))
 
     @contextmanager
     def _entry(self, *, keep: bool = True) -> Iterator[RunEntry]:
         # Deployments that run at the same time may share one ledger.
         with FileLock(f"{self._path}.lock"):
             ledger, policy = SiteLedger.read(self._path), self._policy
-            run = ledger.runs.setdefault(self._run_id, self._terms.model_copy(deep=True))
+            run = ledger.runs.setdefault(self._run_id, self._federation_file.model_copy(deep=True))
             before = run.model_copy(deep=True)
             yield run
             if run == before:

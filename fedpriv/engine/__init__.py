@@ -1,3 +1,3 @@
-"""Internal. The simulator: Flower Grids, the ClientApp, the backends and the round."""
+"""One round of federated training: the server, the clients, and the messages between them."""
 
 __all__: list[str] = []

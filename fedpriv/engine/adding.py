@@ -14,8 +14,8 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedpriv.arrays import Doubles, Floats
 from fedpriv.engine import wire
-from fedpriv.privacy import adaptive, exact
-from fedpriv.privacy.randomizer import Randomizer
+from fedpriv.privacy import clipping, exact_noise
+from fedpriv.privacy.clipping import Randomizer
 
 
 class Entry(NamedTuple):
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adding:
+class SumSpec:
     """With `by_rows`, for runs with neither clipping nor noise, each update weighs its rows."""
 
     by_rows: bool = False
@@ -40,7 +40,7 @@ class Adding:
     def count_for(self, metric: float | None) -> float:
         if self.by_rows:
             return metric or 0
-        return adaptive.centred(metric)
+        return clipping.centred(metric)
 
     def fits(self, update: Doubles, randomizer: Randomizer) -> bool:
         """Clips again, in place, what a client should have. Returns False if it is not finite."""
@@ -48,12 +48,12 @@ class Adding:
         if bound is not None and bound < norm < math.inf:
             update *= bound / norm
         if bound is not None and self.on_grid:
-            update[:] = exact.on_grid(update, bound)
+            update[:] = exact_noise.on_grid(update, bound)
         return math.isfinite(norm)
 
 
 @dataclass
-class Tally:
+class PartialSum:
     """`count` is the sum of the rows, or how many more than half of the updates fitted."""
 
     total: Doubles
@@ -62,7 +62,7 @@ class Tally:
     rejected: list[int] = field(default_factory=list)
 
     @classmethod
-    def carried_by(cls, reply: Message) -> "Tally":
+    def carried_by(cls, reply: Message) -> "PartialSum":
         record, clients = wire.config_of(reply, wire.SUMMED), wire.hosted_in(reply)
         total: Any = wire.vector_of(reply)
         return cls(total, record["count"], clients[: record["added"]], clients[record["added"] :])
@@ -76,19 +76,19 @@ class Tally:
             }
         )
 
-    def add(self, entries: list[Entry], adding: Adding, randomizer: Randomizer) -> "Tally":
+    def add(self, entries: list[Entry], spec: SumSpec, randomizer: Randomizer) -> "PartialSum":
         row = self._row
         for client, update, metric in entries:
             row[:] = update
-            if _weighed(row, metric) if adding.by_rows else adding.fits(row, randomizer):
+            if _weighed(row, metric) if spec.by_rows else spec.fits(row, randomizer):
                 self.total += row
-                self.count += adding.count_for(metric)
+                self.count += spec.count_for(metric)
                 self.added.append(client)
             else:
                 self.rejected.append(client)
         return self
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "PartialSum") -> None:
         self.total += other.total
         self.count += other.count
         self.added += other.added

@@ -8,29 +8,25 @@ from functools import partial
 import numpy as np
 from flwr.serverapp import Grid
 
+from fedpriv.aggregation.pairwise import CorrelatedUplink
+from fedpriv.aggregation.rows import RowTable, RowUplink, TwoServerUplink
+from fedpriv.aggregation.secure import SecureGrid, SecureUplink
+from fedpriv.aggregation.two_server import HelperApp, RowGrid, RowServerRules, TwoServerGrid
 from fedpriv.engine import wire
-from fedpriv.engine.chunks import Backend
-from fedpriv.engine.client_app import BatchedClientApp
+from fedpriv.engine.client import BatchedClientApp
 from fedpriv.engine.client_half import ClientHalf, Site
 from fedpriv.engine.cohort_grid import CohortGrid, ServerRules
-from fedpriv.engine.dropouts import Dropouts
-from fedpriv.engine.helper_app import HelperApp, ServerTerms
-from fedpriv.engine.masking import CorrelatedUplink
-from fedpriv.engine.poisoned_grid import PoisonedGrid, with_poisoned_labels
-from fedpriv.engine.row_grids import RowGrid, TwoServerGrid
-from fedpriv.engine.row_table import RowTable
-from fedpriv.engine.row_uplink import RowUplink, TwoServerUplink
-from fedpriv.engine.secure_grid import SecureGrid
-from fedpriv.engine.secure_uplink import SecureUplink
-from fedpriv.engine.simulation_grid import ClientGrid, SimulationGrid
 from fedpriv.engine.strategy import Strategy
 from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.engine.uplink import Uplink
 from fedpriv.experiment.schema import Experiment
+from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.encoder import require_round_trip
-from fedpriv.privacy.ledger import Ledger
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.policy import ClientPolicy, Masking
+from fedpriv.simulation.chunks import Backend
+from fedpriv.simulation.poisoning import PoisonedGrid, with_poisoned_labels
+from fedpriv.simulation.transport import ClientGrid, Dropouts, SimulationGrid
 
 Parties = tuple[BatchedClientApp, ClientGrid, CohortGrid]
 
@@ -82,7 +78,7 @@ def assemble(
 def server_rules(
     experiment: Experiment, site: Site, policy: ClientPolicy, ledger: Ledger, per_node: int = 1
 ) -> ServerRules:
-    records = experiment.plan.protocol.records
+    records = experiment.plan.facts.records
     persons = np.array(records.persons_at) if records and records.persons_at else None
     return ServerRules(
         plan=experiment.plan,
@@ -108,11 +104,11 @@ def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPoli
     def policy(
         plan: PrivacyPlan, phases: tuple[str, ...], size: int, opening: ClientPolicy | None
     ) -> ClientPolicy:
-        masking, records = None, plan.protocol.records
-        if plan.terms.mode == "correlated":
+        masking, records = None, plan.facts.records
+        if plan.guarantee.mode == "correlated":
             masking = Masking(
                 multiplier=plan.correlated_multiplier,
-                min_cohort=plan.terms.min_cohort or 1,
+                min_cohort=plan.guarantee.min_cohort or 1,
                 pairwise=experiment.privacy.uses_pairwise_masks,
                 run_id=run_id,
             )
@@ -126,7 +122,7 @@ def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPoli
             clip_norm=plan.clip_norm,
             noise_multiplier=plan.client_multiplier,
             exact_noise=plan.draws_exactly,
-            max_participations=experiment.plan.terms.max_participations,
+            max_participations=experiment.plan.guarantee.max_participations,
             server_sets_clip_norm=plan.adaptive is not None,
             allows_momentum=plan.allows_client_momentum,
             masking=masking,
@@ -147,24 +143,26 @@ def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPoli
 
 
 def row_table_of(experiment: Experiment, site: Site) -> RowTable | None:
-    rows = experiment.plan.protocol.rows
+    rows = experiment.plan.facts.rows
     return RowTable.of(rows, site.network.shapes()) if rows else None
 
 
 def transport_for(experiment: Experiment, site: Site, run_id: str) -> Transport:
     plan = experiment.plan
     if table := row_table_of(experiment, site):
-        terms = ServerTerms(table=table, plan=plan, randomness=site.randomness, run_id=run_id)
+        row_rules = RowServerRules(
+            table=table, plan=plan, randomness=site.randomness, run_id=run_id
+        )
         shared = table.exchange.has_two_servers
         return Transport(
-            partial(TwoServerGrid if shared else RowGrid, terms=terms),
+            partial(TwoServerGrid if shared else RowGrid, row_rules=row_rules),
             partial(TwoServerUplink if shared else RowUplink, table=table, run_id=run_id),
-            HelperApp(terms) if shared else None,
+            HelperApp(row_rules) if shared else None,
         )
     if rules := plan.secure_sum:
         secure = partial(SecureUplink, rules=rules, run_id=run_id)
         return Transport(SecureGrid, secure, can_host=rules.skips_masks)
-    grid = CohortGrid if plan.protocol.reads_each_update else SummingGrid
-    if plan.terms.mode == "correlated":
+    grid = CohortGrid if plan.facts.reads_each_update else SummingGrid
+    if plan.guarantee.mode == "correlated":
         return Transport(grid, CorrelatedUplink)
     return Transport(grid, can_host=grid is SummingGrid)

@@ -1,20 +1,22 @@
-"""The interface of a strategy's client half: the code that makes updates from private data."""
+"""The interfaces of a strategy's client half: the code that makes updates from private data."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor
 
 from fedpriv.arrays import Doubles, Floats, Indices, State
 from fedpriv.data.dataset import Dataset, Task
 from fedpriv.data.partitions import Partition
-from fedpriv.experiment.tables import TrainingSettings
+from fedpriv.experiment.settings import TrainingSettings
 from fedpriv.models.heads import Shares, ridge_heads
 from fedpriv.models.network import Network
-from fedpriv.privacy.records import RecordGuard
+from fedpriv.privacy.dp_sgd import DpSgdSampler
 from fedpriv.randomness import Randomness
+from fedpriv.settings import plugins
 
 # Larger chunks fall out of the processor's cache, and gain nothing more from batching.
 _LARGEST_CHUNK = 64
@@ -55,7 +57,7 @@ class Turn:
     # Empty at first. What is put here comes back on the client's next turn.
     states: list[State]
     # Under record-level DP, what each step must go through. Otherwise the list is empty.
-    guards: list[RecordGuard]
+    samplers: list[DpSgdSampler]
     # The named arrays that the strategy sent beside each model.
     received: list[State] = field(default_factory=list)
 
@@ -135,3 +137,41 @@ class ClientHalf(ABC):
     @abstractmethod
     def updates(self, turn: Turn) -> Floats:
         """Returns [k, update_size]. Row i may depend on no client but `turn.clients[i]`."""
+
+
+class SgdHalf(ClientHalf):
+    """Write `updates`, and call `train` in it.
+
+    It cannot run DP-SGD: nothing bounds one record's part in what a subclass adds to the steps.
+    """
+
+    tasks = ("classification", "regression")
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._sgd: Any = plugins.find("client", "local-sgd", key="client")(site)
+        self.chunk_size, self.kernel_note = self._sgd.chunk_size, self._sgd.kernel_note
+        self.device = self._sgd.device
+
+    def train(self, turn: Turn, corrections: Floats | None = None) -> Floats:
+        """Returns [k, d]: each client's change in the weights, trained as `[training]` says.
+
+        `corrections`, [k, d], is added to the gradient in every step.
+        """
+        if corrections is not None:
+            shape = (len(turn.clients), self.site.network.size)
+            corrections = np.broadcast_to(corrections, shape).astype(np.float32)
+        return self._sgd.train(turn, corrections)
+
+    def steps(self, turn: Turn) -> Floats:
+        """Returns [k, 1]: how many steps each client takes. One without rows takes none."""
+        counts = [[self._sgd.steps(client, turn.round)] for client in turn.clients]
+        return np.array(counts, dtype=np.float32)
+
+    def stacked(self, states: list[State], name: str) -> Floats:
+        """Returns [k, d]: the vector of that name in each of `states`, or zeros if it has none."""
+        zeros = np.zeros(self.site.network.size, dtype=np.float32)
+        return np.stack([state.get(name, zeros) for state in states])
+
+    def work(self, client: int, round: int) -> tuple[Indices, float]:
+        return self._sgd.work(client, round)

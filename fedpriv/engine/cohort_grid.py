@@ -9,23 +9,22 @@ import numpy as np
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
+from fedpriv.aggregation.pairwise import KeyDirectory
 from fedpriv.arrays import Indices
-from fedpriv.engine import flower, wire
-from fedpriv.engine.decoding import updates_in
-from fedpriv.engine.masking import KeyDirectory
+from fedpriv.engine import wire
 from fedpriv.engine.sensor import Sensor
-from fedpriv.engine.simulation_grid import SimulationGrid
+from fedpriv.engine.wire import updates_in
 from fedpriv.errors import RunError
 from fedpriv.guard.admission import SMALL_COHORT, Rulebook
-from fedpriv.guard.drift import Drift
-from fedpriv.guard.loop import Guard
-from fedpriv.guard.metrics import cohort_is_secret
-from fedpriv.privacy.events import OPENING_ROUND, Release
-from fedpriv.privacy.ledger import Ledger
+from fedpriv.guard.guard import Drift, Guard
+from fedpriv.guard.rules import cohort_is_secret
+from fedpriv.ledger.entries import Ledger
+from fedpriv.privacy.clipping import Randomizer
+from fedpriv.privacy.events import OPENING_ROUND, DpEvent
 from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.privacy.randomizer import Randomizer
 from fedpriv.privacy.samplers import Sampler
 from fedpriv.randomness import Randomness
+from fedpriv.simulation.transport import SimulationGrid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +48,7 @@ class ServerRules:
     helper: int
 
 
-class CohortGrid(flower.SynchronousGrid):
+class CohortGrid(wire.SynchronousGrid):
     """Wraps any Grid. A strategy sees the round's cohort as the nodes, and each checked reply.
 
     A malformed update reaches it as an error, and a client that declined or failed not at all.
@@ -89,10 +88,10 @@ class CohortGrid(flower.SynchronousGrid):
         if round == self.round:
             return
         rules, guard = self._rules, self.guard
-        if not self.round < round <= rules.plan.protocol.rounds:
+        if not self.round < round <= rules.plan.facts.rounds:
             raise RunError(
                 f"The strategy asked for round {round} after round {self.round}. The privacy "
-                f"plan covers rounds 1 to {rules.plan.protocol.rounds}, each once and in order."
+                f"plan covers rounds 1 to {rules.plan.facts.rounds}, each once and in order."
             )
         previous, self.round = self.round, round
         self._cohort, self._barred, self._peers, self._phases_left = [], [], [], ()
@@ -105,14 +104,14 @@ class CohortGrid(flower.SynchronousGrid):
             self.rounds_skipped += bool(peers)
         elif guard.is_collecting:
             cohort = [client for client in peers if client not in isolated]
-            if rules.plan.terms.mode != "none":
+            if rules.plan.guarantee.mode != "none":
                 self._charge(cohort, self._cost(cohort, previous))
             self._cohort, self._peers = cohort, peers
             self._barred = [client for client in due if client in isolated]
         self._phases_left = (wire.OPENING_PHASE,) if round == OPENING_ROUND else rules.phases
 
     def get_node_ids(self) -> Iterable[int]:
-        return [flower.node_of(client) for client in sorted(self._cohort + self._barred)]
+        return [wire.node_of(client) for client in sorted(self._cohort + self._barred)]
 
     def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
         if not {message.metadata.dst_node_id for message in messages} <= set(self.get_node_ids()):
@@ -123,25 +122,25 @@ class CohortGrid(flower.SynchronousGrid):
         asked = {message.metadata.dst_node_id: message for message in messages}
         # A robust rule counts an isolated client as one of the malicious that it allows for.
         replies = {
-            node: flower.error_reply(asked.pop(node), flower.SERVER_REJECTED, "It is isolated.")
-            for node in asked.keys() & map(flower.node_of, self._barred)
+            node: wire.error_reply(asked.pop(node), wire.SERVER_REJECTED, "It is isolated.")
+            for node in asked.keys() & map(wire.node_of, self._barred)
         }
         for reply in self._replies(list(asked.values()), timeout):
             update = wire.checked_vector(reply, np.float32, self._update_size)
             node, bound = reply.metadata.src_node_id, self._bound_on_replies
             checked = None if update is None else update.copy()
             if checked is None or not math.isfinite(self._rules.randomizer.clip(checked, bound)):
-                self._reject([flower.client_of(node)])
-                reply = flower.error_reply(asked[node], flower.SERVER_REJECTED, "It is malformed.")
+                self._reject([wire.client_of(node)])
+                reply = wire.error_reply(asked[node], wire.SERVER_REJECTED, "It is malformed.")
             elif bound is not None:
                 reply.content[wire.ARRAYS] = wire.pack(checked)
             replies[node] = reply
         return [replies[node] for node in sorted(replies)]
 
     def _peers_among(self, due: list[int]) -> list[int]:
-        terms = self._rules.plan.terms
+        guarantee = self._rules.plan.guarantee
         peers = [client for client in due if client not in self.guard.memory.isolated]
-        if terms.mode == "correlated" and len(peers) < (terms.min_cohort or 0):
+        if guarantee.mode == "correlated" and len(peers) < (guarantee.min_cohort or 0):
             # The claim allows for silent peers. Their masks do not cancel, which only adds noise.
             peers = due
         if not self._rules.pairwise_masks:
@@ -159,14 +158,14 @@ class CohortGrid(flower.SynchronousGrid):
         self.sensor.lacks_quorum = True
         if not cohort_is_secret(plan := self._plan):
             return
-        if (release := plan.releases[0]).rate < 1 or plan.terms.adjacency == "add-remove":
+        if (event := plan.events[0]).rate < 1 or plan.guarantee.adjacency == "add-remove":
             # One client more or fewer may have decided the fate of all the others' updates. No
             # noise covers that, so it is charged as a release without any.
-            self._charge([], replace(release, noise_multiplier=0.0, sampling="all", rate=1.0))
+            self._charge([], replace(event, noise_multiplier=0.0, sampling="all", rate=1.0))
 
-    def _charge(self, cohort: list[int], cost: Release | dict[Release, list[int]]) -> None:
+    def _charge(self, cohort: list[int], cost: DpEvent | dict[DpEvent, list[int]]) -> None:
         if self._bound is not None:
-            named = cohort if self._rules.plan.terms.holds_against_server else None
+            named = cohort if self._rules.plan.guarantee.holds_against_server else None
             self._rules.ledger.charge(self.round, cost, clip_norm=self._bound, clients=named)
 
     @property
@@ -185,35 +184,35 @@ class CohortGrid(flower.SynchronousGrid):
     @property
     def _bound_on_replies(self) -> float | None:
         """A reply that carries noise, or sums many records, is rightly past the clip norm."""
-        terms = self._rules.plan.terms
-        return None if terms.holds_against_server or terms.unit != "client" else self._bound
+        guarantee = self._rules.plan.guarantee
+        return None if guarantee.holds_against_server or guarantee.unit != "client" else self._bound
 
     def _drawn(self, round: int) -> list[int]:
-        rules, protocol = self._rules, self._rules.plan.protocol
+        rules, facts = self._rules, self._rules.plan.facts
         population, stream = len(rules.sizes), rules.randomness.secret("cohort", round=round)
-        if correlation := protocol.correlation:
+        if correlation := facts.correlation:
             group = correlation.group(round, population, rules.randomness)
-            return correlation.cohort(group, size=protocol.cohort_size, stream=stream)
-        if protocol.hides_roster and rules.sampler.scheme == "poisson":
+            return correlation.cohort(group, size=facts.cohort_size, stream=stream)
+        if facts.hides_roster and rules.sampler.scheme == "poisson":
             # With a coin for each name, one client more changes no other's turns.
             coins = stream.uniform_for(rules.randomness.ids_of(np.arange(population)))
-            return np.flatnonzero(coins <= protocol.rate).tolist()
+            return np.flatnonzero(coins <= facts.rate).tolist()
         drawn = rules.sampler.draw(population, stream)
         self._drift.look_at_draw(population, len(drawn))
         return drawn
 
-    def _cost(self, cohort: list[int], previous: int) -> Release | dict[Release, list[int]]:
+    def _cost(self, cohort: list[int], previous: int) -> DpEvent | dict[DpEvent, list[int]]:
         plan, sizes = self._plan, self._rules.sizes
-        if plan.protocol.correlation:
+        if plan.facts.correlation:
             # The noise of a round that was left out still shows in later ones.
-            return plan.correlated_release(previous, self.round)
-        if not (plan.protocol.records and plan.terms.holds_against_server):
-            return plan.releases[0]
+            return plan.correlated_event(previous, self.round)
+        if not (plan.facts.records and plan.guarantee.holds_against_server):
+            return plan.events[0]
         # The costliest kinds are always listed, since the promise holds whoever is drawn.
-        groups: dict[Release, list[int]] = {release: [] for release in plan.releases}
+        groups: dict[DpEvent, list[int]] = {event: [] for event in plan.events}
         for client in cohort:
             if sizes[client]:
-                groups.setdefault(plan.release_for(int(sizes[client])), []).append(client)
+                groups.setdefault(plan.event_for(int(sizes[client])), []).append(client)
         return groups
 
     def _use_phase(self, messages: list[Message]) -> str:
@@ -234,7 +233,7 @@ class CohortGrid(flower.SynchronousGrid):
         config[wire.ROUND] = self.round
         if self._plan.adaptive and self.clip_norm is not None:
             config[wire.CLIP_NORM] = self.clip_norm
-        if self._plan.terms.mode == "correlated":
+        if self._plan.guarantee.mode == "correlated":
             config[wire.COHORT] = self._peers
         if self._rules.pairwise_masks:
             config[wire.PUBLIC_KEYS] = [self._public_keys[client] for client in self._peers]
@@ -267,8 +266,8 @@ class CohortGrid(flower.SynchronousGrid):
                 continue
             asked = sent[node]
             if node in answered or reply.metadata.reply_to_message_id != asked.metadata.message_id:
-                if node != flower.node_of(self._rules.helper):
-                    self.guard.strike(wire.hosted_in(asked) or [flower.client_of(node)])
+                if node != wire.node_of(self._rules.helper):
+                    self.guard.strike(wire.hosted_in(asked) or [wire.client_of(node)])
                 continue
             answered.add(node)
             if not wire.is_query(asked):

@@ -9,16 +9,16 @@ from flwr.serverapp import Grid
 
 from fedpriv.arrays import Doubles, State
 from fedpriv.engine.assembly import Parties, assemble
-from fedpriv.engine.chunks import Backend
 from fedpriv.engine.client_half import Site
 from fedpriv.engine.guarded_round import Play, Played, play_guarded
-from fedpriv.engine.state_forms import named_arrays, states_among
+from fedpriv.engine.state import named_arrays, states_among
 from fedpriv.engine.strategy import Facts, Strategy
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import Experiment
-from fedpriv.guard.memory import Memory
+from fedpriv.guard.guard import Memory
+from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.events import OPENING_ROUND
-from fedpriv.privacy.ledger import Ledger
+from fedpriv.simulation.chunks import Backend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +41,13 @@ class Federation:
     ) -> None:
         self.round = 0
         self.weights = site.network.first_weights()
-        facts = Facts(
+        known = Facts(
             plan=experiment.plan,
             shapes=site.network.shapes(),
             learning_rate=site.training.learning_rate,
             randomness=site.randomness.detached("strategy"),
         )
-        self.strategy = experiment.strategy.plugin.started(facts)
+        self.strategy = experiment.strategy.plugin.started(known)
         self._ledger = ledger
         self._is_secure = site.randomness.secure
         self.app, self.clients, self.grid = self._parties(experiment, site, self.strategy, backend)

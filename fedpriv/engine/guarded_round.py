@@ -15,8 +15,8 @@ from fedpriv.engine import wire
 from fedpriv.engine.cohort_grid import CohortGrid
 from fedpriv.engine.strategy import Strategy
 from fedpriv.errors import RunError
-from fedpriv.guard.metrics import STRATEGY_PREFIX
-from fedpriv.guard.predicates import Frame
+from fedpriv.guard.guard import Frame
+from fedpriv.guard.rules import STRATEGY_PREFIX
 
 Play = Callable[[int, ArrayRecord, Grid], tuple[ArrayRecord | None, MetricRecord | None]]
 

@@ -1,14 +1,14 @@
 """Both ends of a federation whose clients are not simulated here, but are real Flower nodes."""
 
 from fedpriv.engine.assembly import Parties, Transport, client_policy, server_rules, transport_for
-from fedpriv.engine.chunks import Backend, LocalBackend
-from fedpriv.engine.client_app import BatchedClientApp
+from fedpriv.engine.client import BatchedClientApp
 from fedpriv.engine.client_half import Site
 from fedpriv.engine.federation import Federation
-from fedpriv.engine.simulation_grid import ClientGrid
 from fedpriv.engine.strategy import Strategy
 from fedpriv.experiment.schema import Experiment
-from fedpriv.privacy.ledger import Ledger
+from fedpriv.ledger.entries import Ledger
+from fedpriv.simulation.chunks import Backend, LocalBackend
+from fedpriv.simulation.transport import ClientGrid
 
 
 def node_app(experiment: Experiment, site: Site, run_id: str) -> tuple[BatchedClientApp, Transport]:

@@ -5,10 +5,8 @@ from contextlib import contextmanager
 
 from flwr.app import Message
 
-from fedpriv.engine import flower, wire
-from fedpriv.guard.drift import Drift
-from fedpriv.guard.loop import Guard
-from fedpriv.guard.predicates import Frame
+from fedpriv.engine import wire
+from fedpriv.guard.guard import Drift, Frame, Guard
 
 
 class Sensor:
@@ -50,7 +48,7 @@ class Sensor:
         try:
             yield
         except wire.MalformedError:
-            self._guard.strike([flower.sender_of(answer)])
+            self._guard.strike([wire.sender_of(answer)])
 
     def after(self, round: int, result: Frame) -> bool:
         """Tells whether the guard lets out the model that `result` describes."""

@@ -1,7 +1,9 @@
-"""The interface of server strategies: Flower's Strategy, with typed options and explicit state."""
+"""The interfaces of server strategies: Flower's Strategy with typed options and explicit state."""
 
+import copy
 import logging
 import math
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
@@ -14,13 +16,13 @@ from pydantic import Field, PrivateAttr
 
 from fedpriv.arrays import Floats, State
 from fedpriv.data.dataset import Task
-from fedpriv.engine import flower, wire
+from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf
 from fedpriv.engine.cohort_grid import CohortGrid
 from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.errors import RunError
+from fedpriv.privacy.facts import RunFacts, Traits
 from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.privacy.protocol import Protocol, Traits
 from fedpriv.randomness import Randomness
 from fedpriv.settings.base import Settings
 
@@ -39,14 +41,14 @@ class Facts:
     @property
     def sampling_rate(self) -> float:
         """The expected share of the clients that is in a cohort."""
-        return self.plan.protocol.rate
+        return self.plan.facts.rate
 
 
 def received_updates(replies: Iterable[Message]) -> tuple[list[int], Floats, int]:
     """Returns the senders by ascending id, their updates as [k, d], and how many were malformed."""
     ordered = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
     valid = list(filter(wire.has_vector, ordered))
-    clients = list(map(flower.sender_of, valid))
+    clients = list(map(wire.sender_of, valid))
     updates = np.array([wire.vector_of(reply) for reply in valid], dtype=np.float32)
     return clients, updates, len(ordered) - len(valid)
 
@@ -124,7 +126,7 @@ class Strategy(Settings, flower_strategy.Strategy):
         """Tells whether, under central DP, each client must add its share of the noise."""
         return False
 
-    def check(self, protocol: Protocol) -> None:
+    def check(self, facts: RunFacts) -> None:
         """Raises InputError if the options cannot work in such a run."""
 
     def started(self, facts: Facts) -> "Strategy":
@@ -215,3 +217,60 @@ class Strategy(Settings, flower_strategy.Strategy):
 
     def summary(self) -> None:
         logging.getLogger("flwr").info("%r", self)
+
+
+class StepStrategy(Strategy):
+    """Write `step`. Its options that are numbers, flags or text reach the half as its config."""
+
+    # How many vectors of the model's size a client sends, joined. The first is the model's change.
+    vectors: ClassVar[int] = 1
+
+    @abstractmethod
+    def step(self, model: Floats, update: Floats) -> Floats:
+        """Returns the next model. `update` is the cohort's mean, or what `combine` made."""
+
+    def beside_model(self) -> State:
+        """Returns named arrays to send to the cohort with the model."""
+        return {}
+
+    def combine(self, updates: Floats) -> Floats:
+        """Turns [n, update_size] finite updates, n >= 1, into one.
+
+        To override it is to read each update, which rules out every guarantee on their sum.
+        """
+        return updates.mean(axis=0)
+
+    def metrics(self) -> dict[str, float]:
+        """Returns numbers for the report to plot. It is called after each `step`."""
+        return {}
+
+    def reads_each_update(self) -> bool:
+        return type(self).combine is not StepStrategy.combine
+
+    def update_size(self, shapes: Mapping[str, tuple[int, ...]], phase: str) -> int:
+        return self.vectors * sum(map(math.prod, shapes.values()))
+
+    def preview(self, updates: Floats) -> Floats:
+        trial = self.model_copy()
+        trial._state = copy.deepcopy(self.state)
+        return trial.combine(updates.copy())
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        config.update({k: v for k, v in self.table().items() if isinstance(v, int | float | str)})
+        return self.instructions(server_round, arrays, config, grid, beside=self.beside_model())
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if self.reads_each_update():
+            clients, updates, _ = received_updates(replies)
+            if not clients:
+                return None, None
+            update = self.combine(updates)
+        else:
+            update = received_mean(replies).copy()
+        model = self.step(self.sent.copy(), update)
+        numbers = MetricRecord({name: float(value) for name, value in self.metrics().items()})
+        return wire.pack(model), numbers

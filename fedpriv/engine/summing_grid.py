@@ -14,13 +14,13 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from numpy.typing import DTypeLike, NDArray
 
 from fedpriv.arrays import Doubles
-from fedpriv.engine import flower, wire
-from fedpriv.engine.adding import Adding, Entry, Tally
+from fedpriv.engine import wire
+from fedpriv.engine.adding import Entry, PartialSum, SumSpec
 from fedpriv.engine.cohort_grid import CohortGrid
-from fedpriv.engine.simulation_grid import SimulationGrid
 from fedpriv.errors import RunError
-from fedpriv.privacy import exact
-from fedpriv.privacy.correlation import CorrelatedNoise
+from fedpriv.privacy import exact_noise
+from fedpriv.privacy.noise_across_rounds import CorrelatedNoise
+from fedpriv.simulation.transport import SimulationGrid
 
 COHORT_NODE = 0
 
@@ -41,62 +41,64 @@ class SummingGrid(CohortGrid):
         content = self._stamped(messages[0].content)
         # Adaptive clipping moves it while the sum is taken.
         if (clip_norm := self._bound) is None:
-            tally = self._tally(content, phase, Adding(by_rows=True), timeout)
-            mean = tally.total / (tally.count or 1)
+            partial_sum = self._tally(content, phase, SumSpec(by_rows=True), timeout)
+            mean = partial_sum.total / (partial_sum.count or 1)
         else:
             # Equal weights and a public divisor, so one client moves the mean by a known amount.
             total = self.revealed_sum = self._bounded_sum(content, phase, timeout)
-            mean = self._with_noise(total, clip_norm, phase) / self._plan.protocol.cohort_size
+            mean = self._with_noise(total, clip_norm, phase) / self._plan.facts.cohort_size
         with np.errstate(over="ignore"):
             record = wire.pack(mean.astype(np.float32))
         return [Message(RecordDict({wire.ARRAYS: record}), reply_to=messages[0])]
 
     def _bounded_sum(self, content: RecordDict, phase: str, timeout: float | None) -> Doubles:
         """Returns the sum of the cohort's updates. Subclasses get it without seeing them."""
-        plan, tally = self._plan, self._tally(content, phase, self._adding, timeout)
+        plan, partial_sum = self._plan, self._tally(content, phase, self._adding, timeout)
         if plan.adaptive and self.clip_norm:
-            self.revealed_count = tally.count
-            count = self._noisy_count(tally.count, plan.adaptive.count_std, phase)
-            cohort = plan.protocol.cohort_size
+            self.revealed_count = partial_sum.count
+            count = self._noisy_count(partial_sum.count, plan.adaptive.count_std, phase)
+            cohort = plan.facts.cohort_size
             self.clip_norm = plan.adaptive.next_clip_norm(self.clip_norm, count, cohort)
-        return tally.total
+        return partial_sum.total
 
     @property
-    def _adding(self) -> Adding:
-        return Adding(bound=self._bound_on_replies, on_grid=self._plan.noise_is_exact)
+    def _adding(self) -> SumSpec:
+        return SumSpec(bound=self._bound_on_replies, on_grid=self._plan.noise_is_exact)
 
     def _tally(
-        self, content: RecordDict, phase: str, adding: Adding, timeout: float | None
-    ) -> Tally:
+        self, content: RecordDict, phase: str, spec: SumSpec, timeout: float | None
+    ) -> PartialSum:
         """Sums each chunk first, so that the bytes are the same wherever that is done."""
         is_direct = isinstance(self._inner, SimulationGrid) and not self.listener
         takes_sums = self.lets_chunks_sum and is_direct
         if takes_sums:
-            content = RecordDict({**content, wire.SUMMED: adding.record()})
+            content = RecordDict({**content, wire.SUMMED: spec.record()})
         instructions = self._instructions(content, phase)
         asked = {message.metadata.dst_node_id: message for message in instructions}
-        key, randomizer = wire.ROWS if adding.by_rows else wire.FITTED, self._rules.randomizer
-        tally = Tally(np.zeros(self._update_size))
+        key, randomizer = wire.ROWS if spec.by_rows else wire.FITTED, self._rules.randomizer
+        partial_sum = PartialSum(np.zeros(self._update_size))
         for replies in self._replies_by_chunk(instructions, timeout):
             entries: list[Entry] = []
             for reply in replies:
                 if takes_sums and wire.is_sum(reply):
-                    tally.merge(Tally.carried_by(reply))
+                    partial_sum.merge(PartialSum.carried_by(reply))
                 elif rows := self._rows_in(reply, asked, np.float32):
                     entries += map(Entry, *rows, chain(_metric(reply, key), repeat(None)))
             if len(entries) > 1:
-                tally.merge(Tally(np.zeros(self._update_size)).add(entries, adding, randomizer))
+                partial_sum.merge(
+                    PartialSum(np.zeros(self._update_size)).add(entries, spec, randomizer)
+                )
             elif entries:
-                tally.add(entries, adding, randomizer)
-        self._reject(tally.rejected)
-        return tally
+                partial_sum.add(entries, spec, randomizer)
+        self._reject(partial_sum.rejected)
+        return partial_sum
 
     def _noisy_count(self, centred_count: float, std: float, phase: str) -> float:
         stream = self._rules.randomness.secret(f"count noise {phase}", round=self.round)
         if not (self._plan.draws_exactly and std):
             return centred_count + float(stream.normal(1)[0]) * std
         count = np.array([centred_count])
-        return float(exact.with_noise(count, bound=0.5, multiplier=2 * std, stream=stream)[0])
+        return float(exact_noise.with_noise(count, bound=0.5, multiplier=2 * std, stream=stream)[0])
 
     def _bounded(self, update: Doubles) -> bool:
         return self._adding.fits(update, self._rules.randomizer)
@@ -109,7 +111,7 @@ class SummingGrid(CohortGrid):
         stream = self._rules.randomness.secret(f"server noise {phase}", round=self.round)
         if plan.draws_exactly:
             bound, multiplier = clip_norm * plan.update_scale, plan.server_multiplier
-            noisy = exact.with_noise(total, bound=bound, multiplier=multiplier, stream=stream)
+            noisy = exact_noise.with_noise(total, bound=bound, multiplier=multiplier, stream=stream)
         elif correlated := self._correlated_noise:
             noisy = (
                 total + correlated.unit_noise(total.size, round=self.round, phase=phase) * noise_std
@@ -120,7 +122,7 @@ class SummingGrid(CohortGrid):
 
     @cached_property
     def _correlated_noise(self) -> CorrelatedNoise | None:
-        correlation = self._rules.plan.protocol.correlation
+        correlation = self._rules.plan.facts.correlation
         if correlation is None:
             return None
         return CorrelatedNoise(correlation, self._rules.randomness, self.last_lost)
@@ -129,11 +131,11 @@ class SummingGrid(CohortGrid):
         """Returns the same content for each node that hosts a client of the cohort."""
         per_node, kind = self._rules.clients_per_node, wire.message_type(phase)
         if per_node == 1:
-            return self.number(Message(content, flower.node_of(c), kind) for c in self._cohort)
+            return self.number(Message(content, wire.node_of(c), kind) for c in self._cohort)
         return self.number(
             Message(
                 RecordDict({**content, wire.HOSTED: ConfigRecord({wire.CLIENTS: list(clients)})}),
-                flower.node_of(node),
+                wire.node_of(node),
                 kind,
             )
             for node, clients in groupby(self._cohort, lambda client: client // per_node)
@@ -144,7 +146,7 @@ class SummingGrid(CohortGrid):
     ) -> list[Message]:
         """Returns a message for each client in `parts`, with its own part beside the content."""
         return self.number(
-            Message(RecordDict({**content, wire.PROTOCOL: part}), flower.node_of(c), message_type)
+            Message(RecordDict({**content, wire.PROTOCOL: part}), wire.node_of(c), message_type)
             for c, part in parts.items()
         )
 
@@ -162,7 +164,7 @@ class SummingGrid(CohortGrid):
     ) -> tuple[list[int], NDArray[Any]] | None:
         """Returns the clients that a well-formed reply speaks for, and a row for each."""
         if self._rules.clients_per_node == 1:
-            hosted = clients = [flower.sender_of(reply)]
+            hosted = clients = [wire.sender_of(reply)]
             shape = [self._update_size]
         else:
             hosted = wire.hosted_in(asked[reply.metadata.src_node_id])

@@ -1,3 +1,3 @@
-"""Internal. The experiment file: reading it, overriding its keys and checking it."""
+"""The experiment file: reading it, overriding its keys, checking it and drafting one."""
 
 __all__: list[str] = []

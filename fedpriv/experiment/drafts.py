@@ -7,12 +7,12 @@ from typing import Any
 
 import tomli_w
 
-from fedpriv.data.columns import toml_key
+from fedpriv.data.files import MOST_CATEGORIES
 from fedpriv.data.inspection import ColumnFacts, Inspection
-from fedpriv.data.limits import MOST_CATEGORIES
-from fedpriv.data.own_labels import MOST_GUESSED_CLASSES
-from fedpriv.data.rating_files import holds_ratings, rating_columns
-from fedpriv.data.spellings import date_of, name_key
+from fedpriv.data.ratings import holds_ratings, rating_columns
+from fedpriv.data.roles import MOST_GUESSED_CLASSES
+from fedpriv.data.tables.cells import date_of, name_key
+from fedpriv.data.tables.columns import toml_key
 from fedpriv.errors import InputError
 from fedpriv.experiment.matching import strategy_with
 

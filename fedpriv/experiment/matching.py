@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 from fedpriv.data.dataset import DataSource, Task
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
-from fedpriv.experiment.checking import Named
-from fedpriv.experiment.tables import TrainingSettings
+from fedpriv.experiment.sections import Named
+from fedpriv.experiment.settings import TrainingSettings
+from fedpriv.privacy.facts import Traits
 from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.privacy.protocol import Traits
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.settings import plugins
-from fedpriv.settings.places import package_of
-from fedpriv.settings.validation import one_of
+from fedpriv.settings.base import one_of
+from fedpriv.settings.plugin_code import package_of
 
 if TYPE_CHECKING:
     from fedpriv.engine.client_half import ClientHalf
     from fedpriv.engine.strategy import Strategy
-    from fedpriv.models.networks import Model
+    from fedpriv.models.architectures import Model
 
 
 def strategy_defaults(table: Mapping[str, Any], task: Task) -> dict[str, Any]:
@@ -94,8 +94,8 @@ def idle_limits(privacy: PrivacySettings, plan: PrivacyPlan) -> list[str]:
         f"privacy.{key} has no effect where the server adds the noise."
         for key in ("max_participations", "client_budget")
         if getattr(privacy, key)
-        and not plan.terms.holds_against_server
-        and not (key == "max_participations" and plan.protocol.correlation)
+        and not plan.guarantee.holds_against_server
+        and not (key == "max_participations" and plan.facts.correlation)
     ]
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
-from fedpriv.experiment.parts import Slot, expand_bare_classes, slots
+from fedpriv.experiment.sections import Slot, expand_bare_classes, slots
 from fedpriv.settings import plugins
-from fedpriv.settings.validation import plain, show
+from fedpriv.settings.base import plain, show
 
 
 def parse_overrides(assignments: list[str], removals: list[str]) -> dict[str, Any]:

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedpriv.errors import InputError
-from fedpriv.experiment.parts import slots
-from fedpriv.fingerprint import fingerprint
+from fedpriv.experiment.sections import slots
 from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.settings import plugin_files as files
+from fedpriv.settings import plugin_code as files
 from fedpriv.settings import plugins
-from fedpriv.settings.places import package_of
+from fedpriv.settings.plugin_code import fingerprint, package_of
 
 if TYPE_CHECKING:
     from fedpriv.experiment.schema import Experiment
@@ -43,9 +42,9 @@ def taken_on_trust(code: Mapping[str, Code], plan: PrivacyPlan) -> list[str]:
     """Returns a warning for each plugin on whose own word a privacy claim rests."""
     if not plan.noise_multiplier:
         return []
-    words = {"privacy.randomizer": f"that its bound and noise are {plan.protocol.law}"}
-    if any(release.sampling != "all" for release in plan.releases) and not plan.protocol.records:
-        words["sampling.name"] = f"that it draws by the {plan.protocol.sampling} scheme"
+    words = {"privacy.randomizer": f"that its bound and noise are {plan.facts.law}"}
+    if any(event.sampling != "all" for event in plan.events) and not plan.facts.records:
+        words["sampling.name"] = f"that it draws by the {plan.facts.sampling} scheme"
     return [
         f"The epsilon rests on the word of the plugin {code[key].qualname} ({key}) {promise}. "
         "`fedpriv check` tests that."

@@ -9,11 +9,11 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from fedpriv.data.kinds import anchor_paths
+from fedpriv.data.files import anchor_paths
 from fedpriv.errors import InputError
-from fedpriv.experiment.parts import anchor_files
+from fedpriv.experiment.sections import anchor_files
 from fedpriv.paths import user_path
-from fedpriv.settings.validation import did_you_mean, one_of, plain, show
+from fedpriv.settings.base import did_you_mean, one_of, plain, show
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

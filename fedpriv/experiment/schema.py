@@ -7,18 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fedpriv.data.dataset import DataSource, Task
-from fedpriv.data.population import Population
+from fedpriv.data.population import Population, remaining
 from fedpriv.data.splits import Splitter
-from fedpriv.experiment.checking import (
-    Named,
-    read_attack_tables,
-    read_fixed,
-    read_model_table,
-    read_named,
-    read_table,
-    read_top,
+from fedpriv.experiment.facts import (
+    records_of,
+    require_room_for_all,
+    servers_facts,
+    splitter_for,
+    with_poisoners,
+    with_public_counts,
 )
-from fedpriv.experiment.counts import require_room_for_all, splitter_for, with_public_counts
 from fedpriv.experiment.matching import (
     half_of,
     idle_limits,
@@ -27,28 +25,37 @@ from fedpriv.experiment.matching import (
     strategy_defaults,
 )
 from fedpriv.experiment.overrides import apply_overrides
-from fedpriv.experiment.parts import anchor_files, fill_in_options, name_classes, named_parts
 from fedpriv.experiment.plugin_code import Code, code_in, taken_on_trust
-from fedpriv.experiment.protocols import servers_protocol, with_poisoners
 from fedpriv.experiment.reading import Source, read_document
-from fedpriv.experiment.remaining import remaining
-from fedpriv.experiment.tables import (
+from fedpriv.experiment.sections import (
+    Named,
+    anchor_files,
+    fill_in_options,
+    name_classes,
+    named_parts,
+    read_attack_tables,
+    read_fixed,
+    read_model_table,
+    read_named,
+    read_table,
+    read_top,
+)
+from fedpriv.experiment.settings import (
     USUAL_RIDGE,
     EngineSettings,
     EvaluationSettings,
     TopSettings,
     TrainingSettings,
 )
-from fedpriv.experiment.units import records_of
 from fedpriv.guard.admission import Rulebook, admit
-from fedpriv.guard.settings import GuardSettings
+from fedpriv.guard.rules import GuardSettings
+from fedpriv.privacy.clipping import Randomizer
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.planning import plan_privacy
-from fedpriv.privacy.randomizer import Randomizer
 from fedpriv.privacy.samplers import Sampler
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.randomness import Randomness
-from fedpriv.robustness.poisoner import Poisoner
+from fedpriv.robustness import Poisoner
 from fedpriv.settings import plugins
 from fedpriv.tracking.settings import TrackingSettings
 
@@ -56,7 +63,7 @@ if TYPE_CHECKING:
     from fedpriv.attacks.interface import Attack
     from fedpriv.engine.client_half import ClientHalf
     from fedpriv.engine.strategy import Strategy
-    from fedpriv.models.networks import Model
+    from fedpriv.models.architectures import Model
 
 _TABLES = (
     *("data", "model", "training", "sampling", "privacy"),
@@ -175,8 +182,8 @@ def load_experiment(
     is_personal = half.shares != "model" or task == "ratings" or bool(evaluation.fine_tune)
     warnings = idle_settings(training, strategy, poisoners=poisoners, is_personal=is_personal)
     training = _resolved_training(training, half, task if is_personal else None)
-    protocol = replace(
-        servers_protocol(
+    facts = replace(
+        servers_facts(
             strategy.plugin,
             sampling.plugin,
             randomizer,
@@ -190,12 +197,12 @@ def load_experiment(
         records=records_of(privacy, training, population, half),
     )
     if poisoning and poisoners:
-        protocol = with_poisoners(protocol, poisoning.plugin, poisoners)
-    protocol = with_public_counts(
-        protocol, privacy, population, sampling.plugin, is_poisoned=bool(poisoners)
+        facts = with_poisoners(facts, poisoning.plugin, poisoners)
+    facts = with_public_counts(
+        facts, privacy, population, sampling.plugin, is_poisoned=bool(poisoners)
     )
-    strategy.plugin.check(protocol)
-    plan = plan_privacy(privacy, protocol)
+    strategy.plugin.check(facts)
+    plan = plan_privacy(privacy, facts)
     require_room_for_all(privacy, plan, population)
     code = _foreign_code(content, strategy.plugin, document.folder)
     warnings += [*idle_limits(privacy, plan), *taken_on_trust(code, plan)]

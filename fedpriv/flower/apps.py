@@ -3,7 +3,7 @@
 import logging
 import os
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -13,18 +13,65 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from fedpriv.engine import flower, wire
+from fedpriv.engine import wire
 from fedpriv.engine.federation import Federation
 from fedpriv.engine.remote import RemoteFederation, node_app
-from fedpriv.errors import InputError
+from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.reading import Source
 from fedpriv.experiment.schema import Experiment, load_experiment
-from fedpriv.flower.partitioned_nodes import PARTITION, WHO, PartitionedNodes
-from fedpriv.models.repeatable import single_thread
+from fedpriv.flower.stock_nodes import await_nodes
+from fedpriv.models.network import single_thread
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.preparation import prepare_site
-from fedpriv.runs.runner import Conductor
+from fedpriv.runs.runner import Runner
+from fedpriv.simulation.transport import ClientGrid
 from fedpriv.watcher import Watcher
+
+PARTITION = "partition-id"
+WHO = wire.query_type("partition")
+# Flower's own default for a strategy
+_TIMEOUT = 3600.0
+
+
+class PartitionedNodes(ClientGrid):
+    """As in a simulation, a node that fails ends the run, so no claim has to allow for that."""
+
+    def __init__(self, grid: Grid, count: int, *, has_helper: bool) -> None:
+        super().__init__()
+        self._grid = grid
+        self._helper = wire.node_of(count - 1) if has_helper else None
+        asked = [Message(RecordDict(), node, WHO) for node in await_nodes(grid, count, _TIMEOUT)]
+        replies = grid.send_and_receive(asked, timeout=_TIMEOUT)
+        self._nodes = {
+            wire.config_of(reply).get(PARTITION): reply.metadata.src_node_id
+            for reply in replies
+            if reply.has_content()
+        }
+        if self._nodes.keys() != set(range(count)):
+            raise InputError(
+                f"The nodes must run this experiment's ClientApp, each with a {PARTITION} of its "
+                f"own from 0 to {count - 1} in its node config."
+            )
+
+    def get_node_ids(self) -> Iterable[int]:
+        return map(wire.node_of, range(len(self._nodes)))
+
+    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
+        asked = {self._nodes[wire.client_of(m.metadata.dst_node_id)]: m for m in messages}
+        sent = [Message(m.content, node, m.metadata.message_type) for node, m in asked.items()]
+        replies = []
+        for reply in self._grid.send_and_receive(sent, timeout=_TIMEOUT):
+            if reply.has_content():
+                instruction = asked.pop(reply.metadata.src_node_id)
+                replies.append(Message(reply.content, reply_to=instruction))
+                is_helper = instruction.metadata.dst_node_id == self._helper
+                self.traffic.count(instruction, replies[-1], between_servers=is_helper)
+            elif reply.error.code == wire.CLIENT_DECLINED:
+                del asked[reply.metadata.src_node_id]
+        if asked:
+            silent = sorted(wire.client_of(m.metadata.dst_node_id) for m in asked.values())
+            raise RunError(f"The nodes of partitions {silent} failed. Their logs have the cause.")
+        return sorted(replies, key=wire.sender_of)
 
 
 def experiment_apps(
@@ -83,7 +130,7 @@ class _NodeApp(ClientApp):
         except Exception:
             # Flower would send the exception's text, which can hold private data.
             logging.getLogger("flwr").exception("This node could not answer.")
-            return flower.error_reply(message, flower.CLIENT_RAISED, "The client raised.")
+            return wire.error_reply(message, wire.CLIENT_RAISED, "The client raised.")
 
 
 @lru_cache(maxsize=1)
@@ -97,12 +144,12 @@ def _serve(
     recipe: _Recipe, make_folder: Callable[[], RunFolder], grid: Grid, context: Context
 ) -> None:
     experiment, folder = recipe.load(), make_folder()
-    has_helper = experiment.plan.protocol.has_two_servers
+    has_helper = experiment.plan.facts.has_two_servers
     nodes = PartitionedNodes(
         grid, experiment.population.clients + has_helper, has_helper=has_helper
     )
 
-    class OnFlower(Conductor):
+    class OnFlower(Runner):
         def _federation(self) -> Federation:
             return RemoteFederation(self._experiment, self._site, self._ledger, nodes)
 
@@ -110,7 +157,7 @@ def _serve(
             return _run_id(context.run_id)
 
     with single_thread(), ExitStack() as resources:
-        OnFlower(experiment, folder, resources).conduct(Watcher())
+        OnFlower(experiment, folder, resources).run(Watcher())
 
 
 def _run_id(flower_run: int) -> str:

@@ -1,33 +1,40 @@
-"""Local differential privacy for an ordinary ClientApp."""
+"""Local differential privacy for an ordinary ClientApp, with the node's record of its budget."""
 
+import json
 import logging
 import os
+import traceback
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from flwr.app import Context, Message
+import platformdirs
+from flwr.app import ConfigRecord, Context, Message
 from pydantic import Field
 
 from fedpriv.arrays import Floats
-from fedpriv.engine import flower, wire
+from fedpriv.engine import wire
 from fedpriv.errors import InputError
-from fedpriv.flower.layout import Layout
-from fedpriv.flower.simulated_nodes import is_simulated
-from fedpriv.flower.turns import Turns, usual_ledger
+from fedpriv.flower.stock_nodes import WeightLayout
 from fedpriv.paths import user_path
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.claims import state_claims
+from fedpriv.privacy.events import DpEvent
+from fedpriv.privacy.facts import RunFacts
 from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.policy import ClientPolicy
-from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.settings import MOST_ROUNDS, PrivacySettings
 from fedpriv.randomness import Randomness
 from fedpriv.settings import plugins
-from fedpriv.settings.base import Settings
-from fedpriv.settings.validation import plain, validate
+from fedpriv.settings.base import Settings, plain, validate
+
+_FLOWERS_ACTOR = "flwr.simulation.ray_transport.ray_actor"
+
+FORMAT = 1
+_RECORD = "fedpriv-turns"
 
 _Handler = Callable[[Message, Context], Message]
 
@@ -42,6 +49,66 @@ _SPENT_HERE = (
 _NO_RECORD = "This client cannot read or write its ledger."
 # Prices of the same noise can differ in their last digits.
 _TOLERANCE = 1 + 1e-9
+
+
+class SimulatedContext(Context):
+    """The Context of a node under `fedpriv.simulate`."""
+
+
+def is_simulated(context: Context) -> bool:
+    """Tells whether fedpriv's simulator or Flower's made this call. In doubt a node is real."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return isinstance(context, SimulatedContext) or _FLOWERS_ACTOR in callers
+
+
+def usual_ledger() -> Path:
+    """Returns a folder of the node's user. No run has a say in it, and Flower never clears it."""
+    state = os.environ.get("FEDPRIV_STATE") or platformdirs.user_state_dir("fedpriv")
+    return user_path(state).absolute() / "local-dp"
+
+
+class Turns:
+    """In a folder they outlast restarts and runs. Without one they are in the node's Context."""
+
+    def __init__(self, context: Context, folder: Path | None) -> None:
+        self._context = context
+        self._folder = folder
+        if folder:
+            for private in (folder.parent, folder):
+                private.mkdir(0o700, parents=True, exist_ok=True)
+            self._entries = [path.read_text("utf-8") for path in folder.glob("turn-*.json")]
+        else:
+            kept = context.state.config_records.get(_RECORD, ConfigRecord())
+            self._entries = [str(entry) for entry in kept.values()]
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def events(self) -> Counter[DpEvent]:
+        """Raises ValueError for an entry that cannot be priced."""
+        counts = Counter[DpEvent]()
+        for text, count in Counter(self._entries).items():
+            entry = json.loads(text)
+            if entry["format"] != FORMAT:
+                raise ValueError(f"it has format {entry['format']}, not {FORMAT}")
+            counts[DpEvent(**entry["release"])] += count
+        return counts
+
+    def charge(self, event: DpEvent) -> None:
+        """Raises FileExistsError if another process has taken this turn meanwhile."""
+        self._entries.append(json.dumps({"format": FORMAT, "release": asdict(event)}))
+        if self._folder:
+            with (self._folder / f"turn-{len(self):06}.json").open("x", encoding="utf-8") as file:
+                file.write(self._entries[-1])
+                file.flush()
+                os.fsync(file.fileno())
+        self.keep()
+
+    def keep(self) -> None:
+        """Puts the record into the Context, which the app's own code may have emptied."""
+        if not self._folder:
+            numbered = {str(turn): entry for turn, entry in enumerate(self._entries, start=1)}
+            self._context.state[_RECORD] = ConfigRecord(dict(numbered))
 
 
 class _Options(Settings):
@@ -80,9 +147,9 @@ class LocalDpMod:
         table = {"mode": "local", "clip_norm": clip_norm, **noise}
         table["randomness"] = "secure" if seed is None else "seeded"
         chosen = plugins.build("randomizer", randomizer, randomizer_options, key="randomizer")
-        protocol = Protocol(law=chosen.law, sampling="all", rate=1, rounds=options.rounds)
-        self._plan = plan = plan_privacy(validate(PrivacySettings, plain(table)), protocol)
-        claim = state_claims(plan.terms, plan.forecast())[1]
+        facts = RunFacts(law=chosen.law, sampling="all", rate=1, rounds=options.rounds)
+        self._plan = plan = plan_privacy(validate(PrivacySettings, plain(table)), facts)
+        claim = state_claims(plan.guarantee, plan.forecast())[1]
         if claim.epsilon is None or clip_norm is None:
             raise InputError("This mod needs a clip_norm and some noise. Set both above 0.")
         self.claim = asdict(claim)
@@ -113,7 +180,7 @@ class LocalDpMod:
             if not self._can_afford(turns):
                 _LOG.warning(_SPENT_HERE, len(turns), folder or "this run's Context")
                 return _declined(message, _SPENT)
-            turns.charge(self._plan.releases[0])
+            turns.charge(self._plan.events[0])
         except (OSError, ValueError, KeyError, TypeError):
             _LOG.exception("The privacy ledger in %s cannot be used.", folder or "the Context")
             return _declined(message, _NO_RECORD)
@@ -124,7 +191,7 @@ class LocalDpMod:
         self._policy.protect(
             update, clip_norm=self._plan.clip_norm, client=-1, round=len(turns), phase=f"at {node}"
         )
-        content = flower.trained_content(name, layout.record(layout.first() + update))
+        content = wire.trained_content(name, layout.record(layout.first() + update))
         return Message(content, reply_to=message)
 
     def _ledger_for(self, context: Context) -> Path | None:
@@ -133,31 +200,31 @@ class LocalDpMod:
         return self._folder or (None if is_trial else usual_ledger())
 
     def _can_afford(self, turns: Turns) -> bool:
-        plan, releases = self._plan, turns.releases()
-        releases[plan.releases[0]] += 1
-        if len(releases) == 1:
-            return len(turns) < plan.protocol.rounds
+        plan, events = self._plan, turns.events()
+        events[plan.events[0]] += 1
+        if len(events) == 1:
+            return len(turns) < plan.facts.rounds
         # Earlier runs had other noise.
-        return plan.terms.epsilon_of(Accountant(releases, "replace")) <= self._budget * _TOLERANCE
+        return plan.guarantee.epsilon_of(Accountant(events, "replace")) <= self._budget * _TOLERANCE
 
 
 def _declined(message: Message, reason: str) -> Message:
-    return flower.error_reply(message, flower.CLIENT_DECLINED, reason)
+    return wire.error_reply(message, wire.CLIENT_DECLINED, reason)
 
 
-def _model_in(message: Message) -> tuple[str, Layout] | None:
+def _model_in(message: Message) -> tuple[str, WeightLayout] | None:
     try:
         ((name, record),) = message.content.array_records.items()
-        layout = Layout(record)
+        layout = WeightLayout(record)
     except (ValueError, TypeError, EOFError):
         return None
     return (name, layout) if layout.size else None
 
 
-def _update(layout: Layout, train: _Handler, message: Message, context: Context) -> Floats:
+def _update(layout: WeightLayout, train: _Handler, message: Message, context: Context) -> Floats:
     """A failure gives zero, because whether training fails can depend on the data."""
     try:
-        weights = layout.weights_in(train(flower.private_copy(message), context))
+        weights = layout.weights_in(train(wire.private_copy(message), context))
         if weights is None:
             raise ValueError("The reply does not hold the weights, by the names and shapes sent.")
         with np.errstate(over="ignore", invalid="ignore"):

@@ -5,43 +5,169 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, NoReturn
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Result, Strategy
+from flwr.serverapp.strategy import Result
+from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from pydantic import Field
 
-from fedpriv.crypto.signing_keys import read_private_key
+from fedpriv.engine import wire
 from fedpriv.engine.cohort_grid import CohortGrid, ServerRules
 from fedpriv.engine.guarded_round import play_guarded
-from fedpriv.engine.strategy import Facts
+from fedpriv.engine.strategy import Facts, Strategy
 from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.errors import InputError, RunError
-from fedpriv.experiment.sections import DEFAULT_STRATEGY
-from fedpriv.experiment.tables import TrainingSettings
-from fedpriv.flower.layout import Layout
-from fedpriv.flower.server_settings import read_server_settings
-from fedpriv.flower.stock_nodes import StockNodes, await_nodes
-from fedpriv.guard.admission import Rulebook
-from fedpriv.guard.loop import Guard
+from fedpriv.experiment.facts import servers_facts
+from fedpriv.experiment.sections import (
+    DEFAULT_STRATEGY,
+    Named,
+    expand_bare_classes,
+    name_classes,
+    read_fixed,
+    read_named,
+    read_table,
+)
+from fedpriv.experiment.settings import TopSettings, TrainingSettings
+from fedpriv.flower.stock_nodes import StockNodes, WeightLayout, await_nodes
+from fedpriv.guard.admission import Rulebook, admit
+from fedpriv.guard.guard import Guard
+from fedpriv.guard.rules import GuardSettings
+from fedpriv.ledger.entries import Ledger
+from fedpriv.ledger.signatures import Signer, read_private_key
 from fedpriv.paths import user_path
 from fedpriv.privacy.claims import state_claims
-from fedpriv.privacy.ledger import Ledger
+from fedpriv.privacy.clipping import Randomizer
 from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.privacy.signatures import Signer
-from fedpriv.privacy.warnings import plan_warnings
-from fedpriv.report.guarding import ending_sentence, guard_warnings
-from fedpriv.settings.base import Count, Settings
-from fedpriv.settings.validation import plain, show, validate
+from fedpriv.privacy.planning import plan_privacy, plan_warnings
+from fedpriv.privacy.samplers import Sampler
+from fedpriv.privacy.settings import PrivacySettings
+from fedpriv.randomness import Randomness
+from fedpriv.report.figures import ending_sentence, guard_warnings
+from fedpriv.settings import plugins
+from fedpriv.settings.base import Count, Settings, plain, show, validate
 from fedpriv.watcher import Warnings
+
+_USE_THE_MOD = (
+    'For noise on the clients, give them fedpriv.flower.LocalDpMod and set privacy.mode to "none"; '
+    "the guarantee is then the mod's."
+)
 
 _Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 
 _LOG = logging.getLogger("flwr")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrategySettings:
+    strategy: Named[Strategy]
+    sampling: Named[Sampler]
+    privacy: PrivacySettings
+    guard: GuardSettings
+    randomizer: Randomizer
+    randomness: Randomness
+
+    def plan(self, nodes: int, rounds: int) -> PrivacyPlan:
+        strategy, sampler, noise = self.strategy.plugin, self.sampling.plugin, self.randomizer
+        rounds = validate(TopSettings, plain({"rounds": rounds})).rounds
+        facts = servers_facts(strategy, sampler, noise, clients=nodes, rounds=rounds)
+        # Nothing tells the server whether a ClientApp uses its Context's state.
+        facts = replace(facts, clients_keep_state=True)
+        strategy.check(facts)
+        return plan_privacy(self.privacy, facts)
+
+    def rulebook(self, plan: PrivacyPlan) -> Rulebook:
+        target, declared = self.privacy.epsilon, self.strategy.plugin.guard_metrics
+        return admit(self.guard, plan, self.sampling.plugin, target=target, declared=declared)
+
+    def content(self, plan: PrivacyPlan) -> dict[str, Any]:
+        return {
+            "rounds": plan.facts.rounds,
+            "nodes": plan.facts.population,
+            "strategy": self.strategy.table(),
+            "sampling": self.sampling.table(),
+            "privacy": plan.resolve(self.privacy).table(),
+        }
+
+
+def read_server_settings(
+    strategy: Any,
+    privacy: Mapping[str, Any],
+    sampling: Mapping[str, Any] | None,
+    guard: Mapping[str, Any] | None,
+    seed: int | None,
+) -> StrategySettings:
+    if not isinstance(strategy, str | type | Mapping):
+        raise InputError(
+            f"strategy is a {type(strategy).__name__} object. Give its class or its name, with the "
+            'options beside it, as in {"name": NAME, OPTION: VALUE}.'
+        )
+    named = {"name": strategy} if isinstance(strategy, str) else strategy
+    content = plain({"strategy": named, "privacy": privacy, "sampling": sampling, "guard": guard})
+    expand_bare_classes(content)
+    name_classes(content)
+    table, randomness = read_table("privacy", content), "secure" if seed is None else "seeded"
+    if table.setdefault("randomness", randomness) != randomness:
+        raise InputError(
+            "privacy.randomness follows from seed here: secure without one, and seeded with one. "
+            "Remove it."
+        )
+    chosen = read_fixed(PrivacySettings, "privacy", content)
+    options = chosen.randomizer_options
+    settings = StrategySettings(
+        strategy=read_named("strategy", read_table("strategy", content)),
+        sampling=read_named("sampling", read_table("sampling", content)),
+        privacy=chosen,
+        guard=read_fixed(GuardSettings, "guard", content),
+        randomizer=plugins.build(
+            "randomizer", chosen.randomizer, options, key="privacy.randomizer"
+        ),
+        randomness=Randomness(validate(TopSettings, plain({"seed": seed})).seed, seed is None),
+    )
+    _refuse_what_needs_our_clients(settings)
+    return settings
+
+
+def _refuse_what_needs_our_clients(settings: StrategySettings) -> None:
+    privacy, name, strategy = settings.privacy, settings.strategy.name, settings.strategy.plugin
+    traits = strategy.traits()
+    has_own_protocol = strategy.phases != (wire.DEFAULT_PHASE,) or traits.opening or traits.rows
+    if strategy.client_half() != Strategy.client or has_own_protocol:
+        raise InputError(
+            f'strategy.name = "{name}" needs client code of its own, and a stock ClientApp only '
+            "trains the weights. Run it with `fedpriv run` or `fedpriv deploy`, or use "
+            f'"{DEFAULT_STRATEGY}", which takes any robust rule.'
+        )
+    if privacy.mode == "central" and strategy.reads_each_update():
+        raise InputError(
+            f'strategy.name = "{name}" reads each update with these options, so noise on the mean '
+            f"would not hide a client. {_USE_THE_MOD}"
+        )
+    for setting, applies in (
+        (f'privacy.mode = "{privacy.mode}"', privacy.mode not in ("none", "central")),
+        (f'privacy.unit = "{privacy.unit}"', privacy.unit != "client"),
+        ("privacy.secure_aggregation", privacy.sums_securely),
+        ("privacy.encoder", privacy.encoder),
+    ):
+        if applies:
+            raise InputError(
+                f"{setting} is the clients' work, and the server cannot make a stock ClientApp do "
+                f"it. {_USE_THE_MOD}"
+            )
+    if privacy.population:
+        raise InputError(
+            f"privacy.population = {privacy.population} has no use here, since num_nodes is the "
+            "federation's public size. Remove it."
+        )
+    if settings.sampling.plugin.loses_updates:
+        raise InputError(
+            "sampling.dropout_rate and sampling.straggler_rate are simulated, and these nodes fail "
+            "by themselves. Remove them."
+        )
 
 
 class _Options(Settings):
@@ -49,7 +175,7 @@ class _Options(Settings):
     ledger: Annotated[str, Field(min_length=1)] | None = None
 
 
-class PrivateStrategy(Strategy):
+class PrivateStrategy(FlowerStrategy):
     """Runs a strategy of ours on stock ClientApps, which reply with their full weights.
 
     `strategy`, `privacy`, `sampling` and `guard` are an experiment's tables; a strategy may be a
@@ -89,7 +215,9 @@ class PrivateStrategy(Strategy):
         """One for each observer, as in a run's summary. It is empty until `start` is called."""
         if not (self._plan and self._ledger):
             return []
-        return [asdict(claim) for claim in state_claims(self._plan.terms, self._ledger.spending)]
+        return [
+            asdict(claim) for claim in state_claims(self._plan.guarantee, self._ledger.spending)
+        ]
 
     def start(
         self,
@@ -111,7 +239,8 @@ class PrivateStrategy(Strategy):
                 "alone. Give one start all the rounds."
             )
         if not (
-            isinstance(initial_arrays, ArrayRecord) and (layout := Layout(initial_arrays)).size
+            isinstance(initial_arrays, ArrayRecord)
+            and (layout := WeightLayout(initial_arrays)).size
         ):
             raise InputError("initial_arrays holds no real weights. Give the model's ArrayRecord.")
         settings, nodes = self._settings, self._options.num_nodes
@@ -127,7 +256,7 @@ class PrivateStrategy(Strategy):
             timeout=timeout,
         )
         with self._new_ledger(book) as ledger:
-            kind = CohortGrid if plan.protocol.reads_each_update else SummingGrid
+            kind = CohortGrid if plan.facts.reads_each_update else SummingGrid
             cohorts = kind(inner, self._rules(book, ledger, layout))
             self._guard = cohorts.guard
             result = self._play(plan, ledger, cohorts, layout, evaluate_fn or (lambda *_: None))
@@ -150,7 +279,7 @@ class PrivateStrategy(Strategy):
     def aggregate_evaluate(self, *_: Any, **__: Any) -> None:
         return None
 
-    def _rules(self, book: Rulebook, ledger: Ledger, layout: Layout) -> ServerRules:
+    def _rules(self, book: Rulebook, ledger: Ledger, layout: WeightLayout) -> ServerRules:
         settings, nodes = self._settings, self._options.num_nodes
         return ServerRules(
             plan=book.plan,
@@ -173,16 +302,16 @@ class PrivateStrategy(Strategy):
         plan: PrivacyPlan,
         ledger: Ledger,
         cohorts: CohortGrid,
-        layout: Layout,
+        layout: WeightLayout,
         evaluate: _Evaluate,
     ) -> Result:
-        facts = Facts(
+        known = Facts(
             plan=plan,
             shapes=layout.shapes,
             learning_rate=TrainingSettings().learning_rate,
             randomness=self._settings.randomness.detached("strategy"),
         )
-        strategy = self._settings.strategy.plugin.started(facts)
+        strategy = self._settings.strategy.plugin.started(known)
         weights, result, warnings = layout.first(), Result(), Warnings(_LOG.name)
         warnings.tell(*plan_warnings(plan), *strategy.warnings())
         guard, round = cohorts.guard, 0
@@ -216,7 +345,9 @@ class PrivateStrategy(Strategy):
                 signer = Signer(path := user_path(self._options.ledger), self._key)
                 file = resources.enter_context(_new_file(path, signer))
             ledger = Ledger(self._settings.randomness.secret("run id").read(16).hex(), file, signer)
-            ledger.admit(plan.terms, {"experiment": self._settings.content(plan)}, book.tables())
+            ledger.admit(
+                plan.guarantee, {"experiment": self._settings.content(plan)}, book.tables()
+            )
             self._plan, self._ledger = plan, ledger
             yield ledger
 

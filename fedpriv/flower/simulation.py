@@ -15,15 +15,15 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
-from fedpriv.engine import flower, resources
-from fedpriv.engine.chunks import Backend, Chunk, LocalBackend
-from fedpriv.engine.ray_backend import RayBackend
-from fedpriv.engine.ray_hosts import this_machine
+from fedpriv import resources
+from fedpriv.engine import wire
 from fedpriv.errors import InputError
 from fedpriv.experiment.overrides import dotted
-from fedpriv.flower.simulated_nodes import SimulatedContext
-from fedpriv.settings.base import Count, Settings
-from fedpriv.settings.validation import plain, validate
+from fedpriv.flower.mod import SimulatedContext
+from fedpriv.settings.base import Count, Settings, plain, validate
+from fedpriv.simulation.chunks import Backend, Chunk, LocalBackend
+from fedpriv.simulation.ray_backend import RayBackend
+from fedpriv.simulation.worker_pool import this_machine
 
 # One call to a Ray actor costs as much as a small client's training.
 _LARGEST_CHUNK = 16
@@ -62,9 +62,9 @@ def simulate(
     given = {"num_nodes": num_nodes, "run_config": run_config, "backend": backend}
     options = validate(_Options, plain(given | {"workers": workers}))
     config = dict(dotted(options.run_config))
-    with closing(_backend(options)) as hosts, flower.cheap_collections():
+    with closing(_backend(options)) as hosts, wire.cheap_collections():
         grid = _AppGrid(client_app, options.num_nodes, hosts, config)
-        context = Context(grid.run.run_id, flower.SERVER_NODE, {}, RecordDict(), dict(config))
+        context = Context(grid.run.run_id, wire.SERVER_NODE, {}, RecordDict(), dict(config))
         server_app(grid, context)
     return context
 
@@ -82,7 +82,7 @@ def _backend(options: _Options) -> Backend:
     return RayBackend(this_machine(size))
 
 
-class _AppGrid(flower.SynchronousGrid):
+class _AppGrid(wire.SynchronousGrid):
     """Replies come in the order of the nodes, and a node's messages are answered in turn."""
 
     def __init__(
@@ -90,7 +90,7 @@ class _AppGrid(flower.SynchronousGrid):
     ) -> None:
         super().__init__()
         self._app = app
-        self._nodes = range(flower.node_of(0), flower.node_of(nodes))
+        self._nodes = range(wire.node_of(0), wire.node_of(nodes))
         self._backend = backend
         self._run_config = run_config
         self._states: dict[int, RecordDict] = {}
@@ -99,7 +99,7 @@ class _AppGrid(flower.SynchronousGrid):
         self._lock = threading.RLock()
 
     def get_node_ids(self) -> Iterable[int]:
-        if (wanted := flower.nodes_awaited_by(sys._getframe(1))) > len(self._nodes):
+        if (wanted := wire.nodes_awaited_by(sys._getframe(1))) > len(self._nodes):
             raise InputError(
                 f"The strategy waits for {wanted:,} nodes, and num_nodes = {len(self._nodes):,}. "
                 "Raise it, or lower the strategy's min_available_nodes, min_train_nodes and "
@@ -139,7 +139,7 @@ class _AppGrid(flower.SynchronousGrid):
             yield from result.replies
 
     def _context(self, node: int) -> Context:
-        place = {"partition-id": flower.client_of(node), "num-partitions": len(self._nodes)}
+        place = {"partition-id": wire.client_of(node), "num-partitions": len(self._nodes)}
         state = self._states.get(node) or RecordDict()
         return SimulatedContext(self.run.run_id, node, dict(place), state, dict(self._run_config))
 

@@ -1,28 +1,67 @@
-"""Makes the nodes of any Grid, which run stock ClientApps, look like our own clients."""
+"""Nodes that run stock ClientApps: their weights as one vector, and their replies as updates."""
 
 import logging
+import math
 import time
 from collections.abc import Iterable
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
-from fedpriv.engine import flower, wire
+from fedpriv.arrays import Floats
+from fedpriv.engine import wire
 from fedpriv.errors import InputError, RunError
-from fedpriv.flower.layout import Layout
-from fedpriv.privacy import adaptive
+from fedpriv.privacy import clipping
+from fedpriv.privacy.clipping import Randomizer
 from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.privacy.randomizer import Randomizer
 
 _LOG = logging.getLogger("flwr")
 _SECONDS_BETWEEN_LOOKS = 1.0
 
 
+class WeightLayout:
+    """Only real numbers are in the vector. Other arrays, such as counters, never change."""
+
+    def __init__(self, record: ArrayRecord) -> None:
+        self._first = {name: array.numpy() for name, array in record.items()}
+        self.shapes = {name: a.shape for name, a in self._first.items() if a.dtype.kind == "f"}
+        self.size = sum(map(math.prod, self.shapes.values()))
+
+    def first(self) -> Floats:
+        return _flat([self._first[name] for name in self.shapes])
+
+    def record(self, vector: Floats) -> ArrayRecord:
+        arrays, start = dict(self._first), 0
+        for name, shape in self.shapes.items():
+            part = vector[start : start + math.prod(shape)]
+            if name.endswith("running_var"):
+                # Noise can take BatchNorm's variance below zero, where every output is NaN.
+                part = np.maximum(part, 0)
+            arrays[name] = part.reshape(shape).astype(self._first[name].dtype)
+            start += len(part)
+        return ArrayRecord({name: Array(values) for name, values in arrays.items()})
+
+    def weights_in(self, reply: Message) -> Floats | None:
+        """Returns None unless the reply has one record of arrays, with these names and shapes."""
+        try:
+            (record,) = reply.content.array_records.values()
+            parts = [record[name].numpy() for name in self.shapes]
+            fits = [part.shape for part in parts] == list(self.shapes.values())
+            return _flat(parts) if fits else None
+        except (ValueError, KeyError, TypeError, EOFError):
+            return None
+
+
+def _flat(parts: list[Floats]) -> Floats:
+    with np.errstate(over="ignore"):
+        return np.concatenate([part.ravel() for part in parts], dtype=np.float32)
+
+
 def await_nodes(grid: Grid, count: int, timeout: float) -> list[int]:
     """Returns the roster. A node that joins later is not on it, and so displaces nobody."""
     # On our Grids no node is still to come.
-    deadline = time.monotonic() + (0 if isinstance(grid, flower.SynchronousGrid) else timeout)
+    deadline = time.monotonic() + (0 if isinstance(grid, wire.SynchronousGrid) else timeout)
     while len(nodes := sorted(grid.get_node_ids())) < count and time.monotonic() < deadline:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     if len(nodes) != count:
@@ -33,14 +72,14 @@ def await_nodes(grid: Grid, count: int, timeout: float) -> list[int]:
     return nodes
 
 
-class StockNodes(flower.SynchronousGrid):
+class StockNodes(wire.SynchronousGrid):
     """Sends named weights to arbitrary node ids, and turns the weights that return into updates."""
 
     def __init__(
         self,
         grid: Grid,
         roster: list[int],
-        layout: Layout,
+        layout: WeightLayout,
         *,
         plan: PrivacyPlan,
         randomizer: Randomizer,
@@ -57,11 +96,11 @@ class StockNodes(flower.SynchronousGrid):
         self._timeout = timeout
 
     def get_node_ids(self) -> Iterable[int]:
-        return map(flower.node_of, range(len(self._roster)))
+        return map(wire.node_of, range(len(self._roster)))
 
     def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
         connected = set(self._grid.get_node_ids())
-        by_node = {self._roster[flower.client_of(m.metadata.dst_node_id)]: m for m in messages}
+        by_node = {self._roster[wire.client_of(m.metadata.dst_node_id)]: m for m in messages}
         records: dict[int, ArrayRecord] = {}
         sent = []
         for node in filter(connected.__contains__, by_node):
@@ -93,6 +132,6 @@ class StockNodes(flower.SynchronousGrid):
         metrics = MetricRecord({wire.ROWS: next((c for c in counts if c is not None), 1)})
         if self._plan.adaptive:
             norm = self._randomizer.norm(update.astype(np.float64))
-            metrics[wire.FITTED] = adaptive.vote(norm, wire.config_of(asked)[wire.CLIP_NORM])
+            metrics[wire.FITTED] = clipping.vote(norm, wire.config_of(asked)[wire.CLIP_NORM])
         content = RecordDict({wire.ARRAYS: wire.pack(update), wire.METRICS: metrics})
         return Message(content, reply_to=asked)

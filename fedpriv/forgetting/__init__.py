@@ -1,3 +1,3 @@
-"""Internal. Takes a client out of a finished run."""
+"""Takes a client out of a finished run."""
 
 __all__: list[str] = []

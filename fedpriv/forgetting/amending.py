@@ -1,30 +1,46 @@
-"""The three modes that start from the run's model: covered, estimate and verified."""
+"""The modes that start from the run's model, and what each needs: covered, estimate, verified."""
 
 import itertools
+import json
 import time
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from safetensors import torch as safetensors_torch
+from torch import nn
 
-from fedpriv.arrays import Doubles
+from fedpriv.arrays import Doubles, Floats
+from fedpriv.engine.client_half import Site
 from fedpriv.experiment.overrides import apply_overrides
 from fedpriv.forgetting import newton
-from fedpriv.forgetting.conditions import encodes_as_stored, linear_part
-from fedpriv.forgetting.convex import ConvexLoss
-from fedpriv.forgetting.outcome import Outcome
-from fedpriv.forgetting.request import Request
-from fedpriv.models.network import flat_weights
-from fedpriv.privacy.calibration import calibrate
-from fedpriv.privacy.claims import Terms
+from fedpriv.forgetting.newton import ConvexLoss
+from fedpriv.forgetting.request import Mode, Request
+from fedpriv.ledger import forgetting
+from fedpriv.ledger.entries import Ledger, leaf_hash
+from fedpriv.models.network import flat_weights, has_hooks
+from fedpriv.privacy.accountant import calibrate
+from fedpriv.privacy.claims import Guarantee
 from fedpriv.privacy.curves import gaussian_epsilon
 from fedpriv.randomness import Randomness
-from fedpriv.report.numbers import claim_text, counted, simulated_mark
+from fedpriv.report.text import claim_text, counted, simulated_mark
+from fedpriv.runs.folder import BAD_ENDINGS
+from fedpriv.runs.migrations import may_understate_epsilon
 from fedpriv.runs.result import Run
-from fedpriv.runs.scorers import scorer_for
+from fedpriv.runs.scoring import scorer_for
 from fedpriv.runs.stored_model import model_bytes
 from fedpriv.runs.summary import describe_setup
+
+_FITTED = "its preprocessing was fitted on rows that include the client's"
+_WRAPPERS = (nn.Sequential, nn.Flatten, nn.Identity)
+
+_STILL_THERE = (
+    "Earlier models, checkpoints, views and reports still contain the client, as do the data's "
+    "files. This folder holds none of those; delete them to finish."
+)
+_PRETRAINED = "Any pretrained weights of the model are taken never to have seen the client."
+_CATALOGUE = "The list of items counts as public, so an item that this client alone rated stays."
 
 USUAL_EPSILON, USUAL_DELTA = 1.0, 1e-5
 _BYTES = 8
@@ -46,6 +62,150 @@ _NOT_PRIVATE = (
 _SHARED = ("title", "mechanism", "strategy", "weighting", "data", "model", "versions", "utility")
 
 
+def why_not(mode: Mode, request: Request) -> str | None:
+    if mode != "retrain" and (status := request.origin.summary["status"]) in BAD_ENDINGS:
+        return f"the run {status}"
+    if mode == "covered":
+        return _why_not_covered(request)
+    if request.origin.is_deployed:
+        return "the run was deployed, so its clients' rows are not at hand"
+    if mode == "retrain":
+        return None
+    if request.options.mode == "auto" and has_a_claim(request):
+        return "it would end the run's DP guarantee, so it is taken only on request"
+    if mode == "estimate" and request.options.client_gone:
+        return "it needs the leaving client's gradient, and that client has gone"
+    return _why_not_convex(request) or (_why_not_verified(request) if mode == "verified" else None)
+
+
+def has_a_claim(request: Request) -> bool:
+    return any(claim.epsilon is not None for claim in request.origin.claims)
+
+
+def linear_part(site: Site) -> tuple[nn.Linear, Floats] | None:
+    """Returns the one trained layer and each row's inputs to it, if the model is linear in it."""
+    network, inputs = site.network, site.data.inputs
+    network, inputs = network.behind_front(inputs, np.arange(len(inputs))) or (network, inputs)
+    layers, features = list(network.module().modules()), inputs.reshape(len(inputs), -1)
+    others = [layer for layer in layers if type(layer) not in _WRAPPERS]
+    if len(others) != 1 or type(head := others[0]) is not nn.Linear or any(map(has_hooks, layers)):
+        return None
+    # A layer that is listed twice is applied twice.
+    is_once = len(layers) == len(list(network.module().named_modules(remove_duplicate=False)))
+    is_whole = all(parameter.requires_grad for parameter in head.parameters())
+    fits = head.weight.shape == (site.data.classes, features.shape[1])
+    return (head, features) if is_once and is_whole and fits else None
+
+
+def encodes_as_stored(request: Request, site: Site) -> bool:
+    stored = request.origin.run._preprocessing
+    return stored is None or json.loads(json.dumps(site.data.preprocessing)) == stored
+
+
+def keeps_a_class(request: Request) -> bool:
+    """Tells whether a class that was read from the data is the forgotten clients' alone."""
+    stored: Mapping[str, Any] = request.origin.run._preprocessing or {}
+    data = request.site.data
+    is_read = stored.get("label", {}).get("fitted") and data.classes > 1
+    return bool(is_read) and len(np.unique(data.labels)) < data.classes
+
+
+def _why_not_covered(request: Request) -> str | None:
+    origin, options, claim = request.origin, request.options, request.origin.claims[0]
+    if claim.epsilon is None or claim.delta is None:
+        return "the run has no DP guarantee"
+    if claim.unit != "client":
+        return f"the run's claim is for one {claim.unit}, not for a whole client"
+    if may_understate_epsilon(request.origin.run._experiment, request.origin.summary):
+        return "the run's claim is from an earlier version, and may not hold (see CHANGELOG.md)"
+    if claim.adjacency not in ("add-remove", "zero-out"):
+        return f"the run's claim is under {claim.adjacency}, not add-remove or zero-out"
+    if claim.epsilon > (options.epsilon or np.inf) or claim.delta > (options.delta or 1):
+        return f"the run's {claim_text(asdict(claim))} is more than was asked for"
+    if request.client in request.poisoners:
+        return "the run's claim is for honest clients, and this one is a poisoner"
+    stored = origin.run._preprocessing or {}
+    # A catalogue of items counts as public, and no mode changes it.
+    if stored.get("fitted") and "items" not in stored:
+        return _FITTED if origin.is_deployed or _depends_on_the_client(request) else None
+    return None
+
+
+def _why_not_convex(request: Request) -> str | None:
+    experiment, site = request.origin.experiment, request.origin.site
+    half = experiment.client_half
+    if experiment.task == "ratings" or half.shares != "model" or linear_part(site) is None:
+        return "the model is not one shared linear layer, so its loss is not known to be convex"
+    if experiment.training.loss is not None:
+        return "training.loss is not known to be convex"
+    if not experiment.training.weight_decay or "weight_decay" in half.ignores:
+        return "without training.weight_decay the loss is not strongly convex"
+    if not len(site.data.test_rows):
+        return "there are no test rows to serve as the surrogate set"
+    if not encodes_as_stored(request, site):
+        return "its preprocessing is no longer what the remaining rows give"
+    return None
+
+
+def _why_not_verified(request: Request) -> str | None:
+    if _depends_on_the_client(request):
+        return _FITTED
+    if request.experiment.poisoners:
+        return "poisoners remain, whose gradients prove nothing"
+    if request.experiment.sampling.plugin.loses_updates:
+        return "every remaining client must answer in every round, and in this run some fail"
+    return None
+
+
+def _depends_on_the_client(request: Request) -> bool:
+    return not encodes_as_stored(request, request.site) or keeps_a_class(request)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    request: Request
+    mode: Mode
+    certificate: dict[str, Any] | None
+    statements: list[str]
+    # Why each cheaper mode did not apply.
+    passed_over: dict[Mode, str] = field(default_factory=dict)
+
+    def described(self) -> dict[str, Any]:
+        """Returns the summary's `forgetting`."""
+        origin = self.request.origin
+        statements = [
+            *self.statements,
+            *(f'The mode "{mode}" did not apply: {why}.' for mode, why in self.passed_over.items()),
+            *([_PRETRAINED] if ":" in origin.summary["model"]["name"] else []),
+            *([_CATALOGUE] if "items" in (origin.run._preprocessing or {}) else []),
+            _STILL_THERE,
+        ]
+        more = {"name": self.request.name, "passed_over": self.passed_over}
+        return self._facts() | more | {"statements": statements}
+
+    def enter(self, ledger: Ledger) -> None:
+        """The entry follows `admit`. With the earlier charges in it, the folder stands alone."""
+        earlier = [account.stored() for account in self.request.origin.accounts]
+        ledger.append(forgetting.ENTRY, 0, self._facts() | {"earlier": earlier})
+
+    def _facts(self) -> dict[str, Any]:
+        origin = self.request.origin
+        return {
+            "format": forgetting.FORMAT,
+            "mode": self.mode,
+            "client": self.request.client,
+            "forgotten": self.request.forgotten,
+            "certified": self.mode == "verified",
+            "guarantee": self.certificate
+            and self.certificate | {"simulated": origin.claims[0].simulated},
+            "origin": {
+                "run": origin.ledger.run_id,
+                "last_entry": leaf_hash(origin.ending),
+                "model_sha256": origin.model_sha256,
+            },
+        }
+
+
 class NotVerifiedError(Exception):
     """The bound stayed above the tolerance. The message is a clause."""
 
@@ -55,7 +215,7 @@ class Amended:
     """A model, and the parts of a run that describe it."""
 
     outcome: Outcome
-    terms: Terms
+    guarantee: Guarantee
     model: bytes
     run: Run
 
@@ -75,7 +235,7 @@ def covered(request: Request) -> Amended:
         statements.append(
             "That figure is for one client. For several that were covered, the epsilons add up."
         )
-    guarantee = {
+    certificate = {
         "epsilon": claim.epsilon,
         "delta": claim.delta,
         "compared_with": compared_with,
@@ -86,9 +246,9 @@ def covered(request: Request) -> Amended:
     summary["cost"] = _cost(started, updates=0, up=0, down=0)
     return Amended(
         outcome=Outcome(
-            request=request, mode="covered", guarantee=guarantee, statements=statements
+            request=request, mode="covered", certificate=certificate, statements=statements
         ),
-        terms=origin.ledger.terms,
+        guarantee=origin.ledger.guarantee,
         model=origin.model,
         run=Run(summary, [], content, lambda: origin.run.model, origin.run._preprocessing),
     )
@@ -104,7 +264,7 @@ def estimated(request: Request) -> Amended:
     ]
     if not encodes_as_stored(request, request.site):
         statements.append("The preprocessing is still the one fitted with the client's rows.")
-    outcome = Outcome(request=request, mode="estimate", guarantee=None, statements=statements)
+    outcome = Outcome(request=request, mode="estimate", certificate=None, statements=statements)
     return step.amended(outcome, step.start(), [])
 
 
@@ -126,7 +286,7 @@ def verified(request: Request) -> Amended:
         )
     # Noise that followed the seed could be removed, and the certificate would be empty.
     noise = Randomness(0, secure=True).secret("certificate").fine_normal(len(weights))
-    guarantee = {
+    certificate = {
         "epsilon": epsilon,
         "delta": delta,
         "compared_with": "the remaining clients' optimum under the same noise",
@@ -143,7 +303,9 @@ def verified(request: Request) -> Amended:
         "certificate covers the model, not the rest of this folder.",
         _NOT_PRIVATE,
     ]
-    outcome = Outcome(request=request, mode="verified", guarantee=guarantee, statements=statements)
+    outcome = Outcome(
+        request=request, mode="verified", certificate=certificate, statements=statements
+    )
     return step.amended(outcome, weights + noise_std * noise, bounds)
 
 
@@ -205,7 +367,7 @@ class _Step:
         module, content = site.network.module(released), request.experiment.content()
         return Amended(
             outcome=outcome,
-            terms=Terms(mode="none", unit=origin.ledger.terms.unit),
+            guarantee=Guarantee(mode="none", unit=origin.ledger.guarantee.unit),
             model=model_bytes(module),
             run=Run(summary, metrics, content, lambda: module, origin.run._preprocessing),
         )

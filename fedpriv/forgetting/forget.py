@@ -1,22 +1,38 @@
-"""Picks the cheapest mode that carries a guarantee, and carries it out."""
+"""Picks the cheapest mode that keeps a guarantee, and writes its folder whole or not at all."""
 
+import hashlib
 import os
-from collections.abc import Mapping
-from dataclasses import replace
+import secrets
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from fedpriv.errors import InputError, RunError
 from fedpriv.forgetting import amending
-from fedpriv.forgetting.conditions import has_a_claim, why_not
-from fedpriv.forgetting.origin import Origin
-from fedpriv.forgetting.request import Mode, Options, Request
-from fedpriv.forgetting.retraining import retrained
-from fedpriv.forgetting.writing import recorded, staged
-from fedpriv.models.repeatable import single_thread
+from fedpriv.forgetting.amending import Amended, Outcome, has_a_claim, keeps_a_class, why_not
+from fedpriv.forgetting.request import Mode, Options, Origin, Request
+from fedpriv.ledger.entries import Ledger
+from fedpriv.ledger.forgetting import Account, joint_claims
+from fedpriv.models.network import single_thread
+from fedpriv.privacy.claims import Spending
+from fedpriv.report.page import render_page
+from fedpriv.report.text import claim_text
+from fedpriv.runs import folder as files
+from fedpriv.runs import migrations
+from fedpriv.runs.data_digest import DataDigest
 from fedpriv.runs.folder import RunFolder, folder_at
 from fedpriv.runs.result import Run
-from fedpriv.settings.validation import validate
+from fedpriv.runs.runner import Runner
+from fedpriv.settings.base import validate
 from fedpriv.watcher import Warnings, Watcher
+
+_OWN_CLASS = (
+    "A class that was read from the data is no remaining client's, and keeps its name and its "
+    "output. To lose it, train on a file without those rows."
+)
 
 _CHEAPEST_FIRST: tuple[Mode, ...] = ("covered", "verified", "retrain")
 _AMENDMENTS = {
@@ -28,6 +44,126 @@ _LOSES_DP = (
     "The run had a DP guarantee, and the new model has none, since this mode uses gradients "
     'without noise. The mode "retrain" keeps one.'
 )
+
+
+def retrained(
+    request: Request, passed_over: dict[Mode, str], folder: RunFolder | None, watcher: Watcher
+) -> Run:
+    statements = [
+        f"The model was trained again from the start without client {request.client}, and any "
+        "scales and categories of the inputs were fitted without it. The other clients kept their "
+        "ids and rows."
+    ]
+    outcome = Outcome(
+        request=request,
+        mode="retrain",
+        certificate={"epsilon": 0.0, "delta": 0.0, "compared_with": "a run without the client"},
+        statements=statements + ([_OWN_CLASS] if keeps_a_class(request) else []),
+        passed_over=passed_over,
+    )
+    with ExitStack() as resources:
+        return _Retraining(outcome, folder, resources).run(watcher)
+
+
+class _Retraining(Runner):
+    def __init__(self, outcome: Outcome, folder: RunFolder | None, resources: ExitStack) -> None:
+        self._outcome = outcome
+        super().__init__(outcome.request.experiment, folder, resources)
+        outcome.enter(self._ledger)
+
+    def _summary(self, status: str, utility: Mapping[str, Any]) -> dict[str, Any]:
+        summary, described = super()._summary(status, utility), self._outcome.described()
+        own = Account.of(self._experiment.plan.guarantee, self._ledger.spending)
+        joint = joint_claims([*self._outcome.request.origin.accounts, own])
+        described["retraining_alone"] = alone = summary["privacy"]
+        if alone[0]["epsilon"]:
+            described["statements"].insert(1, _what_adds_up(alone[0], asdict(joint[0])))
+        # Each client's own figure would leave out the earlier runs.
+        summary.pop("participation", None)
+        return summary | {"privacy": list(map(asdict, joint)), "forgetting": described}
+
+
+def _what_adds_up(alone: Mapping[str, Any], joint: Mapping[str, Any]) -> str:
+    together = (
+        "An earlier model has no DP guarantee, so together they have none."
+        if joint["epsilon"] is None
+        else f"With the earlier models it composes to {claim_text(joint)}, which is "
+        "what this folder claims."
+    )
+    return (
+        f"Retraining drew new noise, and alone it spent {claim_text(alone)}, as the "
+        f"figures by round show. {together}"
+    )
+
+
+@contextmanager
+def staged(out: RunFolder | None) -> Iterator[RunFolder | None]:
+    """Yields a folder whose files then move to `out`.
+
+    A half-made folder could be resumed as a plain run, which would leave out the earlier charges.
+    """
+    if out is None:
+        yield None
+        return
+    is_new = not out.path.exists()
+    try:
+        with out._made():
+            stage = tempfile.TemporaryDirectory(prefix=".unfinished-", dir=out.path)
+        with stage as path:
+            yield RunFolder(path, key=out.key)
+            out._require_unused()
+            for file in sorted(Path(path).iterdir(), key=lambda file: file.name == files.SUMMARY):
+                file.replace(out.path / file.name)
+    except OSError as error:
+        raise RunError(f"{out.path} could not be written: {error}") from error
+    finally:
+        if is_new:
+            # This succeeds only if nothing has arrived.
+            with suppress(OSError):
+                out.path.rmdir()
+
+
+def recorded(amended: Amended, folder: RunFolder | None) -> Run:
+    """Completes the run's summary, and writes its files if there is a folder."""
+    run, outcome, origin = amended.run, amended.outcome, amended.outcome.request.origin
+    own = [] if outcome.mode == "covered" else [Account.of(amended.guarantee, Spending())]
+    run.summary = {
+        "format": files.FORMAT,
+        "status": "completed",
+        "rounds": len(run.metrics),
+        "forgetting": outcome.described(),
+        "privacy": list(map(asdict, joint_claims([*origin.accounts, *own]))),
+        "leakage": [],
+        "warnings": [],
+        "not_private": {},
+        **migrations.lineage_in(origin.summary),
+        **run.summary,
+    }
+    if folder:
+        _write(amended, folder)
+    return run
+
+
+def _write(amended: Amended, folder: RunFolder) -> None:
+    run, origin = amended.run, amended.outcome.request.origin
+    manifest = origin.ledger.manifest
+    data = DataDigest.stored(origin.path, manifest)
+    if data.is_keyed or migrations.has_a_plain_digest_of_own_data(origin.ledger):
+        data = data.under_a_new_key()
+    settings = {name: run._experiment[name] for name in manifest["experiment"]}
+    with folder.create() as file:
+        ledger = Ledger(secrets.token_hex(16), file, folder.signer)
+        ledger.admit(amended.guarantee, data.enter(manifest | {"experiment": settings}, folder))
+        amended.outcome.enter(ledger)
+        folder.write_experiment(run._experiment)
+        if run._preprocessing:
+            folder.write_preprocessing(run._preprocessing)
+        folder.write_metrics(run.metrics)
+        folder.write(files.MODEL, amended.model)
+        digest = hashlib.sha256(amended.model).hexdigest()
+        ledger.finish(len(run.metrics), status="completed", model_sha256=digest)
+        folder.write(files.REPORT, render_page(run.summary, run.metrics, run._experiment).encode())
+        folder.conclude(run.summary, ledger)
 
 
 def forget(

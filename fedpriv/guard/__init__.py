@@ -1,3 +1,3 @@
-"""Internal. Around every run, it senses, predicts, acts, and proves that in the ledger."""
+"""Rules that watch a run, and can warn, skip a round, isolate a client or end the run."""
 
 __all__: list[str] = []

@@ -1,18 +1,43 @@
-"""Admits a run: it writes the built-in rules for its plan, and checks the user's."""
+"""Admits a run: writes its built-in rules, checks the user's, and forecasts its epsilon.
 
+Epsilon grows with the rounds that are charged. So while the charges are the planned ones, one
+bisection finds where it crosses a threshold, and each round compares two whole numbers.
+"""
+
+import bisect
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from scipy import stats
+
 from fedpriv.errors import InputError
-from fedpriv.guard import metrics
-from fedpriv.guard.forecast import Forecast
-from fedpriv.guard.metrics import cohort_is_secret, metric_named
-from fedpriv.guard.quorum import skips_to_abort
-from fedpriv.guard.settings import OPERATORS, GuardSettings, Rule
+from fedpriv.guard.rules import (
+    METRICS,
+    OPERATORS,
+    PRIVATE_VALUES,
+    GuardRule,
+    GuardSettings,
+    cohort_is_secret,
+    metric_named,
+    names_in,
+    why_lacking,
+)
+from fedpriv.privacy.claims import Spending, privacy_curve
+from fedpriv.privacy.events import DpEvent, costliest
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.samplers import Sampler
-from fedpriv.settings.validation import did_you_mean, one_of, show
+from fedpriv.settings.base import did_you_mean, one_of, show
+
+_ROUNDING = 1e-9
+
+USUAL_SKIPS = 3
+_FALSE_ALARM = 1e-6
+# A run that loses more of its rounds than this spends its budget on nothing.
+_HOPELESS = 0.9
 
 BUDGET, OVERSPENT, CLIENT_BUDGET = "budget", "overspent", "client-budget"
 DRIFT, DIVERGENCE = "drift", "divergence"
@@ -26,11 +51,114 @@ _USUAL_STRIKES = 2
 _ON_CLIENTS = ("ISOLATE", "RETIRE")
 
 
+class Forecast:
+    def __init__(self, plan: PrivacyPlan, target: float | None) -> None:
+        """`target` is the epsilon under which calibration has put the whole plan."""
+        self._plan = plan
+        self._prices: dict[int, float] = {}
+        # For each threshold, the fewest rounds that reach it and the fewest that pass it.
+        self._crossings: dict[float, tuple[int, int]] = {}
+        if target is not None:
+            self._crossings[target] = (plan.facts.rounds + 1,) * 2
+
+    def after(self, rounds: int) -> float:
+        """Returns epsilon after that many planned rounds, and the opening if there is one."""
+        if rounds not in self._prices:
+            opening = Spending(opening=self._plan.forecast(1).opening)
+            self._prices[rounds] = self._price(self._plan.forecast(rounds) if rounds else opening)
+        return self._prices[rounds]
+
+    def side(self, rounds: int, threshold: float) -> int:
+        """Returns the sign of `after(rounds) - threshold`."""
+        if threshold not in self._crossings:
+            counts = range(self._plan.facts.rounds + 1)
+            reaches = passes = len(counts)
+            if self.after(counts[-1]) >= threshold:
+                reaches = bisect.bisect_left(counts, threshold, key=self.after)
+                passes = bisect.bisect_right(counts, threshold, key=self.after)
+            self._crossings[threshold] = reaches, passes
+        reaches, passes = self._crossings[threshold]
+        return (rounds >= passes) - (rounds < reaches)
+
+    def planned_rounds(self, spending: Spending, charged: int, ahead: int | None) -> int | None:
+        """Returns how many planned rounds cover the charges, or None if they left the plan.
+
+        `charged` is the newest round that was sent, and `ahead` one more to count, if any.
+        """
+        plan = self._plan
+        if plan.facts.correlation:
+            shift = _squared_shift(spending.events)
+            allowed = _squared_shift(plan.forecast(charged).events) if charged > 0 else 0
+            return (ahead or max(charged, 0)) if shift <= allowed * (1 + _ROUNDING) else None
+        opened = _rounds_of(spending.opening, plan.opening.events if plan.opening else ())
+        rounds = _rounds_of(spending.events, plan.events)
+        if rounds is None or opened not in (0, 1) or rounds + bool(ahead) > plan.facts.rounds:
+            return None
+        return rounds + bool(ahead)
+
+    def priced(self, spending: Spending, charged: int, ahead: int | None) -> float:
+        """Returns epsilon for any charges at all. It takes as long as several small rounds."""
+        if (rounds := self.planned_rounds(spending, charged, ahead)) is not None:
+            return self.after(rounds)
+        plan, more = self._plan, Counter(self._plan.events if ahead else ())
+        if ahead and plan.facts.correlation:
+            more = Counter([plan.correlated_event(max(charged, 0), ahead)])
+        return self._price(Spending(spending.events + more, opening=spending.opening))
+
+    def _price(self, spending: Spending) -> float:
+        curve = privacy_curve(self._plan.guarantee, spending)
+        return self._plan.guarantee.epsilon_of(curve) if curve else 0.0
+
+
+def _rounds_of(charges: Counter[DpEvent], planned: Sequence[DpEvent]) -> int | None:
+    """Under record-level DP a round also lists the cheaper releases of other clients."""
+    if charges.keys() - planned and set(costliest([*planned, *charges])) != set(planned):
+        return None
+    return max(charges.values(), default=0)
+
+
+def _squared_shift(charges: Counter[DpEvent]) -> float:
+    """Gaussian releases add up in this."""
+    return sum(
+        count / event.noise_multiplier**2 if event.noise_multiplier else math.inf
+        for event, count in charges.items()
+    )
+
+
+def skips_to_abort(plan: PrivacyPlan, sampler: Sampler) -> int:
+    """Failures that the experiment itself simulates are no fault, while it can still learn."""
+    chance = _chance_of_a_skip(plan, sampler) if sampler.loses_updates else 0
+    if not 0 < chance < _HOPELESS:
+        return USUAL_SKIPS
+    return max(math.ceil(math.log(_FALSE_ALARM / plan.facts.rounds, chance)), USUAL_SKIPS)
+
+
+def _chance_of_a_skip(plan: PrivacyPlan, sampler: Sampler) -> float:
+    facts, size = plan.facts, max(round(plan.facts.cohort_size), 1)
+    sizes, shares = np.array([size]), np.ones(1)
+    if facts.sampling == "poisson":
+        sizes = np.arange(facts.largest_cohort + 1)
+        shares = stats.binom.pmf(sizes, facts.population or 1, facts.rate)
+    needed = [_replies_needed(plan, int(size)) for size in sizes]
+    arrives = (1 - (sampler.dropout_rate or 0)) * (1 - (sampler.straggler_rate or 0))
+    missed = float(shares @ stats.binom.cdf(np.array(needed) - 1, sizes, arrives))
+    return 1 - (1 - missed) ** facts.exchanges_per_round
+
+
+def _replies_needed(plan: PrivacyPlan, cohort: int) -> int:
+    facts = plan.facts
+    if plan.secure_sum:
+        return plan.secure_sum.tolerance.least_survivors(cohort)
+    if facts.rows and facts.rows.is_encoded:
+        return facts.rows.min_cohort
+    return 2 * facts.malicious + 1 if facts.reads_each_update else 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rulebook:
     """The built-in rules come first, so that one of them is named where several end a run."""
 
-    rules: tuple[Rule, ...]
+    rules: tuple[GuardRule, ...]
     forecast: Forecast
     plan: PrivacyPlan
 
@@ -46,18 +174,18 @@ class Rulebook:
     def last_round(self) -> int:
         """Returns the round after which the rules end the run, if every round is charged."""
         ends = [rule for rule in self.rules if is_foreseeable_ending(rule)]
-        for played in range(self.plan.protocol.rounds):
+        for played in range(self.plan.facts.rounds):
             if any(self._holds(rule, played + (rule.on == "next")) for rule in ends):
                 return played
-        return self.plan.protocol.rounds
+        return self.plan.facts.rounds
 
-    def _holds(self, rule: Rule, rounds: int) -> bool:
+    def _holds(self, rule: GuardRule, rounds: int) -> bool:
         if rule.metric == "round":
             return OPERATORS[rule.op](rounds, rule.threshold)
         return OPERATORS[rule.op](self.forecast.side(rounds, rule.threshold), 0)
 
 
-def is_foreseeable_ending(rule: Rule) -> bool:
+def is_foreseeable_ending(rule: GuardRule) -> bool:
     return rule.action in ("STOP", "ABORT") and rule.metric in ("round", "epsilon")
 
 
@@ -73,7 +201,7 @@ def admit(
 
     `target` is privacy.epsilon, and `declared` names the strategy's own metrics.
     """
-    if settings.max_epsilon and (reason := metrics.why_lacking("epsilon", plan)):
+    if settings.max_epsilon and (reason := why_lacking("epsilon", plan)):
         raise InputError(f"guard.max_epsilon has nothing to limit: {reason}. Remove it.")
     own, taken = settings.rules or [], set(BUILT_IN)
     for rule in own:
@@ -97,26 +225,30 @@ def admit(
 
 def _built_in(
     settings: GuardSettings, plan: PrivacyPlan, sampler: Sampler, target: float | None
-) -> Iterator[Rule]:
-    def rule(id: str, metric: str, op: Any, limit: float, action: Any, on: Any = "current") -> Rule:
-        return Rule(id=id, metric=metric, op=op, threshold=limit, on=on, action=action)
+) -> Iterator[GuardRule]:
+    def rule(
+        id: str, metric: str, op: Any, limit: float, action: Any, on: Any = "current"
+    ) -> GuardRule:
+        return GuardRule(id=id, metric=metric, op=op, threshold=limit, on=on, action=action)
 
-    terms, is_secret = plan.terms, cohort_is_secret(plan)
+    guarantee, is_secret = plan.guarantee, cohort_is_secret(plan)
     yield rule(DIVERGENCE, "non_finite_weights", ">", 0, "ABORT")
     yield rule(DRIFT, "drifted_settings", ">", 0, "ABORT")
-    if terms.mode != "none" and (caps := list(filter(None, (settings.max_epsilon, target)))):
+    if guarantee.mode != "none" and (caps := list(filter(None, (settings.max_epsilon, target)))):
         yield rule(BUDGET, "epsilon", ">", min(caps), "STOP", "next")
         yield rule(OVERSPENT, "epsilon", ">", min(caps), "ABORT")
-    if terms.max_participations is not None:
-        yield rule(CLIENT_BUDGET, "participations", ">", terms.max_participations, "RETIRE", "next")
+    if guarantee.max_participations is not None:
+        yield rule(
+            CLIENT_BUDGET, "participations", ">", guarantee.max_participations, "RETIRE", "next"
+        )
     yield rule(BAD_MESSAGE, "bad_messages", ">", 0, "WARN")
     if not _displaces(plan):
         strikes = settings.isolate_after or _USUAL_STRIKES
         yield rule(BAD_CLIENT, "bad_messages", ">=", strikes, "ISOLATE")
     elif settings.isolate_after:
         raise InputError(f"guard.isolate_after cannot be used: {_DISPLACES}")
-    if terms.min_cohort:
-        yield rule(SMALL_COHORT, "cohort", "<", terms.min_cohort, "SKIP")
+    if guarantee.min_cohort:
+        yield rule(SMALL_COHORT, "cohort", "<", guarantee.min_cohort, "SKIP")
     # A model that is withheld would show the public, without noise, that few had replied.
     yield rule(QUORUM, "without_quorum", ">", 0, "WARN" if is_secret else "SKIP")
     if not is_secret:
@@ -132,21 +264,19 @@ _DISPLACES = (
 
 def _displaces(plan: PrivacyPlan) -> bool:
     """Strikes are state that is kept for each client, and fixed sampling amplifies none."""
-    return (
-        cohort_is_secret(plan) and plan.releases[0].sampling == "fixed" and plan.protocol.rate < 1
-    )
+    return cohort_is_secret(plan) and plan.events[0].sampling == "fixed" and plan.facts.rate < 1
 
 
-def _objection(rule: Rule, plan: PrivacyPlan, declared: Sequence[str]) -> str | None:
-    name, known = rule.metric, metrics.names_in(plan, declared)
+def _objection(rule: GuardRule, plan: PrivacyPlan, declared: Sequence[str]) -> str | None:
+    name, known = rule.metric, names_in(plan, declared)
     reads = f"reads {show(name)}"
-    if name in metrics.PRIVATE_VALUES:
+    if name in PRIVATE_VALUES:
         return (
             f"{reads}, which comes from the data without noise, so no rule may act on it. Use "
             '"model_change", which follows from the released models.'
         )
-    if name in metrics.METRICS and name not in known:
-        return f"{reads}, which this run lacks: {metrics.why_lacking(name, plan)}. Remove the rule."
+    if name in METRICS and name not in known:
+        return f"{reads}, which this run lacks: {why_lacking(name, plan)}. Remove the rule."
     if name not in known:
         return f"{reads}, which this run lacks. {did_you_mean(name, known)}Use {one_of(known)}."
     metric = metric_named(name)
@@ -158,10 +288,10 @@ def _objection(rule: Rule, plan: PrivacyPlan, declared: Sequence[str]) -> str | 
         )
     if rule.action in _ON_CLIENTS and not metric.of_each_client:
         return f"{reads}, which names no client to {rule.action}. Choose another action."
-    return _harm_to_the_claim(rule, plan) if plan.terms.mode != "none" else None
+    return _harm_to_the_claim(rule, plan) if plan.guarantee.mode != "none" else None
 
 
-def _harm_to_the_claim(rule: Rule, plan: PrivacyPlan) -> str | None:
+def _harm_to_the_claim(rule: GuardRule, plan: PrivacyPlan) -> str | None:
     metric, reads = metric_named(rule.metric), f"reads {show(rule.metric)}"
     if cohort_is_secret(plan) and metric.shows_cohort and not metric.of_each_client:
         return (
@@ -175,7 +305,7 @@ def _harm_to_the_claim(rule: Rule, plan: PrivacyPlan) -> str | None:
             f"{reads}, so the run's length would depend on the data, and the epsilon of the rounds "
             'that were played would understate its cost. Set its action to "SKIP" or "WARN".'
         )
-    if rule.action == "SKIP" and plan.protocol.correlation:
+    if rule.action == "SKIP" and plan.facts.correlation:
         return (
             "would skip rounds whose privacy.server_noise later rounds take back. Choose another "
             "action."

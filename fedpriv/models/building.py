@@ -1,18 +1,91 @@
-"""Builds a run's first network from a model, and checks that it fits the data."""
+"""Builds a run's first network, from a plugin or from the user's own function or module."""
 
+import copy
+import hashlib
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import PrivateAttr
 from torch import nn
 
 from fedpriv.errors import InputError
+from fedpriv.models.architectures import Model
 from fedpriv.models.heads import body_of
-from fedpriv.models.network import Network, outputs_of, trained_parameters
-from fedpriv.models.networks import Model
-from fedpriv.models.repeatable import seeded_torch
-from fedpriv.models.statistics import let_statistics_travel
+from fedpriv.models.network import (
+    Network,
+    let_statistics_travel,
+    outputs_of,
+    seeded_torch,
+    trained_parameters,
+)
 from fedpriv.randomness import Randomness
+from fedpriv.settings import plugins
+from fedpriv.settings.base import show
+from fedpriv.settings.plugins import OBJECT_PREFIX
+
+
+class GivenModel(Model):
+    """Every run trains a copy, so the caller's module stays as it was."""
+
+    _module: nn.Module = PrivateAttr()
+
+    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+        return copy.deepcopy(self._module)
+
+
+def given_model(module: nn.Module) -> tuple[str, GivenModel]:
+    """Returns the model and a name, whose digest tells a resumed run if the module has changed."""
+    digest = hashlib.sha256(repr(module).encode())
+    for tensor in (*module.parameters(), *module.buffers()):
+        if not nn.parameter.is_lazy(tensor):
+            octets = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
+            digest.update(octets.numpy().data)
+            digest.update(bytes([tensor.requires_grad]))
+    model = GivenModel()
+    model._module = module
+    return f"{OBJECT_PREFIX}{type(module).__name__}-{digest.hexdigest()[:12]}", model
+
+
+def refuse_stored_object(name: str) -> None:
+    if name.startswith(OBJECT_PREFIX):
+        raise InputError(
+            f'model.name = "{name}" stands for a module that was given from Python, and a run '
+            "folder holds no code. Give that module again; for the trained weights, use "
+            'module.load_state_dict(safetensors.torch.load_file("model.safetensors")).'
+        )
+
+
+class FactoryModel(Model):
+    """Calls a function, with `input_shape` and `classes` if it has parameters of those names."""
+
+    _make: Callable[..., nn.Module] = PrivateAttr()
+
+    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+        offered = {"input_shape": input_shape, "classes": classes}
+        wanted = inspect.signature(self._make).parameters
+        return self._make(**{name: value for name, value in offered.items() if name in wanted})
+
+
+def factory_model(source: str | Callable[..., Any]) -> tuple[str, Model]:
+    """Takes a function, its name or a module. Returns the name to record, and the model."""
+    if isinstance(source, nn.Module):
+        return given_model(source)
+    if isinstance(source, str):
+        refuse_stored_object(source)
+    make = plugins.lookup("model", source, key="model.name") if isinstance(source, str) else source
+    if isinstance(make, nn.Module) or not callable(make):
+        raise InputError(
+            f"model.name = {show(source)} is a {type(make).__name__}. Give a function or a class "
+            "that makes the module, so that the seed decides its first weights."
+        )
+    model = FactoryModel()
+    model._make = make
+    if isinstance(source, str):
+        return source, model
+    return f"{make.__module__}:{getattr(make, '__qualname__', type(make).__qualname__)}", model
 
 
 def build_network(

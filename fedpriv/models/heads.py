@@ -1,13 +1,18 @@
-"""A model as a shared body and a personal head, and heads in closed form."""
+"""A model as a shared body and a personal head, and the linear algebra of fitting them.
+
+Noise on the triangle then equals noise on the whole matrix that is made symmetric afterwards.
+"""
 
 import copy
+import math
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from fedpriv.arrays import Doubles
+from fedpriv.arrays import Doubles, Floats, Indices
 
 # A "body" is a model without its last layer, the head, which each client fits for itself.
 Shares = Literal["model", "body", "nothing"]
@@ -49,3 +54,28 @@ def ridge_heads(features: Doubles, targets: Doubles, ridge: float) -> Doubles:
     if rows < width:
         return across @ np.linalg.solve(gram, targets)
     return np.linalg.solve(gram, across @ targets).astype(np.float64, copy=False)
+
+
+def packed_size(side: int) -> int:
+    return side * (side + 1) // 2
+
+
+def packed(matrices: Floats) -> Floats:
+    places, scales = _triangle(matrices.shape[-1])
+    triangles = matrices.reshape(*matrices.shape[:-2], -1).take(places, axis=-1)
+    triangles *= scales
+    return triangles
+
+
+def unpacked(triangle: Floats) -> Doubles:
+    side = math.isqrt(2 * len(triangle))
+    places, scales = _triangle(side)
+    upper = np.zeros((side, side))
+    upper.flat[places] = triangle / scales
+    return upper + np.triu(upper, 1).T
+
+
+@lru_cache(maxsize=4)
+def _triangle(side: int) -> tuple[Indices, Floats]:
+    rows, columns = np.triu_indices(side)
+    return rows * side + columns, np.where(rows == columns, 1, math.sqrt(2)).astype(np.float32)

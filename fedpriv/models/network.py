@@ -1,20 +1,196 @@
-"""A module, seen as one flat vector of the weights that are trained and sent."""
+"""A torch module, seen as one flat vector of the weights that are trained and sent.
+
+There they are clipped and noised with the weights. No gradient reaches them: a client's forward
+passes move them, as they move the usual buffers.
+"""
 
 import copy
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any, cast
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from threadpoolctl import ThreadpoolController
+from torch import Tensor, nn
+from torch.nn import functional
 
 from fedpriv.arrays import Floats, Indices
-from fedpriv.models.frozen import FrozenFront, for_training, front_length
-from fedpriv.models.losses import Loss
-from fedpriv.models.statistics import is_travelling, mend_variances
+from fedpriv.randomness import Stream
+from fedpriv.tasks.losses import Loss
+
+# They compute the same in training as in evaluation.
+_PLAIN = (nn.Flatten, nn.Unflatten, nn.Identity, nn.Upsample, nn.ReLU, nn.AdaptiveAvgPool2d)
+_ROWS_AT_ONCE = 64
+_MOST_KEPT_NUMBERS = 250_000_000
+
+
+_STATISTICS = ("running_mean", "running_var")
+
 
 _SCORED_AT_ONCE = 128
 _NUMBERS_SCORED_AT_ONCE = 100_000
+
+
+@contextmanager
+def seeded_torch(stream: Stream) -> Iterator[None]:
+    """Seeds torch's global generator, which initialisers and dropout read, then restores it."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(stream.below(2**63))
+        yield
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    # Finding the loaded libraries takes longer than a chunk of clients does.
+    return ThreadpoolController()
+
+
+@contextmanager
+def single_thread() -> Iterator[None]:
+    """Puts torch and NumPy on one thread, with gradients on, whatever the caller had set.
+
+    Results depend on the number of threads, and small kernels run slower on several.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.enable_grad(), _thread_pools().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def is_frozen(module: nn.Module) -> bool:
+    trained = [parameter.requires_grad for parameter in module.parameters()]
+    return bool(trained) and not any(trained)
+
+
+def for_training(module: nn.Module) -> nn.Module:
+    """Frozen parts stay in evaluation mode, so they keep their statistics and drop nothing out."""
+    module.train()
+    for part in filter(is_frozen, module.modules()):
+        part.eval()
+    return module
+
+
+def has_hooks(module: nn.Module) -> bool:
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
+    return any(hooks) or "forward" in vars(module)
+
+
+def front_length(module: nn.Module) -> int:
+    """Returns how many of a Sequential's first layers are a frozen function of one row."""
+    length = 0
+    if type(module) is nn.Sequential and not has_hooks(module):
+        for count, layer in enumerate(module, start=1):
+            if is_frozen(layer):
+                length = count
+            elif type(layer) not in _PLAIN or has_hooks(layer):
+                break
+    return length
+
+
+class FrozenFront:
+    """Passes each row of one array through the frozen layers once, and keeps the result."""
+
+    def __init__(self, layers: nn.Module, inputs: NDArray[Any]) -> None:
+        self.inputs = inputs
+        self._layers = copy.deepcopy(layers).eval()
+        self._done = np.zeros(len(inputs), dtype=bool)
+        self._features: Floats | None = None
+        with torch.no_grad():
+            sample = self._layers(torch.zeros(1, *inputs.shape[1:]))
+        if isinstance(sample, Tensor) and sample.dtype == torch.float32 and len(sample) == 1:
+            shape = (len(inputs), *sample.shape[1:])
+            if math.prod(shape) <= _MOST_KEPT_NUMBERS:
+                self._features = np.zeros(shape, dtype=np.float32)
+
+    def features(self, rows: Indices) -> Floats | None:
+        """Returns an array like the inputs, right in `rows`; None if they cannot be kept."""
+        if self._features is None:
+            return None
+        missing = np.unique(rows[~self._done[rows]])
+        # On a Ray worker the arrays are read-only.
+        if len(missing) and not self._done.flags.writeable:
+            self._done, self._features = self._done.copy(), self._features.copy()
+        for start in range(0, len(missing), _ROWS_AT_ONCE):
+            block = missing[start : start + _ROWS_AT_ONCE]
+            self._features[block] = self._apart(torch.from_numpy(self.inputs[block])).numpy()
+            self._done[block] = True
+        return self._features
+
+    @torch.no_grad()
+    def _apart(self, rows: Tensor) -> Tensor:
+        """Each row is a batch of its own, so that no layer can mix records or clients."""
+        try:
+            return torch.func.vmap(self._layers)(rows.unsqueeze(1)).squeeze(1)
+        except RuntimeError:
+            # vmap refuses, among others, a layer that branches on its input.
+            return torch.cat([self._layers(row) for row in rows.split(1)])
+
+
+class _Travelling(nn.modules.batchnorm._BatchNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        mean, variance = (getattr(self, name).data for name in _STATISTICS)
+        momentum = self.momentum
+        if not self.training:
+            # Noise or a server's momentum can push a variance below zero.
+            variance = variance.abs()
+        elif momentum is None:
+            momentum = 1 / float(self.get_buffer("num_batches_tracked").add_(1))
+        return functional.batch_norm(
+            input, mean, variance, self.weight, self.bias, self.training, momentum or 0.0, self.eps
+        )
+
+
+class BatchNorm1d(_Travelling, nn.BatchNorm1d):
+    pass
+
+
+class BatchNorm2d(_Travelling, nn.BatchNorm2d):
+    pass
+
+
+class BatchNorm3d(_Travelling, nn.BatchNorm3d):
+    pass
+
+
+_TRAVELLING: dict[type[nn.Module], type[nn.Module]] = {
+    nn.BatchNorm1d: BatchNorm1d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.BatchNorm3d: BatchNorm3d,
+}
+
+
+def is_travelling(layer: nn.Module) -> bool:
+    return isinstance(layer, _Travelling)
+
+
+def mend_variances(module: nn.Module) -> None:
+    """Makes the stored weights fit for torch's own layer, which gives NaN below zero."""
+    for layer in filter(is_travelling, module.modules()):
+        layer.get_parameter("running_var").data.abs_()
+
+
+def statistics_in(module: nn.Module) -> set[int]:
+    """Returns the `id` of each parameter that is a statistic."""
+    layers = filter(is_travelling, module.modules())
+    return {id(layer.get_parameter(name)) for layer in layers for name in _STATISTICS}
+
+
+def let_statistics_travel(module: nn.Module) -> None:
+    """Changes torch's own BatchNorm layers in place, unless they are frozen. Their keys stay."""
+    for layer in for_training(module).modules():
+        if type(layer) in _TRAVELLING and layer.training and layer.track_running_stats:
+            layer.__class__ = _TRAVELLING[type(layer)]
+            for name in _STATISTICS:
+                setattr(layer, name, nn.Parameter(layer.get_buffer(name)))
+    module.eval()
 
 
 class Network:

@@ -1,3 +1,3 @@
-"""Internal. Privacy maths and bookkeeping. Nothing here imports Flower, Ray or torch."""
+"""Differential privacy: mechanisms, their accounting, and the claim that a run earns."""
 
 __all__: list[str] = []

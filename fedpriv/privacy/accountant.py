@@ -1,16 +1,19 @@
-"""Prices releases: epsilon for a delta, or delta for an epsilon. Every figure is an upper bound."""
+"""The accountant: epsilon for some events, noise for a target, and the best possible attack."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cached_property, reduce
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, reduce
 
 import numpy as np
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 from scipy import optimize
 
 from fedpriv.arrays import Doubles
-from fedpriv.privacy import curves, distributions
-from fedpriv.privacy.events import Adjacency, NoiseLaw, Release
+from fedpriv.errors import InputError
+from fedpriv.privacy import curves
+from fedpriv.privacy.curves import pure_delta
+from fedpriv.privacy.events import Adjacency, DpEvent, NoiseLaw
 
 # Past this loss in one round the library's exponentials overflow. Sampling is then ignored,
 # which is sound, and the epsilon is too large to matter.
@@ -22,12 +25,20 @@ _ENVELOPE_TAIL = 1e-13
 _ENVELOPE_POINTS = 1000
 _ENVELOPE_LEAST_REACH = 1e-3
 
+_LEAST_NOISE, _MOST_NOISE = 1e-4, 1e9
+# Aiming just under the target leaves room for the search's tolerance.
+_AIM = 0.9995
+_TOLERANCE = 2e-5
+_DIGITS = 5
+
+_EPSILONS = np.concatenate([np.arange(0, 4, 0.02), np.arange(4, 30, 0.1)])
+
 
 class Accountant:
     """The privacy curve of some releases, each with the number of times that it was made."""
 
     def __init__(
-        self, counts: Mapping[Release, int], adjacency: Adjacency, *, rough: bool = False
+        self, counts: Mapping[DpEvent, int], adjacency: Adjacency, *, rough: bool = False
     ) -> None:
         """With `rough`, a very small sampling rate is priced faster, and a little too high."""
         # The library raises on a count of zero.
@@ -65,7 +76,7 @@ class Accountant:
 
     @cached_property
     def _laws(self) -> set[NoiseLaw]:
-        return {release.law for release in self._counts}
+        return {event.law for event in self._counts}
 
     @cached_property
     def _mu(self) -> float:
@@ -81,9 +92,9 @@ class Accountant:
     def _joint_shift(self, law: NoiseLaw) -> float:
         return math.hypot(
             *(
-                distributions.shift(release, self._adjacency) * math.sqrt(count)
-                for release, count in self._counts.items()
-                if release.law == law
+                curves.shift(event, self._adjacency) * math.sqrt(count)
+                for event, count in self._counts.items()
+                if event.law == law
             )
         )
 
@@ -93,31 +104,29 @@ class Accountant:
         return sum(
             count
             * curves.amplified_epsilon(
-                _PURE_LOSS_PER_SHIFT[release.law] * distributions.shift(release, self._adjacency),
-                release.rate,
+                _PURE_LOSS_PER_SHIFT[event.law] * curves.shift(event, self._adjacency),
+                event.rate,
             )
-            for release, count in self._counts.items()
-            if release.law in _PURE_LOSS_PER_SHIFT
+            for event, count in self._counts.items()
+            if event.law in _PURE_LOSS_PER_SHIFT
         )
 
     @cached_property
     def _distribution(self) -> PrivacyLossDistribution | None:
         """The composed losses; None where the closed forms are exact or are all there is."""
-        if self._laws == {"gaussian"} and all(release.rate == 1 for release in self._counts):
+        if self._laws == {"gaussian"} and all(event.rate == 1 for event in self._counts):
             return None
         if not self._laws <= {"gaussian", "laplace"}:
             return None
         adjacency = self._adjacency
-        largest = max(distributions.largest_loss(release, adjacency) for release in self._counts)
+        largest = max(curves.largest_loss(event, adjacency) for event in self._counts)
         if largest > _LARGEST_PRICED_LOSS:
             return None
-        grid = max(
-            distributions.suitable_grid(r, adjacency, rough=self._rough) for r in self._counts
-        )
+        grid = max(curves.suitable_grid(r, adjacency, rough=self._rough) for r in self._counts)
         # One composition with a count is a hundred times faster than one for each round.
         parts = (
-            distributions.one_round(release, adjacency, grid).self_compose(count)
-            for release, count in self._counts.items()
+            curves.one_round(event, adjacency, grid).self_compose(count)
+            for event, count in self._counts.items()
         )
         return reduce(PrivacyLossDistribution.compose, parts)
 
@@ -164,7 +173,7 @@ class SeveralOf:
             return None
         grid = reach / _ENVELOPE_POINTS
         deltas = self._worst.deltas(np.arange(_ENVELOPE_POINTS + 1, dtype=np.float64) * grid)
-        return distributions.symmetric(deltas, grid).self_compose(self._count)
+        return curves.symmetric(deltas, grid).self_compose(self._count)
 
 
 PrivacyCurve = Accountant | WorstOf | SeveralOf
@@ -186,3 +195,69 @@ def _tightened(bound: float, distribution: PrivacyLossDistribution, delta: float
     tolerance = 1e-9
     root = optimize.brentq(excess, 0.0, bound, xtol=tolerance, rtol=tolerance, maxiter=500)
     return min(float(root + 2 * tolerance * (1 + root)), bound)
+
+
+def calibrate(price: Callable[[float], float], target: float) -> float:
+    """Returns a noise multiplier whose `price`, an epsilon, is just under `target`."""
+
+    @cache
+    def excess(log_noise: float) -> float:
+        spent = price(math.exp(log_noise))
+        # On log scales the curve is nearly straight, so the search needs few steps.
+        return math.log(min(max(spent / (_AIM * target), 1e-12), 1e12))
+
+    low = high = math.log(2)
+    while excess(high) > 0 and high < math.log(_MOST_NOISE):
+        low, high = high, high + math.log(4)
+    while excess(low) <= 0 and low > math.log(_LEAST_NOISE):
+        low, high = low - math.log(2), low
+    if excess(high) > 0 or excess(low) <= 0:
+        raise InputError(
+            f"privacy.epsilon = {target} needs a noise multiplier outside {_LEAST_NOISE:g} to "
+            f"{_MOST_NOISE:g}. Choose an epsilon nearer to 1, or set privacy.noise_multiplier."
+        )
+    root = optimize.brentq(excess, low, high, xtol=_TOLERANCE)
+    # Few digits keep the figure the same on platforms whose last bits differ.
+    noise = float(f"{math.exp(root + 4 * _TOLERANCE):.{_DIGITS}g}")
+    while price(noise) > target:
+        noise *= 1.001
+    return noise
+
+
+def advantage_bound(epsilon: float, delta: float) -> float:
+    """Returns the largest TPR - FPR under any mechanism with this one (epsilon, delta)."""
+    inverse = math.exp(-epsilon)
+    return (1 - inverse + 2 * delta * inverse) / (1 + inverse)
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """The best ROC curve that a whole privacy curve allows; lower than one epsilon suggests."""
+
+    deltas: Doubles
+
+    @classmethod
+    def of(cls, curve: PrivacyCurve) -> "Ceiling":
+        return cls(curve.deltas(_EPSILONS))
+
+    @classmethod
+    def pure(cls, epsilon: float) -> "Ceiling":
+        """Returns the ceiling of any mechanism with this epsilon at delta 0."""
+        return cls(pure_delta(_EPSILONS, epsilon))
+
+    @property
+    def advantage(self) -> float:
+        """The largest TPR - FPR, which is delta at epsilon 0."""
+        return float(self.deltas[0])
+
+    def true_positive_rates(self, false_positive_rates: Doubles) -> Doubles:
+        rates, growth = false_positive_rates[:, None], np.exp(_EPSILONS)
+        # Each point of the curve bounds a test, and also the test with its answers swapped.
+        direct = growth * rates + self.deltas
+        swapped = 1 - (1 - self.deltas - rates) / growth
+        return np.minimum(np.minimum(direct, swapped).min(axis=1), 1.0)
+
+    @property
+    def auc(self) -> float:
+        # The curve rises, so a sum over right endpoints errs upwards.
+        return float(self.true_positive_rates(np.linspace(0, 1, 4001)[1:]).mean())

@@ -1,6 +1,6 @@
-"""The one place that decides, before a run, which analysis its settings earn.
+"""The one place that decides which guarantee a run's settings earn, or refuses them.
 
-`decide_terms` says what the claim is about, unless `refusals` objects, and `charged_release` what
+`decide_guarantee` says what the claim is about, unless `refusals` objects, and `charged_event` what
 a round costs.
 """
 
@@ -8,59 +8,58 @@ import math
 from dataclasses import replace
 
 from fedpriv.errors import InputError
-from fedpriv.privacy.claims import Terms
-from fedpriv.privacy.events import Adjacency, NoiseLaw, Release, stacking_factor
-from fedpriv.privacy.protocol import Protocol
-from fedpriv.privacy.refusals import refuse_unsound
-from fedpriv.privacy.settings import USUAL_DELTA, PrivacySettings
+from fedpriv.privacy.claims import Guarantee
+from fedpriv.privacy.events import Adjacency, DpEvent, NoiseLaw, stacking_factor
+from fedpriv.privacy.facts import RunFacts
+from fedpriv.privacy.settings import SECURE_SUM_KEYS, USUAL_DELTA, PrivacySettings
 
 
-def decide_terms(privacy: PrivacySettings, protocol: Protocol) -> Terms:
+def decide_guarantee(privacy: PrivacySettings, facts: RunFacts) -> Guarantee:
     """Fills in the defaults, or raises InputError for a combination with no sound analysis."""
-    if not protocol.exchanges_per_round:
-        return Terms(mode="none", unit=privacy.unit, sends_nothing=True)
-    refuse_unsound(privacy, protocol)
-    simulated = bool(simulated_because(privacy, protocol))
+    if not facts.exchanges_per_round:
+        return Guarantee(mode="none", unit=privacy.unit, sends_nothing=True)
+    refuse_unsound(privacy, facts)
+    simulated = bool(simulated_because(privacy, facts))
     if privacy.mode == "none":
-        return Terms(mode="none", unit=privacy.unit, simulated=simulated)
-    against_server = privacy.mode != "central" or protocol.splits_central_noise
+        return Guarantee(mode="none", unit=privacy.unit, simulated=simulated)
+    against_server = privacy.mode != "central" or facts.splits_central_noise
     rests_on_the_sum = privacy.mode == "distributed" or not against_server
-    return Terms(
+    return Guarantee(
         mode=privacy.mode,
         unit=privacy.unit,
-        adjacency=_adjacency(privacy, protocol, against_server),
-        delta=_delta(privacy, protocol),
-        max_participations=_cap(privacy, protocol) if against_server else None,
-        min_cohort=_least_cohort(privacy, protocol) if privacy.mode == "correlated" else None,
-        voided_by_poisoners=protocol.poisoners_read_replies and rests_on_the_sum,
+        adjacency=_adjacency(privacy, facts, against_server),
+        delta=_delta(privacy, facts),
+        max_participations=_cap(privacy, facts) if against_server else None,
+        min_cohort=_least_cohort(privacy, facts) if privacy.mode == "correlated" else None,
+        voided_by_poisoners=facts.poisoners_read_replies and rests_on_the_sum,
         clients_per_person=privacy.clients_per_person
-        or (protocol.records.clients_per_person if protocol.records else 1),
+        or (facts.records.clients_per_person if facts.records else 1),
         simulated=simulated,
     )
 
 
-def simulated_because(privacy: PrivacySettings, protocol: Protocol) -> list[str]:
+def simulated_because(privacy: PrivacySettings, facts: RunFacts) -> list[str]:
     """Returns why a claim would describe only the mechanism, and not protect the user's files."""
-    reasons = {"seeded": privacy.randomness == "seeded", "dealt": protocol.is_dealt_by_content}
+    reasons = {"seeded": privacy.randomness == "seeded", "dealt": facts.is_dealt_by_content}
     return [reason for reason, applies in reasons.items() if applies]
 
 
-def charged_release(terms: Terms, protocol: Protocol, multiplier: float, rows: int) -> Release:
+def charged_event(guarantee: Guarantee, facts: RunFacts, multiplier: float, rows: int) -> DpEvent:
     """Returns what a round costs a client, or one of the `rows` records or persons that it has.
 
     `multiplier` is that of the noise which hides the unit in one exchange.
     """
-    exchanges = protocol.exchanges_per_round
-    law: NoiseLaw = protocol.law
-    if terms.mode == "distributed" and not protocol.rows:
+    exchanges = facts.exchanges_per_round
+    law: NoiseLaw = facts.law
+    if guarantee.mode == "distributed" and not facts.rows:
         law = "discrete-gaussian"
     # Where one noise covers all of a person's clients, they all move the same sum.
-    sharing = 1 if terms.clients_run_apart else terms.clients_per_person
-    if protocol.records and law != "discrete-gaussian":
+    sharing = 1 if guarantee.clients_run_apart else guarantee.clients_per_person
+    if facts.records and law != "discrete-gaussian":
         # One draw of a client covers all of its steps, so only the batches amplify. Each of a
         # person's clients is priced as if it were released apart, with its part of the variance.
-        schedule = protocol.records.schedule
-        return Release(
+        schedule = facts.records.schedule
+        return DpEvent(
             law=law,
             noise_multiplier=multiplier / math.sqrt(sharing),
             sampling="poisson",
@@ -68,41 +67,41 @@ def charged_release(terms: Terms, protocol: Protocol, multiplier: float, rows: i
             steps=schedule.steps_for(rows) * exchanges * sharing,
         )
     stacked = multiplier / (stacking_factor(law, exchanges) * sharing)
-    release = Release(law=law, noise_multiplier=stacked)
+    event = DpEvent(law=law, noise_multiplier=stacked)
     # When clients add the noise, the server sees the cohort and the variance shows its size.
-    if terms.holds_against_server or _why_sampling_shows(protocol):
-        return release
-    return replace(release, sampling=protocol.sampling, rate=protocol.rate)
+    if guarantee.holds_against_server or _why_sampling_shows(facts):
+        return event
+    return replace(event, sampling=facts.sampling, rate=facts.rate)
 
 
-def _why_sampling_shows(protocol: Protocol) -> str | None:
+def _why_sampling_shows(facts: RunFacts) -> str | None:
     """Returns how drawing one client can change what the others contribute, if it can."""
-    if protocol.correlation:
+    if facts.correlation:
         return "with this privacy.server_noise, clients take turns in fixed groups"
-    if protocol.sampling_is_unanalysed:
+    if facts.sampling_is_unanalysed:
         return "the sampler follows no analysed scheme, so an added client may displace others"
-    if protocol.sampling == "fixed" and protocol.clients_keep_state:
+    if facts.sampling == "fixed" and facts.clients_keep_state:
         return "in a fixed-size cohort an added client changes the state of those it displaces"
-    if protocol.dropouts_can_lose_the_sum:
+    if facts.dropouts_can_lose_the_sum:
         return "one client more or fewer can decide whether dropouts lose the whole secure sum"
     return None
 
 
-def _adjacency(privacy: PrivacySettings, protocol: Protocol, against_server: bool) -> Adjacency:
+def _adjacency(privacy: PrivacySettings, facts: RunFacts, against_server: bool) -> Adjacency:
     default: Adjacency = "zero-out"
     if against_server and privacy.unit != "client":
         counted = "rows" if privacy.unit == "record" else "persons"
         reason = f"each client's number of {counted} sets its batches, and is public"
-    elif against_server and protocol.rows:
+    elif against_server and facts.rows:
         reason = "each of the two servers sees who takes part"
     elif against_server:
         default = "zero-out" if privacy.noise_is_on_the_sum else "replace"
         reason = "clients add the noise, so one client fewer shows in its variance"
-    elif shows := _why_sampling_shows(protocol) or protocol.why_count_shows:
-        default = "replace" if protocol.usual_adjacency == "replace" else default
+    elif shows := _why_sampling_shows(facts) or facts.why_count_shows:
+        default = "replace" if facts.usual_adjacency == "replace" else default
         reason = shows
     else:
-        return privacy.adjacency or protocol.usual_adjacency
+        return privacy.adjacency or facts.usual_adjacency
     if privacy.adjacency == "add-remove":
         raise InputError(
             f'privacy.adjacency = "add-remove" does not hold here: {reason}. '
@@ -111,12 +110,12 @@ def _adjacency(privacy: PrivacySettings, protocol: Protocol, against_server: boo
     return privacy.adjacency or default
 
 
-def _delta(privacy: PrivacySettings, protocol: Protocol) -> float:
-    if privacy.delta is None and protocol.law == "gumbel":
+def _delta(privacy: PrivacySettings, facts: RunFacts) -> float:
+    if privacy.delta is None and facts.law == "gumbel":
         return 0.0
     if privacy.delta is None:
-        return min(USUAL_DELTA, 1 / (10 * (protocol.units or 1)))
-    if privacy.delta == 0 and protocol.law == "gaussian":
+        return min(USUAL_DELTA, 1 / (10 * (facts.units or 1)))
+    if privacy.delta == 0 and facts.law == "gaussian":
         raise InputError(
             "privacy.delta = 0 is out of reach for Gaussian noise. Set it to a small number such "
             'as 1e-5, or privacy.randomizer to "laplace".'
@@ -124,20 +123,20 @@ def _delta(privacy: PrivacySettings, protocol: Protocol) -> float:
     return privacy.delta
 
 
-def _cap(privacy: PrivacySettings, protocol: Protocol) -> int:
+def _cap(privacy: PrivacySettings, facts: RunFacts) -> int:
     """By default two deviations above the mean count, which turns away few messages."""
-    mean = protocol.rate * protocol.rounds
+    mean = facts.rate * facts.rounds
     # Without the rounding, a product such as 16.000000000000004 would give 17.
-    default = max(math.ceil(round(mean + 2 * math.sqrt(mean * (1 - protocol.rate)), 9)), 1)
-    return min(privacy.max_participations or default, protocol.rounds)
+    default = max(math.ceil(round(mean + 2 * math.sqrt(mean * (1 - facts.rate)), 9)), 1)
+    return min(privacy.max_participations or default, facts.rounds)
 
 
-def _least_cohort(privacy: PrivacySettings, protocol: Protocol) -> int:
+def _least_cohort(privacy: PrivacySettings, facts: RunFacts) -> int:
     """Masks hide a client among the honest ones, so the claim is that of the smallest cohort."""
-    mean, needed = protocol.cohort_size, 2 * protocol.malicious + 1
-    spread = math.sqrt(mean * (1 - protocol.rate)) if protocol.sampling == "poisson" else 0
+    mean, needed = facts.cohort_size, 2 * facts.malicious + 1
+    spread = math.sqrt(mean * (1 - facts.rate)) if facts.sampling == "poisson" else 0
     # Clients at their cap thin out the late cohorts.
-    default = math.floor(mean if protocol.rate == 1 else 0.85 * mean - 2 * spread)
+    default = math.floor(mean if facts.rate == 1 else 0.85 * mean - 2 * spread)
     least = privacy.min_cohort or max(default, needed)
     if privacy.min_cohort and not needed <= least <= mean:
         raise InputError(
@@ -145,3 +144,201 @@ def _least_cohort(privacy: PrivacySettings, protocol: Protocol) -> int:
             f"that cohorts reach. Set it between {needed} and {math.floor(mean)}."
         )
     return least
+
+
+def refuse_unsound(privacy: PrivacySettings, facts: RunFacts) -> None:
+    if privacy.unit != "client":
+        _refuse_unsound_records(privacy, facts)
+    if privacy.encoder:
+        _refuse_unsound_encoders(privacy, facts)
+    if facts.correlation:
+        _refuse_unsound_server_noise(privacy, facts)
+    if facts.rows:
+        _refuse_unsound_rows(privacy, facts)
+    elif privacy.sums_securely:
+        _refuse_unsound_secure_sums(privacy, facts)
+    if privacy.masks == "simulated" and privacy.is_secure:
+        raise InputError(
+            'privacy.masks = "simulated" has no pairwise secrets, so it cannot be secure. '
+            'Set it to "pairwise", or for a simulation set privacy.randomness to "seeded".'
+        )
+    if privacy.mode != "none":
+        _refuse_unsound_selection(privacy, facts)
+        _refuse_unsound_mechanisms(privacy, facts)
+    if privacy.mode == "correlated":
+        _refuse_unsound_masks(privacy, facts)
+
+
+def _refuse_unsound_mechanisms(privacy: PrivacySettings, facts: RunFacts) -> None:
+    trusts_server = privacy.mode == "central" and not facts.splits_central_noise
+    if facts.reads_each_update and trusts_server:
+        raise InputError(
+            'privacy.mode = "central" adds noise that is sized for a mean, but this strategy reads '
+            "each update, as a robust rule does, so one client can move its result much further. "
+            'Set privacy.mode to "local" or "correlated", or strategy.rule to "mean".'
+        )
+    hidden = privacy.sums_securely or facts.rows is not None
+    if privacy.clipping == "adaptive" and (hidden or not trusts_server):
+        raise InputError(
+            'privacy.clipping = "adaptive" makes each client send a bit without noise, which '
+            'needs a trusted server that adds the updates up in the clear. Set it to "fixed".'
+        )
+    for setting, applies in (
+        ('privacy.clipping = "adaptive"', privacy.clipping == "adaptive"),
+        (f'privacy.mode = "{privacy.mode}"', privacy.mode == "correlated"),
+        ("A sum that is hidden from the server", hidden),
+    ):
+        if applies and facts.law != "gaussian":
+            raise InputError(
+                f"{setting} is analysed for Gaussian noise only. Change it, or set "
+                'privacy.randomizer to "gaussian".'
+            )
+
+
+def _refuse_unsound_selection(privacy: PrivacySettings, facts: RunFacts) -> None:
+    selects = facts.law == "gumbel"
+    if selects and not facts.picks_one:
+        raise InputError(
+            f'privacy.randomizer = "{privacy.randomizer}" releases only which sum is largest, and '
+            'this strategy needs the sums. Set it to "gaussian".'
+        )
+    if facts.picks_one and not (selects and privacy.mode == "central"):
+        raise InputError(
+            "This strategy picks one candidate by the exponential mechanism, which needs a trusted "
+            'server. Set privacy.mode to "central" and privacy.randomizer to "exponential".'
+        )
+
+
+def _refuse_unsound_secure_sums(privacy: PrivacySettings, facts: RunFacts) -> None:
+    asked = "privacy.secure_aggregation"
+    if privacy.mode == "distributed":
+        asked = 'privacy.mode = "distributed"'
+        if privacy.secure_aggregation is False:
+            raise InputError(
+                f"{asked} needs secure aggregation: alone, a client's share of the noise hides "
+                'little. Remove privacy.secure_aggregation = false, or set the mode to "local".'
+            )
+    if facts.reads_each_update:
+        raise InputError(
+            f"{asked} shows the server only the sum, but this strategy reads each update, as a "
+            'robust rule or a model for each client does. Set strategy.rule to "mean" and turn '
+            'off any personalising option, or use "local" noise without secure aggregation.'
+        )
+    if privacy.mode == "correlated":
+        raise InputError(
+            f'{asked} does not go with privacy.mode = "correlated", whose masks exist so that the '
+            'server may read each update. Set the mode to "distributed".'
+        )
+    if privacy.mode == "none" and privacy.clip_norm is None:
+        raise InputError(
+            f"{asked} adds whole numbers, whose range follows from the clip norm. Without one the "
+            "sum could overflow. Set privacy.clip_norm."
+        )
+    if privacy.unit != "client" and privacy.mode in ("none", "local"):
+        raise InputError(
+            f'{asked} needs a bound on the whole update, which privacy.unit = "{privacy.unit}" '
+            'gives only for one step a round. Set privacy.mode to "distributed", or remove it.'
+        )
+
+
+def _refuse_unsound_rows(privacy: PrivacySettings, facts: RunFacts) -> None:
+    if privacy.mode in ("local", "correlated"):
+        raise InputError(
+            f'privacy.mode = "{privacy.mode}" would put noise on the rows that a client sends, '
+            'and which rows those are would still show. Set it to "distributed", where the servers '
+            'add noise to every row, or to "central".'
+        )
+    layout = facts.rows and facts.rows.layout
+    if (layout == "plain" and privacy.mode == "distributed") or (
+        layout == "ideal" and privacy.is_secure
+    ):
+        raise InputError(
+            f'strategy.layout = "{layout}" shows each update to the server, so it cannot be secure '
+            'against it. Set it to "bucketed".'
+        )
+    for key in ("secure_aggregation", *SECURE_SUM_KEYS):
+        if getattr(privacy, key) != type(privacy).model_fields[key].default:
+            raise InputError(
+                f"privacy.{key} belongs to secure aggregation with one server, and this strategy "
+                "has a protocol of its own. Remove it."
+            )
+
+
+def _refuse_unsound_masks(privacy: PrivacySettings, facts: RunFacts) -> None:
+    facts.require_honest_majority(facts.malicious)
+    if privacy.noise_multiplier == 0:
+        raise InputError(
+            'privacy.noise_multiplier = 0 leaves no independent noise under "correlated": the '
+            "masks cancel, and the sum has no noise at all. Set it above 0, or set privacy.epsilon."
+        )
+    if (privacy.colluding or 0) > facts.malicious:
+        raise InputError(
+            f"privacy.colluding = {privacy.colluding} is more than the {facts.malicious} "
+            "malicious clients. Lower it, or raise strategy.malicious."
+        )
+
+
+def _refuse_unsound_records(privacy: PrivacySettings, facts: RunFacts) -> None:
+    unit = f'privacy.unit = "{privacy.unit}"'
+    if facts.records is None:
+        raise InputError(
+            f"{unit} needs a strategy whose clients can run DP-SGD, and this "
+            'one\'s cannot. Set it to "client".'
+        )
+    found = facts.records.clients_per_person
+    if found > (privacy.clients_per_person or found):
+        raise InputError(
+            f"privacy.clients_per_person = {privacy.clients_per_person}, but a person is found at "
+            f"{found} clients, and would be charged for too few. Set it to at least {found}."
+        )
+    refusals = {
+        'privacy.mode = "correlated"': privacy.mode == "correlated",
+        'privacy.clipping = "adaptive"': privacy.clipping == "adaptive",
+        f'privacy.randomizer = "{privacy.randomizer}"': facts.law != "gaussian",
+    }
+    for setting in (setting for setting, applies in refusals.items() if applies):
+        raise InputError(
+            f"{unit} has no analysis with {setting}: DP-SGD needs each client's "
+            'full Gaussian noise on every step. Change that setting, or set the unit to "client".'
+        )
+    schedule = facts.records.schedule
+    one_full_batch = schedule.epochs == 1 and max(facts.records.sizes) <= schedule.batch_size
+    if privacy.noise_is_on_the_sum and schedule.steps != 1 and not one_full_batch:
+        given = f"steps = {schedule.steps}" if schedule.steps else f"epochs = {schedule.epochs}"
+        raise InputError(
+            f"training.{given} takes several local steps, but with {unit} {privacy.mode} noise "
+            f"covers only one: a {privacy.unit} would shift every later step. Set "
+            'training.steps to 1, or privacy.mode to "local".'
+        )
+
+
+def _refuse_unsound_encoders(privacy: PrivacySettings, facts: RunFacts) -> None:
+    given = f'privacy.encoder = "{privacy.encoder}"'
+    if privacy.sums_securely or facts.rows:
+        raise InputError(
+            f"{given} needs a server that decodes each update, and here updates travel as whole "
+            "numbers or rows that are only added up. Remove it; value_bits sets their width."
+        )
+    server_adds_noise = privacy.mode == "central" and not facts.splits_central_noise
+    if privacy.unit != "client" and server_adds_noise:
+        raise InputError(
+            f"{given} would come before the noise, and could let one {privacy.unit} move an "
+            "update by more than the server can check. Remove it, or set privacy.mode to "
+            '"local".'
+        )
+
+
+def _refuse_unsound_server_noise(privacy: PrivacySettings, facts: RunFacts) -> None:
+    obstacles = {
+        f'privacy.unit = "{privacy.unit}"': privacy.unit != "client",
+        'privacy.clipping = "adaptive"': privacy.clipping == "adaptive",
+        f'privacy.randomizer = "{privacy.randomizer}"': facts.law != "gaussian",
+        "a strategy whose clients add the central noise": facts.splits_central_noise,
+        "a strategy that has a private start": facts.opening is not None,
+    }
+    for obstacle in (obstacle for obstacle, applies in obstacles.items() if applies):
+        raise InputError(
+            f'privacy.server_noise = "{privacy.server_noise}" has no analysis with {obstacle}: it '
+            "needs the server to add Gaussian noise, at one clip norm, to a sum of whole clients. "
+            'Change that, or set it to "independent".'
+        )

@@ -7,15 +7,14 @@ from pydantic import Field, model_validator
 
 from fedpriv.errors import InputError
 from fedpriv.privacy.claims import state_claims
-from fedpriv.privacy.correlated import effective_std
 from fedpriv.privacy.events import Adjacency, NoiseLaw, Scheme
+from fedpriv.privacy.facts import RunFacts
+from fedpriv.privacy.pairwise_noise import effective_std
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.planning import plan_privacy
-from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.settings import MOST_ROUNDS, PrivacySettings
 from fedpriv.settings import plugins
-from fedpriv.settings.base import Count, NonNegative, Positive, Rate, Settings
-from fedpriv.settings.validation import plain, validate
+from fedpriv.settings.base import Count, NonNegative, Positive, Rate, Settings, plain, validate
 
 
 class _Schedule(Settings):
@@ -50,10 +49,10 @@ def plan_without_data(schedule: dict[str, Any], privacy: dict[str, Any]) -> Priv
     if settings.epsilon and not checked.rounds:
         raise InputError("rounds = 0 releases nothing, so it needs no noise. Set it to at least 1.")
     law: NoiseLaw = plugins.find("randomizer", settings.randomizer, key="privacy.randomizer").law
-    protocol = Protocol(
+    facts = RunFacts(
         law=law, sampling=checked.sampling, rate=checked.rate or 1.0, rounds=checked.rounds
     )
-    return plan_privacy(settings, protocol)
+    return plan_privacy(settings, facts)
 
 
 def epsilon(
@@ -80,7 +79,7 @@ def epsilon(
             "adjacency": adjacency,
         },
     )
-    public = state_claims(plan.terms, plan.forecast())[0]
+    public = state_claims(plan.guarantee, plan.forecast())[0]
     return math.inf if public.epsilon is None else public.epsilon
 
 

@@ -5,14 +5,14 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from fedpriv.privacy.accountant import Accountant, PrivacyCurve, SeveralOf, WorstOf
-from fedpriv.privacy.events import Adjacency, Release, costliest
+from fedpriv.privacy.events import Adjacency, DpEvent, costliest
 from fedpriv.privacy.settings import Mode
 
 _WITHOUT_POISONERS = "public, were there no poisoners"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class Guarantee:
     """What a run's claims are about. The ledger's first entry records them."""
 
     mode: Mode
@@ -52,12 +52,12 @@ class Terms:
 class Spending:
     """The charges so far: rounds by kind of release, and where clients add noise also by client."""
 
-    releases: Counter[Release] = field(default_factory=Counter)
+    events: Counter[DpEvent] = field(default_factory=Counter)
     participations: Counter[int] = field(default_factory=Counter)
     # Under record-level DP, what a round costs each client that has rows.
-    own_release: dict[int, Release] = field(default_factory=dict)
+    own_event: dict[int, DpEvent] = field(default_factory=dict)
     # The exchange before the first round. Every client is charged for it, outside its cap.
-    opening: Counter[Release] = field(default_factory=Counter)
+    opening: Counter[DpEvent] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,32 +73,35 @@ class Claim:
 
 
 def privacy_curve(
-    terms: Terms, spending: Spending, factor: float = 1.0, *, rough: bool = False
+    guarantee: Guarantee, spending: Spending, factor: float = 1.0, *, rough: bool = False
 ) -> PrivacyCurve | None:
     """Returns the curve that the noise earns, scaled by `factor`; None in a run without any."""
-    if terms.adjacency is None:
+    if guarantee.adjacency is None:
         return None
     # The promise holds at the cap, whoever was drawn. A count above it would be a bug in the
     # client, and is still priced.
-    most = max([terms.max_participations or math.inf, *spending.participations.values()])
+    most = max([guarantee.max_participations or math.inf, *spending.participations.values()])
     counts = {
-        replace(release, noise_multiplier=factor * release.noise_multiplier): int(min(count, most))
-        for release, count in spending.releases.items()
+        replace(event, noise_multiplier=factor * event.noise_multiplier): int(min(count, most))
+        for event, count in spending.events.items()
     }
-    for release in spending.opening.elements():
-        scaled = replace(release, noise_multiplier=factor * release.noise_multiplier)
+    for event in spending.opening.elements():
+        scaled = replace(event, noise_multiplier=factor * event.noise_multiplier)
         counts[scaled] = counts.get(scaled, 0) + 1
-    if terms.unit == "client" or not terms.holds_against_server:
-        return Accountant(counts, terms.adjacency, rough=rough)
+    if guarantee.unit == "client" or not guarantee.holds_against_server:
+        return Accountant(counts, guarantee.adjacency, rough=rough)
     # Only the releases of a unit's own clients add up, and any client may be one of those.
-    kinds, clients = costliest(counts), terms.clients_per_person if terms.clients_run_apart else 1
+    kinds, clients = (
+        costliest(counts),
+        guarantee.clients_per_person if guarantee.clients_run_apart else 1,
+    )
     if len(kinds) == 1:
-        return Accountant({kinds[0]: counts[kinds[0]] * clients}, terms.adjacency)
-    worst = WorstOf([Accountant({kind: counts[kind]}, terms.adjacency) for kind in kinds])
+        return Accountant({kinds[0]: counts[kinds[0]] * clients}, guarantee.adjacency)
+    worst = WorstOf([Accountant({kind: counts[kind]}, guarantee.adjacency) for kind in kinds])
     return worst if clients == 1 else SeveralOf(worst, clients)
 
 
-def state_claims(terms: Terms, spending: Spending, *, rough: bool = False) -> list[Claim]:
+def state_claims(guarantee: Guarantee, spending: Spending, *, rough: bool = False) -> list[Claim]:
     """Returns the claim against the public, the one against the server, and then any others.
 
     `rough` is for showing progress. Its epsilons hold too, and may be a little higher.
@@ -106,24 +109,31 @@ def state_claims(terms: Terms, spending: Spending, *, rough: bool = False) -> li
 
     def claim(observer: str, factor: float | None) -> Claim:
         nothing = Claim(
-            observer=observer, unit=terms.unit, adjacency=terms.adjacency, simulated=terms.simulated
+            observer=observer,
+            unit=guarantee.unit,
+            adjacency=guarantee.adjacency,
+            simulated=guarantee.simulated,
         )
-        curve = None if factor is None else privacy_curve(terms, spending, factor, rough=rough)
-        if curve is None or terms.delta is None:
+        curve = None if factor is None else privacy_curve(guarantee, spending, factor, rough=rough)
+        if curve is None or guarantee.delta is None:
             return nothing
-        epsilon = terms.epsilon_of(curve)
+        epsilon = guarantee.epsilon_of(curve)
         return (
-            replace(nothing, epsilon=epsilon, delta=terms.delta) if epsilon < math.inf else nothing
+            replace(nothing, epsilon=epsilon, delta=guarantee.delta)
+            if epsilon < math.inf
+            else nothing
         )
 
-    if terms.sends_nothing:
+    if guarantee.sends_nothing:
         perfect = Claim(observer="public", unit="client", adjacency="replace", epsilon=0, delta=0)
         return [perfect, replace(perfect, observer="server")]
-    if terms.voided_by_poisoners:
+    if guarantee.voided_by_poisoners:
         return [claim("public", None), claim("server", None), claim(_WITHOUT_POISONERS, 1.0)]
     public = claim("public", 1.0)
     # A server that adds the noise has seen the updates without it.
     server = (
-        replace(public, observer="server") if terms.holds_against_server else claim("server", None)
+        replace(public, observer="server")
+        if guarantee.holds_against_server
+        else claim("server", None)
     )
-    return [public, server, *(claim(*side) for side in terms.side_claims.items())]
+    return [public, server, *(claim(*side) for side in guarantee.side_claims.items())]

@@ -8,7 +8,7 @@ from fedpriv.arrays import Floats, Octets
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness, Stream
 from fedpriv.settings.base import Settings
-from fedpriv.settings.places import with_place
+from fedpriv.settings.plugin_code import with_place
 
 
 class Encoder(Settings):

@@ -14,7 +14,7 @@ OPENING_ROUND = 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Release:
+class DpEvent:
     """One noisy sum of bounded contributions, from a cohort that the observer cannot see.
 
     `noise_multiplier` is the noise's standard deviation over the bound, for every law.
@@ -44,13 +44,13 @@ class Release:
             raise ValueError(f"No analysis covers {self}.")
 
 
-def costliest(releases: Iterable[Release]) -> list[Release]:
+def costliest(events: Iterable[DpEvent]) -> list[DpEvent]:
     """Leaves out each release whose rate and steps another one with the same noise exceeds."""
-    kept: list[Release] = []
-    for release in sorted(releases, key=lambda release: (-release.rate, -release.steps)):
-        peers = (other for other in kept if other.noise_multiplier == release.noise_multiplier)
-        if all(other.steps < release.steps for other in peers):
-            kept.append(release)
+    kept: list[DpEvent] = []
+    for event in sorted(events, key=lambda event: (-event.rate, -event.steps)):
+        peers = (other for other in kept if other.noise_multiplier == event.noise_multiplier)
+        if all(other.steps < event.steps for other in peers):
+            kept.append(event)
     return kept
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from fedpriv.crypto.neighbours import Tolerance
 from fedpriv.errors import InputError
-from fedpriv.privacy.encoding import NOISE_TAIL, WordSize, fit_words
-from fedpriv.privacy.protocol import Protocol
+from fedpriv.privacy.facts import RunFacts
+from fedpriv.privacy.fixed_point import NOISE_TAIL, WordSize, fit_words
 from fedpriv.privacy.settings import PrivacySettings
 
 # Under "distributed" each tolerated client costs noise. Elsewhere it costs only neighbours.
@@ -27,7 +27,7 @@ class SecureSum:
     skips_masks: bool
 
 
-def plan_secure_sum(privacy: PrivacySettings, protocol: Protocol, delta: float) -> SecureSum:
+def plan_secure_sum(privacy: PrivacySettings, facts: RunFacts, delta: float) -> SecureSum:
     """`delta` is the claim's. Where the claim needs the masks, a breach must be far less likely."""
     distributed = privacy.mode == "distributed"
     usual_share = _DROPOUT_SHARE_WITH_NOISE if distributed else _DROPOUT_SHARE
@@ -35,48 +35,46 @@ def plan_secure_sum(privacy: PrivacySettings, protocol: Protocol, delta: float) 
     colluders = _COLLUDING_SHARE if privacy.colluding_share is None else privacy.colluding_share
     _require_threshold(dropout_share=dropouts, colluding_share=colluders)
     tolerance = Tolerance(
-        dropout_share=dropouts, colluding_share=colluders, trusts_server=not protocol.is_deployed
+        dropout_share=dropouts, colluding_share=colluders, trusts_server=not facts.is_deployed
     )
     if privacy.mode != "central":
         # No site can check the server's draw, so any cohort may hold all the sites that collude.
-        packed = tolerance.colluders(protocol.population or 0) if protocol.is_deployed else 0
-        tolerance = replace(tolerance, malicious=max(protocol.malicious, packed))
+        packed = tolerance.colluders(facts.population or 0) if facts.is_deployed else 0
+        tolerance = replace(tolerance, malicious=max(facts.malicious, packed))
     if distributed:
-        chance = min(tolerance.breach_probability, delta / (1000 * max(protocol.sums, 1)))
+        chance = min(tolerance.breach_probability, delta / (1000 * max(facts.sums, 1)))
         tolerance = replace(tolerance, breach_probability=chance)
     skips = privacy.masks == "simulated" or (
-        privacy.masks == "auto"
-        and not privacy.is_secure
-        and (distributed or protocol.poisoners_forge)
+        privacy.masks == "auto" and not privacy.is_secure and (distributed or facts.poisoners_forge)
     )
-    if protocol.poisoners_forge and not skips:
+    if facts.poisoners_forge and not skips:
         raise InputError(
             "A poisoner that forges replies is simulated on updates without their masks. Set "
             'privacy.masks to "simulated" and privacy.randomness to "seeded", or remove it.'
         )
-    least = _least_cohort(privacy, protocol, tolerance)
+    least = _least_cohort(privacy, facts, tolerance)
     return SecureSum(tolerance=tolerance, min_cohort=least, skips_masks=skips)
 
 
 def plan_words(
-    privacy: PrivacySettings, protocol: Protocol, secure_sum: SecureSum | None, noise: float
+    privacy: PrivacySettings, facts: RunFacts, secure_sum: SecureSum | None, noise: float
 ) -> WordSize:
     """Raises InputError if the sum could overflow, or its noise be lost between whole numbers."""
     distributed = privacy.mode == "distributed"
-    reach = float(max(protocol.records.sizes)) if protocol.records else 1.0
+    reach = float(max(facts.records.sizes)) if facts.records else 1.0
     if privacy.mode == "local":
         reach += NOISE_TAIL * noise
     if secure_sum is None:
         return fit_words(
             modulus_bits=32,
-            value_bits=protocol.rows.value_bits if protocol.rows else None,
-            clients=protocol.largest_cohort,
+            value_bits=facts.rows.value_bits if facts.rows else None,
+            clients=facts.largest_cohort,
             reach=reach,
             noise_multiplier=math.sqrt(2) * noise if distributed else 0.0,
             key="strategy.value_bits",
             remedy="sample fewer clients a round",
         )
-    tolerance, clients = secure_sum.tolerance, protocol.largest_cohort
+    tolerance, clients = secure_sum.tolerance, facts.largest_cohort
     sizes = (secure_sum.min_cohort, max(clients, secure_sum.min_cohort))
     # A cohort's noise is largest where the fewest of its clients are counted on.
     excess = max(
@@ -118,7 +116,7 @@ def _require_threshold(*, dropout_share: float, colluding_share: float) -> None:
         )
 
 
-def _least_cohort(privacy: PrivacySettings, protocol: Protocol, tolerance: Tolerance) -> int:
+def _least_cohort(privacy: PrivacySettings, facts: RunFacts, tolerance: Tolerance) -> int:
     if privacy.mode == "central":
         if privacy.min_cohort:
             raise InputError(
@@ -130,11 +128,11 @@ def _least_cohort(privacy: PrivacySettings, protocol: Protocol, tolerance: Toler
     needed = next(size for size in sizes if tolerance.honest_survivors(size) >= 2)
     least = privacy.min_cohort or needed
     # A plan without data has no cohort to compare with.
-    if least < needed or (protocol.population and least > protocol.cohort_size):
+    if least < needed or (facts.population and least > facts.cohort_size):
         raise InputError(
             f"A secure sum hides a client only among other honest ones, which takes a cohort of "
             f"{needed} here. privacy.min_cohort is {least}, and a round has "
-            f"{protocol.cohort_size:g} clients. Sample more, lower privacy.colluding_share, or "
+            f"{facts.cohort_size:g} clients. Sample more, lower privacy.colluding_share, or "
             "set privacy.min_cohort between the two."
         )
     return least

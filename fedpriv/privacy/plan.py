@@ -5,15 +5,15 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fedpriv.privacy import adaptive, correlated
-from fedpriv.privacy.adaptive import AdaptiveClipping
-from fedpriv.privacy.analysis import charged_release
-from fedpriv.privacy.claims import Spending, Terms
+from fedpriv.privacy import clipping, pairwise_noise
+from fedpriv.privacy.analysis import charged_event
+from fedpriv.privacy.claims import Guarantee, Spending
+from fedpriv.privacy.clipping import AdaptiveClipping
 from fedpriv.privacy.encoder import Encoder
-from fedpriv.privacy.encoding import Encoding, WordSize
-from fedpriv.privacy.events import OPENING_ROUND, Release, costliest
+from fedpriv.privacy.events import OPENING_ROUND, DpEvent, costliest
+from fedpriv.privacy.facts import RunFacts
+from fedpriv.privacy.fixed_point import Encoding, WordSize
 from fedpriv.privacy.hidden_sums import SecureSum
-from fedpriv.privacy.protocol import Protocol
 from fedpriv.privacy.settings import PrivacySettings
 
 
@@ -25,8 +25,8 @@ class PrivacyPlan:
     message or step. `correlated_multiplier` is that of one pair's mask.
     """
 
-    terms: Terms
-    protocol: Protocol
+    guarantee: Guarantee
+    facts: RunFacts
     clip_norm: float | None
     noise_multiplier: float = 0.0
     correlated_multiplier: float = 0.0
@@ -34,7 +34,7 @@ class PrivacyPlan:
     secure_sum: SecureSum | None = None
     words: WordSize | None = None
     opening: "PrivacyPlan | None" = None
-    # Noise that would be floating-point is drawn by `fedpriv.privacy.exact`.
+    # Noise that would be floating-point is drawn by `fedpriv.privacy.exact_noise`.
     draws_exactly: bool = False
     encoder: Encoder | None = None
 
@@ -50,7 +50,7 @@ class PrivacyPlan:
     @property
     def noise_is_exact(self) -> bool:
         """Tells whether there is noise, and all of it is drawn and added in whole numbers."""
-        shares = self.terms.mode == "distributed" and self.secure_sum is not None
+        shares = self.guarantee.mode == "distributed" and self.secure_sum is not None
         return bool(self.noise_multiplier) and (self.draws_exactly or shares)
 
     @property
@@ -62,34 +62,34 @@ class PrivacyPlan:
     def exchanges(self) -> int:
         """How often the run writes to its cohorts."""
         masked = self.secure_sum and not self.secure_sum.skips_masks
-        return self.protocol.sums * (5 if masked else 2 if self.protocol.has_two_servers else 1)
+        return self.facts.sums * (5 if masked else 2 if self.facts.has_two_servers else 1)
 
     @property
     def distributed_multiplier(self) -> float:
         """The noise, in whole numbers, that the honest clients or one of two servers add."""
-        return self.noise_multiplier if self.terms.mode == "distributed" else 0.0
+        return self.noise_multiplier if self.guarantee.mode == "distributed" else 0.0
 
     @property
     def client_multiplier(self) -> float:
         """The independent noise that each client adds to an update or a step."""
-        if not self.terms.holds_against_server or self.terms.mode == "distributed":
+        if not self.guarantee.holds_against_server or self.guarantee.mode == "distributed":
             return 0.0
-        shares = self.protocol.cohort_size if self.terms.mode == "central" else 1
+        shares = self.facts.cohort_size if self.guarantee.mode == "central" else 1
         return self.noise_multiplier / math.sqrt(shares)
 
     @property
     def allows_client_momentum(self) -> bool:
         """Momentum carries an update into later rounds, which noise on the sum does not cover."""
-        return self.terms.mode not in ("central", "distributed")
+        return self.guarantee.mode not in ("central", "distributed")
 
     @property
     def server_multiplier(self) -> float:
-        return 0.0 if self.terms.holds_against_server else self.noise_multiplier
+        return 0.0 if self.guarantee.holds_against_server else self.noise_multiplier
 
     @property
     def update_scale(self) -> float:
         """How far something of norm 1 that was clipped moves a client's update."""
-        records = self.protocol.records
+        records = self.facts.records
         if records is None:
             return 1.0
         return records.step_size / records.schedule.expected_batch(self._typical_rows)
@@ -97,43 +97,43 @@ class PrivacyPlan:
     @property
     def noise_std_on_sum(self) -> float:
         """The deviation in a typical cohort's sum, in the updates' own units."""
-        records = self.protocol.records
+        records = self.facts.records
         steps = records.schedule.steps_for(self._typical_rows) if records else 1
-        from_clients = self.client_multiplier * math.sqrt(self.protocol.cohort_size * steps)
+        from_clients = self.client_multiplier * math.sqrt(self.facts.cohort_size * steps)
         # Every party adds its share, also those that the claim does not count on.
         parties_per_counted = 2.0
         if self.secure_sum:
-            cohort = max(round(self.protocol.cohort_size), self.secure_sum.min_cohort)
+            cohort = max(round(self.facts.cohort_size), self.secure_sum.min_cohort)
             parties_per_counted = cohort / self.secure_sum.tolerance.honest_survivors(cohort)
         shared = self.distributed_multiplier * math.sqrt(parties_per_counted)
         multiplier = from_clients + self.server_multiplier + shared
         return multiplier * (self.clip_norm or 0) * self.update_scale
 
-    def release_for(self, rows: int) -> Release:
+    def event_for(self, rows: int) -> DpEvent:
         """Returns what a round costs at a client of that size. It follows from the noise added."""
         multiplier = self.client_multiplier + self.server_multiplier + self.distributed_multiplier
         if self.adaptive:
-            multiplier = adaptive.joint_multiplier(multiplier, self.adaptive.count_std)
-        if self.terms.mode == "correlated":
-            multiplier = self.masked_multiplier(colluding=self.protocol.malicious)
-        return charged_release(self.terms, self.protocol, multiplier, rows)
+            multiplier = clipping.joint_multiplier(multiplier, self.adaptive.count_std)
+        if self.guarantee.mode == "correlated":
+            multiplier = self.masked_multiplier(colluding=self.facts.malicious)
+        return charged_event(self.guarantee, self.facts, multiplier, rows)
 
     @cached_property
-    def releases(self) -> list[Release]:
+    def events(self) -> list[DpEvent]:
         """What a round costs at most: one release, unless clients' sizes make it differ."""
-        sizes = self.protocol.records.sizes if self.protocol.records else (1,)
-        return costliest(self.release_for(rows) for rows in sizes if rows)
+        sizes = self.facts.records.sizes if self.facts.records else (1,)
+        return costliest(self.event_for(rows) for rows in sizes if rows)
 
-    def correlated_release(self, after: int, until: int | None) -> Release:
+    def correlated_event(self, after: int, until: int | None) -> DpEvent:
         """Returns what the rounds `after` + 1 to `until` cost under correlated server noise."""
-        assert self.protocol.correlation is not None
-        first, sensitivity = self.releases[0], self.protocol.correlation.sensitivity(after, until)
+        assert self.facts.correlation is not None
+        first, sensitivity = self.events[0], self.facts.correlation.sensitivity(after, until)
         return replace(first, noise_multiplier=first.noise_multiplier / sensitivity)
 
     def masked_multiplier(self, *, colluding: int) -> float:
-        return correlated.effective_std(
-            clients=self.terms.min_cohort or 1,
-            malicious=self.protocol.malicious,
+        return pairwise_noise.effective_std(
+            clients=self.guarantee.min_cohort or 1,
+            malicious=self.facts.malicious,
             colluding=colluding,
             correlated_std=self.correlated_multiplier,
             independent_std=self.noise_multiplier,
@@ -141,29 +141,29 @@ class PrivacyPlan:
 
     def forecast(self, rounds: int | None = None) -> Spending:
         """Returns what the run will have been charged after some rounds, by default all."""
-        if self.protocol.correlation:
-            return Spending(Counter([self.correlated_release(0, rounds)]))
+        if self.facts.correlation:
+            return Spending(Counter([self.correlated_event(0, rounds)]))
         return Spending(
-            Counter(dict.fromkeys(self.releases, rounds or self.protocol.rounds)),
-            opening=Counter(self.opening.releases if self.opening else ()),
+            Counter(dict.fromkeys(self.events, rounds or self.facts.rounds)),
+            opening=Counter(self.opening.events if self.opening else ()),
         )
 
     def resolve(self, privacy: PrivacySettings) -> PrivacySettings:
         """Returns `privacy` with the defaults that this plan chose. They give the same plan."""
-        if self.terms.sends_nothing:
+        if self.guarantee.sends_nothing:
             return privacy
         tolerance = self.secure_sum and self.secure_sum.tolerance
-        turns = self.protocol.correlation and self.protocol.correlation.max_participations
+        turns = self.facts.correlation and self.facts.correlation.max_participations
         counts_persons = privacy.unit == "person" and privacy.mode != "none"
         return privacy.model_copy(
             update={
                 "dropout_share": tolerance and tolerance.dropout_share,
                 "colluding_share": tolerance and tolerance.colluding_share,
-                "adjacency": self.terms.adjacency,
-                "delta": self.terms.delta,
-                "max_participations": turns or self.terms.max_participations,
-                "clients_per_person": self.terms.clients_per_person if counts_persons else None,
-                "min_cohort": self.terms.min_cohort,
+                "adjacency": self.guarantee.adjacency,
+                "delta": self.guarantee.delta,
+                "max_participations": turns or self.guarantee.max_participations,
+                "clients_per_person": self.guarantee.clients_per_person if counts_persons else None,
+                "min_cohort": self.guarantee.min_cohort,
                 "clip_norm": self.clip_norm,
                 "clip_count_std": (self.adaptive and self.adaptive.count_std) or None,
             }
@@ -171,4 +171,4 @@ class PrivacyPlan:
 
     @property
     def _typical_rows(self) -> int:
-        return max((self.protocol.units or 1) // (self.protocol.population or 1), 1)
+        return max((self.facts.units or 1) // (self.facts.population or 1), 1)

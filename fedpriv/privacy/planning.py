@@ -1,29 +1,32 @@
-"""Turns what the user asks for into the noise, bounds and caps that a run will use."""
+"""Turns what the user asks for into the noise, bounds, caps and word sizes that a run will use."""
 
 import bisect
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fedpriv.errors import InputError
-from fedpriv.privacy import adaptive, correlated, exact
-from fedpriv.privacy.adaptive import AdaptiveClipping
-from fedpriv.privacy.analysis import decide_terms
-from fedpriv.privacy.calibration import calibrate
-from fedpriv.privacy.claims import Terms, privacy_curve
-from fedpriv.privacy.correlation import Correlation, usual_separation
+from fedpriv.privacy import exact_noise, pairwise_noise
+from fedpriv.privacy.accountant import calibrate
+from fedpriv.privacy.analysis import decide_guarantee
+from fedpriv.privacy.claims import Guarantee, privacy_curve
+from fedpriv.privacy.clipping import AdaptiveClipping, update_multiplier
+from fedpriv.privacy.facts import RunFacts
 from fedpriv.privacy.hidden_sums import SecureSum, plan_secure_sum, plan_words
+from fedpriv.privacy.noise_across_rounds import Correlation, usual_separation
 from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.privacy.protocol import Protocol
-from fedpriv.privacy.settings import PrivacySettings
+from fedpriv.privacy.settings import USUAL_DELTA, PrivacySettings
 from fedpriv.settings import plugins
 
 _USUAL_CLIP_NORM = 0.3
 _ENCODER, _SERVER_NOISE = "privacy.encoder", "privacy.server_noise"
 
+_MANY_MASKED_UPLOADS = 20_000
 
-def plan_privacy(privacy: PrivacySettings, protocol: Protocol) -> PrivacyPlan:
+
+def plan_privacy(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
     """Calibrates the noise if there is a target. Raises InputError for unsound settings."""
-    plan = _plan(privacy, replace(protocol, correlation=_correlation(privacy, protocol)))
+    plan = _plan(privacy, replace(facts, correlation=_correlation(privacy, facts)))
     if plan.draws_exactly:
         _require_room_for_exact_noise(plan)
     if privacy.encoder is None:
@@ -32,30 +35,30 @@ def plan_privacy(privacy: PrivacySettings, protocol: Protocol) -> PrivacyPlan:
     return replace(plan, encoder=plugins.build("encoder", privacy.encoder, options, key=_ENCODER))
 
 
-def _plan(privacy: PrivacySettings, protocol: Protocol) -> PrivacyPlan:
-    terms = decide_terms(privacy, protocol)
-    if terms.sends_nothing:
-        return PrivacyPlan(terms=terms, protocol=protocol, clip_norm=None)
+def _plan(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
+    guarantee = decide_guarantee(privacy, facts)
+    if guarantee.sends_nothing:
+        return PrivacyPlan(guarantee=guarantee, facts=facts, clip_norm=None)
     secure_sum, clip_norm = None, privacy.clip_norm
-    if privacy.sums_securely and not protocol.rows:
-        secure_sum = plan_secure_sum(privacy, protocol, terms.delta or 0)
-        terms = _with_secure_sum(terms, secure_sum, protocol)
-    is_encoded = bool(secure_sum or (protocol.rows and protocol.rows.is_encoded))
-    if terms.mode != "none" or protocol.rows:
-        clip_norm = clip_norm or protocol.usual_clip_norm or _USUAL_CLIP_NORM
+    if privacy.sums_securely and not facts.rows:
+        secure_sum = plan_secure_sum(privacy, facts, guarantee.delta or 0)
+        guarantee = _with_secure_sum(guarantee, secure_sum, facts)
+    is_encoded = bool(secure_sum or (facts.rows and facts.rows.is_encoded))
+    if guarantee.mode != "none" or facts.rows:
+        clip_norm = clip_norm or facts.usual_clip_norm or _USUAL_CLIP_NORM
 
     def with_noise(noise: float) -> PrivacyPlan:
         masks = privacy.correlated_multiplier
         if masks is None:
-            masks = correlated.usual_correlated_std(noise, protocol.malicious)
+            masks = pairwise_noise.usual_correlated_std(noise, facts.malicious)
         plan = PrivacyPlan(
-            terms=terms,
-            protocol=protocol,
+            guarantee=guarantee,
+            facts=facts,
             clip_norm=clip_norm,
             noise_multiplier=float(noise),
-            correlated_multiplier=masks if terms.mode == "correlated" else 0.0,
+            correlated_multiplier=masks if guarantee.mode == "correlated" else 0.0,
             secure_sum=secure_sum,
-            draws_exactly=_draws_exactly(privacy, protocol),
+            draws_exactly=_draws_exactly(privacy, facts),
         )
         return _with_opening(plan)
 
@@ -63,31 +66,31 @@ def _plan(privacy: PrivacySettings, protocol: Protocol) -> PrivacyPlan:
         plan = with_noise(calibrate(lambda noise: _price(with_noise(noise)), privacy.epsilon))
     else:
         plan = with_noise(privacy.noise_multiplier or 0)
-    if privacy.client_budget and terms.holds_against_server:
+    if privacy.client_budget and guarantee.holds_against_server:
         plan = _within_budget(plan, privacy.client_budget)
-    if is_encoded and protocol.population:
+    if is_encoded and facts.population:
         return _with_words(plan, privacy)
-    if terms.mode == "correlated":
+    if guarantee.mode == "correlated":
         return _with_side_claims(plan, privacy.colluding)
     return _with_adaptive_clipping(plan, privacy) if privacy.clipping == "adaptive" else plan
 
 
-def _correlation(privacy: PrivacySettings, protocol: Protocol) -> Correlation | None:
-    name, rounds = privacy.server_noise, max(protocol.rounds, 1)
+def _correlation(privacy: PrivacySettings, facts: RunFacts) -> Correlation | None:
+    name, rounds = privacy.server_noise, max(facts.rounds, 1)
     if name is None or privacy.mode != "central":
         return None
     noise = plugins.build("server_noise", name, privacy.server_noise_options, key=_SERVER_NOISE)
     separation = usual_separation(
-        rounds=rounds, rate=protocol.rate, max_participations=privacy.max_participations
+        rounds=rounds, rate=facts.rate, max_participations=privacy.max_participations
     )
     return Correlation.of(noise, name, rounds=rounds, separation=separation)
 
 
-def _draws_exactly(privacy: PrivacySettings, protocol: Protocol) -> bool:
+def _draws_exactly(privacy: PrivacySettings, facts: RunFacts) -> bool:
     """The analyses of masks, and of noise across rounds, need weighted sums of real draws."""
-    if not privacy.is_secure or protocol.law != "gaussian" or protocol.correlation:
+    if not privacy.is_secure or facts.law != "gaussian" or facts.correlation:
         return False
-    two_servers = privacy.mode == "distributed" and protocol.rows is not None
+    two_servers = privacy.mode == "distributed" and facts.rows is not None
     return privacy.mode in ("local", "central") or two_servers
 
 
@@ -97,37 +100,41 @@ def _require_room_for_exact_noise(plan: PrivacyPlan) -> None:
         plan.opening.noise_multiplier if plan.opening else 0,
         2 * plan.adaptive.count_std if plan.adaptive else 0,
     )
-    if max(multipliers) > exact.MOST_MULTIPLIER:
+    if max(multipliers) > exact_noise.MOST_MULTIPLIER:
         raise InputError(
             f'privacy.randomness = "secure" draws noise in whole numbers, which reach '
-            f"{exact.MOST_MULTIPLIER:g} times the bound, and this run needs {max(multipliers):g}. "
-            "Lower privacy.noise_multiplier or privacy.clip_count_std."
+            f"{exact_noise.MOST_MULTIPLIER:g} times the bound, and this run needs "
+            f"{max(multipliers):g}. Lower privacy.noise_multiplier or privacy.clip_count_std."
         )
 
 
 def _price(plan: PrivacyPlan, rounds: int | None = None) -> float:
-    curve = privacy_curve(plan.terms, plan.forecast(rounds))
-    return plan.terms.epsilon_of(curve) if curve else math.inf
+    curve = privacy_curve(plan.guarantee, plan.forecast(rounds))
+    return plan.guarantee.epsilon_of(curve) if curve else math.inf
 
 
-def _with_secure_sum(terms: Terms, secure_sum: SecureSum, protocol: Protocol) -> Terms:
-    if terms.mode == "distributed":
-        breaches = protocol.sums * secure_sum.tolerance.breach_probability
-        terms = replace(terms, breach_probability=breaches)
-    return terms if terms.mode == "central" else replace(terms, min_cohort=secure_sum.min_cohort)
+def _with_secure_sum(guarantee: Guarantee, secure_sum: SecureSum, facts: RunFacts) -> Guarantee:
+    if guarantee.mode == "distributed":
+        breaches = facts.sums * secure_sum.tolerance.breach_probability
+        guarantee = replace(guarantee, breach_probability=breaches)
+    return (
+        guarantee
+        if guarantee.mode == "central"
+        else replace(guarantee, min_cohort=secure_sum.min_cohort)
+    )
 
 
 def _with_opening(plan: PrivacyPlan) -> PrivacyPlan:
     """Scales the opening's noise, so that it takes its share of all that a client is charged."""
-    protocol = plan.protocol
-    if protocol.opening is None:
+    facts = plan.facts
+    if facts.opening is None:
         return plan
-    exchanges = (plan.terms.max_participations or protocol.rounds) * protocol.exchanges_per_round
-    factor = math.sqrt((1 - protocol.opening.share) / (protocol.opening.share * exchanges))
+    exchanges = (plan.guarantee.max_participations or facts.rounds) * facts.exchanges_per_round
+    factor = math.sqrt((1 - facts.opening.share) / (facts.opening.share * exchanges))
     opening = replace(
         plan,
-        protocol=replace(protocol, exchanges_per_round=1),
-        clip_norm=plan.clip_norm and protocol.opening.clip_norm,
+        facts=replace(facts, exchanges_per_round=1),
+        clip_norm=plan.clip_norm and facts.opening.clip_norm,
         noise_multiplier=factor * plan.noise_multiplier,
         correlated_multiplier=factor * plan.correlated_multiplier,
     )
@@ -135,23 +142,23 @@ def _with_opening(plan: PrivacyPlan) -> PrivacyPlan:
 
 
 def _with_words(plan: PrivacyPlan, privacy: PrivacySettings) -> PrivacyPlan:
-    words = plan_words(privacy, plan.protocol, plan.secure_sum, plan.noise_multiplier)
+    words = plan_words(privacy, plan.facts, plan.secure_sum, plan.noise_multiplier)
     return replace(plan, words=words, opening=plan.opening and _with_words(plan.opening, privacy))
 
 
 def _within_budget(plan: PrivacyPlan, budget: float) -> PrivacyPlan:
-    counts = range(1, (plan.terms.max_participations or 0) + 1)
+    counts = range(1, (plan.guarantee.max_participations or 0) + 1)
     affordable = bisect.bisect_right(counts, budget, key=lambda count: _price(plan, count))
     if not affordable:
         raise InputError(
             f"privacy.client_budget = {budget} does not cover one round, which costs epsilon "
             f"{_price(plan, 1):.4g}. Raise it, or raise privacy.noise_multiplier."
         )
-    return replace(plan, terms=replace(plan.terms, max_participations=affordable))
+    return replace(plan, guarantee=replace(plan.guarantee, max_participations=affordable))
 
 
 def _with_side_claims(plan: PrivacyPlan, colluding: int | None) -> PrivacyPlan:
-    malicious = plan.protocol.malicious
+    malicious = plan.facts.malicious
     charged = plan.masked_multiplier(colluding=malicious)
     factors = {"server, had it every pair's secret": plan.noise_multiplier / charged}
     if colluding is not None and colluding < malicious:
@@ -159,14 +166,14 @@ def _with_side_claims(plan: PrivacyPlan, colluding: int | None) -> PrivacyPlan:
         # gives most of them away by taking part.
         observer = f"server, were {colluding} to collude and {malicious - colluding} to stay silent"
         factors[observer] = plan.masked_multiplier(colluding=colluding) / charged
-    return replace(plan, terms=replace(plan.terms, side_claims=factors))
+    return replace(plan, guarantee=replace(plan.guarantee, side_claims=factors))
 
 
 def _with_adaptive_clipping(plan: PrivacyPlan, privacy: PrivacySettings) -> PrivacyPlan:
     noise = plan.noise_multiplier
     # The paper's default, a twentieth of the cohort, would spend a small cohort's whole budget
     # on the count. With the floor, the updates need at most 16% more noise.
-    usual = max(plan.protocol.cohort_size / 20, noise) if noise else 0.0
+    usual = max(plan.facts.cohort_size / 20, noise) if noise else 0.0
     count_std = privacy.clip_count_std or usual
     if privacy.epsilon:
         if 2 * count_std <= noise:
@@ -174,10 +181,80 @@ def _with_adaptive_clipping(plan: PrivacyPlan, privacy: PrivacySettings) -> Priv
                 f"privacy.clip_count_std = {count_std} spends all of privacy.epsilon on the count "
                 f"of clipped updates. Set it well above {noise / 2:.4g}, or remove it."
             )
-        noise = adaptive.update_multiplier(noise, count_std)
+        noise = update_multiplier(noise, count_std)
     clipping = AdaptiveClipping(
         quantile=privacy.clip_quantile,
         learning_rate=privacy.clip_learning_rate,
         count_std=count_std,
     )
     return replace(plan, noise_multiplier=noise, adaptive=clipping)
+
+
+def plan_warnings(plan: PrivacyPlan) -> list[str]:
+    """Returns a sentence for each setting that is sound but likely to disappoint."""
+    return [*_of_the_budget(plan), *_of_the_cohorts(plan), *_of_the_claim(plan)]
+
+
+def _of_the_budget(plan: PrivacyPlan) -> Iterator[str]:
+    guarantee, units = plan.guarantee, plan.facts.units
+    if guarantee.mode != "none" and plan.noise_multiplier == 0:
+        yield "privacy.noise_multiplier = 0 adds no noise: there is no DP guarantee."
+    if guarantee.delta and units and guarantee.delta >= 1 / units:
+        yield (
+            f"privacy.delta = {guarantee.delta} is not below 1 / {units} {guarantee.unit}s, so "
+            f"even publishing one {guarantee.unit}'s data outright would meet it. Set it to "
+            f"{min(USUAL_DELTA, 0.1 / units):.2g} or less."
+        )
+
+
+def _of_the_cohorts(plan: PrivacyPlan) -> Iterator[str]:
+    guarantee = plan.guarantee
+    if (guarantee.max_participations or math.inf) < round(plan.facts.rate * plan.facts.rounds):
+        yield (
+            f"A client has a cap of {guarantee.max_participations} on its rounds, and would be "
+            f"drawn about {plan.facts.rate * plan.facts.rounds:.0f} times, so the last rounds will "
+            "have few clients. Raise privacy.max_participations, or the client's budget."
+        )
+    if plan.secure_sum and not plan.secure_sum.skips_masks:
+        uploads = round(plan.facts.sums * plan.facts.cohort_size)
+        if uploads > _MANY_MASKED_UPLOADS:
+            yield (
+                f"Secure aggregation will agree on keys for {uploads:,} uploads, at about a "
+                'hundred a second. In a seeded run, privacy.masks = "simulated" gives the same '
+                "bits sooner."
+            )
+    if correlation := plan.facts.correlation:
+        if correlation.separation == 1:
+            yield (
+                "privacy.server_noise gains nothing when a client may take part in every round. "
+                'Sample at most half of the clients, or set it to "independent".'
+            )
+        if round(correlation.separation * plan.facts.rate, 9) > 1:
+            yield (
+                f"A cap of {correlation.max_participations} rounds a client leaves too few clients "
+                "to fill the cohorts. Raise privacy.max_participations, or sample fewer."
+            )
+    if plan.encoder and guarantee.mode == "correlated":
+        yield (
+            "privacy.encoder changes each upload after its masks, so they no longer cancel "
+            "exactly. Privacy is unaffected, but the sum is noisier."
+        )
+
+
+def _of_the_claim(plan: PrivacyPlan) -> Iterator[str]:
+    guarantee = plan.guarantee
+    if guarantee.mode != "none" and plan.facts.records and plan.facts.records.splits_persons:
+        yield (
+            'privacy.unit = "record" protects one row, and some persons have several, which may '
+            'lie among both the training and the test rows. Set it to "person" to protect them.'
+        )
+    if guarantee.clients_per_person > 1:
+        yield (
+            f"A person may be found at {guarantee.clients_per_person} clients, and is charged for "
+            "each. Keeping each person's rows at one client would need less noise."
+        )
+    if guarantee.voided_by_poisoners:
+        yield (
+            "The poisoners read the honest updates, so one client can move the sum by more than "
+            "the clip norm: there is no DP guarantee. The noise is that of a run without them."
+        )

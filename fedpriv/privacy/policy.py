@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedpriv.arrays import Floats, Indices, State, Words
-from fedpriv.privacy import exact
-from fedpriv.privacy.discrete_gaussian import discrete_gaussian
+from fedpriv.privacy.clipping import Randomizer
+from fedpriv.privacy.dp_sgd import DpSgdSampler, RecordSchedule
 from fedpriv.privacy.encoder import Encoder
-from fedpriv.privacy.encoding import Encoding
 from fedpriv.privacy.events import OPENING_ROUND
-from fedpriv.privacy.randomizer import Randomizer
-from fedpriv.privacy.records import RecordGuard, RecordSchedule
+from fedpriv.privacy.exact_noise import as_sent, discrete_gaussian, on_grid, with_noise
+from fedpriv.privacy.fixed_point import Encoding
 from fedpriv.randomness import Randomness
 
 
@@ -85,11 +84,11 @@ class ClientPolicy:
 
     def guard(
         self, rows: Indices, *, client: int, round: int, phase: str, persons: Indices | None = None
-    ) -> RecordGuard | None:
+    ) -> DpSgdSampler | None:
         """`rows` is the client's roll. `persons` names each one's person, if the data does."""
         if self.records is None or self.clip_norm is None:
             return None
-        return RecordGuard(
+        return DpSgdSampler(
             rows,
             self.records,
             randomizer=self.randomizer,
@@ -111,9 +110,9 @@ class ClientPolicy:
             return norm
         stream = self.randomness.secret(f"client noise {phase}", client=client, round=round)
         if self.exact_noise:
-            bounded, multiplier = exact.on_grid(update, clip_norm), self.noise_multiplier
-            noisy = exact.with_noise(bounded, bound=clip_norm, multiplier=multiplier, stream=stream)
-            update[:] = exact.as_sent(noisy)
+            bounded, multiplier = on_grid(update, clip_norm), self.noise_multiplier
+            noisy = with_noise(bounded, bound=clip_norm, multiplier=multiplier, stream=stream)
+            update[:] = as_sent(noisy)
         else:
             self.randomizer.add_noise(update, self.noise_multiplier * clip_norm, stream)
         return norm

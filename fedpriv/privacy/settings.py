@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedpriv.privacy.encoding import MOST_VALUE_BITS
 from fedpriv.privacy.events import Adjacency
+from fedpriv.privacy.fixed_point import MOST_VALUE_BITS
 from fedpriv.settings.base import Count, Decay, NonNegative, OnlyWith, Positive, Settings
 
 Mode = Literal["none", "central", "local", "distributed", "correlated"]

@@ -1,3 +1,3 @@
-"""Internal. A run's results, put into words, tables and plots."""
+"""Turns a run's summary into words, plots and an HTML page."""
 
 __all__: list[str] = []

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedpriv.report.numbers import claim_text, counted, epsilon_text, metric_text, rounded_up
+from fedpriv.report.text import claim_text, counted, epsilon_text, metric_text, rounded_up
 
 _Entry = Mapping[str, Any]
 _OUTCOMES = {

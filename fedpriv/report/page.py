@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import tomli_w
 
-from fedpriv.report import leakage, leakage_plots, numbers, plots, trust
+from fedpriv.report import leakage, plots, text, trust
 from fedpriv.report.figures import figure_rows
 from fedpriv.report.per_client import client_section
 
@@ -38,7 +38,7 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        epsilon=numbers.epsilon_text, counted=numbers.counted, simulated_mark=numbers.simulated_mark
+        epsilon=text.epsilon_text, counted=text.counted, simulated_mark=text.simulated_mark
     )
     return environment
 
@@ -65,8 +65,8 @@ def _context(
                 "title": leakage.attack_title(found),
                 "verdict": found["verdict"],
                 "sentences": list(leakage.leakage_sentences(found)),
-                "plots": list(leakage_plots.attack_plots(found, summary["mechanism"])),
-                "galleries": list(leakage_plots.galleries(found)),
+                "plots": list(plots.attack_plots(found, summary["mechanism"])),
+                "galleries": list(plots.galleries(found)),
             }
             for found in summary["leakage"]
         ],

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedpriv.report.numbers import SCORE_NAMES, counted, score_text, scores_training_rows
+from fedpriv.report.text import SCORE_NAMES, counted, score_text, scores_training_rows
 
 MODELS = {"personal": "Own model", "shared": "Shared model"}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedpriv.report.numbers import claim_text, counted
+from fedpriv.report.text import claim_text, counted
 
 _QUESTIONS = {
     "add-remove": "whether any one {unit} was in the federation at all",

@@ -1,3 +1,3 @@
-"""Internal. A whole run: carrying it out, storing it and reopening it."""
+"""A whole run: carrying it out, scoring it, storing it, and opening and verifying it again."""
 
 __all__: list[str] = []

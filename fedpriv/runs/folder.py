@@ -16,14 +16,13 @@ import tomli_w
 from safetensors import numpy as safetensors_numpy
 
 from fedpriv.arrays import State
-from fedpriv.crypto.signing_keys import KeyPath, read_private_key
 from fedpriv.errors import InputError, RunError
+from fedpriv.ledger.signatures import SUFFIX, KeyPath, Signer, read_private_key, text_digest
 from fedpriv.paths import PRIVATE_FILE, PRIVATE_FOLDER, replace_file, user_path
-from fedpriv.privacy.signatures import SUFFIX, Signer, text_digest
-from fedpriv.settings.validation import show
+from fedpriv.settings.base import show
 
 if TYPE_CHECKING:
-    from fedpriv.privacy.ledger import Ledger
+    from fedpriv.ledger.entries import Ledger
 
 # The version of the folder as a whole, recorded in the summary
 FORMAT = 2

@@ -8,27 +8,25 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
-from fedpriv.attacks.views import Watch
+from fedpriv.attacks.harness.recorder import Transcript
+from fedpriv.attacks.harness.target_run import Recorded, read_views, views_bytes
+from fedpriv.attacks.interface import Watch
 from fedpriv.engine.client_half import Site
-from fedpriv.engine.simulation_grid import Traffic
 from fedpriv.errors import InputError
-from fedpriv.lab.recorder import Transcript
-from fedpriv.lab.stored_views import read_views, views_bytes
-from fedpriv.lab.subject import Kept
+from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.events import OPENING_ROUND
-from fedpriv.privacy.ledger import Ledger
 from fedpriv.runs import folder as files
-from fedpriv.runs.checkpoint import Progress, UnusableCheckpointError, read_checkpoint
-from fedpriv.runs.client_log import ClientLog
+from fedpriv.runs.checkpoint import ClientLog, Progress, UnusableCheckpointError, read_checkpoint
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.sameness import require_same_start, start_of
+from fedpriv.runs.resume_checks import require_same_start, start_of
 from fedpriv.runs.training import Training
+from fedpriv.simulation.transport import Traffic
 from fedpriv.watcher import Watcher
 
 _log = logging.getLogger("fedpriv")
 
 
-class Keeper:
+class Checkpointer:
     def __init__(self, folder: RunFolder, site: Site, training: Training, ledger: Ledger) -> None:
         self._folder, self._training, self._ledger = folder, training, ledger
         self._start = start_of(site)
@@ -46,7 +44,7 @@ class Keeper:
         federation = training.federation
         sightings = sum(len(transcript.sightings) for transcript in transcripts.values())
         if sightings != self._sightings_stored:
-            self._folder.write_views(views_bytes(Kept(transcripts), self._ledger.run_id, 0))
+            self._folder.write_views(views_bytes(Recorded(transcripts), self._ledger.run_id, 0))
             self._sightings_stored = sightings
         self._ledger.sync()
         self._folder.sync_metrics()
@@ -56,7 +54,7 @@ class Keeper:
             traffic=asdict(federation.clients.traffic),
             rounds_skipped=federation.grid.rounds_skipped,
             sums_lost=federation.grid.sums_lost,
-            standing=training.standing.snapshot(),
+            standing=training.rule_weights.snapshot(),
             warnings=training.raised,
             cut_watches=[asdict(watch) for watch in transcripts if transcripts[watch].is_cut],
             clients=self._clients.write(federation.round),
@@ -144,7 +142,7 @@ class Keeper:
         federation.grid.rounds_skipped = progress.rounds_skipped
         federation.grid.sums_lost = progress.sums_lost
         training.metrics += metrics
-        training.standing.restore(progress.standing)
+        training.rule_weights.restore(progress.standing)
         training.warn(*progress.warnings)
         if forgets:
             training.warn(

@@ -8,28 +8,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedpriv.attacks.interface import ModelAttack
-from fedpriv.attacks.views import Watch
+from fedpriv.attacks.harness.measuring import AttackHarness, alarms, cautions, watches_of
+from fedpriv.attacks.harness.recorder import Transcript, why_hidden
+from fedpriv.attacks.harness.target_run import Recorded, TargetRun, read_views
+from fedpriv.attacks.interface import ModelAttack, Watch
 from fedpriv.engine.federation import Federation
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.overrides import apply_overrides
 from fedpriv.experiment.schema import Experiment
-from fedpriv.lab.laboratory import Laboratory, alarms, cautions, watches_of
-from fedpriv.lab.recorder import Transcript, why_hidden
-from fedpriv.lab.stored_views import read_views
-from fedpriv.lab.subject import Kept, Subject
-from fedpriv.models.network import flat_weights
-from fedpriv.models.repeatable import single_thread
+from fedpriv.ledger.entries import StoredLedger
+from fedpriv.models.network import flat_weights, single_thread
 from fedpriv.paths import user_path
-from fedpriv.privacy.stored_ledger import StoredLedger
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
-from fedpriv.runs.changed_settings import added_table, changed_table
 from fedpriv.runs.data_digest import is_its_data
 from fedpriv.runs.folder import AttackFolder
 from fedpriv.runs.preparation import backend_for, prepare_site
 from fedpriv.runs.result import Run, load
+from fedpriv.runs.resume_checks import added_table, changed_table
 from fedpriv.watcher import Warnings, Watcher
 
 _USUAL_ATTACKS = {
@@ -83,7 +80,7 @@ def attack_run(
     ledger = migrations.ledger_in(path)
     experiment = _experiment(run, ledger, attacks, overrides)
     is_recorded = (path / files.VIEWS).exists() and not replay
-    kept = read_views(path / files.VIEWS, ledger.run_id) if is_recorded else Kept()
+    kept = read_views(path / files.VIEWS, ledger.run_id) if is_recorded else Recorded()
     _require_references(experiment, kept)
     missing = _take_recorded(experiment, kept)
     with single_thread():
@@ -94,7 +91,7 @@ def attack_run(
         if folder:
             folder.create()
         with closing(backend_for(experiment, site, warnings.tell)) as backend:
-            subject = Subject(
+            target_run = TargetRun(
                 experiment=experiment,
                 site=site,
                 backend=backend,
@@ -105,8 +102,8 @@ def attack_run(
                 kept=kept,
             )
             if missing and not site.randomness.secure:
-                _replay(subject, missing, ledger, warnings)
-            leakage = list(Laboratory(subject).measure(experiment.attacks))
+                _replay(target_run, missing, ledger, warnings)
+            leakage = list(AttackHarness(target_run).measure(experiment.attacks))
     warnings.tell(*alarms(leakage), *cautions(leakage))
     played = "copied" if site.randomness.secure else "replayed"
     summary = run.summary | {
@@ -143,7 +140,7 @@ def _experiment(
     return replace(experiment, title=run.summary["title"])
 
 
-def _require_references(experiment: Experiment, kept: Kept) -> None:
+def _require_references(experiment: Experiment, kept: Recorded) -> None:
     for named in experiment.attacks:
         if isinstance(attack := named.plugin, ModelAttack):
             stored = len(kept.references.get(attack.secret_unit(), ()))
@@ -155,7 +152,7 @@ def _require_references(experiment: Experiment, kept: Kept) -> None:
                 )
 
 
-def _take_recorded(experiment: Experiment, kept: Kept) -> list[Watch]:
+def _take_recorded(experiment: Experiment, kept: Recorded) -> list[Watch]:
     """Serves each watch from a recording that is as long or longer, and returns those left."""
     missing = []
     for watch in watches_of(experiment.attacks):
@@ -181,7 +178,9 @@ def _first(transcript: Transcript, clients: int) -> Transcript:
     return replace(shorter, is_cut=transcript.is_cut and len(seen) < clients)
 
 
-def _replay(subject: Subject, watches: list[Watch], ledger: StoredLedger, warn: Warnings) -> None:
+def _replay(
+    target_run: TargetRun, watches: list[Watch], ledger: StoredLedger, warn: Warnings
+) -> None:
     def compare(federation: Federation) -> None:
         # A round that a rule withheld has no model in the ledger.
         digest = hashlib.sha256(federation.weights.data).hexdigest()
@@ -194,7 +193,7 @@ def _replay(subject: Subject, watches: list[Watch], ledger: StoredLedger, warn: 
                 "packages' versions have changed, or it ended before those rounds."
             )
 
-    subject.kept.transcripts |= subject.record(subject.site, watches, compare).transcripts
+    target_run.kept.transcripts |= target_run.record(target_run.site, watches, compare).transcripts
 
 
 def usual_folder(run_dir: Path) -> Path:

@@ -19,9 +19,9 @@ from fedpriv.runs import folder as files
 
 if TYPE_CHECKING:
     from fedpriv.experiment.schema import Experiment
-    from fedpriv.privacy.stored_ledger import StoredLedger
+    from fedpriv.ledger.entries import StoredLedger
 
-Table = Mapping[str, Any]
+Stored = Mapping[str, Any]
 
 # In a manifest and a summary: the earlier version that began the run, or the run that it comes
 # from. Such a run keeps that version's split.
@@ -42,7 +42,7 @@ _OWN_SOURCES = ("table", "arrays", "image-folder", "huggingface")
 _MOST_NAMES_IN_A_SUMMARY = 1000
 
 
-def lineage_in(stored: Table) -> dict[str, Any]:
+def lineage_in(stored: Stored) -> dict[str, Any]:
     """Returns that part of a current manifest or summary. It is empty for a run of today."""
     return {LINEAGE: stored[LINEAGE]} if LINEAGE in stored else {}
 
@@ -53,12 +53,12 @@ def lineage_of(experiment: "Experiment") -> dict[str, Any]:
 
 def ledger_in(folder: Path) -> "StoredLedger":
     """Reads a run's ledger, as this version would have written it. Raises InputError."""
-    from fedpriv.privacy.stored_ledger import read_ledger
+    from fedpriv.ledger.entries import read_ledger
 
     return current_ledger(read_ledger(folder / files.LEDGER), files.summary_in(folder))
 
 
-def current_ledger(ledger: "StoredLedger", summary: Table) -> "StoredLedger":
+def current_ledger(ledger: "StoredLedger", summary: Stored) -> "StoredLedger":
     """Returns it with its terms and manifest up to date. `summary` may be empty."""
     if ledger.format != _LEDGER_OF_0_1_0:
         return ledger
@@ -73,20 +73,20 @@ def current_ledger(ledger: "StoredLedger", summary: Table) -> "StoredLedger":
         forgetting = forgetting | {"earlier": earlier}
     return replace(
         ledger,
-        terms=replace(ledger.terms, simulated=simulated),
+        guarantee=replace(ledger.guarantee, simulated=simulated),
         manifest=ledger.manifest | _FROM_0_1_0,
         forgetting=forgetting,
     )
 
 
-def current_summary(summary: dict[str, Any], settings: Table) -> dict[str, Any]:
+def current_summary(summary: dict[str, Any], settings: Stored) -> dict[str, Any]:
     """Returns it as this version would have written it. `settings` are the run's tables."""
     if summary["format"] != _SUMMARY_OF_0_1_0:
         return summary
     run = _OldRun(settings, summary)
     reasons = run.simulated_because()
 
-    def marked(claims: Sequence[Table]) -> list[dict[str, Any]]:
+    def marked(claims: Sequence[Stored]) -> list[dict[str, Any]]:
         return [{**claim, "simulated": bool(reasons)} for claim in claims]
 
     current = summary | _FROM_0_1_0 | {"format": files.FORMAT}
@@ -106,7 +106,7 @@ def has_a_plain_digest_of_own_data(ledger: "StoredLedger") -> bool:
 
 
 def experiment_of(
-    ledger: "StoredLedger | None", source: Source, overrides: Table | None = None
+    ledger: "StoredLedger | None", source: Source, overrides: Stored | None = None
 ) -> "Experiment":
     """Loads an experiment as the run with that current ledger read it. None is for a new run.
 
@@ -130,7 +130,7 @@ def experiment_of(
     return load_experiment(source, {**(overrides or {}), **defaults}, splitter=SplitByPosition())
 
 
-def doubts_about(settings: Table, summary: Table) -> list[str]:
+def doubts_about(settings: Stored, summary: Stored) -> list[str]:
     """Returns a warning if a fault of the version that began the run bears on its claim."""
     run = _OldRun(settings, summary) if LINEAGE in summary else None
     if run is None or not (faults := [*run.faults(), *run.exposures()]):
@@ -142,7 +142,7 @@ def doubts_about(settings: Table, summary: Table) -> list[str]:
     ]
 
 
-def may_understate_epsilon(settings: Table, summary: Table) -> bool:
+def may_understate_epsilon(settings: Stored, summary: Stored) -> bool:
     """Tells whether even the models alone may show more than an older run's claim allows."""
     return LINEAGE in summary and any(_OldRun(settings, summary).faults())
 
@@ -155,7 +155,7 @@ def _from_the_ledger(value: Any) -> Any:
 class _OldRun:
     """A run of version 0.1.0, judged by what it stored, without its data or its plugins."""
 
-    def __init__(self, settings: Table, summary: Table) -> None:
+    def __init__(self, settings: Stored, summary: Stored) -> None:
         self._summary, self._privacy = summary, settings["privacy"]
         # A PrivateStrategy has neither table.
         self._data, self._training = settings.get("data", {}), settings.get("training", {})
@@ -276,12 +276,12 @@ class SplitByPosition(Splitter):
         return sorted(randomness.public("held-out clients").permutation(clients)[:count].tolist())
 
 
-def facts_added_since(bundle_format: int, data: Table) -> dict[str, Any]:
+def facts_added_since(bundle_format: int, data: Stored) -> dict[str, Any]:
     """Returns what a deployment's bundle of that format does not say about its `[data]`."""
     return {"is_dealt": _sites_were_dealt(data)} if bundle_format == 1 else {}
 
 
-def _sites_were_dealt(data: Table) -> bool:
+def _sites_were_dealt(data: Stored) -> bool:
     """Version 0.1.0 wrote out `partition` beside a `path` only where that was one pool of rows."""
     return {"path", "partition"} <= data.keys()
 

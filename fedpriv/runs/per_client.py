@@ -1,4 +1,8 @@
-"""How the final model serves each client. Only a simulator can know it, and no claim covers it."""
+"""How the final model serves each client, and its generalisation gaps (arXiv 2503.04091).
+
+The intervals treat clients as the sample. They are Student's, because a bootstrap of a few sites
+gives intervals that are far too narrow.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +11,17 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import special
 
 from fedpriv.arrays import Doubles, Flags, Floats, Indices
 from fedpriv.data.partitions import Partition
 from fedpriv.engine.client_half import Site
 from fedpriv.experiment.schema import Experiment
 from fedpriv.models.heads import as_targets
-from fedpriv.models.scoring import label_log_probabilities
-from fedpriv.runs.gaps import describe_gaps
-from fedpriv.runs.own_models import own_outputs
+from fedpriv.runs.scoring import own_outputs
+from fedpriv.tasks.scores import label_log_probabilities
+
+LEVEL = 0.95
 
 # A random part of each client's training rows gives its loss without bias.
 _MOST_TRAINING_ROWS = 20_000
@@ -23,6 +29,30 @@ _MOST_LISTED = 1000
 # An absent client fits its own head on this share of its rows, unless data.holdout says another.
 _USUAL_FITTED_SHARE = 0.8
 _QUANTILES = np.linspace(0, 1, 21)
+
+
+def describe_gaps(trained: Doubles, unseen: Doubles, absent: Doubles) -> dict[str, Any]:
+    """Takes the participants' losses on their training and unseen rows, and absent clients'."""
+    gaps = {"out_of_sample": _difference(unseen - trained) | {"clients": len(unseen)}}
+    if len(absent):
+        gaps["participation"] = _difference(absent, unseen) | {"clients": len(absent)}
+        gaps["total"] = _difference(absent, trained)
+    return {"level": LEVEL, "training_loss": float(trained.mean()), **gaps}
+
+
+def _difference(first: Doubles, second: Doubles | None = None) -> dict[str, Any]:
+    """Returns the first group's mean, less the second's, with Welch's interval if there is one."""
+    groups = [first] if second is None else [first, second]
+    value = float(first.mean() - (0 if second is None else second.mean()))
+    if min(map(len, groups)) < 2:
+        return {"value": value, "interval": None}
+    variances = np.array([group.var(ddof=1) / len(group) for group in groups])
+    margin = math.sqrt(variances.sum())
+    if margin:
+        shares = variances / variances.sum()
+        freedom = 1 / np.sum(shares**2 / [len(group) - 1 for group in groups])
+        margin *= float(special.stdtrit(freedom, (1 + LEVEL) / 2))
+    return {"value": value, "interval": [value - margin, value + margin]}
 
 
 @dataclass(frozen=True)

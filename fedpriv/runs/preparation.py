@@ -1,22 +1,156 @@
 """Loads what a run needs. Whatever is wrong with the input shows here, before any file is made."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 
+from fedpriv import resources
+from fedpriv.attacks.harness.measuring import check_attacks, whole_federations
+from fedpriv.data.dataset import Dataset
+from fedpriv.engine import wire
 from fedpriv.engine.assembly import client_policy
-from fedpriv.engine.backend_choice import choose_backend
-from fedpriv.engine.chunks import Backend
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
-from fedpriv.lab.laboratory import check_attacks, whole_federations
 from fedpriv.models.building import build_network, without_head
-from fedpriv.privacy.warnings import plan_warnings
-from fedpriv.runs.objective import loss_for
-from fedpriv.runs.update_memory import require_room
+from fedpriv.privacy.planning import plan_warnings
+from fedpriv.settings import plugins
+from fedpriv.settings.base import did_you_mean, one_of, show
+from fedpriv.settings.plugins import OBJECT_PREFIX
+from fedpriv.simulation.backends import choose_backend
+from fedpriv.simulation.chunks import Backend
+from fedpriv.tasks.losses import Loss
+
+_NOTABLE_BYTES = 100 * 10**6
+# Beside the cohort's updates: the model, its message, sums, and the client that is in training.
+_FURTHER_VECTORS = 12
+
 
 _NOTABLE_ROUNDING = 0.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateMemory:
+    # The setting that asks for each update.
+    reader: str
+    clients: int
+    numbers: int
+    bytes: int
+
+    def sentence(self) -> str:
+        return (
+            f"{self.reader} reads each update. With {self.clients:,} clients in a round and "
+            f"{self.numbers:,} numbers from each, that takes about {self.bytes / 1e9:.2f} GB of "
+            "memory."
+        )
+
+
+def update_memory(experiment: Experiment, site: Site) -> UpdateMemory | None:
+    """Returns None where updates are summed as they come. It depends on no machine."""
+    strategy, poisoning = experiment.strategy.plugin, experiment.poisoning
+    clients = experiment.plan.facts.large_cohort
+    numbers = strategy.update_size(site.network.shapes(), wire.DEFAULT_PHASE)
+    held, one_copy = strategy.bytes_held(clients, numbers), 4 * clients * numbers
+    rule = strategy.table().get("rule", "mean")
+    reader = f'strategy.name = "{experiment.strategy.name}"'
+    if rule != "mean":
+        reader = f'strategy.rule = "{rule}"'
+    if poisoning and experiment.poisoners and poisoning.plugin.forges:
+        reader = reader if held else f'poisoning.name = "{poisoning.name}"'
+        # The replies and their stack; then the honest rows, and a copy to work on or the rule's.
+        reads = poisoning.plugin.reads_honest_replies
+        held = max(4 * one_copy, held + one_copy) if reads else max(2 * one_copy, held)
+    if not held:
+        return None
+    total = held + 4 * numbers * _FURTHER_VECTORS
+    return UpdateMemory(reader=reader, clients=clients, numbers=numbers, bytes=total)
+
+
+def require_room(experiment: Experiment, site: Site, tell: Callable[[str], None]) -> None:
+    """Tells a notable need, or raises InputError if it is more than the memory that is free."""
+    need = update_memory(experiment, site)
+    if need is None or need.bytes < _NOTABLE_BYTES:
+        return
+    if need.bytes > (free := resources.free_bytes()):
+        raise InputError(
+            f"{need.sentence()} Only {free / 1e9:.2f} GB are free. Sample fewer clients, train "
+            "fewer parameters, or use the plain mean without a poisoner that forges updates: it "
+            "holds only the sum."
+        )
+    tell(need.sentence())
+
+
+def loss_for(experiment: Experiment) -> Loss:
+    training, data = experiment.training, experiment.population.data
+    if "loss" in experiment.client_half.ignores:
+        return Loss()
+    if training.loss is not None:
+        return _custom_loss(training.loss, training.table()["loss"], data)
+    if (asked := training.class_weights) is None:
+        return Loss()
+    given = f"training.class_weights = {show(asked)}"
+    if experiment.task != "classification":
+        raise InputError(f"{given} needs classes, and this task is {experiment.task}. Remove it.")
+    if isinstance(asked, str):
+        if experiment.data.plugin.splitter.has_claim:
+            raise InputError(
+                f"{given} counts the labels without noise, so one row would change every "
+                "other's weight. Give weights from public knowledge, as a table by label."
+            )
+        counts = np.bincount(data.labels[experiment.population.partition.rows])
+        present = np.flatnonzero(counts)
+        weights = np.ones(data.classes)
+        weights[present] = counts.sum() / (len(present) * counts[present])
+        return Loss(class_weights=tuple(weights.tolist()))
+    if isinstance(asked, Mapping):
+        return Loss(class_weights=_in_class_order(asked, data, given))
+    if len(asked) != data.classes:
+        raise InputError(
+            f"{given} has {len(asked)} weights for {data.classes} classes. Give one for each, in "
+            f"the order {show(_class_names(data))}."
+        )
+    return Loss(class_weights=tuple(asked))
+
+
+def _class_names(data: Dataset) -> list[str]:
+    return list(data.class_names or map(str, range(data.classes)))
+
+
+def _in_class_order(asked: Mapping[str, float], data: Dataset, given: str) -> tuple[float, ...]:
+    names = _class_names(data)
+    for name in (name for name in asked if name not in names):
+        raise InputError(
+            f"{given} names {show(name)}, which is not a class. {did_you_mean(name, names)}"
+            f"Use {one_of(names[:20])}."
+        )
+    return tuple(asked.get(name, 1.0) for name in names)
+
+
+def _custom_loss(source: str | Callable[..., Any], name: str, data: Dataset) -> Loss:
+    """Tries it on made-up outputs, so that a fault shows before any work."""
+    if isinstance(source, str) and source.startswith(OBJECT_PREFIX):
+        raise InputError(
+            f'training.loss = "{name}" was given from Python, and a run folder holds no code. '
+            'Give it again, or save it in a file and set training.loss to "file.py:function".'
+        )
+    found = source if callable(source) else plugins.lookup("model", source, key="training.loss")
+    outputs = torch.full((3, data.classes), 0.5, requires_grad=True)
+    labels = torch.from_numpy(np.ones(3, dtype=data.labels.dtype))
+    try:
+        loss = Loss(custom=found() if isinstance(found, type) else found)
+        torch.autograd.grad(loss.mean(outputs, labels), outputs)
+    except Exception as error:
+        wanted = f"logits [n, {data.classes}] and class numbers [n]"
+        if labels.is_floating_point():
+            wanted = "predictions [n] and labels [n]"
+        raise InputError(
+            f'training.loss = "{name}" does not work: {error!r}. It must take {wanted}, and '
+            "return a tensor with a gradient: the mean loss, or each row's."
+        ) from error
+    return loss
 
 
 def prepare_site(experiment: Experiment) -> Site:

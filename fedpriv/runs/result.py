@@ -12,7 +12,7 @@ from fedpriv.experiment.reading import read_toml
 from fedpriv.paths import user_path
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
-from fedpriv.settings.validation import show
+from fedpriv.settings.base import show
 from fedpriv.watcher import Warnings
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Run:
         The user need not have taken part. `inputs` are as the model takes them, which for ratings
         is the items' numbers. Bad input raises InputError.
         """
-        from fedpriv.runs.personal import personal_model
+        from fedpriv.runs.prediction import personal_model
 
         return personal_model(self.model, self._experiment, self.summary["data"], inputs, labels)
 
@@ -120,4 +120,4 @@ def _spending_in(folder: Path) -> dict[str, Any]:
     from fedpriv.runs.summary import describe_spending
 
     ledger = migrations.ledger_in(folder)
-    return describe_spending(ledger.terms, ledger.spending)
+    return describe_spending(ledger.guarantee, ledger.spending)

@@ -1,46 +1,137 @@
-"""Carries out a run from start to end, and records it however it ends."""
+"""Carries out a run from start to end, or goes on with one, and records it however it ends."""
 
 import hashlib
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from fedpriv.arrays import Floats
+from fedpriv.attacks.harness.measuring import AttackHarness, alarms, cautions
+from fedpriv.attacks.harness.target_run import Recorded, TargetRun, views_bytes
 from fedpriv.engine.federation import Federation
-from fedpriv.errors import RunError
-from fedpriv.experiment.reading import Source
-from fedpriv.experiment.schema import Experiment
-from fedpriv.lab.laboratory import Laboratory, alarms, cautions
-from fedpriv.lab.stored_views import views_bytes
-from fedpriv.lab.subject import Kept, Subject
-from fedpriv.models.repeatable import single_thread
-from fedpriv.paths import PRIVATE_FILE
-from fedpriv.privacy.ledger import Ledger, ReplayDiffersError, canonical
-from fedpriv.privacy.stored_ledger import StoredLedger
+from fedpriv.errors import InputError, RunError
+from fedpriv.experiment.reading import Source, read_document, read_toml
+from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.ledger.entries import Ledger, ReplayDiffersError, StoredLedger, canonical
+from fedpriv.ledger.signatures import KeyPath
+from fedpriv.models.network import single_thread
+from fedpriv.paths import PRIVATE_FILE, user_path
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
 from fedpriv.runs.data_digest import DataDigest
-from fedpriv.runs.diagnostics import diagnostic_warnings, overall_diagnostics
-from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.keeper import Keeper
+from fedpriv.runs.folder import RunFolder, folder_at, unused_path
+from fedpriv.runs.keeper import Checkpointer
 from fedpriv.runs.per_client import describe_clients
 from fedpriv.runs.preparation import backend_for, prepare_site, setting_warnings
 from fedpriv.runs.result import Run, load
-from fedpriv.runs.resuming import locate
-from fedpriv.runs.sameness import manifest_of, require_same_run
-from fedpriv.runs.scorers import Utility, scorer_for
-from fedpriv.runs.standing import describe_poisoning
+from fedpriv.runs.resume_checks import changed_table, manifest_of, require_same_run
+from fedpriv.runs.scoring import Utility, scorer_for
 from fedpriv.runs.stored_model import model_bytes
-from fedpriv.runs.summary import describe_setup, describe_spending
-from fedpriv.runs.traffic import describe_traffic
-from fedpriv.runs.training import Training
+from fedpriv.runs.summary import describe_setup, describe_spending, describe_traffic
+from fedpriv.runs.training import (
+    Training,
+    describe_poisoning,
+    diagnostic_warnings,
+    overall_diagnostics,
+)
 from fedpriv.tracking.trackers import Trackers
 from fedpriv.watcher import Warnings, Watcher
+
+_USUAL_EXPERIMENT = "quickstart"
+
+
+def locate(
+    source: Source | None,
+    out: str | os.PathLike[str] | None,
+    overrides: Mapping[str, Any] | None,
+    *,
+    resume: bool,
+    parent: Path | None = None,
+    key: KeyPath | None = None,
+) -> tuple[Experiment, RunFolder | None]:
+    """Without `out`, the folder is one under `parent`, or none. Raises InputError."""
+    if resume and (named := _run_named_by(source)) and (out is None or _is_same(named, out)):
+        source, out = None, named
+    folder = None if parent and out is None else folder_at(out, resume=resume, key=key)
+    if folder and resume and source is None:
+        return _stored_experiment(folder, overrides), folder
+    if resume and not (folder or parent):
+        raise InputError("resume=True needs the run's folder. Give it as `out`.")
+    source = _USUAL_EXPERIMENT if source is None else source
+    if resume and parent and not folder and (earlier := _earlier_run(parent, source, overrides)):
+        return earlier[1], RunFolder(earlier[0], resume=True, key=key)
+    ledger = _ledger_in(folder.path) if folder and resume else None
+    experiment = migrations.experiment_of(ledger, source, overrides)
+    if parent and not folder:
+        folder = RunFolder(unused_path(parent, experiment.title), resume=resume, key=key)
+    return experiment, folder
+
+
+def _run_named_by(source: Source | None) -> Path | None:
+    """A run's folder, or the experiment file in it, stands for that run."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = user_path(source)
+    folder = path.parent if path.name == files.EXPERIMENT else path
+    return folder if os.path.lexists(folder / files.LEDGER) else None
+
+
+def _is_same(folder: Path, out: Any) -> bool:
+    return isinstance(out, str | os.PathLike) and folder.resolve() == user_path(out).resolve()
+
+
+def _stored_experiment(folder: RunFolder, overrides: Mapping[str, Any] | None) -> Experiment:
+    path = folder.path / files.EXPERIMENT
+    if not os.path.lexists(path):
+        raise InputError(
+            f"{folder.path} holds no {files.EXPERIMENT}, so there is no run to resume. Check the "
+            "folder's name, or name the experiment as well to start it there."
+        )
+    experiment = migrations.experiment_of(_ledger_in(folder.path), path, overrides)
+    return replace(experiment, title=folder.stored_summary().get("title", experiment.title))
+
+
+def _ledger_in(folder: Path) -> StoredLedger | None:
+    """A ledger that cannot be read is left to the run, which begins it anew or refuses."""
+    try:
+        return migrations.ledger_in(folder)
+    except InputError:
+        return None
+
+
+def _earlier_run(
+    parent: Path, source: Source, overrides: Mapping[str, Any] | None
+) -> tuple[Path, Experiment] | None:
+    """Returns the newest folder that this command made, or else the newest of that title."""
+    pattern = re.compile(rf"{re.escape(read_document(source).title)}(?:-(\d+))?")
+    matches = (pattern.fullmatch(path.parent.name) for path in parent.glob(f"*/{files.LEDGER}"))
+    newest_first = sorted(filter(None, matches), key=lambda match: -int(match[1] or 1))
+    folders = [parent / match[0] for match in newest_first]
+    # Loading may read the data, and all of this version's runs read the command alike.
+    usual = cache(lambda: load_experiment(source, overrides))
+
+    def as_read_by(folder: Path) -> Experiment:
+        ledger = _ledger_in(folder)
+        is_older = ledger and migrations.lineage_in(ledger.manifest)
+        return migrations.experiment_of(ledger, source, overrides) if is_older else usual()
+
+    def likeness(folder: Path) -> int:
+        try:
+            stored, content = read_toml(folder / files.EXPERIMENT), as_read_by(folder).content()
+        except InputError:
+            return 0
+        return (stored == content) + (changed_table(stored, content) is None)
+
+    found = max(folders, key=likeness, default=None)
+    return (found, as_read_by(found)) if found else None
 
 
 def run(
@@ -68,10 +159,10 @@ def run(
 
 def carry_out(experiment: Experiment, folder: RunFolder | None, watcher: Watcher) -> Run:
     with single_thread(), ExitStack() as resources:
-        return Conductor(experiment, folder, resources).conduct(watcher)
+        return Runner(experiment, folder, resources).run(watcher)
 
 
-class Conductor:
+class Runner:
     """Carries out a simulated run. A deployment's server overrides the parts that differ."""
 
     def __init__(
@@ -92,11 +183,11 @@ class Conductor:
         self._file = resources.enter_context(folder.create()) if folder else None
         # The ledger as it was found, in a run that resumes.
         self._stored = stored = self._stored_ledger()
-        self._terms = experiment.plan.terms
+        self._guarantee = experiment.plan.guarantee
         if stored:
             # The claim is the one that was admitted, whichever version goes on with the run.
-            simulated = stored.terms.simulated or self._terms.simulated
-            self._terms = replace(stored.terms, simulated=simulated)
+            simulated = stored.guarantee.simulated or self._guarantee.simulated
+            self._guarantee = replace(stored.guarantee, simulated=simulated)
             self._setup |= migrations.lineage_in(stored.manifest)
         self._assemble(Ledger.reopened(stored) if stored else self._new_ledger())
         federation = self._training.federation
@@ -117,10 +208,10 @@ class Conductor:
         self._training = Training(
             experiment, site, federation, ledger, self._warnings, self._scorer()
         )
-        self._kept = Kept(self._training.recorder.transcripts)
-        self._keeper = Keeper(folder, site, self._training, ledger) if folder else None
+        self._kept = Recorded(self._training.recorder.transcripts)
+        self._checkpointer = Checkpointer(folder, site, self._training, ledger) if folder else None
 
-    def conduct(self, watcher: Watcher) -> Run:
+    def run(self, watcher: Watcher) -> Run:
         experiment, folder = self._experiment, self._folder
         if folder and self._stored:
             stored = folder.stored_summary()
@@ -179,17 +270,17 @@ class Conductor:
         return self._site.randomness.secret(f"id of {canonical(manifest).hex()}").read(16).hex()
 
     def _restore(self, folder: RunFolder, cost: Mapping[str, float], watcher: Watcher) -> None:
-        assert self._stored and self._keeper and self._file
+        assert self._stored and self._checkpointer and self._file
         if self._site.randomness.secure:
-            self._keeper.pass_over_sent_rounds()
+            self._checkpointer.pass_over_sent_rounds()
         else:
             try:
-                self._keeper.replay(watcher)
+                self._checkpointer.replay(watcher)
             except ReplayDiffersError:
                 # Its updates met noise that was used before, so nothing of it may be kept.
                 self._training.federation.clients.states.clear()
                 self._assemble(Ledger.reopened(self._stored))
-                self._keeper.pass_over_sent_rounds()
+                self._checkpointer.pass_over_sent_rounds()
         self._ledger.go_on_in(self._file, folder.signer)
         self._started -= cost.get("seconds", 0)
         self._training.seconds += cost.get("training_seconds", 0)
@@ -206,13 +297,13 @@ class Conductor:
         folder.rewind(self._training.metrics)
 
     def _save(self) -> None:
-        if self._folder and self._keeper:
-            self._keeper.save()
+        if self._folder and self._checkpointer:
+            self._checkpointer.save()
             # The times are kept here, so that one seed gives one checkpoint.
             self._folder.write_summary(self._first_summary | {"cost": self._cost()})
 
     def _measure(self, watcher: Watcher) -> None:
-        subject = Subject(
+        target_run = TargetRun(
             experiment=self._experiment,
             site=self._site,
             backend=self._backend,
@@ -221,7 +312,7 @@ class Conductor:
             weights=self._training.federation.weights,
             kept=self._kept,
         )
-        self._leakage += Laboratory(subject).measure(self._experiment.attacks)
+        self._leakage += AttackHarness(target_run).measure(self._experiment.attacks)
         self._warnings.tell(*cautions(self._leakage))
         if raised := list(alarms(self._leakage)):
             self._warnings.told[:0] = raised
@@ -247,7 +338,7 @@ class Conductor:
         digest = DataDigest.fresh(
             self._site.data.sha256, is_public=experiment.data.plugin.is_public
         )
-        ledger.admit(self._terms, digest.enter(manifest, folder), experiment.rulebook.tables())
+        ledger.admit(self._guarantee, digest.enter(manifest, folder), experiment.rulebook.tables())
         ledger.sync()
         ledger.sign()
         return ledger
@@ -293,11 +384,11 @@ class Conductor:
             "rounds": len(training.metrics),
             "utility": utility,
             **(self._describe_clients() if status in ("completed", "stopped") else {}),
-            **describe_spending(self._terms, self._ledger.spending),
+            **describe_spending(self._guarantee, self._ledger.spending),
             "guard": training.federation.guard.describe(),
             "leakage": self._leakage,
             "cost": self._cost(),
-            **describe_poisoning(self._experiment, training.standing),
+            **describe_poisoning(self._experiment, training.rule_weights),
             "warnings": self._warnings.told,
             "not_private": overall_diagnostics(training.metrics),
             "engine": {

@@ -10,7 +10,7 @@ from safetensors import torch as safetensors_torch
 from torch import nn
 
 from fedpriv.errors import InputError
-from fedpriv.experiment.checking import read_model_table
+from fedpriv.experiment.sections import read_model_table
 from fedpriv.models.building import build_network, without_head
 from fedpriv.randomness import Randomness
 from fedpriv.runs import folder as files

@@ -10,48 +10,97 @@ from typing import TYPE_CHECKING, Any
 
 import fedpriv
 from fedpriv.crypto.neighbours import LOSS_PROBABILITY, degree_and_threshold
+from fedpriv.crypto.table_shares import WORD_BYTES
 from fedpriv.data.dataset import Dataset
+from fedpriv.engine.assembly import row_table_of
+from fedpriv.engine.client_half import Site
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.analysis import simulated_because
-from fedpriv.privacy.claims import Spending, Terms, state_claims
-from fedpriv.privacy.events import Release
-from fedpriv.privacy.mechanism import describe_parts
+from fedpriv.privacy.claims import Guarantee, Spending, state_claims
+from fedpriv.privacy.events import DpEvent
 from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.runs.migrations import lineage_of
+from fedpriv.simulation.transport import Traffic
 
 if TYPE_CHECKING:
     from fedpriv.engine.client_half import Site
+
 
 _RECORDED_PACKAGES = ("cryptography", "dp-accounting", "flwr", "numpy", "ray", "scipy", "torch")
 _MOST_NAMES = 1000
 
 
+def describe_parts(privacy: PrivacySettings, plan: PrivacyPlan) -> dict[str, Any]:
+    described: dict[str, Any] = {"exact_noise": plan.noise_is_exact}
+    if correlation := plan.facts.correlation:
+        described["server_noise"] = {
+            "name": privacy.server_noise,
+            "window": len(correlation.weights),
+            "groups": correlation.separation,
+            "max_participations": correlation.max_participations,
+            "sensitivity": correlation.sensitivity(),
+        }
+    if privacy.population:
+        described["population"] = privacy.population
+    if plan.encoder:
+        described["encoder"] = {"name": privacy.encoder, "options": plan.encoder.table()}
+    if plan.guarantee.unit == "person":
+        described["clients_per_person"] = plan.guarantee.clients_per_person
+    return described
+
+
+def describe_traffic(experiment: Experiment, site: Site, traffic: Traffic) -> dict[str, Any]:
+    described, table = asdict(traffic), row_table_of(experiment, site)
+    sampler = experiment.sampling.plugin
+    if not sampler.dropout_rate:
+        del described["dropouts"]
+    if not sampler.straggler_rate:
+        del described["late_updates"]
+    if table is None:
+        del described["bytes_between_servers"]
+        return described
+    updates, by_formula = traffic.client_updates, table.exchange.layout == "ideal"
+    if by_formula:
+        up, down = table.bytes_per_turn()
+        described |= {"bytes_up": up * updates, "bytes_down": down * updates}
+    if updates:
+        described["per_user"] = {
+            "bytes_up": described["bytes_up"] / updates,
+            "bytes_down": described["bytes_down"] / updates,
+            # The cheapest dense form: one share is a seed, and keys are not counted.
+            "dense_bytes": WORD_BYTES * table.model_size,
+            "counted_from": "formula" if by_formula else "messages",
+        }
+    return described
+
+
 def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
     """Returns the parts of the summary that are known before the first round."""
     # It brings in the engine, which reopening a run does not need.
-    from fedpriv.runs.update_memory import update_memory
+    from fedpriv.runs.preparation import update_memory
 
     plan, sizes, held = experiment.plan, site.partition.sizes, update_memory(experiment, site)
     return {
         "title": experiment.title,
         "mechanism": {
-            "mode": plan.terms.mode,
+            "mode": plan.guarantee.mode,
             "randomizer": experiment.privacy.randomizer,
             "clip_norm": plan.clip_norm,
             "clipping": experiment.privacy.clipping,
             "noise_multiplier": plan.noise_multiplier,
-            "accounted_as": None if plan.terms.mode == "none" else asdict(plan.releases[0]),
-            "max_participations": plan.terms.max_participations,
+            "accounted_as": None if plan.guarantee.mode == "none" else asdict(plan.events[0]),
+            "max_participations": plan.guarantee.max_participations,
             "randomness": "secure" if experiment.privacy.is_secure else "seeded",
-            "simulated_because": simulated_because(experiment.privacy, plan.protocol),
+            "simulated_because": simulated_because(experiment.privacy, plan.facts),
             **describe_parts(experiment.privacy, plan),
             **_masks(experiment),
             **_hidden_sum(plan),
             **_opening(plan),
         },
         "strategy": experiment.content()["strategy"],
-        "weighting": "equal" if plan.clip_norm or plan.protocol.reads_each_update else "rows",
+        "weighting": "equal" if plan.clip_norm or plan.facts.reads_each_update else "rows",
         "data": {
             "name": experiment.data.name,
             "task": experiment.task,
@@ -90,22 +139,22 @@ def _own_data(data: Dataset) -> dict[str, Any]:
     return {key: value for key, value in described.items() if value}
 
 
-def describe_spending(terms: Terms, spending: Spending) -> dict[str, Any]:
+def describe_spending(guarantee: Guarantee, spending: Spending) -> dict[str, Any]:
     """Returns the parts of the summary that follow from the ledger alone."""
-    described: dict[str, Any] = {"privacy": [asdict(c) for c in state_claims(terms, spending)]}
-    if terms.holds_against_server:
-        described["participation"] = _participation(terms, spending)
+    described: dict[str, Any] = {"privacy": [asdict(c) for c in state_claims(guarantee, spending)]}
+    if guarantee.holds_against_server:
+        described["participation"] = _participation(guarantee, spending)
     return described
 
 
-def _participation(terms: Terms, spending: Spending) -> list[dict[str, Any]]:
+def _participation(guarantee: Guarantee, spending: Spending) -> list[dict[str, Any]]:
     """Groups the clients that took part by what they spent, the least first."""
     groups = defaultdict(list)
     for client, rounds in sorted(spending.participations.items()):
-        groups[rounds, spending.own_release.get(client)].append(client)
+        groups[rounds, spending.own_event.get(client)].append(client)
     described = []
     for (rounds, own), clients in groups.items():
-        group = {"rounds": rounds, "epsilon": _client_epsilon(terms, spending, rounds, own)}
+        group = {"rounds": rounds, "epsilon": _client_epsilon(guarantee, spending, rounds, own)}
         if own:
             group |= {"batch_rate": own.rate, "steps": own.steps * rounds}
         described.append(group | {"clients": clients})
@@ -113,25 +162,25 @@ def _participation(terms: Terms, spending: Spending) -> list[dict[str, Any]]:
 
 
 def _client_epsilon(
-    terms: Terms, spending: Spending, rounds: int, own: Release | None
+    guarantee: Guarantee, spending: Spending, rounds: int, own: DpEvent | None
 ) -> float | None:
-    if terms.adjacency is None or terms.delta is None:
+    if guarantee.adjacency is None or guarantee.delta is None:
         return None
     # Under record-level DP, a client without a release of its own has no records.
-    releases = [own] if own else [] if terms.unit != "client" else list(spending.releases)
-    counts = Counter(dict.fromkeys(releases, rounds)) + spending.opening
-    epsilon = terms.epsilon_of(Accountant(counts, terms.adjacency))
+    events = [own] if own else [] if guarantee.unit != "client" else list(spending.events)
+    counts = Counter(dict.fromkeys(events, rounds)) + spending.opening
+    epsilon = guarantee.epsilon_of(Accountant(counts, guarantee.adjacency))
     return epsilon if math.isfinite(epsilon) else None
 
 
 def _masks(experiment: Experiment) -> dict[str, Any]:
     plan = experiment.plan
-    if plan.terms.mode != "correlated":
+    if plan.guarantee.mode != "correlated":
         return {}
     return {
         "correlated_multiplier": plan.correlated_multiplier,
-        "malicious": plan.protocol.malicious,
-        "min_cohort": plan.terms.min_cohort,
+        "malicious": plan.facts.malicious,
+        "min_cohort": plan.guarantee.min_cohort,
         "masks": "pairwise" if experiment.privacy.uses_pairwise_masks else "simulated",
     }
 
@@ -140,10 +189,10 @@ def _hidden_sum(plan: PrivacyPlan) -> dict[str, Any]:
     described: dict[str, Any] = {}
     if plan.words:
         described |= {"value_bits": plan.words.value_bits, "modulus_bits": plan.words.modulus_bits}
-    if rows := plan.protocol.rows:
+    if rows := plan.facts.rows:
         described["layout"] = rows.layout
     if rules := plan.secure_sum:
-        tolerance, cohort = rules.tolerance, max(round(plan.protocol.cohort_size), rules.min_cohort)
+        tolerance, cohort = rules.tolerance, max(round(plan.facts.cohort_size), rules.min_cohort)
         neighbours, threshold = degree_and_threshold(cohort, tolerance)
         described["secure_aggregation"] = {
             "masks": "skipped" if rules.skips_masks else "pairwise",

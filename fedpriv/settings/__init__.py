@@ -1,3 +1,3 @@
-"""Internal. Typed settings: their base class, their messages and the plugins that carry them."""
+"""Typed settings with clear error messages, and the lookup of plugins by name."""
 
 __all__: list[str] = []

@@ -16,23 +16,23 @@ from typing import Any
 
 from fedpriv.errors import InputError
 from fedpriv.paths import user_path
-from fedpriv.settings import plugin_files
-from fedpriv.settings.places import file_of, place_of, with_place
-from fedpriv.settings.validation import did_you_mean, one_of, show, validate
+from fedpriv.settings import plugin_code
+from fedpriv.settings.base import did_you_mean, one_of, show, validate
+from fedpriv.settings.plugin_code import file_of, place_of, with_place
 
 # What each kind must subclass. They are imported late, since some need torch.
 INTERFACES = {
     "strategy": "fedpriv.engine.strategy:Strategy",
-    "rule": "fedpriv.robustness.rule:Rule",
+    "rule": "fedpriv.robustness:Rule",
     "client": "fedpriv.engine.client_half:ClientHalf",
-    "randomizer": "fedpriv.privacy.randomizer:Randomizer",
-    "server_noise": "fedpriv.privacy.server_noise:ServerNoise",
+    "randomizer": "fedpriv.privacy.clipping:Randomizer",
+    "server_noise": "fedpriv.privacy.noise_across_rounds:ServerNoise",
     "encoder": "fedpriv.privacy.encoder:Encoder",
-    "input_randomizer": "fedpriv.privacy.inputs:InputRandomizer",
+    "input_randomizer": "fedpriv.privacy.input_randomizer:InputRandomizer",
     "sampler": "fedpriv.privacy.samplers:Sampler",
-    "model": "fedpriv.models.networks:Model",
+    "model": "fedpriv.models.architectures:Model",
     "dataset": "fedpriv.data.dataset:DataSource",
-    "poisoner": "fedpriv.robustness.poisoner:Poisoner",
+    "poisoner": "fedpriv.robustness:Poisoner",
     "attack": "fedpriv.attacks.interface:Attack",
 }
 KINDS = tuple(INTERFACES)
@@ -86,7 +86,7 @@ def lookup(kind: str, name: Any, *, key: str) -> Any:
     """Returns whatever the name stands for, or raises InputError."""
     if isinstance(name, type):
         return name
-    if file := plugin_files.split(name):
+    if file := plugin_code.split(name):
         return _from_file(*file, given=f"{key} = {show(name)}")
     if isinstance(name, str) and name.startswith(NOTEBOOK):
         if name not in _IN_MEMORY:
@@ -102,7 +102,7 @@ def lookup(kind: str, name: Any, *, key: str) -> Any:
 
 def name_of(kind: type) -> str:
     """Returns a name that `find` takes, and that holds in other processes too if any can."""
-    if source := plugin_files.source_of(kind.__module__):
+    if source := plugin_code.source_of(kind.__module__):
         if is_importable(kind) and _is_current(source):
             return f"{source.path}:{kind.__qualname__}"
     elif is_importable(kind):
@@ -128,7 +128,7 @@ def is_importable(part: Any) -> bool:
 
 def anchored(name: Any, folder: Path) -> Any:
     """Makes the path in "file.py:Class" absolute, so that a run's record holds from anywhere."""
-    file = plugin_files.split(name)
+    file = plugin_code.split(name)
     return f"{os.path.abspath(folder / user_path(file[0]))}:{file[1]}" if file else name  # noqa: PTH100
 
 
@@ -143,21 +143,21 @@ def _adapted(given: Any) -> str | None:
     return next(filter(None, names), None)
 
 
-def _is_current(source: plugin_files.SourceFile) -> bool:
+def _is_current(source: plugin_code.SourceFile) -> bool:
     return source.path.is_file() and source.path.read_bytes() == source.content
 
 
 def _from_file(path: str, attribute: str, *, given: str) -> Any:
     file = Path(os.path.abspath(user_path(path)))  # noqa: PTH100
     try:
-        source = plugin_files.SourceFile(file, plugin_files.read(file))
+        source = plugin_code.SourceFile(file, plugin_code.read(file))
     except (OSError, ValueError) as error:
         raise InputError(
             f"{given} cannot be read: {error}. In an experiment's file the path starts from that "
             "file's folder, and elsewhere from the working directory."
         ) from None
     try:
-        module = plugin_files.load(source)
+        module = plugin_code.load(source)
     except (Exception, SystemExit) as error:
         advice = "Repair the file."
         if isinstance(error, ModuleNotFoundError):

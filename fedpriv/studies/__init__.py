@@ -1,3 +1,3 @@
-"""Internal. Compares variants of an experiment fairly, over settings and seeds."""
+"""Studies, which tune variants of an experiment alike and compare them over seeds."""
 
 __all__: list[str] = []

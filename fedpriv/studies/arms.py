@@ -10,11 +10,11 @@ from typing import Any
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
 from fedpriv.experiment.overrides import apply_overrides, dotted
-from fedpriv.experiment.parts import anchor_files
+from fedpriv.experiment.sections import anchor_files
 from fedpriv.privacy.settings import USUAL_DELTA
 from fedpriv.randomness import Randomness
-from fedpriv.settings.validation import show
-from fedpriv.studies.reading import Grid, Study, Variant
+from fedpriv.settings.base import show
+from fedpriv.studies.study import Grid, Study, Variant
 
 Changes = dict[str, Any]
 
@@ -27,7 +27,7 @@ _FEATURES = "data.features"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Candidate:
+class TuningCandidate:
     tuned: Changes
     content: dict[str, Any]
 
@@ -37,7 +37,7 @@ class Arm:
     variant: str
     # The swept keys that mean something to this variant, with their values
     point: Changes
-    candidates: list[Candidate]
+    candidates: list[TuningCandidate]
 
     @property
     def label(self) -> str:
@@ -85,11 +85,13 @@ def _arms(study: Study, variant: Variant, trials: int) -> Iterator[Arm]:
         if point in seen:
             continue
         seen.append(point)
-        candidates: list[Candidate] = []
+        candidates: list[TuningCandidate] = []
         for choice in _points(variant.tune, _tried(_size(variant.tune), trials)):
             content, tuned = _varied(swept, choice, variant)
             if all(tuned != other.tuned for other in candidates):
-                candidates.append(Candidate(tuned=tuned, content=_on_shared_terms(content, study)))
+                candidates.append(
+                    TuningCandidate(tuned=tuned, content=_on_shared_terms(content, study))
+                )
         yield Arm(variant=variant.name, point=point, candidates=candidates)
 
 

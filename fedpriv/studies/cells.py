@@ -1,4 +1,4 @@
-"""A cell is one run of a study. It is known by all that its result depends on."""
+"""A cell is one run of a study: the rows that it is tuned on, running it, and logging it."""
 
 import hashlib
 import time
@@ -10,23 +10,48 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from fedpriv.attacks.harness.measuring import whole_federations
 from fedpriv.data.dataset import Dataset, DataSource
-from fedpriv.data.population import Population
-from fedpriv.data.splits import Splitter
+from fedpriv.data.partitions import Partition
+from fedpriv.data.population import GivenPopulation, Population, remaining
+from fedpriv.data.splits import Holders, Splitter
 from fedpriv.errors import InputError, RunError
-from fedpriv.experiment.checking import Named
 from fedpriv.experiment.schema import Experiment, load_experiment
-from fedpriv.fingerprint import own_code
-from fedpriv.lab.laboratory import whole_federations
-from fedpriv.privacy.ledger import canonical
-from fedpriv.runs.quiet import quietly
+from fedpriv.experiment.sections import Named, read_fixed
+from fedpriv.ledger.entries import canonical
+from fedpriv.randomness import Randomness
 from fedpriv.runs.runner import carry_out
-from fedpriv.studies.validation import validating_population
-from fedpriv.watcher import Watcher
+from fedpriv.settings.plugin_code import own_code
+from fedpriv.studies.study import Study
+from fedpriv.tracking.settings import TrackingSettings
+from fedpriv.tracking.trackers import Trackers
+from fedpriv.watcher import Warnings, Watcher, quietly
 
 # A cell's result: its run's `summary`, `metrics` and `settings`, or the text of its `error`
 Outcome = dict[str, Any]
 _ROUNDS_TIMED = 2
+
+
+def validating_population(
+    source: DataSource, randomness: Randomness, *, share: float, preloaded: Dataset | None = None
+) -> Population:
+    """The rows that are set aside stand where the test rows stood, so every scorer reads them."""
+    whole = remaining(Population(source, randomness, preloaded=preloaded))
+    data, dealt, _ = whole.arranged
+    rows, owners = dealt.rows, dealt.owners
+    persons = None if data.persons is None else data.persons[rows]
+    holders, named = Holders(owners, persons), whole.named_randomness
+    aside = source.splitter.set_aside(holders, share, named, "validation rows")
+    if aside.all() or not aside.any():
+        raise InputError(
+            f"validation_share = {share} leaves no rows to train on, or none to tune on."
+        )
+    kept = int(np.sum(~aside))
+    data = data.rearranged(np.concatenate([rows[~aside], rows[aside]]), train_count=kept)
+    training = Partition.by_owner(np.arange(kept), owners[~aside], len(dealt))
+    return GivenPopulation(source, whole.randomness, data, training, may_relabel=True)
 
 
 class Loaded(NamedTuple):
@@ -37,7 +62,7 @@ class Loaded(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class CellJob:
     content: dict[str, Any]
     # Where the user's own modules are looked for
     folder: Path
@@ -65,7 +90,7 @@ class Job:
         )
 
 
-def cell_key(job: Job, experiment: Experiment, data_sha256: str) -> str:
+def cell_key(job: CellJob, experiment: Experiment, data_sha256: str) -> str:
     """`experiment` is the job's, under any seed and with its attacks.
 
     The result confirms a guess at the rows, so it is never stored as it is.
@@ -78,7 +103,7 @@ def cell_key(job: Job, experiment: Experiment, data_sha256: str) -> str:
     return hashlib.sha256(canonical(known_by)).hexdigest()[:32]
 
 
-def run_cell(job: Job, data: Loaded | None = None) -> Outcome:
+def run_cell(job: CellJob, data: Loaded | None = None) -> Outcome:
     try:
         with quietly():
             experiment = job.experiment(data)
@@ -90,7 +115,7 @@ def run_cell(job: Job, data: Loaded | None = None) -> Outcome:
         return {"error": traceback.format_exc()}
 
 
-def estimate_seconds(job: Job) -> tuple[float, float]:
+def estimate_seconds(job: CellJob) -> tuple[float, float]:
     """Times the first rounds. Returns a guess for a whole run without its attacks, and with."""
     clock, started = _Stopwatch(), time.perf_counter()
     with quietly(), suppress(Exception):
@@ -120,3 +145,24 @@ class _Stopwatch(Watcher):
         self.times.append(time.perf_counter())
         if metrics["round"] == self._last:
             raise _Timed
+
+
+class CellLogs:
+    def __init__(self, study: Study) -> None:
+        """Raises InputError if a tracker cannot be used."""
+        self._study = study
+        settings = read_fixed(TrackingSettings, "tracking", study.base.content)
+        self._trackers = Trackers(settings, Warnings().tell)
+
+    def add(self, label: str, job: CellJob, outcome: Outcome, *, tunes: bool) -> None:
+        """Tuning is outside the guarantee. A name holds no seed, which may give the noise away."""
+        trackers, seeds = self._trackers, self._study.settings.seeds
+        if not trackers or "summary" not in outcome or (tunes and not trackers.sends_not_private):
+            return
+        names: tuple[str, ...]
+        if tunes:
+            names = ("not_private", "tuning", label)
+        else:
+            names = (label, f"repeat {seeds.index(job.content['seed']) + 1}")
+        trackers.begin((self._study.title, *names), outcome["settings"], outcome["metrics"])
+        trackers.end(outcome["summary"])

@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from fedpriv.engine import resources
-from fedpriv.engine.ray_hosts import Hosts, Place, cluster, this_machine
-from fedpriv.engine.ray_nodes import lost_sentence
+from fedpriv import resources
 from fedpriv.errors import InputError, RunError
-from fedpriv.experiment.checking import read_fixed
 from fedpriv.experiment.plugin_code import Code
-from fedpriv.experiment.tables import EngineSettings
-from fedpriv.studies.cells import Job, Loaded, Outcome, run_cell
-from fedpriv.studies.reading import Study
+from fedpriv.experiment.sections import read_fixed
+from fedpriv.experiment.settings import EngineSettings
+from fedpriv.simulation.worker_pool import Hosts, Place, cluster, lost_sentence, this_machine
+from fedpriv.studies.cells import CellJob, Loaded, Outcome, run_cell
+from fedpriv.studies.study import Study
 from fedpriv.watcher import Warnings
 
 # Jobs and summaries are small. This is about the least that Ray accepts.
@@ -51,7 +50,7 @@ class Pool(ExitStack):
         self._workers = max(min(asked, runs), 1) if resources.ray_is_available() else 1
         return self._workers
 
-    def run(self, jobs: Mapping[str, Job]) -> Iterator[tuple[str, Outcome]]:
+    def run(self, jobs: Mapping[str, CellJob]) -> Iterator[tuple[str, Outcome]]:
         """Yields each cell as it ends."""
         if not jobs or (self._workers == 1 and not self._hosts):
             yield from ((key, run_cell(job)) for key, job in jobs.items())
@@ -83,7 +82,7 @@ class Pool(ExitStack):
         self._idle = self._hosts.places[::-1]
         self._task = ray.remote(max_retries=1)(_on_worker)
 
-    def _start(self, job: Job, place: Place) -> Any:
+    def _start(self, job: CellJob, place: Place) -> Any:
         import ray
 
         assert self._hosts is not None
@@ -115,7 +114,7 @@ class _SentData:
         self._by_source: dict[bytes, Any] = {}
         self._by_digest: dict[bytes, Any] = {}
 
-    def of(self, job: Job) -> Any:
+    def of(self, job: CellJob) -> Any:
         import ray
 
         # The model decides how images are scaled.

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from fedpriv.errors import InputError
 from fedpriv.paths import replace_file, user_path
-from fedpriv.settings.validation import show
+from fedpriv.settings.base import show
 from fedpriv.studies.cells import Outcome
 
 FORMAT = 1

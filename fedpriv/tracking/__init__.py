@@ -1,3 +1,3 @@
-"""Internal. Sends a run's numbers to TensorBoard and MLflow, which are optional extras."""
+"""Sends a run's numbers to TensorBoard and MLflow."""
 
 __all__: list[str] = []

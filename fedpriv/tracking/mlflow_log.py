@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedpriv.errors import InputError
-from fedpriv.settings.validation import show
-from fedpriv.tracking.log import Heading, library
+from fedpriv.settings.base import show
+from fedpriv.tracking.settings import Heading, library
 
 # By default it tries for minutes to reach a server, and the run would stand still meanwhile.
 _IMPATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}

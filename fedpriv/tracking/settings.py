@@ -1,16 +1,33 @@
-"""The `[tracking]` table."""
+"""The `[tracking]` table, what it lets a tracker be sent, and what a tracker must do.
 
-from typing import Annotated
+A log is read by more people than a run's folder. So whatever is not known to be covered by the
+guarantee, or to be a score on the test rows, is left out or is labelled.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import Annotated, Any, Protocol
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
+from fedpriv.errors import InputError
 from fedpriv.paths import user_path
 from fedpriv.settings.base import Settings
 
 SQLITE = "sqlite:///"
 
 _Text = Annotated[str, Field(min_length=1, max_length=4096)]
+
+Table = Mapping[str, Any]
+
+NOT_PRIVATE = "not_private/"
+_OBSERVERS = ("public", "server")
+_OF_THE_MECHANISM = {"epsilon": "privacy/epsilon_public", "clip_norm": "privacy/clip_norm"}
 
 
 class TrackingSettings(Settings):
@@ -49,3 +66,126 @@ class TrackingSettings(Settings):
                 "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
             )
         return place
+
+
+def settings_of(content: Table) -> dict[str, Any]:
+    """Returns the experiment's settings by their dotted keys."""
+    tables = {key: value for key, value in content.items() if key not in ("tracking", "seed")}
+    seed = f"{NOT_PRIVATE}seed" if _noise_follows_seed(content) else "seed"
+    return dict(_leaves(tables, ".")) | {seed: content["seed"]}
+
+
+def numbers_of_round(line: Table) -> dict[str, float]:
+    """Takes a line of `metrics.jsonl`, whose other plain numbers are scores."""
+    named = {}
+    for key, value in line.items():
+        if isinstance(value, Mapping):
+            named[NOT_PRIVATE + ("updates" if key == "not_private" else key)] = value
+        elif key != "round":
+            named[_OF_THE_MECHANISM.get(key, f"utility/{key}")] = value
+    return _numbers(named)
+
+
+def numbers_of_result(summary: Table) -> dict[str, float]:
+    epsilons = {f"epsilon_{claim['observer']}": claim["epsilon"] for claim in _claims(summary)}
+    if any(claim["epsilon"] and claim["simulated"] for claim in _claims(summary)):
+        epsilons["epsilon_is_simulated"] = 1
+    leakage = {
+        f"{found['attack']}/{found['view']}/{found['metric']}": found["value"]
+        for found in summary["leakage"]
+    }
+    uncovered = {"leakage": leakage, "cost": summary["cost"]}
+    return _numbers({"result": {**summary["utility"], **epsilons}, NOT_PRIVATE[:-1]: uncovered})
+
+
+def note_on(content: Table, summary: Table | None = None) -> str:
+    """Says what the epsilons mean. Without a summary the run is still going."""
+    privacy = content["privacy"]
+    if privacy["mode"] == "none":
+        return "This run has no DP guarantee, against anyone."
+    sentences = [
+        "privacy/epsilon_public is what has been spent against whoever sees the models: unit "
+        f"{privacy['unit']}, adjacency {privacy.get('adjacency')}, delta {privacy.get('delta')}.",
+        *map(_claim_sentence, _claims(summary) if summary else ()),
+        f"No guarantee covers the scores, or anything under {NOT_PRIVATE}.",
+    ]
+    if _noise_follows_seed(content):
+        sentences.append(
+            "The noise follows the seed, and whoever knows or guesses the seed can remove it. So "
+            "these epsilons are simulated."
+        )
+    if summary and summary["data"].get("tests_repeat_training"):
+        sentences.append("The test rows repeat training rows, so the scores are training scores.")
+    return " ".join(sentences)
+
+
+def _claims(summary: Table) -> list[Table]:
+    return [claim for claim in summary["privacy"] if claim["observer"] in _OBSERVERS]
+
+
+def _claim_sentence(claim: Table) -> str:
+    against = f'Against the observer "{claim["observer"]}"'
+    if claim["epsilon"] is None:
+        return f"{against} the run has no guarantee."
+    mark = " (simulated)" if claim["simulated"] else ""
+    return (
+        f"{against} the run has result/epsilon_{claim['observer']}{mark}: "
+        f"unit {claim['unit']}, adjacency {claim['adjacency']}, delta {claim['delta']}."
+    )
+
+
+def _noise_follows_seed(content: Table) -> bool:
+    privacy = content["privacy"]
+    return bool(privacy["mode"] != "none" and privacy.get("randomness") != "secure")
+
+
+def _numbers(table: Table) -> dict[str, float]:
+    return {
+        name: float(value)
+        for name, value in _leaves(table, "/")
+        if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    }
+
+
+def _leaves(table: Table, joint: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        # MLflow refuses other signs in a name, and a key may be a user's column or class.
+        name = prefix + re.sub(r"[^\w/-]", "_", str(key))
+        if isinstance(value, Mapping):
+            yield from _leaves(value, joint, name + joint)
+        else:
+            yield name, value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heading:
+    # From the widest to the run's own, such as a study, a variant and a repeat
+    names: tuple[str, ...]
+    # The same each time that the run resumes. It tells nothing of the seed or the data.
+    key: str
+    is_resumed: bool
+    settings: dict[str, Any]
+    note: str
+
+
+class Log(Protocol):
+    """It checks its place when it is made, and then takes one run after another."""
+
+    setting: str
+
+    def begin(self, heading: Heading) -> None: ...
+
+    def add(self, round: int, numbers: Mapping[str, float]) -> None:
+        """A run that resumes adds its earlier rounds again."""
+
+    def end(self, round: int, numbers: Mapping[str, float], *, status: str, note: str) -> None: ...
+
+
+def library(module: str, *, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise InputError(
+            f"tracking.{extra} needs the package {module}. Install the project with its extra, as "
+            f'in pip install "PATH[{extra}]", where PATH is the project\'s folder.'
+        ) from None

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.errors import InputError
-from fedpriv.settings.validation import show
-from fedpriv.tracking.log import Heading, library
+from fedpriv.settings.base import show
+from fedpriv.tracking.settings import Heading, library
 
 _LONGEST_NAME = 60
 

@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from fedpriv.tracking import values
-from fedpriv.tracking.log import Heading, Log
+from fedpriv.tracking import settings
 from fedpriv.tracking.mlflow_log import MlflowLog
-from fedpriv.tracking.settings import TrackingSettings
+from fedpriv.tracking.settings import Heading, Log, Table, TrackingSettings
 from fedpriv.tracking.tensorboard_log import TensorBoardLog
-from fedpriv.tracking.values import Table
 from fedpriv.watcher import Watcher
 
 # They tell a run from an earlier one in the same folder, and cannot change when it resumes.
@@ -50,20 +48,22 @@ class Trackers:
             names=names,
             key=_key(folder, content),
             is_resumed=is_resumed,
-            settings=self._allowed(values.settings_of(content)),
-            note=values.note_on(content),
+            settings=self._allowed(settings.settings_of(content)),
+            note=settings.note_on(content),
         )
         self._each(lambda log: log.begin(heading))
         for line in lines:
             self.add(line)
 
     def add(self, line: Table) -> None:
-        self._each(lambda log: log.add(line["round"], self._allowed(values.numbers_of_round(line))))
+        self._each(
+            lambda log: log.add(line["round"], self._allowed(settings.numbers_of_round(line)))
+        )
 
     def end(self, summary: Table) -> None:
         def end(log: Log) -> None:
-            numbers = self._allowed(values.numbers_of_result(summary))
-            note = values.note_on(self._content, summary)
+            numbers = self._allowed(settings.numbers_of_result(summary))
+            note = settings.note_on(self._content, summary)
             log.end(summary["rounds"], numbers, status=summary["status"], note=note)
 
         if self._has_begun:
@@ -77,7 +77,7 @@ class Trackers:
         return {
             name: value
             for name, value in named.items()
-            if self.sends_not_private or not name.startswith(values.NOT_PRIVATE)
+            if self.sends_not_private or not name.startswith(settings.NOT_PRIVATE)
         }
 
     def _each(self, step: Callable[[Log], None]) -> None:

@@ -1,0 +1,310 @@
+"""The two servers' sides of updates that touch some rows of a table."""
+
+import secrets
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+from numpy.typing import DTypeLike, NDArray
+
+from fedpriv.aggregation import rows as row_table
+from fedpriv.aggregation.rows import (
+    BOX_BYTES,
+    HELPER_KEY,
+    RETRIEVE,
+    SEED_BYTES,
+    SUM,
+    RowTable,
+    answer_context,
+    box_context,
+)
+from fedpriv.arrays import Doubles, Octets, State, Words
+from fedpriv.crypto import sealing
+from fedpriv.crypto.sealing import RefusalError
+from fedpriv.crypto.table_shares import ServerKeys
+from fedpriv.engine import wire
+from fedpriv.engine.cohort_grid import ServerRules
+from fedpriv.engine.summing_grid import SummingGrid
+from fedpriv.engine.uplink import secrets_of
+from fedpriv.errors import RunError
+from fedpriv.privacy.exact_noise import whole_noise
+from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.randomness import Randomness
+
+_Memory = MutableMapping[str, Any]
+_MEMORY = "helper"
+KEY_QUERY = wire.query_type(HELPER_KEY)
+
+# One client's common words, this server's seed, and the helper's box.
+_Request = tuple[Octets, Octets, Octets]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowServerRules:
+    """What each of the two servers holds itself to."""
+
+    table: RowTable
+    plan: PrivacyPlan
+    randomness: Randomness
+    run_id: str
+
+    @property
+    def min_cohort(self) -> int:
+        # Under central DP a refusal would show the cohort's size to the public.
+        return 1 if self.plan.guarantee.mode == "central" else self.table.exchange.min_cohort
+
+    def with_noise(self, share: Words, *, server: int, round: int) -> Words:
+        """Every number gets noise, whether or not a client touched its row."""
+        encoding = self.plan.encoding(self.table.update_size)
+        if not (encoding and self.plan.distributed_multiplier):
+            return share
+        stream = self.randomness.secret(f"noise of server {server}", round=round)
+        std = self.plan.distributed_multiplier * encoding.sensitivity
+        if self.plan.draws_exactly:
+            return share + encoding.wrap(whole_noise(std, share.size, stream))
+        return share + encoding.wrap(np.rint(std * stream.fine_normal(share.size)).astype(np.int64))
+
+
+class HelperApp(ClientApp):
+    """Answers one retrieval and one sum a round, in that order, and never an earlier round's."""
+
+    def __init__(self, row_rules: RowServerRules) -> None:
+        super().__init__()
+        self._row_rules = row_rules
+        for action, step in (
+            (HELPER_KEY, self._public_key),
+            (RETRIEVE, self._retrieve),
+            (SUM, self._sum),
+        ):
+            self.query(action)(partial(self._answer, step))
+
+    def _answer(
+        self, step: Callable[[Message, _Memory], State], message: Message, context: Context
+    ) -> Message:
+        memory = secrets_of(context, _MEMORY)
+        memory.setdefault("key", secrets.token_bytes(sealing.KEY_BYTES))
+        try:
+            parts = step(message, memory)
+        except (RefusalError, wire.MalformedError) as refusal:
+            return wire.error_reply(message, wire.CLIENT_DECLINED, str(refusal))
+        return Message(RecordDict({wire.PROTOCOL: wire.pack_state(parts)}), reply_to=message)
+
+    def _public_key(self, message: Message, memory: _Memory) -> State:
+        return {"key": wire.octets(sealing.public_key(memory["key"]))}
+
+    def _retrieve(self, message: Message, memory: _Memory) -> State:
+        """Leaves out each client whose box does not open."""
+        row_rules, table, round = self._row_rules, self._row_rules.table, _round_of(message)
+        if not memory.get("round", 0) < round <= row_rules.plan.facts.rounds:
+            raise RefusalError(f"Round {round} has been answered, or is not in the plan.")
+        clients = _clients_in(message)
+        weights = wire.part(message, "table", np.uint32, table.rows, table.width)
+        common = wire.part(message, "common", np.uint8, len(clients), *table.common_shape)
+        boxes = wire.part(message, "boxes", np.uint8, len(clients), BOX_BYTES)
+        key, opened = X25519PrivateKey.from_private_bytes(memory["key"]), {}
+        for place, client in enumerate(clients):
+            context = box_context(row_rules.run_id, round, client, common[place])
+            with suppress(RefusalError):
+                opened[place] = sealing.unseal(boxes[place].tobytes(), key, context)
+        self._require_cohort(len(opened))
+        clients, seeds = [clients[p] for p in opened], [box[:SEED_BYTES] for box in opened.values()]
+        common = common[list(opened)]
+        memory.update(round=round, clients=clients, seeds=seeds, common=common.tobytes())
+        shares = ServerKeys(table.bins, 1, common, seeds).shares_of_rows(weights)
+        answers = [
+            sealing.encrypt(
+                share.tobytes(),
+                box[SEED_BYTES:],
+                answer_context(row_rules.run_id, round, client),
+            )
+            for client, box, share in zip(clients, opened.values(), shares, strict=True)
+        ]
+        sealed = wire.octets(b"".join(answers)).reshape(len(answers), -1)
+        return {"clients": np.array(clients, dtype=np.int32), "sealed": sealed}
+
+    def _sum(self, message: Message, memory: _Memory) -> State:
+        table, round, clients = self._row_rules.table, _round_of(message), _clients_in(message)
+        place_of = {client: place for place, client in enumerate(memory.get("clients", ()))}
+        if memory.get("round") != round or not place_of.keys() >= set(clients):
+            raise RefusalError(f"Round {round} has had its sum, or had no such clients.")
+        self._require_cohort(len(clients))
+        final = wire.part(message, "final", np.uint32, len(clients), table.bins.keys, table.width)
+        places = [place_of[client] for client in clients]
+        common = wire.octets(memory.pop("common")).reshape(-1, *table.common_shape)[places]
+        seeds = [memory["seeds"][place] for place in places]
+        # Two sums over different clients would give away their difference.
+        del memory["clients"], memory["seeds"]
+        rows = ServerKeys(table.bins, 1, common, seeds).share_of_sum(final)
+        dense = np.sum(list(map(table.dense_share, seeds)), axis=0, dtype=np.uint32)
+        share = np.concatenate([rows.reshape(-1), dense])
+        return {"share": self._row_rules.with_noise(share, server=1, round=round)}
+
+    def _require_cohort(self, clients: int) -> None:
+        if clients < self._row_rules.min_cohort:
+            raise RefusalError(
+                f"A sum needs {self._row_rules.min_cohort} clients, and has {clients}."
+            )
+
+
+def give_key(state: RecordDict, private_key: bytes) -> None:
+    """Has the helper use a key that the clients have pinned, and not make one."""
+    state[_MEMORY] = ConfigRecord({"key": private_key})
+
+
+def seeds_in(state: RecordDict) -> dict[int, bytes]:
+    """Returns each client's seed, from the helper's own state between a retrieval and its sum."""
+    memory: _Memory = state[_MEMORY]
+    return dict(zip(memory["clients"], memory["seeds"], strict=True))
+
+
+def _round_of(message: Message) -> int:
+    return int(wire.part(message, "round", np.int32))
+
+
+def _clients_in(message: Message) -> list[int]:
+    clients = wire.part(message, "clients", np.int32, None).tolist()
+    if len(set(clients)) < len(clients):
+        raise RefusalError("A client that counted twice would move the sum twice as far.")
+    return clients
+
+
+class RowGrid(SummingGrid):
+    """Sees each client's rows. With an encoding it gives the two servers' bits, noise included."""
+
+    def __init__(self, inner: Grid, rules: ServerRules, row_rules: RowServerRules) -> None:
+        super().__init__(inner, rules)
+        self._row_rules = row_rules
+        self._table = row_rules.table
+
+    def _bounded_sum(self, content: RecordDict, phase: str, timeout: float | None) -> Doubles:
+        encoding, total = self._plan.encoding(self._update_size), np.zeros(self._table.model_size)
+        if not self._cohort:
+            return total
+        if encoding is None:
+            for client, places, values in self._named_rows(content, phase, np.float32, timeout):
+                if self._bounded(update := values.astype(np.float64)):
+                    total[places] += update
+                else:
+                    self._reject([client])
+        elif (words := self._sum_of_words(content, phase, timeout)) is None:
+            self._lose_sum()
+        else:
+            total = encoding.decode(self._row_rules.with_noise(words, server=0, round=self.round))
+        return total
+
+    def _sum_of_words(self, content: RecordDict, phase: str, timeout: float | None) -> Words | None:
+        """Returns the sum with the second server's noise, or None if it would refuse."""
+        total, senders = np.zeros(self._table.model_size, dtype=np.uint32), 0
+        for _, places, values in self._named_rows(content, phase, np.uint32, timeout):
+            total[places] += values
+            senders += 1
+        if senders < self._row_rules.min_cohort:
+            return None
+        return self._row_rules.with_noise(total, server=1, round=self.round)
+
+    def _named_rows(
+        self, content: RecordDict, phase: str, dtype: DTypeLike, timeout: float | None
+    ) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
+        """Yields each well-formed update's sender, its places in the flat model, and its values."""
+        table = self._table
+        dense = np.arange(table.rows * table.width, table.model_size)
+        for reply in self._replies(self._instructions(content, phase), timeout):
+            client = wire.sender_of(reply)
+            try:
+                rows = wire.part(reply, "rows", np.int32, None).astype(np.int64)
+            except wire.MalformedError:
+                self._reject([client])
+                continue
+            values = wire.checked_vector(reply, dtype, len(rows) * table.width + table.dense)
+            if values is not None and (np.diff([-1, *rows, table.rows]) > 0).all():
+                places = rows[:, None] * table.width + np.arange(table.width)
+                yield client, np.concatenate([places.reshape(-1), dense]), values
+            else:
+                self._reject([client])
+
+
+class TwoServerGrid(RowGrid):
+    """Relays between the clients and the helper. What is private to those two is sealed."""
+
+    def _sum_of_words(self, content: RecordDict, phase: str, timeout: float | None) -> Words | None:
+        table, config = self._table, content.config_records[wire.CONFIG]
+        model = wire.unpack(content.array_records[wire.ARRAYS])
+        whole, dense = np.split(model, [table.rows * table.width])
+        weights = whole.view(np.uint32).reshape(table.rows, table.width)
+
+        config[row_table.HELPER_KEY] = self._helper_key
+        requests = self._requests(RecordDict({wire.CONFIG: config}), timeout)
+        if not requests:
+            return None
+        common, _, boxes = map(np.stack, zip(*requests.values(), strict=True))
+        parts = {"table": weights, "common": common, "boxes": boxes}
+        if not (reply := self._ask_helper(row_table.RETRIEVE, list(requests), parts, timeout)):
+            return None
+        clients = wire.part(reply, "clients", np.int32, None).tolist()
+        sealed = wire.part(reply, "sealed", np.uint8, len(clients), table.sealed_answer_bytes)
+
+        shares = self._keys([requests[client] for client in clients]).shares_of_rows(weights)
+        answers = {
+            client: wire.pack_state({"answer": ours.reshape(-1), "sealed": theirs})
+            for client, ours, theirs in zip(clients, shares, sealed, strict=True)
+        }
+        public = RecordDict({wire.CONFIG: config, wire.ARRAYS: wire.pack(dense)})
+        uploads = self._final_words(
+            self._addressed(public, answers, wire.message_type(phase)), timeout
+        )
+        if not uploads:
+            return None
+
+        words, dense_shares = np.hsplit(np.stack(list(uploads.values())), [table.answer_words])
+        final = words.reshape(len(uploads), table.bins.keys, table.width)
+        if not (reply := self._ask_helper(row_table.SUM, list(uploads), {"final": final}, timeout)):
+            return None
+        rows = self._keys([requests[client] for client in uploads]).share_of_sum(final)
+        ours = np.concatenate([rows.reshape(-1), dense_shares.sum(axis=0, dtype=np.uint32)])
+        return ours + wire.part(reply, "share", np.uint32, table.model_size)
+
+    def _requests(self, content: RecordDict, timeout: float | None) -> dict[int, _Request]:
+        nothing = dict.fromkeys(self._cohort, ArrayRecord())
+        messages, requests = self._addressed(content, nothing, wire.query_type(row_table.ASK)), {}
+        for reply in self._replies(messages, timeout):
+            with self.sensor.reading(reply):
+                requests[wire.sender_of(reply)] = (
+                    wire.part(reply, "common", np.uint8, *self._table.common_shape),
+                    wire.part(reply, "seed", np.uint8, row_table.SEED_BYTES),
+                    wire.part(reply, "box", np.uint8, row_table.BOX_BYTES),
+                )
+        return requests
+
+    def _final_words(self, messages: list[Message], timeout: float | None) -> dict[int, Words]:
+        size, uploads = self._table.answer_words + self._table.dense, {}
+        for reply in self._replies(messages, timeout):
+            if (words := wire.checked_vector(reply, np.uint32, size)) is None:
+                self._reject([wire.sender_of(reply)])
+            else:
+                uploads[wire.sender_of(reply)] = words
+        return uploads
+
+    def _keys(self, requests: list[_Request]) -> ServerKeys:
+        common, seeds, _ = zip(*requests, strict=True)
+        return ServerKeys(self._table.bins, 0, np.stack(common), [s.tobytes() for s in seeds])
+
+    @cached_property
+    def _helper_key(self) -> bytes:
+        if not (reply := self._ask_helper(row_table.HELPER_KEY, [], {}, None)):
+            raise RunError("The second server did not give its public key. Check that it runs.")
+        return wire.part(reply, "key", np.uint8, sealing.KEY_BYTES).tobytes()
+
+    def _ask_helper(
+        self, action: str, clients: list[int], parts: State, timeout: float | None
+    ) -> Message | None:
+        named = {"round": np.array(self.round, np.int32), "clients": np.array(clients, np.int32)}
+        asked = {self._rules.helper: wire.pack_state(parts | named)}
+        messages = self._addressed(RecordDict(), asked, wire.query_type(action))
+        return next(self._replies(messages, timeout), None)

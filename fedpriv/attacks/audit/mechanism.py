@@ -1,0 +1,355 @@
+"""Passes canaries through a run's clipping and noise, before the strongest observer allowed for.
+
+Each client has a block of coordinates to itself, so one round is a trial for every client.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from pydantic import PrivateAttr
+from torch import nn
+
+from fedpriv.aggregation.pairwise import private_key_in
+from fedpriv.aggregation.two_server import RowServerRules
+from fedpriv.arrays import Doubles, Flags, Floats, Indices
+from fedpriv.crypto import sealing
+from fedpriv.data.dataset import Dataset
+from fedpriv.data.partitions import Partition
+from fedpriv.engine import wire
+from fedpriv.engine.assembly import row_table_of
+from fedpriv.engine.client_half import ClientHalf, Site, Turn
+from fedpriv.engine.federation import Federation
+from fedpriv.engine.strategy import Strategy, received_mean
+from fedpriv.experiment.schema import Experiment
+from fedpriv.experiment.sections import Named
+from fedpriv.experiment.settings import TrainingSettings
+from fedpriv.ledger.entries import Ledger
+from fedpriv.models.network import Network
+from fedpriv.privacy.events import DpEvent
+from fedpriv.privacy.facts import Records
+from fedpriv.privacy.noise_across_rounds import CorrelatedNoise
+from fedpriv.privacy.pairwise_noise import pairwise_mask
+from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.samplers import Everyone
+from fedpriv.privacy.settings import MOST_ROUNDS
+from fedpriv.randomness import Randomness
+from fedpriv.simulation.chunks import LocalBackend
+
+# In clip norms. With a canary of one clip norm, a clip that was skipped would change nothing.
+CANARY_NORM = 10.0
+# With one row to a person, a clip of each row alone would not show.
+_ROWS_OF_A_PERSON = 3
+
+_USUAL_COHORT = 64
+
+# About ten seconds' worth. A long run gets fewer trials.
+_MOST_DRAWS = 10**9
+_LEAST_TRIALS = 200
+
+
+class CanaryHalf(ClientHalf):
+    def table_rows(self, client: int) -> Indices:
+        return np.array([client])
+
+    def updates(self, turn: Turn) -> Floats:
+        rows = self.site.data.inputs[turn.clients]
+        if not turn.table_rows:
+            return rows
+        return rows.reshape(len(rows), -1, turn.update_size)[np.arange(len(rows)), turn.clients]
+
+
+def canary_site(plan: PrivacyPlan, clients: int, width: int, randomness: Randomness) -> Site:
+    """Returns clients with one row of zeros each, and a model of zeros with a block for each."""
+    size = clients * width
+    # With two classes, a record x of class 0 has the gradient (-x, x) / 2.
+    shape = (2, size) if plan.facts.records else (clients, width)
+    layer = nn.utils.skip_init(nn.Linear, shape[1], shape[0], bias=False)
+    layer.weight.data = torch.zeros(shape)
+    data = Dataset(
+        inputs=np.zeros((clients, size), dtype=np.float32),
+        labels=np.zeros(clients, dtype=np.int64),
+        train_count=clients,
+        classes=2,
+        sha256="",
+        persons=np.arange(clients),
+    )
+    copies = _ROWS_OF_A_PERSON if plan.guarantee.unit == "person" else 1
+    return Site(
+        data=data,
+        partition=Partition(np.arange(clients).repeat(copies), copies * np.arange(clients + 1)),
+        network=Network(nn.Sequential(layer)),
+        training=TrainingSettings(learning_rate=1.0, batch_size=1, steps=1),
+        randomness=randomness,
+    )
+
+
+def observer_words(plan: PrivacyPlan) -> str:
+    if not plan.guarantee.holds_against_server:
+        return "the public, which sees the noisy sum"
+    if plan.guarantee.mode == "correlated":
+        return f"the server, with the secrets of {plan.facts.malicious} colluders"
+    if plan.facts.rows:
+        return "one server, which knows its own noise"
+    if plan.guarantee.mode == "distributed":
+        return "the server, which knows the noise of every colluder and dropout allowed for"
+    return "the server, which sees each message"
+
+
+def readings(plan: PrivacyPlan) -> list[str]:
+    """The best reading of correct masks leans on the mean, and would miss masks that are absent."""
+    return ["", ", each upload alone"] if plan.guarantee.mode == "correlated" else [""]
+
+
+class Observer:
+    """Of the bench's clients, the first `honest` ones are those whose secrets it lacks."""
+
+    def __init__(self, experiment: Experiment, site: Site, federation: Federation) -> None:
+        self._plan, self._site, self._federation = experiment.plan, site, federation
+        self._table = row_table_of(experiment, site)
+        self._clients = self.honest = len(site.partition)
+        if self._plan.guarantee.mode == "correlated":
+            self.honest -= self._plan.facts.malicious
+        elif self._plan.guarantee.mode == "distributed" and self._plan.secure_sum:
+            self.honest = self._plan.secure_sum.tolerance.honest_survivors(self._clients)
+        self._uploads: dict[int, Message] = {}
+        federation.grid.listener = self._hear
+
+    def blocks(self, handed_over: list[Message]) -> list[Doubles]:
+        """Returns each honest client's block in clip norms, as each of `readings` estimates it."""
+        estimates = [self._estimates(handed_over) / (self._plan.clip_norm or 1)]
+        if self._plan.guarantee.mode == "correlated":
+            estimates.insert(0, self._by_least_squares(estimates[0]))
+        return list(map(self._own_blocks, estimates))
+
+    def _own_blocks(self, estimates: Doubles) -> Doubles:
+        plan, own = self._plan, np.arange(self.honest)
+        if plan.facts.law == "gumbel":
+            return np.where(estimates > 0, 1.0, -1.0)
+        if plan.facts.records:
+            estimates = np.subtract(*np.hsplit(estimates, 2)) / math.sqrt(2)
+        blocks = estimates.reshape(len(estimates), self._clients, -1)
+        return blocks[own if len(blocks) > 1 else 0, own]
+
+    def _hear(self, asked: Message, reply: Message) -> None:
+        self._uploads[wire.sender_of(reply)] = reply
+
+    def _estimates(self, handed_over: list[Message]) -> Doubles:
+        """Returns a whole update for each honest client, or their one sum."""
+        plan = self._plan
+        if not plan.guarantee.holds_against_server or self._table:
+            total = received_mean(handed_over).astype(np.float64) * plan.facts.cohort_size
+            return (total - self._own_noise())[None]
+        uploads = np.stack([wire.vector_of(self._uploads[c]) for c in range(self.honest)])
+        if encoding := self._federation.app.policy.encoding:
+            decoded = encoding.decode(uploads.view(encoding.word))
+            return decoded.sum(axis=0, keepdims=True) if plan.distributed_multiplier else decoded
+        if plan.guarantee.mode == "correlated":
+            return self._past_the_masks(uploads.astype(np.float64))
+        return uploads.astype(np.float64)
+
+    def _own_noise(self) -> Doubles | float:
+        encoding = self._federation.app.policy.encoding
+        if self._table is None or encoding is None:
+            return 0.0
+        randomness = self._site.randomness
+        row_rules = RowServerRules(
+            table=self._table, plan=self._plan, randomness=randomness, run_id=""
+        )
+        nothing = np.zeros(self._table.model_size, dtype=np.uint32)
+        return encoding.decode(
+            row_rules.with_noise(nothing, server=0, round=self._federation.round)
+        )
+
+    def _past_the_masks(self, uploads: Doubles) -> Doubles:
+        """Takes off the masks that colluders share."""
+        plan, masking = self._plan, self._federation.app.policy.masking
+        assert masking is not None and plan.clip_norm is not None
+        states = self._federation.clients.states
+        keys = [private_key_in(states[wire.node_of(c)]) for c in range(self._clients)]
+        label = masking.label(self._federation.round, wire.DEFAULT_PHASE)
+        for client, upload in enumerate(uploads):
+            theirs = {client: sealing.public_key(keys[client])}
+            for colluder in range(self.honest, self._clients):
+                mask = pairwise_mask(
+                    colluder, keys[colluder], theirs, label=label, size=upload.size
+                )
+                upload += masking.multiplier * plan.clip_norm * mask
+        return uploads
+
+    def _by_least_squares(self, uploads: Doubles) -> Doubles:
+        """The masks that are left cancel in the mean, which has the independent noise alone."""
+        plan = self._plan
+        gain = 1 + self.honest * (plan.correlated_multiplier / plan.noise_multiplier) ** 2
+        mean = uploads.mean(axis=0)
+        return (uploads + (gain - 1) * mean) / (1 + (gain - 1) / self.honest)
+
+
+class _Asking(Strategy):
+    """Asks for updates, and leaves the model as it is."""
+
+    each: bool
+    _replies: list[Message] = PrivateAttr()
+
+    @property
+    def replies(self) -> list[Message]:
+        return self._replies
+
+    def reads_each_update(self) -> bool:
+        return self.each
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self.instructions(server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        self._replies = list(replies)
+        return None, None
+
+
+class MechanismAudit:
+    """One exchange of `plan`, with the canary sure to take part. `width` is a canary's block."""
+
+    def __init__(self, experiment: Experiment, plan: PrivacyPlan, width: int) -> None:
+        self.plan = plan = _for_trials(plan)
+        self.clients = _cohort(plan)
+        self._shape = _shape(plan, width)
+        self._randomness = Randomness(experiment.top.seed).detached(f"audit {width}")
+        self._site = canary_site(plan, self.clients, len(self._shape), self._randomness)
+        records = plan.facts.records
+        self._experiment = replace(
+            experiment,
+            plan=plan,
+            privacy=experiment.privacy.model_copy(update={"masks": "pairwise"}),
+            sampling=Named("all", Everyone()),
+            strategy=Named("audit", _Asking(each=plan.facts.reads_each_update)),
+            # A record's clip is inside the half, so there the run's own half takes the step.
+            client_half=experiment.client_half if records else CanaryHalf,
+            poisoning=None,
+            guard=None,
+        )
+
+    @property
+    def event(self) -> DpEvent:
+        """What the ledger charges for this exchange, less any credit for sampling."""
+        return replace(self.plan.events[0], sampling="all", rate=1.0)
+
+    def trials(self, count: int) -> tuple[Doubles, Flags]:
+        """Returns at least `count` scores for each reading, and the coins that put canaries in.
+
+        A score is about 1 for a canary that is in and 0 for one that is out. Under `replace`, out
+        is the opposite canary; otherwise it is zero.
+        """
+        plan, inputs = self.plan, self._site.data.inputs
+        federation = Federation(self._experiment, self._site, Ledger("audit"), LocalBackend())
+        observer = Observer(self._experiment, self._site, federation)
+        out = -1.0 if plan.guarantee.adjacency == "replace" else 0.0
+        canary = CANARY_NORM * (plan.clip_norm or 0) * self._shape
+        own, scores, coins = np.arange(self.clients), [], []
+        for round in range(1, math.ceil(count / observer.honest) + 1):
+            is_in = self._randomness.public("coins", round=round).uniform(self.clients) <= 0.5
+            blocks = inputs.reshape(self.clients, self.clients, -1)
+            blocks[own, own] = np.where(is_in, 1.0, out)[:, None] * canary
+            # Adaptive clipping would move it.
+            federation.grid.clip_norm = plan.clip_norm
+            federation.play_round()
+            seen = np.array(observer.blocks(cast(_Asking, federation.strategy).replies))
+            scores.append((seen @ self._shape / (self._shape @ self._shape) - out) / (1 - out))
+            coins.append(is_in[: observer.honest])
+        return np.concatenate(scores, axis=1), np.concatenate(coins)
+
+
+def _for_trials(plan: PrivacyPlan) -> PrivacyPlan:
+    """Keeps every multiplier, bound and word size. It lifts the limits on rounds alone."""
+    # The first round of correlated server noise is one independent draw.
+    facts = replace(
+        plan.facts, rounds=MOST_ROUNDS, exchanges_per_round=1, opening=None, correlation=None
+    )
+    if facts.records:
+        schedule = facts.records.schedule
+        on_sum = schedule.common_rows and 1.0
+        one_row = replace(schedule, batch_size=1, epochs=None, steps=1, common_rows=on_sum)
+        records = Records(schedule=one_row, sizes=(1,), total=1, step_size=1.0)
+        facts = replace(facts, records=records)
+    if facts.rows:
+        facts = replace(facts, rows=replace(facts.rows, slots=1))
+    cap = plan.guarantee.max_participations and MOST_ROUNDS
+    return replace(
+        plan,
+        facts=facts,
+        guarantee=replace(plan.guarantee, max_participations=cap, clients_per_person=1),
+        # The masks of a secure sum cancel exactly, and the colluders' words must be told apart.
+        secure_sum=plan.secure_sum and replace(plan.secure_sum, skips_masks=True),
+        opening=None,
+    )
+
+
+def _cohort(plan: PrivacyPlan) -> int:
+    least = max(
+        plan.guarantee.min_cohort or 1, plan.facts.rows.min_cohort if plan.facts.rows else 1
+    )
+    if plan.facts.law == "gumbel" or plan.guarantee.mode == "correlated":
+        # A selection has one winner, and masks hide least in the smallest cohort.
+        return least
+    return max(
+        least, min(_USUAL_COHORT, round(plan.facts.cohort_size)) if plan.words else _USUAL_COHORT
+    )
+
+
+def _shape(plan: PrivacyPlan, width: int) -> Doubles:
+    """Returns a canary of length 1, in the norm of the declared law and not of the plugin."""
+    if plan.facts.law == "gumbel":
+        return np.array([1.0, -1.0])
+    return np.full(width, 1 / (width if plan.facts.law == "laplace" else math.sqrt(width)))
+
+
+class NoiseAudit:
+    """The canary is client 0, and takes part whenever the server's own schedule allows it."""
+
+    def __init__(self, plan: PrivacyPlan, seed: int) -> None:
+        assert plan.facts.correlation is not None
+        self.plan = replace(plan, facts=replace(plan.facts, exchanges_per_round=1))
+        self._correlation = plan.facts.correlation
+        self._randomness = Randomness(seed).detached("audit of the server's noise")
+
+    @property
+    def event(self) -> DpEvent:
+        return self.plan.correlated_event(0, None)
+
+    def trials(self, count: int) -> tuple[Doubles, Flags]:
+        """Returns what `Bench.trials` does, from the best linear reading of the noisy sums."""
+        plan, weights = self.plan, self._correlation.weights
+        affordable = _MOST_DRAWS // (plan.facts.rounds * len(weights))
+        count = min(count, max(affordable, _LEAST_TRIALS))
+        is_in = self._randomness.public("coins").uniform(count) <= 0.5
+        out = -1.0 if plan.guarantee.adjacency == "replace" else 0.0
+        canaries, turns = np.where(is_in, 1.0, out), self._turns()
+        noise, seen = CorrelatedNoise(self._correlation, self._randomness), np.zeros(count)
+        reading = _best_reading(turns, weights)
+        for round, (turn, share) in enumerate(zip(turns, reading, strict=True), start=1):
+            drawn = noise.unit_noise(count, round=round, phase="audit")
+            seen += share * (turn * canaries + plan.server_multiplier * drawn)
+        return ((seen - out) / (1 - out))[None], is_in
+
+    def _turns(self) -> Doubles:
+        groups = (
+            self._correlation.group(round, self._correlation.separation, self._randomness)
+            for round in range(1, self.plan.facts.rounds + 1)
+        )
+        return np.array([0 in group for group in groups], dtype=np.float64)
+
+
+def _best_reading(turns: Doubles, weights: Doubles) -> Doubles:
+    """Returns the inverse of the noise's covariance times `turns`, scaled to read a canary as 1."""
+    from scipy import signal
+
+    whitened = signal.lfilter([1.0], weights, turns)
+    return np.asarray(signal.lfilter([1.0], weights, whitened[::-1])[::-1] / (whitened @ whitened))

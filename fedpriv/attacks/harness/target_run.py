@@ -1,0 +1,252 @@
+"""A run under attack: what was recorded of it, and copies of it with other defences."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors import numpy as safetensors_numpy
+
+from fedpriv.arrays import Floats, State
+from fedpriv.attacks.harness.recorder import Recorder, Transcript
+from fedpriv.attacks.interface import OBSERVERS, Sighting, Unit, Watch
+from fedpriv.engine.client_half import Site
+from fedpriv.engine.federation import Federation
+from fedpriv.errors import InputError
+from fedpriv.experiment.schema import Experiment
+from fedpriv.guard.rules import GuardRule, GuardSettings
+from fedpriv.ledger.entries import Ledger
+from fedpriv.privacy.accountant import Ceiling
+from fedpriv.privacy.claims import Claim, Spending, privacy_curve, state_claims
+from fedpriv.privacy.facts import RunFacts
+from fedpriv.privacy.planning import plan_privacy
+from fedpriv.privacy.settings import PrivacySettings
+from fedpriv.simulation.chunks import Backend
+from fedpriv.watcher import Watcher
+
+FORMAT = 1
+
+
+def undefended(experiment: Experiment, *, keeps_clip: bool) -> Experiment:
+    """Returns it with no noise and nothing hidden, or the very object if it is so already."""
+    plan, privacy = experiment.plan, experiment.privacy
+    # A table's rows are always clipped.
+    keeps_clip = keeps_clip or plan.facts.rows is not None
+    is_bare = privacy.mode == "none" and not (plan.hides_updates or plan.encoder)
+    if is_bare and (keeps_clip or not plan.clip_norm):
+        return experiment
+    bare = PrivacySettings(
+        mode="none",
+        unit=privacy.unit if keeps_clip else "client",
+        randomizer=privacy.randomizer,
+        randomizer_options=privacy.randomizer_options,
+        clip_norm=plan.clip_norm if keeps_clip else None,
+    )
+    facts = replace(
+        plan.facts,
+        records=plan.facts.records if keeps_clip else None,
+        rows=plan.facts.rows and replace(plan.facts.rows, layout="plain"),
+    )
+    return _under(experiment, bare, facts)
+
+
+def with_noise(experiment: Experiment, multiplier: float, observer: str) -> Experiment:
+    """Returns it with this noise, in a mode whose noise comes before what the observer sees.
+
+    Raises InputError if there is no such mode for it.
+    """
+    privacy, plan = experiment.privacy, experiment.plan
+    noise: dict[str, object] = {
+        "epsilon": None,
+        "client_budget": None,
+        "noise_multiplier": multiplier,
+    }
+    if privacy.mode == "none" or not (observer == "public" or plan.guarantee.holds_against_server):
+        mode = "distributed" if plan.hides_updates else "local"
+        noise |= {"mode": "central" if observer == "public" else mode}
+        noise |= {"adjacency": None, "clipping": "fixed", "min_cohort": None}
+        if plan.facts.correlation:
+            noise |= {"server_noise": None, "max_participations": None}
+    return _under(experiment, privacy.model_copy(update=noise), plan.facts)
+
+
+def _under(experiment: Experiment, privacy: PrivacySettings, facts: RunFacts) -> Experiment:
+    plan = plan_privacy(privacy, facts)
+    guard = experiment.guard and _same_length(experiment)
+    return replace(experiment, privacy=plan.resolve(privacy), plan=plan, guard=guard)
+
+
+def _same_length(experiment: Experiment) -> GuardSettings:
+    """The user's rules may not fit other defences. A copy plays as many rounds as they allowed."""
+    last = experiment.rulebook.last_round()
+    stop = GuardRule(
+        id="as-the-run", metric="round", op=">", threshold=last, on="next", action="STOP"
+    )
+    skips = experiment.guard.abort_after_skips if experiment.guard else None
+    return GuardSettings(abort_after_skips=skips, rules=[stop])
+
+
+@dataclass
+class Recorded:
+    """The views that exist already."""
+
+    transcripts: dict[Watch, Transcript] = field(default_factory=dict)
+    # The weights of the references, for each kind of candidate.
+    references: dict[Unit, list[Floats]] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class TargetRun:
+    """Each federation that it plays has a ledger of its own, and shares no state with the run.
+
+    All of them follow the seed, also where the run's own noise was secure.
+    """
+
+    experiment: Experiment
+    site: Site
+    backend: Backend
+    watcher: Watcher
+    label: str = "the run"
+    run_id: str = "copy"
+    spending: Spending | None = None
+    weights: Floats | None = None
+    kept: Recorded = field(default_factory=Recorded)
+    # The watches of a secure run that a seeded copy had to serve. They are never stored as its own.
+    copied: dict[Watch, Transcript] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self._is_secure = self.site.randomness.secure
+        self.site = replace(self.site, randomness=replace(self.site.randomness, secure=False))
+
+    def under(self, experiment: Experiment, label: str) -> "TargetRun":
+        """Returns a copy with other defences. It has the same seed, and so the same rows."""
+        if experiment is self.experiment:
+            return self
+        return TargetRun(
+            experiment=experiment,
+            site=self.site,
+            backend=self.backend,
+            watcher=self.watcher,
+            label=label,
+        )
+
+    def final_weights(self) -> Floats:
+        if self.weights is None:
+            self.weights = self.train(self.site, f"Model of {self.label}")
+        return self.weights
+
+    def train(self, site: Site, stage: str) -> Floats:
+        federation, rounds = self._federation(site), self.experiment.top.rounds
+        self.watcher.stage_began(stage, rounds)
+        while federation.goes_on():
+            federation.play_round()
+            self.watcher.round_ended({"round": federation.round})
+        return federation.weights
+
+    def transcript(self, watch: Watch) -> Transcript:
+        if watch in self.kept.transcripts:
+            return self.kept.transcripts[watch]
+        played = self.copied if self._is_secure else self.kept.transcripts
+        if watch not in played:
+            played |= self.record(self.site, [watch]).transcripts
+        return played[watch]
+
+    def record(
+        self,
+        site: Site,
+        watches: list[Watch],
+        after_round: Callable[[Federation], None] = lambda federation: None,
+    ) -> Recorder:
+        """Plays from the start, until the watches have what they ask for."""
+        federation = self._federation(site)
+        recorder = Recorder(self.experiment, site, federation, watches)
+        while not recorder.is_done and federation.goes_on():
+            if recorder.play_round().diverged:
+                break
+            after_round(federation)
+        return recorder
+
+    def ceiling(self, view: str, secret: Unit) -> tuple[Ceiling | None, dict[str, Any] | None]:
+        """Returns the ceiling for whoever holds the view, and the claim that it comes from."""
+        for claim in self._claims:
+            # A record is one person's, and a client may hold many persons.
+            covers = claim.epsilon is not None and (claim.unit == "client" or secret == "record")
+            if claim.observer == OBSERVERS[view] and covers and self._ceiling:
+                return self._ceiling, vars(claim)
+        return None, None
+
+    @cached_property
+    def _claims(self) -> list[Claim]:
+        """The two answers to an attack's question differ by a swap of data, hence `replace`."""
+        plan = self.experiment.plan
+        guarantee = replace(plan.guarantee, adjacency=plan.guarantee.adjacency and "replace")
+        return (
+            state_claims(guarantee, self.spending or plan.forecast()) if guarantee.adjacency else []
+        )
+
+    @cached_property
+    def _ceiling(self) -> Ceiling | None:
+        plan = self.experiment.plan
+        guarantee = replace(plan.guarantee, adjacency="replace")
+        curve = privacy_curve(guarantee, self.spending or plan.forecast())
+        return Ceiling.of(curve) if curve else None
+
+    def _federation(self, site: Site) -> Federation:
+        return Federation(self.experiment, site, Ledger(self.run_id), self.backend)
+
+
+def views_bytes(kept: Recorded, run_id: str, room: int) -> bytes | None:
+    """Returns None if there is nothing to store. References are stored if they fit in `room`."""
+    arrays: State = {}
+    models: dict[int, str] = {}
+    transcripts = []
+    for watch, transcript in kept.transcripts.items():
+        sightings = []
+        for seen in transcript.sightings:
+            model = models.setdefault(id(seen.model), f"model/{len(models)}")
+            update = f"update/{len(arrays)}"
+            arrays |= {model: seen.model, update: seen.update}
+            sightings.append(vars(seen) | {"model": model, "update": update})
+        transcripts.append({"watch": asdict(watch), "cut": transcript.is_cut, "seen": sightings})
+    for unit, references in kept.references.items():
+        if references and (size := sum(weights.nbytes for weights in references)) <= room:
+            arrays[f"references/{unit}"], room = np.stack(references), room - size
+    if not (arrays or transcripts):
+        return None
+    # One key, because the library writes several in any order.
+    index = json.dumps({"format": FORMAT, "run": run_id, "transcripts": transcripts})
+    return safetensors_numpy.save(arrays, metadata={"index": index})
+
+
+def read_views(path: Path, run_id: str) -> Recorded:
+    kept = Recorded()
+    try:
+        with safe_open(path, "numpy") as file:
+            index = json.loads(file.metadata()["index"])
+        if index["format"] != FORMAT:
+            raise ValueError(f"it has format {index['format']}, and this fedpriv reads {FORMAT}")
+        if index["run"] != run_id:
+            raise ValueError("they are another run's")
+        arrays = safetensors_numpy.load_file(path)
+        for stored in index["transcripts"]:
+            sightings = [
+                Sighting(
+                    **seen
+                    | {key: arrays[seen[key]] for key in ("model", "update")}
+                    | {"clients": tuple(seen["clients"])}
+                )
+                for seen in stored["seen"]
+            ]
+            kept.transcripts[Watch(**stored["watch"])] = Transcript(sightings, stored["cut"])
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} cannot be read as this run's views: {error}. Restore it, or add --replay."
+        ) from error
+    for unit in ("record", "client"):
+        if (references := arrays.get(f"references/{unit}")) is not None:
+            kept.references[unit] = list(references)
+    return kept

@@ -1,3 +1,0 @@
-"""Internal. Tests a claimed epsilon from below, with canaries."""
-
-__all__: list[str] = []

@@ -1,0 +1,128 @@
+"""`fedpriv budget`."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from fedpriv.cli.terminal import print_groups, print_json
+from fedpriv.errors import InputError
+from fedpriv.experiment.schema import load_experiment
+from fedpriv.privacy.accountant import Ceiling, advantage_bound
+from fedpriv.privacy.budget import plan_without_data
+from fedpriv.privacy.claims import privacy_curve, state_claims
+from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.planning import plan_warnings
+from fedpriv.report.figures import Row, claim_row
+from fedpriv.report.text import counted, rounded_up
+from fedpriv.settings.base import plain
+
+_SCHEDULE_KEYS = {"sampling": "sampling.name", "rate": "sampling.rate", "rounds": "rounds"}
+
+
+def show_budget(
+    experiment: str | None,
+    *,
+    overrides: Mapping[str, Any],
+    schedule: Mapping[str, Any],
+    privacy: Mapping[str, Any],
+    as_json: bool,
+) -> None:
+    """`schedule` and `privacy` hold the flags, with None for those that were not given."""
+    schedule, privacy = plain(schedule), plain(privacy)
+    if experiment is not None:
+        flags = {_SCHEDULE_KEYS[name]: value for name, value in schedule.items()}
+        flags |= {f"privacy.{name}": value for name, value in privacy.items()}
+        plan = load_experiment(experiment, {**overrides, **flags}).plan
+    elif overrides:
+        raise InputError("--set and --unset change an experiment. Name one, such as quickstart.")
+    else:
+        plan = _plan_from_flags(schedule, privacy)
+    for warning in plan_warnings(plan):
+        logging.getLogger("fedpriv").warning("%s", warning)
+    answer = _answer(plan)
+    if as_json:
+        print_json(answer)
+    else:
+        print_groups(_rows(plan, answer))
+
+
+def _plan_from_flags(schedule: Mapping[str, Any], privacy: Mapping[str, Any]) -> PrivacyPlan:
+    if not schedule and not privacy:
+        raise InputError(
+            "There is nothing to price. Name an experiment, or give flags such as "
+            "--epsilon 4 --rate 0.25 --rounds 40."
+        )
+    sampling = "poisson" if "rate" in schedule else "all"
+    try:
+        return plan_without_data({"sampling": sampling, **schedule}, {"mode": "central", **privacy})
+    except InputError as error:
+        keys = r"\b(?:privacy|sampling)\.(\w+)|^(rounds|rate|sampling)\b"
+        message = re.sub(keys, lambda key: f"--{key[1] or key[2]}".replace("_", "-"), str(error))
+        raise InputError(message) from None
+
+
+def _answer(plan: PrivacyPlan) -> dict[str, Any]:
+    guarantee, spending = plan.guarantee, plan.forecast()
+    claims = state_claims(guarantee, spending)
+    public, advantage = claims[0], None
+    if public.epsilon is not None and public.delta is not None:
+        curve = privacy_curve(guarantee, spending)
+        any_mechanism = advantage_bound(public.epsilon, public.delta)
+        this_one = Ceiling.of(curve).advantage if curve else 1.0
+        advantage = {"this_mechanism": min(this_one, any_mechanism), "any_mechanism": any_mechanism}
+    correlation, cap = plan.facts.correlation, guarantee.max_participations
+    return {
+        "noise_multiplier": plan.noise_multiplier,
+        "correlated_multiplier": plan.correlated_multiplier,
+        "max_participations": correlation.max_participations if correlation else cap,
+        "exact_noise": plan.noise_is_exact,
+        "privacy": [asdict(claim) for claim in claims],
+        "advantage": advantage,
+    }
+
+
+def _rows(plan: PrivacyPlan, answer: Mapping[str, Any]) -> Iterator[Row]:
+    facts = plan.facts
+    rounds = counted(facts.rounds, "round")
+    yield Row("Run", "Schedule", f"{rounds}, sampling {facts.sampling} at rate {facts.rate:g}")
+    if plan.guarantee.mode != "none":
+        each = "each step" if facts.records else "each message"
+        where = "the sum" if plan.guarantee.mode in ("central", "distributed") else each
+        law = "discrete-gaussian" if plan.noise_is_exact else plan.events[0].law
+        noise = f"{plan.noise_multiplier:.6g} ({law} noise on {where})"
+        yield Row("Run", "Noise multiplier", noise)
+        if plan.opening:
+            yield Row("Run", "For the start", f"{plan.opening.noise_multiplier:.6g}")
+    if plan.correlated_multiplier:
+        yield Row("Run", "Correlated multiplier", f"{plan.correlated_multiplier:.6g} for each pair")
+    if correlation := facts.correlation:
+        turns = f"{counted(correlation.separation, 'group')} take turns"
+        sensitivity = f"the whole run has the sensitivity {correlation.sensitivity():.4g}"
+        yield Row("Run", "Noise across rounds", f"{turns}; {sensitivity}")
+    if cap := answer["max_participations"]:
+        yield Row("Run", "Cap", f"{counted(cap, 'round')} a client")
+    if plan.guarantee.unit == "person":
+        yield Row(
+            "Run",
+            "A person is at",
+            f"{counted(plan.guarantee.clients_per_person, 'client')} or fewer",
+        )
+    for claim in answer["privacy"]:
+        yield claim_row(claim)
+    if advantage := answer["advantage"]:
+        best = advantage["this_mechanism"]
+        yield Row(
+            "Meaning",
+            "Best attack",
+            f"advantage (TPR - FPR) at most {rounded_up(best, 3)}: asked a 50:50 question about "
+            f"one {plan.guarantee.unit}, it is right at most {rounded_up(50 + 50 * best, 3)}% of "
+            "the time",
+        )
+        yield Row(
+            "Meaning",
+            "From epsilon alone",
+            f"advantage at most {rounded_up(advantage['any_mechanism'], 3)}, for any mechanism "
+            "with this epsilon and delta",
+        )

@@ -1,0 +1,87 @@
+"""The work of `fedpriv data inspect` and `fedpriv predict`."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedpriv.cli.terminal import print_groups, require_unused, write_new
+from fedpriv.data.inspection import ColumnFacts, Inspection, inspect
+from fedpriv.data.tables.cells import date_of
+from fedpriv.data.tables.reading import Reading
+from fedpriv.data.tables.table import listed
+from fedpriv.experiment.drafts import draft_experiment
+from fedpriv.paths import user_path
+from fedpriv.report.text import counted, csv_text
+from fedpriv.runs.prediction import predict
+from fedpriv.runs.result import load
+from fedpriv.settings.base import show, validate
+
+_ROLES = ("label", "client_column", "person_column")
+_CATEGORIES_SHOWN = 5
+
+
+def show_inspection(
+    path: Path, settings: Mapping[str, Any], out: Path | None, *, as_json: bool
+) -> None:
+    require_unused(out)
+    chosen = {key: value for key, value in settings.items() if key in _ROLES}
+    reading = validate(Reading, {k: v for k, v in settings.items() if k not in _ROLES}, "data")
+    found = inspect(path := user_path(path), reading)
+    # In an experiment file, a path is relative to that file.
+    place = os.path.relpath(path, out.parent) if out and not path.is_absolute() else str(path)
+    draft = ""
+    if out or not as_json:
+        draft = draft_experiment(found, path=place, reading=reading.table(), chosen=chosen)
+    if out:
+        write_new(out, draft)
+    if as_json:
+        print(json.dumps(found.summary()))
+        print(*found.guesses, *found.doubts, sep="\n", file=sys.stderr)
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The draft may be sent to a file, and an experiment file is UTF-8.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    print_groups(_rows(found))
+    print(f"\nThe suggested experiment is in {out}." if out else f"\nAn experiment:\n\n{draft}")
+
+
+def _rows(found: Inspection) -> Iterator[tuple[str, str, str]]:
+    sizes = [counted(found.rows, "row"), counted(len(found.columns), "column")]
+    sizes += [counted(len(found.tables), "site")] if len(found.tables) > 1 else []
+    yield (
+        "Read",
+        "",
+        f"{', '.join(sizes)}; {counted(sum(c.missing for c in found.columns), 'cell')} missing",
+    )
+    yield from (("Guesses", "", guess) for guess in found.guesses)
+    yield from (("Columns", show(column.name), _described(column)) for column in found.columns)
+    yield from (("To decide", "", doubt) for doubt in found.doubts)
+
+
+def _described(column: ColumnFacts) -> str:
+    text = column.type
+    if column.kind == "category":
+        values = listed(column.categories, _CATEGORIES_SHOWN)
+        text += f", {counted(len(column.categories), 'value')}: {values}"
+    elif column.extent:
+        low, high = (date_of(x) if column.kind == "date" else f"{x:.10g}" for x in column.extent)
+        text += f", from {low} to {high}"
+    if column.missing:
+        text += f"; {column.missing:,} missing ({listed(column.missing_codes)})"
+    return f"{text}; not used, as {column.unused_because}" if column.unused_because else text
+
+
+def write_predictions(
+    run_dir: Path, path: Path, out: Path | None, keep: Sequence[str], reading: Mapping[str, Any]
+) -> None:
+    require_unused(out)
+    text = csv_text(predict(load(run_dir), path, keep=keep, reading=reading))
+    if out:
+        write_new(out, text)
+    else:
+        # The terminal's own encoding may lack a class's letters.
+        sys.stdout.buffer.write(text.encode())

@@ -1,0 +1,142 @@
+"""The work of `fedpriv deploy init` and `serve`."""
+
+import logging
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fedpriv.cli.terminal import ending_tidily, print_results
+from fedpriv.data.tables.table import listed
+from fedpriv.deploy import layout, party_settings, project
+from fedpriv.deploy.adapting import Adapted, SitesOwnFiles, adapt
+from fedpriv.deploy.drivers import Deployment
+from fedpriv.deploy.party_settings import read_server_settings
+from fedpriv.deploy.project import write_next_run
+from fedpriv.errors import InputError, RunError
+from fedpriv.paths import user_path
+from fedpriv.watcher import Watcher
+
+_log = logging.getLogger("fedpriv.deploy")
+
+
+def own_data_of(asked: bool, rows: str | None) -> SitesOwnFiles | None:
+    if rows and not asked:
+        raise InputError("--rows goes with --own-data. Add that, or leave it out.")
+    if rows and not re.fullmatch(r"\s*[1-9]\d{0,8}(\s*,\s*[1-9]\d{0,8})*\s*", rows, re.ASCII):
+        raise InputError(f"--rows {rows} is not a list of counts. Write it like 300,120,200.")
+    counts = list(map(int, rows.split(","))) if rows else None
+    return SitesOwnFiles(rows=counts) if asked else None
+
+
+def write_project(
+    source: str,
+    overrides: Mapping[str, Any],
+    out: Path,
+    own: SitesOwnFiles | None,
+    reach: project.Reach,
+    *,
+    test: Path | None,
+    further: bool,
+) -> None:
+    folder = user_path(out)
+    if not further:
+        project.require_empty(folder)
+    elif Deployment.at(folder).driver().running():
+        raise InputError(f"{folder} is running. Stop it first with fedpriv deploy down.")
+    run = adapt(source, overrides, own, test and user_path(test))
+    try:
+        written = (
+            write_next_run(folder, run) if further else project.write_deployment(folder, run, reach)
+        )
+    except OSError as error:
+        raise InputError(
+            f"{error.filename or folder} cannot be written: {error.strerror}. Choose another --out."
+        ) from error
+    for sentence in (*run.skipped, *_warnings(run)):
+        logging.getLogger("fedpriv").warning("%s", sentence)
+    nodes, place = list(written.federation_file.members), shlex.quote(str(folder))
+    named = ", ".join(nodes) if len(nodes) < 6 else f"{nodes[0]} to {nodes[-1]}"
+    print(f"Wrote {folder}, with the bundles {named}. Each pins {written.digest}.")
+    data = run.experiment.population.data
+    if run.is_dealt and data.client_names:
+        print(f"In the order of their numbers, the sites are {listed(data.client_names)}.")
+    if not further:
+        print(
+            f"Each site's {layout.SITE_SETTINGS} allows just this run, and its ledger is new. If "
+            "its data has been used before, set ledger there to the earlier file."
+        )
+    if own and not further:
+        print(f"Each site puts its file in its bundle, and names it in {layout.SITE_SETTINGS}.")
+    if not read_server_settings(folder / layout.SERVER).hosts_sites:
+        news = f"its new {layout.APP} folder to pin" if further else "its bundle, and keep no copy"
+        print(f"Give each site {news}. It then runs: fedpriv deploy up BUNDLE")
+    print(f"Start with: fedpriv deploy up {place}")
+
+
+def _warnings(run: Adapted) -> Iterator[str]:
+    """They are for whoever has seen the rows, and go into no bundle."""
+    data, source = run.experiment.population.data, run.experiment.data.plugin
+    yield from data.warnings
+    if run.experiment.plan.guarantee.simulated:
+        yield (
+            "The sites were made by dealing out your rows, so the run's epsilon is only simulated. "
+            "Give each site's own rows, with data.client_column or a file for each."
+        )
+    if not len(run.tests.test_rows) and not data.is_synthetic:
+        yield (
+            "The server gets none of the sites' rows, so utility will not be measured. Give it "
+            "rows that no site trains on with --test."
+        )
+    if not source.is_public and len(data.test_rows) and not getattr(source, "test_path", None):
+        yield "The test rows that came with the sites' own files are given to nobody."
+
+
+def serve(folder: Path, address: str | None) -> None:
+    party = user_path(folder).absolute()
+    try:
+        address = address and party_settings.checked_address(address)
+    except ValueError as error:
+        raise InputError(f"--address {address} {error}") from None
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    _log.handlers, _log.propagate = [handler], False
+    _log.setLevel(logging.INFO)
+    with ending_tidily():
+        if (party / layout.SERVER_SETTINGS).exists():
+            _serve_run(party, address)
+        elif (party / layout.SITE_SETTINGS).exists():
+            settings = party_settings.read_site_settings(party)
+            from fedpriv.deploy.node_service import serve_node
+
+            with suppress(KeyboardInterrupt):
+                serve_node(party, settings, address or settings.server)
+        else:
+            raise InputError(
+                f"{folder} has neither {layout.SITE_SETTINGS} nor {layout.SERVER_SETTINGS}. Give a "
+                "site's bundle, or a deployment's server folder."
+            )
+
+
+def _serve_run(party: Path, address: str | None) -> None:
+    settings = party_settings.read_server_settings(party)
+    from fedpriv.deploy.server import serve_run
+    from fedpriv.report.figures import fault_sentence
+
+    summary = serve_run(party, settings, address or settings.superlink, _RoundLog()).summary
+    print_results(summary, None)
+    if fault := fault_sentence(summary):
+        raise RunError(fault)
+
+
+class _RoundLog(Watcher):
+    def stage_began(self, name: str, rounds: int) -> None:
+        self._rounds = rounds
+
+    def round_ended(self, metrics: Mapping[str, Any]) -> None:
+        shown = (key for key in ("accuracy", "mse", "rmse", "epsilon") if metrics.get(key))
+        figures = "".join(f", {key} {metrics[key]:.4g}" for key in shown)
+        _log.info("Round %d of %d%s", metrics["round"], self._rounds, figures)

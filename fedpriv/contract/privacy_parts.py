@@ -1,0 +1,295 @@
+"""The clauses for the parts of a mechanism: noise, samplers and encoders."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+from fedpriv.arrays import Doubles, Floats
+from fedpriv.attacks.audit.auditing import canary_audit
+from fedpriv.contract.candidate import (
+    CENTRAL,
+    FALSE_ALARM,
+    LOCAL,
+    Candidate,
+    NotForItError,
+    require,
+)
+from fedpriv.contract.in_a_run import accepted
+from fedpriv.errors import InputError
+from fedpriv.privacy.events import Scheme
+from fedpriv.randomness import Randomness, Stream
+from fedpriv.watcher import Watcher
+
+_GUMBEL_SCALE = math.sqrt(6) / math.pi
+# For each law, the norm that it is analysed in and its distribution at a deviation of 1.
+_LAWS: dict[str, tuple[float, Any]] = {
+    "gaussian": (2, stats.norm()),
+    "laplace": (1, stats.laplace(scale=1 / math.sqrt(2))),
+    "gumbel": (math.inf, stats.gumbel_r(scale=_GUMBEL_SCALE)),
+}
+_MESSAGES, _SIZE = 4000, 64
+_TAILS = np.array([1e-4, 1e-3, 1e-2])
+# Three sources of noise, each tested for its shape, its two tails and two sorts of dependence.
+_EACH = FALSE_ALARM / 15
+_AUDIT_TRIALS = 2000
+
+# For each population, the number of cohorts that are drawn.
+_DRAWS = {30: 10_000, 301: 1_000}
+_NO_SCHEME = "Draw as the scheme says, or set scheme = None, which earns no credit for sampling."
+
+
+def bound(candidate: Candidate) -> None:
+    randomizer, law = candidate.make(), getattr(candidate.cls, "law", None)
+    require(law in _LAWS, f'law = {law!r} is not "gaussian", "laplace" or "gumbel".', "law")
+    order = _LAWS[str(law)][0]
+    for update in _awkward_updates():
+        length = np.linalg.norm(update.astype(np.float64), order)
+        for clip_norm in (1e-3, 1.0):
+            with np.errstate(all="ignore"):
+                randomizer.clip(clipped := update.copy(), clip_norm)
+            left = np.linalg.norm(clipped.astype(np.float64), order)
+            require(
+                left <= clip_norm,
+                f"An update of length {length:.4g} has length {left:.4g} after a clip to "
+                f"{clip_norm:g}, in the L{order} norm that {law} noise is analysed in. One client "
+                "could move the result further than the claim allows.",
+                "clip",
+                "norm",
+            )
+        # The server bounds what it receives by `norm` alone.
+        require(
+            not math.isfinite(length)
+            or randomizer.norm(update.astype(np.float64)) >= length * (1 - 1e-9),
+            f"norm is below the L{order} norm, which {law} noise is analysed in.",
+            "norm",
+        )
+
+
+def noise_law(candidate: Candidate) -> None:
+    randomizer, law = candidate.make(), _LAWS[candidate.cls.law][1]
+
+    def added(stream: Stream, value: float, std: float) -> Doubles:
+        randomizer.add_noise(update := np.full(_SIZE, value, dtype=np.float32), std, stream)
+        return (update - np.float64(value)) / std
+
+    sources = {
+        "unit_noise": lambda stream: randomizer.unit_noise(_SIZE, stream),
+        "add_noise on zeros": lambda stream: added(stream, 0.0, 3.0),
+        "add_noise on an update": lambda stream: added(stream, 0.1, 0.25),
+    }
+    for source, draw in sources.items():
+        members = (source.split()[0], "unit_noise")
+        noise = np.array([draw(_stream(number)) for number in range(_MESSAGES)])
+        require(noise.shape[1:] == (_SIZE,), f"{source} must give `size` numbers.", *members)
+        require(
+            np.array_equal(draw(_stream(0)), noise[0]),
+            f"{source} differs for one stream. Draw from `stream` alone.",
+            *members,
+        )
+        quantiles = law.cdf(noise)
+        require(
+            _is_uniform(quantiles.ravel()),
+            f"{source} gives noise of mean {noise.mean():.3f} and deviation {noise.std():.3f} "
+            f"(in units of the one asked for) that does not follow the {candidate.cls.law} law "
+            "at deviation 1, which the claim assumes.",
+            *members,
+        )
+        require(
+            _are_independent(stats.norm.ppf(quantiles.clip(1e-12, 1 - 1e-12))),
+            f"{source} gives noise that is related between coordinates or between messages, so "
+            "an observer could cancel it.",
+            *members,
+        )
+    if candidate.cls.law == "gumbel":
+        first, second = (randomizer.released(np.array(s)) for s in ([1.0, 3, 2], [-5.0, 0, -9]))
+        message = "Gumbel noise hides the sums only if released tells just which one is largest."
+        require(np.array_equal(first, second), message, "released")
+
+
+def server_weights(candidate: Candidate) -> None:
+    for rounds, separation in ((1, 1), (4, 1), (50, 5)):
+        weights, again = (
+            np.asarray(candidate.make().weights(rounds=rounds, separation=separation))
+            for _ in range(2)
+        )
+        require(
+            weights.ndim == 1 and weights[:1].tolist() == [1] and np.isfinite(weights).all(),
+            f"weights must be a finite vector that starts with 1, also for {rounds} rounds.",
+        )
+        require(np.array_equal(weights, again), "weights differ between two calls.")
+
+
+def audit(candidate: Candidate) -> None:
+    """It can refute the claim, and never prove it."""
+    modes = (CENTRAL, LOCAL) if candidate.kind == "randomizer" else (CENTRAL,)
+    for experiment in accepted(candidate, *(m | {"privacy.noise_multiplier": 2.0} for m in modes)):
+        result = canary_audit(experiment, _AUDIT_TRIALS, 1 - FALSE_ALARM / 2, Watcher())
+        worst = max(result["checks"], key=lambda found: found["lower_bound"] - found["claim"])
+        require(
+            not result["refuted"],
+            f"Under {result['mode']} noise, canaries show an epsilon of at least "
+            f"{worst['lower_bound']:.3g} where {worst['claim']:.3g} is claimed (delta "
+            f"{result['delta']:g}, one {result['unit']}, {result['adjacency']}, against "
+            f"{result['observer']}).",
+        )
+
+
+def _awkward_updates() -> Iterator[Floats]:
+    for size in (1, 2, 64, 5000):
+        spread, spike = _stream(size).normal(size), np.eye(1, size, size - 1, dtype=np.float32)[0]
+        for scale in (0.0, 1e-4, 0.9, 1.1, 1e3, 1e30):
+            yield from (np.float32(scale) * shape for shape in (spread, spike, -np.abs(spread)))
+        for value in (math.nan, math.inf, -math.inf):
+            yield np.where(spike > 0, np.float32(value), spread)
+
+
+def _is_uniform(quantiles: Doubles) -> bool:
+    """Kolmogorov and Smirnov's test is blind to tails that are cut off, so they are counted too."""
+    counts = np.array([[np.sum(quantiles < t), np.sum(quantiles > 1 - t)] for t in _TAILS])
+    least, most = stats.binom.interval(1 - _EACH / len(_TAILS), quantiles.size, _TAILS[:, None])
+    fits = stats.kstest(quantiles, "uniform").pvalue > _EACH
+    return bool(fits and np.all((least <= counts) & (counts <= most)))
+
+
+def _are_independent(normal: Doubles) -> bool:
+    """Takes [messages, size] standard normal values, and tests coordinates, then messages."""
+    for rows in (normal.T, normal[:_SIZE]):
+        with np.errstate(all="ignore"):
+            found = np.asarray(np.corrcoef(rows))[np.triu_indices(len(rows), 1)]
+        half = rows.shape[1] / 2 - 1
+        limit = stats.beta.isf(_EACH / 2 / found.size, half, half, loc=-1, scale=2)
+        if not np.all(np.abs(found) < limit):
+            return False
+    return True
+
+
+def _stream(number: int) -> Stream:
+    return Randomness(0).public("noise", client=number)
+
+
+def cohorts(candidate: Candidate) -> None:
+    sampler = candidate.make()
+    require(
+        sampler.scheme in (*get_args(Scheme), None),
+        f'scheme = {sampler.scheme!r} is not "all", "poisson", "fixed" or None.',
+        "scheme",
+    )
+    for population, rate in _populations(candidate):
+        require(
+            0 < rate <= 1 and (rate == 1 or sampler.scheme != "all"),
+            f'inclusion_rate is {rate}. It must be above 0 and at most 1, and 1 under "all".',
+            "inclusion_rate",
+        )
+        for round in range(20):
+            cohort = sampler.draw(population, _cohort_stream(round))
+            require(
+                isinstance(cohort, list)
+                and all(type(client) is int and 0 <= client < population for client in cohort)
+                and cohort == sorted(set(cohort)),
+                f"draw must return a list of distinct Python ints below {population}, ascending.",
+            )
+            require(
+                cohort == candidate.make().draw(population, _cohort_stream(round)),
+                "The same stream gives another cohort. Draw from `stream` alone and keep nothing "
+                "between rounds: a claim needs cohorts that are secret and independent.",
+            )
+
+
+def declared_scheme(candidate: Candidate) -> None:
+    """Tests each client's rate, each pair's rate and the cohort's size against the scheme's."""
+    sampler = candidate.make()
+    if sampler.scheme is None:
+        raise NotForItError("it declares none, and earns no credit for sampling")
+    for population, rate in _populations(candidate):
+        draws = _DRAWS[population]
+        taken = np.zeros((draws, population), dtype=np.float32)
+        for round, row in enumerate(taken):
+            row[sampler.draw(population, _cohort_stream(round))] = 1
+        sizes, together = taken.sum(axis=1).astype(int), taken.T @ taken
+        if sampler.scheme == "poisson":
+            pair_rate = rate**2
+            size_rates = stats.binom.pmf(np.arange(population + 1), population, rate)
+        else:
+            pair_rate = max(rate * (rate * population - 1) / (population - 1), 0)
+            size_rates = np.isclose(np.arange(population + 1), rate * population) * 1.0
+        expectations = {
+            "some client is drawn": (np.diag(together), rate),
+            "some two clients are drawn together": (
+                together[np.triu_indices(population, 1)],
+                pair_rate,
+            ),
+            "some size of cohort occurs": (
+                np.bincount(sizes, minlength=population + 1),
+                size_rates,
+            ),
+        }
+        for words, (counts, rates) in expectations.items():
+            _require_binomial(sampler.scheme, words, counts, draws, rates, len(expectations))
+
+
+def _require_binomial(
+    scheme: str, words: str, counts: NDArray[Any], draws: int, rates: Any, tests: int
+) -> None:
+    rates = np.broadcast_to(rates, counts.shape)
+    tails = np.minimum(
+        stats.binom.cdf(counts, draws, rates), stats.binom.sf(counts - 1, draws, rates)
+    )
+    worst = int(tails.argmin())
+    require(
+        tails[worst] > FALSE_ALARM / (2 * tests * len(_DRAWS) * counts.size),
+        f'In {draws:,} rounds {words} {counts[worst]:,.0f} times, where scheme = "{scheme}" at '
+        f"this inclusion_rate gives about {draws * rates[worst]:,.0f}. The run's epsilon would "
+        f"rest on an analysis that does not apply. {_NO_SCHEME}",
+    )
+
+
+def _populations(candidate: Candidate) -> Iterator[tuple[int, float]]:
+    rates = {}
+    for population in _DRAWS:
+        with suppress(InputError):
+            rates[population] = candidate.make().inclusion_rate(population)
+    require(rates, f"It refuses {max(_DRAWS)} clients. Give it options that suit so few.")
+    yield from rates.items()
+
+
+def _cohort_stream(round: int) -> Stream:
+    return Randomness(0).public("cohort", round=round)
+
+
+def round_trip(candidate: Candidate) -> None:
+    encoder = candidate.make()
+    for size in (1000, 7, 1):
+        length = encoder.payload_bytes(size)
+        for scale in (1, 0):
+            update = scale * _encoder_stream("update").normal(size)
+            payload = encoder.encode(given := update.copy(), _encoder_stream("coins"))
+            require(
+                isinstance(payload, bytes) and len(payload) == length,
+                f"encode must give the {length} bytes that payload_bytes says for {size} numbers.",
+            )
+            require(np.array_equal(given, update), "encode changes its update. Work on a copy.")
+            require(
+                payload == candidate.make().encode(update.copy(), _encoder_stream("coins")),
+                "The same update and stream give other bytes. Draw from `stream` alone.",
+            )
+            decoded = np.asarray(candidate.make().decode(payload, size))
+            require(
+                decoded.shape == (size,) and np.isfinite(decoded).all(),
+                f"decode must give back {size} finite numbers, also for an update of zeros.",
+                "decode",
+            )
+        for payload in (_encoder_stream("bytes").read(length), bytes(length), b"\xff" * length):
+            with suppress(ValueError, IndexError), np.errstate(all="ignore"):
+                shape = np.shape(encoder.decode(payload, size))
+                require(
+                    shape == (size,), f"decode gives the shape {shape} for odd bytes.", "decode"
+                )
+
+
+def _encoder_stream(purpose: str) -> Stream:
+    return Randomness(0).public(purpose)

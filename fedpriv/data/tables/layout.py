@@ -1,0 +1,322 @@
+"""Finds the table in a file's rows: below its titles and its header, and above its footnotes."""
+
+import itertools
+import re
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fedpriv.data.files import require_shape
+from fedpriv.data.tables.cells import (
+    GAPS,
+    GAPS_AMONG_NUMBERS,
+    Cell,
+    is_gap,
+    is_value,
+    name_key,
+    spelled,
+)
+from fedpriv.data.tables.table import Cells, Table, distinct_names
+from fedpriv.errors import InputError
+
+# A row's number, as a spreadsheet shows it, and its cells.
+Row = tuple[int, list[Any]]
+
+_MOST_TITLES = 50
+
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me|ma)?:?|gesamt|totale?|totaal|average|mean")
+_SKIP = "If the row is not data, add it to data.skip_rows."
+
+_ROWS_EXAMINED = 100
+_MOST_FOOTNOTES = 20
+_CELLS_AT_ONCE = 50_000
+
+
+@dataclass(kw_only=True)
+class RawRows:
+    """A file's rows, with its titles and its header still among them."""
+
+    origin: str
+    rows: Iterator[Row]
+    # None for a workbook, whose rows end at their last value.
+    separator: str | None
+    # How it was read; what was left out; and what a run must be told before it starts.
+    # A run stores the notes, so they name a place and never quote a cell.
+    guesses: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    def leave_out(self, row: Row, kind: str) -> None:
+        self.notes.append(f"{self.origin}, row {row[0]} was left out as {kind} (data.skip_rows).")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableLayout:
+    """What the user says of a file, or wants from it."""
+
+    header: bool | int | None = None
+    # Each is a way to name a file's columns, and the first that is long enough counts.
+    names: Sequence[Sequence[str]] = ()
+    # With None, rows of units, totals and footnotes are found by their look.
+    skip_rows: frozenset[int] | None = None
+    wanted: Sequence[str] = ()
+
+
+def filled_count(cells: list[Cell]) -> int:
+    return len(cells) - cells.count("")
+
+
+def text_of(cells: list[Cell]) -> str:
+    return " ".join(spelled(cell) for cell in cells if cell != "")
+
+
+class Shape:
+    """Which columns of the first rows hold numbers or dates. Other rows are judged against it."""
+
+    def __init__(self, rows: list[list[Cell]]) -> None:
+        self.rows = rows
+        self._fullest = max(map(filled_count, rows))
+        balance, typed = Counter[int](), set()
+        for cells in filter(self.is_wide, rows):
+            for place, cell in enumerate(cells):
+                if is_value(cell):
+                    balance[place] += 1
+                    typed.add(place)
+                elif not is_gap(cell, GAPS_AMONG_NUMBERS):
+                    balance[place] -= 1
+        self._typed = sorted(place for place in typed if balance[place] >= 0)
+
+    def is_wide(self, cells: list[Cell]) -> bool:
+        return 2 * filled_count(cells) > self._fullest
+
+    def header_place(self) -> int | None:
+        top = self.rows[:_MOST_TITLES]
+        merits = [len(set(cells) - {""}) if self._could_name(cells) else 0 for cells in top]
+        best = merits.index(max(merits))
+        # Two cells above a wider header are a detail of the export, such as its date.
+        least = min(3, merits[best])
+        if not merits[best] or any(
+            filled_count(cells) >= least and self._is_data(cells) for cells in top[:best]
+        ):
+            return None
+        below = self.rows[best + 1 :]
+        repeated = sum(
+            any(cell in cells[place : place + 1] for cells in below if cells != top[best])
+            for place, cell in enumerate(top[best])
+            if cell != ""
+        )
+        return best if self._typed or 2 * repeated < merits[best] else None
+
+    def title_count(self) -> int:
+        """For a file without a header."""
+        is_title = (
+            filled_count(cells) <= 2 and not self.is_wide(cells) and not self._is_data(cells)
+            for cells in self.rows
+        )
+        return len(list(itertools.takewhile(bool, is_title)))
+
+    def holds_units(self, cells: list[Cell]) -> bool:
+        values, words = self._under_typed(cells)
+        typed = [cells[place] for place in self._typed if place < len(cells)]
+        is_bare = filled_count(typed) == filled_count(cells) > 1 and not all(
+            is_gap(c, GAPS) for c in typed
+        )
+        return not values and (len(words) > 1 or is_bare) and not self._is_named_data(cells)
+
+    def _is_named_data(self, cells: list[Cell]) -> bool:
+        """Tells whether a cell outside the typed columns is a category that other rows have."""
+        others = set(range(len(cells))).difference(self._typed)
+        return any(
+            row is not cells and cells[place] != "" and cells[place] in row[place : place + 1]
+            for place in others
+            for row in self.rows
+        )
+
+    def _could_name(self, cells: list[Cell]) -> bool:
+        values, words = self._under_typed(cells)
+        is_names = not self._typed or len(words) > len(values) or _counts_up(values, words)
+        return is_names and self.is_wide(cells)
+
+    def _is_data(self, cells: list[Cell]) -> bool:
+        values, words = self._under_typed(cells)
+        return len(values) > len(words)
+
+    def _under_typed(self, cells: list[Cell]) -> tuple[list[Cell], list[Cell]]:
+        under = [cells[place] for place in self._typed if place < len(cells)]
+        filled = [cell for cell in under if not is_gap(cell, GAPS_AMONG_NUMBERS)]
+        return list(filter(is_value, filled)), list(itertools.filterfalse(is_value, filled))
+
+
+def find_header(raw: RawRows, top: list[Row], shape: Shape, layout: TableLayout) -> int | None:
+    if layout.header is False:
+        return None
+    if layout.header is not None and layout.header is not True:
+        if layout.header not in (numbers := [number for number, _ in top]):
+            raise InputError(
+                f"data.header = {layout.header} is not one of the first {len(top)} rows of "
+                f"{raw.origin} that hold anything. Set it to the row of the columns' names."
+            )
+        return numbers.index(layout.header)
+    if (place := shape.header_place()) is not None:
+        return place
+    first = shape.title_count()
+    names = {name_key(spelled(cell)) for cell in top[first][1]}
+    is_named = layout.wanted and names.issuperset(map(name_key, layout.wanted))
+    return first if layout.header or (is_named and not layout.names) else None
+
+
+def _counts_up(values: list[Cell], words: list[Cell]) -> bool:
+    """Columns are also named by years, or from 0 as a DataFrame's are."""
+    texts = list(map(spelled, values))
+    if len(texts) < (2 if words else 3) or not re.fullmatch(r"0|(19|20)\d\d", texts[0]):
+        return False
+    return texts == [str(int(texts[0]) + step) for step in range(len(texts))]
+
+
+class Body:
+    """Gathers the rows of data a block at a time, and keeps each spelling once."""
+
+    def __init__(self, raw: RawRows, header: list[Cell] | None, sample: list[list[Cell]]) -> None:
+        self._raw, self._header = raw, header
+        lengths = Counter(map(len, sample or [header or []]))
+        usual = lengths.most_common(1)[0][0]
+        ends = Counter(_end_of(cells) for cells in sample if len(cells) == usual)
+        # Every row of a text file must reach this far. Some programs add gaps past it.
+        self._needed = _end_of(header) if header else max(ends)
+        self.width = len(header) if header else usual
+        if raw.separator is None:
+            self.width = max(self.width, *lengths)
+        self._usual = max(usual, self._needed)
+        self._places: list[dict[Cell, int]] = [{} for _ in range(self.width)]
+        self._codes = [array("i") for _ in range(self.width)]
+        self._numbers = array("q")
+
+    def add(self, rows: list[Row]) -> None:
+        if repeats := [row for row in rows if row[1] == self._header]:
+            self._raw.leave_out(repeats[0], "the header again")
+            rows = [row for row in rows if row[1] != self._header]
+        self._numbers.extend(number for number, _ in rows)
+        require_shape(self._raw.origin, rows=len(self._numbers), columns=self.width)
+        is_usual = self.width == self._usual
+        even = (r[1] if is_usual and len(r[1]) == self.width else self._evened(r) for r in rows)
+        for places, codes, cells in zip(
+            self._places, self._codes, zip(*even, strict=True), strict=False
+        ):
+            codes.extend([places.setdefault(cell, len(places)) for cell in cells])
+
+    def without_footnotes(self, rows: list[Row]) -> list[Row]:
+        while len(rows) > 1 and (kind := self._footnote_kind(rows)):
+            self._raw.leave_out(rows.pop(), kind)
+        return rows
+
+    def table(self, ways_to_name: Sequence[Sequence[str]]) -> Table:
+        raw = self._raw
+        header = [*map(spelled, self._header or []), *[""] * self.width]
+        kept = [p for p in range(self.width) if header[p] or set(self._places[p]) - {""}]
+        names = [header[p] or f"column_{n}" for n, p in enumerate(kept, start=1)]
+        if not (self._header or ways_to_name) and kept and kept[-1] - kept[0] >= len(kept):
+            raw.notes.append(
+                f"{raw.origin} has empty columns between others, and names such as column_3 do "
+                "not count them. Set data.names to name every column yourself."
+            )
+        if ways_to_name and not self._header:
+            # A column that is empty at this site still has its name.
+            options = (kept, list(range(self._needed)), list(range(self.width)))
+            fits = [(o, way) for way in ways_to_name for o in options if len(o) == len(way)]
+            if not fits:
+                raise InputError(
+                    f"{raw.origin} has {len(kept)} columns and no header, and data.names has "
+                    f"{len(ways_to_name[0])}. Give one name for each column."
+                )
+            kept, names = fits[0][0], list(fits[0][1])
+        return Table(
+            origin=raw.origin,
+            row_numbers=np.array(self._numbers, dtype=np.int64),
+            columns=[
+                Cells(
+                    name,
+                    np.frombuffer(self._codes[p], dtype=np.intc),
+                    list(self._places[p]),
+                    is_unnamed=bool(self._header) and not header[p],
+                )
+                for name, p in zip(distinct_names(names, raw.origin, raw.notes), kept, strict=True)
+            ],
+            has_header=bool(self._header or ways_to_name),
+            separator=raw.separator,
+            guesses=raw.guesses,
+            notes=raw.notes,
+            doubts=raw.doubts,
+        )
+
+    def _evened(self, row: Row) -> list[Cell]:
+        (number, cells), is_text = row, self._raw.separator is not None
+        place = f"{self._raw.origin}, row {number}"
+        limit = self._needed if is_text and len(cells) > self._usual else self.width
+        if filled_count(cells[limit:]):
+            raise InputError(
+                f"{place}: it has more columns than the table's {limit}. Put a value that holds "
+                f"the separator, such as a decimal comma, in quotes, or set data.separator. {_SKIP}"
+            )
+        if is_text and len(cells) < self._needed:
+            name = self._header and spelled(self._header[len(cells)])
+            raise InputError(
+                f"{place}: the {name or f'column {len(cells) + 1}'} is missing, for the row has "
+                f"{len(cells)} of {self._needed} cells. Add the missing separators. {_SKIP}"
+            )
+        return cells[: self.width] + [""] * (self.width - len(cells))
+
+    def _footnote_kind(self, rows: list[Row]) -> str | None:
+        *above, (number, cells) = rows
+        (place, first), *others = ((p, cell) for p, cell in enumerate(cells) if cell != "")
+        known = self._places[place] if place < self.width else {}
+        if is_value(first) or first in known or any(first in row for _, row in above):
+            return None
+        if _TOTAL.fullmatch(spelled(first).lower()) and all(is_value(c) for _, c in others):
+            return "totals"
+        is_short = self._raw.separator is not None and len(cells) < self._needed
+        # A row of data may hold a name and nothing else.
+        stands_apart = number > above[-1][0] + 1 or len(spelled(first).split()) > 2
+        return "a footnote" if not others and (is_short or stands_apart) else None
+
+
+def _end_of(cells: list[Cell]) -> int:
+    return max(place for place, cell in enumerate(cells, start=1) if cell != "")
+
+
+def table_in(raw: RawRows, layout: TableLayout) -> Table:
+    skipped, guesses_rows = layout.skip_rows or (), layout.skip_rows is None
+    rows = (row for row in raw.rows if filled_count(row[1]) and row[0] not in skipped)
+    top = list(itertools.islice(rows, _ROWS_EXAMINED))
+    if not top:
+        raise InputError(f"{raw.origin} is empty. Give a file that holds rows.")
+    require_shape(raw.origin, rows=0, columns=max(len(cells) for _, cells in top))
+    shape = Shape([cells for _, cells in top])
+    place = find_header(raw, top, shape, layout)
+    header = None if place is None else top[place][1]
+    titles = shape.title_count() if place is None else place
+    start = titles + (header is not None)
+    if guesses_rows and header and start + 1 < len(top) and shape.holds_units(top[start][1]):
+        raw.leave_out(top[start], "units")
+        start += 1
+    if titles and start < len(top):
+        raw.notes.append(
+            f"{raw.origin} was read from row {top[start][0]}. What stands in row {top[0][0]} was "
+            "taken for a title (data.header)."
+        )
+    raw.guesses.append(
+        f"The header is row {top[titles][0]} (data.header)."
+        if header
+        else "There is no header (data.header, data.names)."
+    )
+    body = Body(raw, header, [cells for _, cells in top[start:]])
+    rest, waiting = itertools.chain(top[start:], rows), list[Row]()
+    while block := list(itertools.islice(rest, _CELLS_AT_ONCE // body.width + _MOST_FOOTNOTES)):
+        waiting += block
+        body.add(waiting[:-_MOST_FOOTNOTES])
+        del waiting[:-_MOST_FOOTNOTES]
+    body.add(body.without_footnotes(waiting) if guesses_rows else waiting)
+    return body.table(layout.names)

@@ -1,0 +1,201 @@
+"""A user's table as a data set: CSV, Excel or Parquet, one file or one for each site."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import model_validator
+
+from fedpriv.arrays import Flags, Floats
+from fedpriv.data.dataset import InMemory, value_of
+from fedpriv.data.own_data import OwnData, Roles, Sides, paths_in
+from fedpriv.data.preprocessing import (
+    ColumnEncoder,
+    Preprocessing,
+    declared_encoder,
+    encode,
+    fitted_encoder,
+)
+from fedpriv.data.roles import site_names
+from fedpriv.data.tables.cells import name_key, natural_order
+from fedpriv.data.tables.columns import Column, holds_codes, kind_of, setting_of
+from fedpriv.data.tables.reading import TABLE_SUFFIXES, Reading, files_at
+from fedpriv.data.tables.table import Cells, Table, listed
+from fedpriv.errors import InputError
+from fedpriv.settings.base import show
+
+_FEWEST_IDS = 20
+_ID = re.compile(r"(?i:(^|[ _.-])id$)|[a-z]I[dD]$")
+
+
+class TableSource(OwnData, Reading):
+    """Your own table: CSV, TSV, Excel, Parquet or a DataFrame, or one file for each site."""
+
+    alternatives = (*OwnData.alternatives, ("path", "frame"), ("test_path", "test_frame"))  # type: ignore[assignment]
+
+    label: str
+    """The column to predict. Rows without a label are left out, with a warning."""
+    client_column: str | None = None
+    """Each of its values is a client. Ids follow the values' order."""
+    person_column: str | None = None
+    """Whom a row is about. A person's rows are dealt out, tested and held out together, unless each
+    client is one person."""
+    frame: InMemory | None = None
+    """From Python, a DataFrame."""
+    test_frame: InMemory | None = None
+    """From Python, a DataFrame of test rows."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _explain_slips(cls, table: Any) -> Any:
+        if isinstance(table, dict) and hasattr(table.get("path"), "columns"):
+            raise InputError("data.path is a DataFrame, not a path. Give it as data.frame.")
+        is_bare = isinstance(table, dict) and table.keys() <= cls.model_fields.keys() - {"label"}
+        if is_bare and cls.model_fields["label"].is_required():
+            raise InputError(
+                "data.label is missing. Set it to the name of the column to predict, or for users' "
+                'ratings of items set data.name = "ratings". `fedpriv data inspect PATH` lists the '
+                "columns."
+            )
+        return table
+
+    def roles(self) -> Roles:
+        for key, name in (("client", self.client_column), ("person", self.person_column)):
+            if name and name_key(name) == name_key(self.label):
+                raise InputError(f"data.label and data.{key}_column are one column. Change one.")
+        return Roles(self.label, self.client_column, self.person_column)
+
+    def may_bring_test_rows(self) -> bool:
+        return bool(self.test_frame)
+
+    def read_sides(self) -> Sides:
+        test = self._frames("test_frame") or self.read(paths_in(self.test_path), test=True)
+        if not self.frame and not self.path:
+            raise InputError("data.path is missing. Set it to your table's file.")
+        return Sides(self._frames("frame") or self.read(paths_in(self.path), test=False), test)
+
+    def read(self, paths: Sequence[Path], *, test: bool) -> list[Table]:
+        notes: list[str] = []
+        others = () if test else paths_in(self.test_path)
+        files = [file for path in paths for file in files_at(path, TABLE_SUFFIXES, notes, others)]
+        if self.skip_rows and len(files) > 1 and not test:
+            raise InputError(
+                "data.skip_rows counts the rows of one file, and data.path has several. Remove it, "
+                "and delete those rows from their files."
+            )
+        tables = [self.read_table(file, wanted=[self.label], skips=not test) for file in files]
+        for table, site in zip(tables, site_names(files), strict=True):
+            table.site = site
+            table.notes += notes
+        return tables
+
+    def require_declared(self) -> None:
+        super().require_declared()
+        if self.skip_rows:
+            raise InputError(
+                "data.skip_rows counts the rows of one file, and each site has its own. Remove it, "
+                "and delete those rows from their file."
+            )
+        if loose := [name for name, column in self._stated().items() if not column.is_public]:
+            raise InputError(
+                f"{setting_of(loose[0])} gives neither categories nor bounds, so each site would "
+                'encode it in a way of its own. Give one of them, or set its type to "ignore".'
+            )
+        if not self._declared_encoders():
+            raise InputError(
+                "[data.columns] declares no input, so the sites could not encode their rows alike. "
+                "Declare each one; `fedpriv data inspect PATH` drafts that."
+            )
+
+    def inputs_of(
+        self, tables: Sequence[Table], training: Flags | None
+    ) -> tuple[Floats, Preprocessing]:
+        encoders = self._declared_encoders()
+        if training is not None:
+            encoders += self._fitted_encoders(tables, training)
+        elif tables and (others := [cells.name for cells in self._unstated(tables[0])]):
+            tables[0].notes.append(f"[data.columns] lacks {listed(others)}, which were left out.")
+        if not sum(encoder.width for encoder in encoders):
+            raise InputError(
+                f"{tables[0].origin} has no column to learn from beside the label. Check "
+                "data.separator, and give a column that was left out a type under [data.columns]."
+            )
+        # So the order of a file's columns makes no difference.
+        encoders.sort(key=lambda encoder: (natural_order(name_key(encoder.name)), encoder.name))
+        for encoder in encoders:
+            encoder.parts_of(tables, f'{setting_of(encoder.name, "type")}, unless it is "ignore",')
+        reading = Reading(names=self.names, decimal=self.decimal, date_order=self.date_order)
+        return encode(encoders, tables), Preprocessing(columns=encoders, reading=reading)
+
+    def _frames(self, key: str) -> list[Table]:
+        if (frame := value_of(getattr(self, key))) is None:
+            return []
+        table = self.read_table(frame, skips=key == "frame")
+        table.origin = f"data.{key}"
+        return [table]
+
+    def _stated(self) -> dict[str, Column]:
+        roles = {name_key(name) for name in self.roles() if name}
+        return {name: c for name, c in (self.columns or {}).items() if name_key(name) not in roles}
+
+    def _unstated(self, table: Table) -> list[Cells]:
+        taken = {table.find(name) for name in (*self.roles(), *(self.columns or ())) if name}
+        return [cells for cells in table.columns if cells not in taken]
+
+    def _declared_encoders(self) -> list[ColumnEncoder]:
+        stated = self._stated().items()
+        return [declared_encoder(n, c) for n, c in stated if c.is_public and c.type != "ignore"]
+
+    def _fitted_encoders(self, tables: Sequence[Table], training: Flags) -> list[ColumnEncoder]:
+        wanted = {name: column for name, column in self._stated().items() if not column.is_public}
+        for name in self._stated():
+            # A misspelt name would let the column that it was to leave out into the model.
+            if not any(table.find(name) for table in tables):
+                tables[0].column(name, setting_of(name))
+        ends = np.cumsum(list(map(len, tables)))
+        used = [
+            t for t, end in zip(tables, ends, strict=True) if training[end - len(t) : end].any()
+        ]
+        for table in used:
+            known = {table.find(name) for name in wanted}
+            wanted |= {c.name: Column() for c in self._unstated(table) if c not in known}
+        encoders = []
+        for name, column in wanted.items():
+            found = [cells for table in used if (cells := table.find(name))]
+            kind = kind_of(found, column)
+            reason = None if column.type else reason_to_leave_out(found, kind)
+            if kind is None or reason:
+                tables[0].notes.append(
+                    f"The column {show(name)} was left out, as {reason}. To use it, or to leave it "
+                    f"out in silence, set {setting_of(name, 'type')}."
+                )
+                continue
+            if kind == "category" and not column.type and any(map(holds_codes, found)):
+                tables[0].notes.append(
+                    f"The column {show(name)} has leading zeros, so it was read as categories. If "
+                    f'it holds amounts, set {setting_of(name, "type")} = "number".'
+                )
+            need = f'{setting_of(name, "type")}, unless it is "ignore",'
+            parts = [(table, table.column(name, need)) for table in tables]
+            encoders.append(fitted_encoder(name, column, kind, parts, training))
+        return encoders
+
+
+def reason_to_leave_out(found: Sequence[Cells], kind: str | None) -> str | None:
+    """For a column of which nothing is stated."""
+    if kind is None:
+        return "it holds no value"
+    if found[0].is_unnamed:
+        return "the header gives it no name"
+    if _ID.search(found[0].name):
+        return "its name is that of an id"
+    if kind != "category":
+        return None
+    distinct = len(set[str]().union(*(cells.keys for cells in found)))
+    rows = sum(len(cells.codes) for cells in found)
+    is_id = distinct == rows and any(map(holds_codes, found))
+    if is_id or distinct > max(_FEWEST_IDS, rows / 2):
+        return "most of its values occur once, like ids or free text"
+    return None

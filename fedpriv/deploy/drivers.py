@@ -1,0 +1,346 @@
+"""Starts, stops and watches a deployment's services, in containers or as local processes."""
+
+import json
+import logging
+import math
+import os
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fedpriv.deploy import layout, services
+from fedpriv.deploy.agreement import Agreement
+from fedpriv.deploy.party_settings import read_server_settings, read_site_settings
+from fedpriv.deploy.site_budget import SiteLedger
+from fedpriv.errors import InputError, RunError
+from fedpriv.runs import folder as files
+
+_SECONDS_TO_ANSWER = 20
+
+_RECORD = f"{layout.STATE}/process.json"
+# A site has torch in one process and a SuperNode in another.
+_BYTES_PER_SITE = 600 * 2**20
+_SECONDS_TO_STOP = 15
+_SECONDS_BETWEEN_LOOKS = 0.2
+# Its presence says that containers were started, so that Docker is asked only about those.
+_IN_DOCKER = f"{layout.STATE}/in-docker"
+
+
+def has_docker() -> bool:
+    """Tells whether there is a compose plugin, and an engine that answers."""
+    if not shutil.which("docker"):
+        return False
+    questions = (["docker", "compose", "version"], ["docker", "info"])
+    try:
+        return not any(
+            subprocess.run(asked, capture_output=True, timeout=_SECONDS_TO_ANSWER).returncode
+            for asked in questions
+        )
+    except subprocess.TimeoutExpired:
+        return False
+
+
+class DockerDriver:
+    name = "docker compose"
+
+    def __init__(self, folder: Path, party: Path) -> None:
+        self._folder = folder
+        # Containers run as whoever owns the keys, since nobody else can read them.
+        owner = (party / layout.STATE).stat()
+        user = {services.USER_VARIABLE: f"{owner.st_uid}:{owner.st_gid}"} if owner.st_uid else {}
+        self._environment = {**os.environ, **user}
+
+    def running(self) -> set[str]:
+        return set(self._compose("ps", "--services", "--status", "running", quietly=True).split())
+
+    def start(self) -> None:
+        services.hand_over(self._folder)
+        self._compose("up", "--detach", "--build")
+
+    def follow(self, name: str) -> int:
+        self._compose("logs", "--follow", "--no-log-prefix", name)
+        return int(self._compose("ps", "--all", "--format", "{{.ExitCode}}", name, quietly=True))
+
+    def stop(self) -> None:
+        self._compose("down")
+
+    def _compose(self, *arguments: str, quietly: bool = False) -> str:
+        done = subprocess.run(
+            ["docker", "compose", "--file", layout.COMPOSE, *arguments],
+            cwd=self._folder,
+            env=self._environment,
+            stdout=subprocess.PIPE if quietly else None,
+            text=True,
+        )
+        if done.returncode:
+            raise RunError(
+                f"docker compose {arguments[0]} failed in {self._folder}; its message is above. "
+                "Add --local to run the services as processes of this machine."
+            )
+        return done.stdout
+
+
+class LocalDriver:
+    name = "local processes"
+
+    def __init__(self, parties: dict[str, Path]) -> None:
+        self._parties = parties
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._log_starts: dict[str, int] = {}
+
+    def running(self) -> set[str]:
+        return {name for name, party in self._parties.items() if _process_of(party)}
+
+    def start(self) -> None:
+        """Starts each service that is not running."""
+        running = self.running()
+        commands = {name: c for name, c in self._commands().items() if name not in running}
+        self._check_room(set(commands))
+        for name, command in commands.items():
+            party = self._parties[name]
+            (party / layout.STATE).mkdir(exist_ok=True)
+            (party / layout.ONLINE).unlink(missing_ok=True)
+            with (party / layout.LOG).open("ab") as log:
+                self._log_starts[name] = log.tell()
+                child = self._children[name] = subprocess.Popen(
+                    services.installed(command),
+                    cwd=party,
+                    env=services.environment(),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                )
+            # The start time tells this process from a later one with the same id.
+            started = psutil.Process(child.pid).create_time()
+            record = {"format": layout.FORMAT, "pid": child.pid, "started": started}
+            layout.write_privately(party / _RECORD, json.dumps(record).encode())
+
+    def follow(self, name: str) -> int:
+        """Prints a service's log until it ends, and returns its exit status."""
+        party, child = self._parties[name], self._children.get(name)
+        with (party / layout.LOG).open(encoding="utf-8", errors="replace") as log:
+            log.seek(self._log_starts.get(name, 0))
+            while True:
+                has_ended = child.poll() is not None if child else not _process_of(party)
+                print(log.read(), end="", flush=True)
+                if has_ended:
+                    return child.returncode if child else 0
+                if not (party / layout.ONLINE).exists():
+                    self._require_the_rest(name)
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def stop(self) -> None:
+        """The server goes first, so that it can record how far it got, and the SuperLink last."""
+        last = (layout.PROXY, layout.SUPERLINK)
+        nodes = [name for name in self._parties if name not in (layout.SERVER, *last)]
+        for names in ([layout.SERVER], nodes, last):
+            parties = [self._parties[name] for name in names if name in self._parties]
+            _end(list(filter(None, map(_process_of, parties))))
+            for party in parties:
+                (party / _RECORD).unlink(missing_ok=True)
+                (party / layout.ONLINE).unlink(missing_ok=True)
+        for child in self._children.values():
+            child.poll()
+
+    def _commands(self) -> dict[str, list[str]]:
+        if layout.SERVER not in self._parties:
+            return {name: services.party() for name in self._parties}
+        settings = read_server_settings(self._parties[layout.SERVER])
+        host, _, port = settings.superlink.rpartition(":")
+        commands = {layout.SUPERLINK: services.superlink_command(host, int(port))}
+        detour = None
+        if services.find_program("nginx"):
+            commands[layout.PROXY] = services.proxy_command(services.LOCAL_PROXY_CONFIG)
+        elif settings.hosts_sites:
+            detour = settings.superlink
+            logging.getLogger("fedpriv").warning(
+                "nginx is not installed, so the sites talk to the SuperLink directly, on loopback. "
+                "Any process of this machine can reach that port in either case."
+            )
+        else:
+            raise InputError("Sites on other machines join through nginx. Install it, or Docker.")
+        nodes = self._parties.keys() - {layout.SUPERLINK, layout.PROXY, layout.SERVER}
+        commands[layout.SERVER] = services.party()
+        return commands | {name: services.party(detour) for name in sorted(nodes)}
+
+    def _check_room(self, names: set[str]) -> None:
+        free = psutil.virtual_memory().available
+        if len(names) * _BYTES_PER_SITE > free:
+            raise InputError(
+                f"{len(names)} services need about {len(names) * _BYTES_PER_SITE / 2**30:.0f} GB, "
+                f"and {free / 2**30:.0f} GB are free. Deploy fewer sites, as with "
+                "--set data.clients=3, or put them on other machines with --host."
+            )
+        if layout.SERVER not in self._parties:
+            return
+        settings = read_server_settings(self._parties[layout.SERVER])
+        for name, at in ((layout.SUPERLINK, settings.superlink), (layout.PROXY, settings.address)):
+            try:
+                if name in names:
+                    socket.create_server(("127.0.0.1", int(at.rpartition(":")[2]))).close()
+            except OSError as error:
+                raise InputError(
+                    f"The {name} cannot listen at {at}: {error.strerror}. Stop what uses that "
+                    "port, or write the deployment again with another --port."
+                ) from None
+
+    def _require_the_rest(self, followed: str) -> None:
+        """A service that fails before the run starts would otherwise be waited for in vain."""
+        for name, child in self._children.items():
+            if name != followed and child.poll():
+                path = self._parties[name] / layout.LOG
+                *_, last = ["", *path.read_text(errors="replace").strip().splitlines()]
+                raise RunError(f"{name} has stopped. {last.removeprefix('Error: ')} See {path}.")
+
+
+def _record_of(party: Path) -> tuple[int, float] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads((party / _RECORD).read_bytes())
+        return record["pid"], record["started"]
+    return None
+
+
+def _process_of(party: Path) -> psutil.Process | None:
+    if record := _record_of(party):
+        with suppress(psutil.Error):
+            process = psutil.Process(record[0])
+            if abs(process.create_time() - record[1]) < 1 and _is_alive(process):
+                return process
+    return None
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    family = list(processes)
+    for process in processes:
+        with suppress(psutil.Error):
+            family += process.children(recursive=True)
+            process.terminate()
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    while any(map(_is_alive, family)) and time.monotonic() < deadline:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    for process in filter(_is_alive, family):
+        with suppress(psutil.Error):
+            process.kill()
+
+
+Driver = LocalDriver | DockerDriver
+
+
+@dataclass(frozen=True)
+class Deployment:
+    folder: Path
+    # The folders of the services that run on this machine, the one to follow first
+    parties: dict[str, Path]
+
+    @classmethod
+    def at(cls, folder: Path) -> "Deployment":
+        if (folder / layout.SITE_SETTINGS).is_file():
+            return cls(folder, {read_site_settings(folder).name: folder})
+        if not (folder / layout.SERVER / layout.SERVER_SETTINGS).is_file():
+            raise InputError(
+                f"{folder} is neither a deployment nor a site's bundle. Write one with "
+                "fedpriv deploy init EXPERIMENT --out DIR."
+            )
+        own = [folder / name for name in (layout.SERVER, layout.SUPERLINK, layout.PROXY)]
+        nodes = layout.nodes_in(folder) if read_server_settings(own[0]).hosts_sites else []
+        return cls(folder, {party.name: party for party in (*own, *nodes)})
+
+    @property
+    def leader(self) -> str:
+        return next(iter(self.parties))
+
+    def driver(self) -> Driver:
+        """Returns the one that started the services."""
+        if self._marker.exists():
+            return DockerDriver(self.folder, self.parties[self.leader])
+        return LocalDriver(self.parties)
+
+    def start(self, *, local: bool | None) -> Driver:
+        """With None it keeps to the driver in use, or else takes Docker where that works."""
+        driver = self.driver()
+        if driver.running():
+            if local is not None and local != isinstance(driver, LocalDriver):
+                raise InputError(
+                    f"It is running with {driver.name}. Stop it first with fedpriv deploy down."
+                )
+        elif not local and (self.folder / layout.COMPOSE).exists() and has_docker():
+            self._marker.touch()
+        elif local is False:
+            raise InputError(
+                f"--docker needs {self.folder / layout.COMPOSE}, and a Docker engine that answers, "
+                "with its compose plugin. Start Docker, or use --local."
+            )
+        else:
+            self._marker.unlink(missing_ok=True)
+        driver = self.driver()
+        driver.start()
+        return driver
+
+    def stop(self, driver: Driver) -> None:
+        driver.stop()
+        self._marker.unlink(missing_ok=True)
+
+    @property
+    def _marker(self) -> Path:
+        return self.parties[self.leader] / _IN_DOCKER
+
+
+def status_of(deployment: Deployment) -> dict[str, Any]:
+    running, services = deployment.driver().running(), {}
+    for name, party in deployment.parties.items():
+        services[name] = {"state": "running" if name in running else "stopped"}
+        if (party / layout.SITE_SETTINGS).exists():
+            services[name] |= _node(party, is_running=name in running)
+    server = deployment.parties.get(layout.SERVER)
+    return {"format": layout.FORMAT, "services": services, "run": server and _run(server)}
+
+
+def run_folder(server: Path) -> Path:
+    return Path(os.path.normpath(server / read_server_settings(server).run))
+
+
+def _node(party: Path, *, is_running: bool) -> dict[str, Any]:
+    settings, described = read_site_settings(party), dict[str, Any]()
+    if is_running:
+        described["state"] = "connecting"
+        with suppress(OSError):
+            described |= {"node_id": (party / layout.ONLINE).read_text(), "state": "online"}
+    if settings.name == layout.HELPER:
+        return described
+    ledger = SiteLedger.read(party / settings.ledger)
+    epsilon, this_run = (
+        ledger.epsilon(settings),
+        ledger.runs.get(Agreement.read(party).federation_file.run_id),
+    )
+    return described | {
+        "rounds_answered": len(this_run.rounds) if this_run else 0,
+        "budget": {
+            "observer": settings.protect_against,
+            "epsilon": epsilon if math.isfinite(epsilon) else None,
+            **settings.model_dump(include={"max_epsilon", "delta", "unit", "adjacency"}),
+        },
+    }
+
+
+def _run(server: Path) -> dict[str, Any]:
+    folder = run_folder(server)
+    planned = Agreement.read(server).experiment["rounds"]
+    found = {"folder": str(folder), "status": "not started", "rounds": 0, "planned": planned}
+    with suppress(OSError):
+        found["status"] = json.loads((folder / files.SUMMARY).read_bytes())["status"]
+        found["rounds"] = (folder / files.METRICS).read_bytes().count(b"\n")
+    return found

@@ -1,0 +1,258 @@
+"""The ClientApp: a client half, behind the client's own privacy policy."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from torch import Tensor
+
+from fedpriv.aggregation import pairwise
+from fedpriv.arrays import Doubles, Floats
+from fedpriv.data.partitions import persons_on
+from fedpriv.engine import wire
+from fedpriv.engine.adding import Entry, PartialSum, SumSpec
+from fedpriv.engine.client_half import ClientHalf, Turn
+from fedpriv.engine.uplink import ClientRequest, Uplink, Upload, read_once, requests_in
+from fedpriv.privacy import clipping
+from fedpriv.privacy.dp_sgd import DpSgdSampler
+from fedpriv.privacy.policy import ClientPolicy
+
+_HALF_STATE = "half"
+_POLICY_STATE = "policy"
+_MOMENTUM_STATE = "momentum"
+_DECLINED = "This client has answered this round, has spent its budget, or has too few peers."
+
+
+def clipped_sum(
+    updates: Tensor, clip_norm: float | None, weights: list[float]
+) -> tuple[Doubles, list[float]]:
+    """Returns the weighted sum of the rows, each within the L2 `clip_norm`, and their first norms.
+
+    A row that is not finite counts as zero, as it would on its client.
+    """
+    rows = updates.double()
+    norms = torch.linalg.vector_norm(rows, dim=1)
+    # The margin covers float64's rounding of the norm and of the product.
+    factors = ((clip_norm or math.inf) * (1 - 1e-9) / norms).clamp(max=1) * rows.new_tensor(weights)
+    total = torch.where(norms.isfinite(), factors, 0) @ rows.nan_to_num_(0, 0, 0)
+    return total.cpu().numpy(), norms.tolist()
+
+
+@dataclass
+class Answers:
+    """Replies in the order asked. `norms` is private, and reaches a simulator alone."""
+
+    replies: list[Message]
+    norms: list[float] = field(default_factory=list)
+
+
+class BatchedClientApp(ClientApp):
+    """Answers one message, as Flower calls it, or many at once, as our Grid does."""
+
+    def __init__(
+        self,
+        half: ClientHalf,
+        policy: ClientPolicy,
+        make_uplink: Callable[[ClientHalf, ClientPolicy], Uplink] = Uplink,
+        clients_per_node: int = 1,
+    ) -> None:
+        super().__init__()
+        self.half = half
+        self.policy = policy
+        self.clients_per_node = clients_per_node
+        self._make_uplink = make_uplink
+        self._uplink = make_uplink(half, policy)
+        self._queries = self._uplink.queries()
+        for action in self._queries:
+            self.query(action)(self._answer_one)
+        for phase in (*policy.phases, *(policy.opening.phases if policy.opening else ())):
+            register = self.train() if phase == wire.DEFAULT_PHASE else self.train(phase)
+            register(self._answer_one)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.half, self.policy, self._make_uplink, self.clients_per_node)
+
+    def chunks(self, nodes: list[int]) -> list[list[int]]:
+        """Groups clients of like size. The groups follow from model, data and cohort alone."""
+        if self.clients_per_node > 1:
+            return [[node] for node in sorted(nodes)]
+        by_size = self.half.site.partition.largest_first(nodes)
+        parts = np.array_split(by_size, math.ceil(len(nodes) / self.half.chunk_size))
+        return [sorted(part.tolist()) for part in parts]
+
+    def answer(self, messages: list[Message], contexts: list[Context]) -> Answers:
+        """Answers instructions of one phase and round."""
+        asked = zip(messages, contexts, strict=True)
+        requests = [
+            request for pair in asked for request in requests_in(*pair, self.clients_per_node)
+        ]
+        action, norms = wire.phase_of(messages[0]), []
+        if wire.is_query(messages[0]):
+            contents = self._queries[action](requests)
+        else:
+            willing = [request for request in requests if self._takes_turn(request, action)]
+            if spec := self._adding(willing):
+                return self._summed(willing, action, spec)
+            uploads: defaultdict[int, list[Upload]] = defaultdict(list)
+            for upload, norm in self._train(willing, action) if willing else ():
+                uploads[id(upload.request.message)].append(upload)
+                norms.append(norm)
+            carried = (uploads[id(message)] for message in messages)
+            contents = [self._uplink.content(some) if some else None for some in carried]
+        return Answers(list(map(_reply, messages, contents)), norms)
+
+    def _answer_one(self, message: Message, context: Context) -> Message:
+        return self.answer([message], [context]).replies[0]
+
+    def _takes_turn(self, request: ClientRequest, phase: str) -> bool:
+        policy = self.policy.in_round(request.round)
+        if phase not in policy.phases:
+            return False
+        if policy.masking and not policy.masking.accepts(
+            request.client, request.config.get(wire.COHORT, [])
+        ):
+            return False
+        if not self._uplink.admits(request):
+            return False
+        if policy.max_participations is None:
+            return True
+        record = request.read(_POLICY_STATE)
+        takes = self.policy.take_turn(record, request.round, phase)
+        request.write(_POLICY_STATE, record)
+        return takes
+
+    def _adding(self, requests: list[ClientRequest]) -> SumSpec | None:
+        """Returns how to sum the updates here, if that was asked for and skips no protocol."""
+        if not requests or type(self._uplink) is not Uplink:
+            return None
+        asked = wire.config_of(requests[0].message, wire.SUMMED)
+        is_worth_it = len(requests) > 1 or self.half.device != "cpu"
+        return SumSpec(**asked) if asked and is_worth_it else None
+
+    def _summed(self, requests: list[ClientRequest], phase: str, spec: SumSpec) -> Answers:
+        """Returns one reply for all. A client that declined has none."""
+        policy = self.policy.in_round(requests[0].round)
+        partial_sum, norms = self._summed_on_device(requests, phase, spec) or (None, [])
+        if partial_sum is None:
+            trained, metric = self._train(requests, phase), self._uplink.metric
+            entries = [
+                Entry(u.request.client, u.update, metric(u.request, u.vote)) for u, _ in trained
+            ]
+            partial_sum = PartialSum(np.zeros(policy.update_size)).add(
+                entries, spec, policy.randomizer
+            )
+            norms = [norm for _, norm in trained]
+        return Answers([Message(partial_sum.content(), reply_to=requests[0].message)], norms)
+
+    def _summed_on_device(
+        self, requests: list[ClientRequest], phase: str, spec: SumSpec
+    ) -> tuple[PartialSum, list[float]] | None:
+        """Returns None where more than an L2 clip must happen to each update."""
+        policy, config = self.policy.in_round(requests[0].round), requests[0].config
+        if not self.half.leaves_updates_on_device or spec.on_grid or config.get(wire.MOMENTUM):
+            return None
+        if not policy.only_clips_l2:
+            return None
+        updates = self.half.updates_on_device(self._turn(requests, phase, policy))
+        clip_norm, metric = _clip_norm(policy, requests[0]), self._uplink.metric
+        weights = [(metric(request, 1) or 0) if spec.by_rows else 1.0 for request in requests]
+        total, norms = clipped_sum(updates, clip_norm, weights)
+        votes = (clipping.vote(norm, clip_norm or math.inf) for norm in norms)
+        count = sum(map(spec.count_for, map(metric, requests, votes)))
+        return PartialSum(total, count, [request.client for request in requests]), norms
+
+    def _train(self, requests: list[ClientRequest], phase: str) -> list[tuple[Upload, float]]:
+        policy = self.policy.in_round(requests[0].round)
+        turn = self._turn(requests, phase, policy)
+        updates = self._updates(turn, policy)
+        masks = self._masks(turn, requests, policy)
+        trained = []
+        for row, (request, update) in enumerate(zip(requests, updates, strict=True)):
+            clip_norm = _clip_norm(policy, request)
+            norm = policy.protect(
+                update, clip_norm=clip_norm, client=request.client, round=turn.round, phase=phase
+            )
+            if masks is not None:
+                update += masks[row]
+            if policy.allows_momentum and request.config.get(wire.MOMENTUM):
+                update = _with_momentum(update, phase, request)
+            if self.half.keeps_state:
+                request.write(_HALF_STATE, turn.states[row])
+            trained.append(
+                (Upload(request, update, clipping.vote(norm, clip_norm or math.inf)), norm)
+            )
+        return trained
+
+    def _turn(self, requests: list[ClientRequest], phase: str, policy: ClientPolicy) -> Turn:
+        round, clients = requests[0].round, [request.client for request in requests]
+        samplers = (
+            self._guard(policy, c, round, phase) for c in (clients if policy.records else ())
+        )
+        models, table_rows = self._uplink.downloads(requests)
+        return Turn(
+            phase=phase,
+            round=round,
+            update_size=policy.update_size,
+            clients=clients,
+            models=models,
+            table_rows=table_rows,
+            configs=[request.config for request in requests],
+            states=[
+                request.read(_HALF_STATE) if self.half.keeps_state else {} for request in requests
+            ],
+            received=list(map(dict, read_once(requests, wire.beside))),
+            samplers=[guard for guard in samplers if guard],
+        )
+
+    def _guard(
+        self, policy: ClientPolicy, client: int, round: int, phase: str
+    ) -> DpSgdSampler | None:
+        rows, persons = self.half.site.partition.roll.rows_of(client), self.half.site.data.persons
+        persons = None if persons is None else persons_on(rows, persons)
+        return policy.guard(rows, client=client, round=round, phase=phase, persons=persons)
+
+    def _updates(self, turn: Turn, policy: ClientPolicy) -> Floats:
+        with np.errstate(over="ignore"):
+            updates = np.asarray(self.half.updates(turn), dtype=np.float32)
+        expected = (len(turn.clients), policy.update_size)
+        if updates.shape != expected:
+            raise ValueError(f"The client half returned shape {updates.shape}, not {expected}.")
+        for guard in turn.samplers:
+            guard.confirm()
+        # Clipping works in place, and a half may have put its rows in the states.
+        shared = self.half.keeps_state or not updates.flags.writeable
+        return updates.copy() if shared else updates
+
+    def _masks(
+        self, turn: Turn, requests: list[ClientRequest], policy: ClientPolicy
+    ) -> Floats | None:
+        if not (policy.masking and policy.masking.multiplier and policy.clip_norm):
+            return None
+        masks = pairwise.unit_masks(turn, requests, policy, self.half.site.partition)
+        return masks * np.float32(policy.masking.multiplier * policy.clip_norm)
+
+
+def _clip_norm(policy: ClientPolicy, request: ClientRequest) -> float | None:
+    return (
+        float(request.config[wire.CLIP_NORM]) if policy.server_sets_clip_norm else policy.clip_norm
+    )
+
+
+def _reply(instruction: Message, content: RecordDict | None) -> Message:
+    if content is None:
+        return wire.error_reply(instruction, wire.CLIENT_DECLINED, _DECLINED)
+    return Message(content, reply_to=instruction)
+
+
+def _with_momentum(noisy: Floats, phase: str, request: ClientRequest) -> Floats:
+    """It comes after the noise, so it costs no privacy."""
+    state, momentum = request.read(_MOMENTUM_STATE), request.config[wire.MOMENTUM]
+    state[phase] = momentum * state.get(phase, np.float32(0)) + (1 - momentum) * noisy
+    request.write(_MOMENTUM_STATE, state)
+    return state[phase]

@@ -1,0 +1,125 @@
+"""DP-SGD over records or persons: a client's schedule, and the guard that its steps go through."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpriv.arrays import Floats, Indices
+from fedpriv.privacy.clipping import Randomizer
+from fedpriv.privacy.exact_noise import as_sent, with_noise
+from fedpriv.randomness import Stream
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordSchedule:
+    """It follows from a client's number of rows, which is public. `by_person` counts persons."""
+
+    batch_size: int
+    epochs: int | None
+    steps: int | None
+    # Central noise needs one rate for all, so there every client is taken to have this many rows.
+    common_rows: float | None = None
+    by_person: bool = False
+
+    def rate(self, rows: int) -> float:
+        return min(self.batch_size / (self.common_rows or max(rows, 1)), 1.0)
+
+    def expected_batch(self, rows: int) -> float:
+        return min(self.batch_size, self.common_rows or max(rows, 1))
+
+    def steps_for(self, rows: int) -> int:
+        if self.common_rows:
+            return 1
+        return rows and (self.steps or (self.epochs or 1) * math.ceil(rows / self.batch_size))
+
+
+class DpSgdSampler:
+    """Draws one client's batches and noise in one turn, and counts the draws.
+
+    The client half clips each record's gradient to `clip_norm` and sums; it divides the noisy sum
+    by `expected_batch`, never by the batch's real size. With `by_person` it asks for
+    `next_persons`, and clips one gradient for each. `persons` then names each of `rows`' own.
+    A negative row is a blank: it is counted and drawn like any other, and never handed out.
+    """
+
+    def __init__(
+        self,
+        rows: Indices,
+        schedule: RecordSchedule,
+        *,
+        randomizer: Randomizer,
+        clip_norm: float,
+        noise_multiplier: float,
+        stream: Stream,
+        persons: Indices | None = None,
+        exact_noise: bool = False,
+    ) -> None:
+        self.by_person = schedule.by_person
+        self._persons = _rows_by_person(rows, persons) if self.by_person else []
+        units = len(self._persons) if self.by_person else len(rows)
+        self.clip_norm = clip_norm
+        self.steps = schedule.steps_for(units)
+        self.expected_batch = schedule.expected_batch(units)
+        self.batches_drawn = self.noises_drawn = 0
+        self._rows = rows
+        self._person_ids = np.array([person for person, _ in self._persons], dtype=np.int64)
+        self._rate = schedule.rate(units)
+        self._randomizer = randomizer
+        self._multiplier = noise_multiplier
+        self._exact_noise = exact_noise
+        self._stream = stream
+
+    def next_batch(self) -> Indices:
+        """Returns the rows that a coin of their own picked. There may be none."""
+        if self.by_person:
+            raise ValueError(
+                'The client half clips single records, and privacy.unit = "person" needs each '
+                "person's rows clipped together. It must call next_persons."
+            )
+        batch = self._rows[self._drawn()]
+        return batch[batch >= 0]
+
+    def next_persons(self) -> dict[int, Indices]:
+        """Returns all the rows of each person that a coin of their own picked."""
+        if not self.by_person:
+            raise ValueError('The client half asked for persons, and privacy.unit is "record".')
+        drawn = (self._persons[place] for place in self._drawn())
+        return {person: rows[rows >= 0] for person, rows in drawn if rows.max() >= 0}
+
+    def places_of(self, batch: Indices) -> Indices:
+        """Returns where those rows stand in the client. No other row has a say in that."""
+        order = np.argsort(self._rows, kind="stable")
+        return order[np.searchsorted(self._rows, batch, sorter=order)]
+
+    def add_noise(self, clipped_sum: Floats) -> None:
+        self.noises_drawn += 1
+        multiplier, bound, stream = self._multiplier, self.clip_norm, self._stream
+        if multiplier and self._exact_noise:
+            noisy = with_noise(clipped_sum, bound=bound, multiplier=multiplier, stream=stream)
+            clipped_sum[:] = as_sent(noisy)
+        elif multiplier:
+            self._randomizer.add_noise(clipped_sum, multiplier * bound, stream)
+
+    def confirm(self) -> None:
+        """Raises unless the half took exactly the steps that the ledger was charged for."""
+        if not self.steps == self.batches_drawn == self.noises_drawn:
+            raise ValueError(
+                f"The client half drew {self.batches_drawn} batches and {self.noises_drawn} "
+                f"noises, and the ledger was charged for {self.steps} steps."
+            )
+
+    def _drawn(self) -> Indices:
+        """Returns places among the client's units. A person's coin follows the person's id."""
+        self.batches_drawn += 1
+        if self.by_person:
+            return np.flatnonzero(self._stream.uniform_for(self._person_ids) <= self._rate)
+        return np.flatnonzero(self._stream.uniform(len(self._rows)) <= self._rate)
+
+
+def _rows_by_person(rows: Indices, persons: Indices | None) -> list[tuple[int, Indices]]:
+    if persons is None:
+        raise ValueError('privacy.unit = "person", but this client\'s data names no persons.')
+    order = np.argsort(persons, kind="stable")
+    found, starts = np.unique(persons[order], return_index=True)
+    return list(zip(found.tolist(), np.split(rows[order], starts)[1:], strict=True))

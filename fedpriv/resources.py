@@ -1,0 +1,80 @@
+"""How many processors and how much memory this process may use, also in a container."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+
+from fedpriv.errors import InputError
+
+# A worker that has imported torch and Flower, and Ray's own processes.
+_WORKER_BYTES = 500 * 10**6
+_RAY_BYTES = 500 * 10**6
+_LEAST_STORE_BYTES = 200 * 10**6
+# Replies that wait in the store, and copies in a worker, are counted in models.
+_MODELS_PER_WORKER = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaySize:
+    workers: int
+    object_store_bytes: int
+
+
+def ray_is_available() -> bool:
+    return sys.platform != "win32" and importlib.util.find_spec("ray") is not None
+
+
+def visible_cpus() -> int:
+    """Counts without importing Ray, so it knows nothing of a container's quota."""
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def machine_limits() -> tuple[int, int]:
+    """Returns the CPUs, and the bytes of free memory, that this process may use."""
+    from ray._private import utils
+
+    cpus = min(int(utils.get_num_cpus(override_docker_cpu_warning=True)), visible_cpus())
+    return max(cpus, 1), int(utils.estimate_available_memory())
+
+
+def size_ray(
+    asked_workers: int | None, *, data_bytes: int, model_bytes: int, warn: Callable[[str], None]
+) -> RaySize:
+    """Returns as many workers as fit, up to those asked for. Raises InputError if none fits."""
+    cpus, memory = machine_limits()
+    # While the actors change to a reference run, the store holds the data twice.
+    shared = _LEAST_STORE_BYTES + 2 * data_bytes
+    each = worker_bytes(model_bytes)
+    fitting = (memory - _RAY_BYTES - shared) // each
+    if fitting < 1:
+        raise InputError(
+            f'engine.backend = "ray" needs {(_RAY_BYTES + shared + each) / 1e9:.1f} GB of memory '
+            f'for one worker, and {memory / 1e9:.1f} GB are free. Set it to "local".'
+        )
+    workers = min(asked_workers or cpus, cpus, fitting)
+    if asked_workers and workers < asked_workers:
+        warn(
+            f"engine.workers = {asked_workers} is more than {cpus} CPUs and {memory / 1e9:.1f} GB "
+            f"of free memory allow. At most {workers} will run; the result is the same."
+        )
+    return RaySize(workers=workers, object_store_bytes=shared + workers * _in_flight(model_bytes))
+
+
+def worker_bytes(model_bytes: int) -> int:
+    return _WORKER_BYTES + 2 * _in_flight(model_bytes)
+
+
+def _in_flight(model_bytes: int) -> int:
+    return _MODELS_PER_WORKER * max(model_bytes, 4 * 10**6)
+
+
+def free_bytes() -> int:
+    """Ray knows a container's limit, but is slow to import: ask only when it matters."""
+    if ray_is_available():
+        return machine_limits()[1]
+    return psutil.virtual_memory().available

@@ -1,0 +1,139 @@
+"""Refuses to take one run for another: on resuming, its noise would meet other updates."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedpriv.data.dataset import digest_of
+from fedpriv.engine.client_half import Site
+from fedpriv.errors import InputError
+from fedpriv.experiment.overrides import dotted
+from fedpriv.experiment.plugin_code import code_digests
+from fedpriv.experiment.reading import read_toml
+from fedpriv.experiment.schema import Experiment
+from fedpriv.ledger.entries import StoredLedger, canonical
+from fedpriv.runs import data_digest, migrations
+from fedpriv.runs import folder as files
+from fedpriv.runs.stored_model import model_bytes
+
+# These tables cannot change the model.
+FREE_TABLES = ("engine", "evaluation", "attacks", "tracking")
+# Files may move. The data's digest speaks for its own.
+_PLACES = ("path", "test_path")
+
+# The seed would give away the noise.
+_NOT_IN_THE_MANIFEST = ("seed", *FREE_TABLES)
+# The data's hash speaks for these, so the files may move.
+_MAY_MOVE = ("data.path", "data.test_path")
+_OR_ANEW = "or start a new run in another folder, without resuming."
+
+
+def added_table(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
+    """Returns a table that has a setting which it had not."""
+    tables = (name for name in after if name not in FREE_TABLES and isinstance(after[name], dict))
+    return next((name for name in tables if after[name].keys() - before.get(name, {})), None)
+
+
+def changed_table(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
+    """A later version may add settings, so only those of `before` are compared."""
+
+    def differs(key: str, old: Any, new: Any) -> bool:
+        if isinstance(old, dict) and isinstance(new, dict):
+            return any(differs(inner, old[inner], new.get(inner)) for inner in old)
+        if isinstance(old, str) and isinstance(new, str):
+            old, new = without_place(old), without_place(new)
+        return key not in _PLACES and canonical(old) != canonical(new)
+
+    names = (name for name in before if name not in FREE_TABLES)
+    return next((name for name in names if differs(name, before[name], after.get(name))), None)
+
+
+def without_place(name: str) -> str:
+    """A plugin's file may move, and a cell that is run again gives its class a new number."""
+    return name.rpartition(":")[2].partition("#")[0]
+
+
+def manifest_of(experiment: Experiment) -> dict[str, Any]:
+    """Returns all that the updates depend on but seed and data, for the ledger's first entry."""
+    manifest = {"experiment": _in_the_manifest(experiment.content())}
+    manifest |= migrations.lineage_of(experiment)
+    return manifest | ({"code": code} if (code := code_digests(experiment)) else {})
+
+
+def start_of(site: Site) -> str:
+    """Returns a digest of what follows from the seed, and of a model's pretrained weights."""
+    division = digest_of(site.partition.rows, site.partition.offsets)
+    digest = hashlib.sha256(f"{site.randomness.seed} {division}".encode())
+    digest.update(model_bytes(site.network.module()))
+    return digest.hexdigest()
+
+
+def require_same_run(
+    folder: Path, ledger: StoredLedger, manifest: Mapping[str, Any], site: Site
+) -> None:
+    """Raises InputError about the first difference from the run that the ledger admitted."""
+    stored, now, seed = ledger.manifest, json.loads(canonical(manifest)), site.randomness.seed
+    before, after = (dict(dotted(one.get("experiment", {}))) for one in (stored, now))
+    if (folder / files.EXPERIMENT).exists():
+        before["seed"], after["seed"] = read_toml(folder / files.EXPERIMENT).get("seed"), seed
+    if after.keys() - before.keys():
+        before = _defaults_added_since(folder, ledger, before) | before
+    code = now.get("code", {})
+    for key in sorted(code.keys() & stored.get("code", {}).keys()):
+        if code[key] != stored["code"][key]:
+            raise InputError(
+                f"The code behind {key} has changed since the run in {folder} began, and that "
+                f"would change its updates. Put it back as it was, {_OR_ANEW}"
+            )
+        for names in (before, after):
+            if key in names:
+                names[key] = without_place(names[key])
+    changes = [
+        f"{key} was {before.get(key, 'not set')} and is now {after.get(key, 'not set')}"
+        for key in after | before
+        if before.get(key) != after.get(key) and key not in _MAY_MOVE
+    ]
+    if changes:
+        raise InputError(
+            f"The run in {folder} has other settings: {'; '.join(changes[:4])}. Only evaluation, "
+            "attacks, engine and tracking may change when it resumes. Set them as they were, "
+            f"{_OR_ANEW}"
+        )
+    others = (now.keys() | stored.keys()) - {"experiment", migrations.LINEAGE, *data_digest.ENTRIES}
+    changed = [key for key in sorted(others) if now.get(key) != stored.get(key)]
+    if not data_digest.is_its_data(folder, stored, site.data.sha256):
+        changed.append("data")
+    if changed:
+        raise InputError(
+            f"The {changed[0]} is no longer that of the run in {folder}. Restore it, {_OR_ANEW}"
+        )
+
+
+def require_same_start(folder: Path, stored: str, start: str) -> None:
+    if stored != start:
+        raise InputError(
+            f"The seed, the clients' rows or the first model are no longer those of the run in "
+            f"{folder}. Restore them, {_OR_ANEW}"
+        )
+
+
+def _defaults_added_since(
+    folder: Path, ledger: StoredLedger, before: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A later fedpriv has settings that the run's manifest could not name.
+
+    They have the values that the run's own experiment gets today.
+    """
+    try:
+        content = migrations.experiment_of(ledger, folder / files.EXPERIMENT).content()
+    except InputError:
+        return {}
+    today = dict(dotted(json.loads(canonical(_in_the_manifest(content)))))
+    written = dict(dotted(read_toml(folder / files.EXPERIMENT)))
+    return {key: today[key] for key in today.keys() - written.keys() - before.keys()}
+
+
+def _in_the_manifest(content: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in content.items() if key not in _NOT_IN_THE_MANIFEST}

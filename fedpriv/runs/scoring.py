@@ -1,0 +1,252 @@
+"""How good a run's weights are for its clients, also with their own heads or on a sample."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from fedpriv.arrays import Doubles, Floats, Indices
+from fedpriv.data.dataset import Dataset
+from fedpriv.data.partitions import Partition
+from fedpriv.data.population import GivenPopulation, PersonalTests
+from fedpriv.data.synthetic import KnownRegression
+from fedpriv.engine.client_half import Site
+from fedpriv.experiment.schema import Experiment
+from fedpriv.models.architectures import fit_user
+from fedpriv.models.heads import as_targets, under_the_head
+from fedpriv.models.network import outputs_of
+from fedpriv.tasks.scores import balanced_accuracy, mean_auc, regression_utility, utility
+
+_NUMBERS_AT_ONCE = 2**22
+
+
+Utility = dict[str, float | None]
+_FRESH_ROWS = 10_000
+
+
+_USUAL_CLIENTS = 10_000
+
+
+def own_outputs(
+    experiment: Experiment, site: Site, weights: Floats, rows: Indices, owners: Indices
+) -> Doubles:
+    """Returns [len(rows), classes]. Each owner's model is fitted on its rows in the partition."""
+    data = site.data
+    asked = Partition.by_owner(np.arange(len(rows)), owners, len(site.partition))
+    if experiment.task == "ratings":
+        return _ratings(experiment, site, weights, rows, asked)[:, None]
+    body = shared_body(experiment, site, weights)
+    features = outputs_of(body, data.inputs, np.arange(len(data.labels)))
+    heads, outputs = own_heads(experiment, site, features), np.zeros((len(rows), data.classes))
+    for clients, places in asked.groups(range(len(heads)), _rows_at_once(features)):
+        outputs[places] = features[rows[places]] @ heads[clients]
+    return outputs
+
+
+def shared_body(experiment: Experiment, site: Site, weights: Floats) -> nn.Module:
+    body = under_the_head(site.network.module(weights), experiment.client_half.shares)
+    assert body is not None
+    return body
+
+
+def own_heads(experiment: Experiment, site: Site, features: NDArray[Any]) -> Doubles:
+    """Returns the head that each client would fit at the end. One with no rows gets zeros."""
+    half, data, clients = experiment.client_half, site.data, len(site.partition)
+    heads = np.zeros((clients, features.shape[1], data.classes))
+    for group, own in site.partition.groups(range(clients), _rows_at_once(features)):
+        rows = half.final_rows(own)
+        targets = as_targets(data.labels[rows], data.classes)
+        heads[group] = half.final_heads(features[rows].astype(np.float64), targets, site.ridge)
+    return heads
+
+
+def _ratings(
+    experiment: Experiment, site: Site, weights: Floats, rows: Indices, asked: Partition
+) -> Doubles:
+    data, items = site.data, np.arange(site.data.input_shape[0])
+    vectors = outputs_of(site.network.module(weights), items, items).astype(np.float64)
+    if experiment.client_half.shares == "nothing":
+        vectors[:] = 0
+    # A user with no rating to train on gets everyone's mean.
+    predicted = np.full(len(rows), data.labels[: data.train_count].mean(), dtype=np.float64)
+    for user in np.flatnonzero((asked.sizes > 0) & (site.partition.sizes > 0)).tolist():
+        known, places = site.partition.rows_of(user), asked.rows_of(user)
+        own, offset = fit_user(vectors[data.inputs[known]], data.labels[known], site.ridge)
+        predicted[places] = vectors[data.inputs[rows[places]]] @ own + offset
+    return predicted
+
+
+def _rows_at_once(features: NDArray[Any]) -> int:
+    return _NUMBERS_AT_ONCE // features.shape[1]
+
+
+def scorer_for(experiment: Experiment, site: Site) -> Callable[[Floats], Utility]:
+    score = {"classification": _accuracy, "regression": _mse, "ratings": _rmse}
+    return partial(_finite, partial(score[experiment.task], experiment, site))
+
+
+def _finite(score: Callable[[Floats], Utility], weights: Floats) -> Utility:
+    with np.errstate(all="ignore"):
+        found = score(weights).items()
+    return {name: value if value is None or math.isfinite(value) else None for name, value in found}
+
+
+def _accuracy(experiment: Experiment, site: Site, weights: Floats) -> Utility:
+    data, population = site.data, experiment.population
+    if not experiment.is_personal:
+        if not population.relabels:
+            logits = site.network.logits(weights, data.inputs, data.test_rows)
+            return utility(logits, data.labels[data.test_rows])
+        return _global_utility(experiment, site, weights)
+    scores, labels = _personal_outputs(experiment, site, weights)
+    right = scores.argmax(axis=1) == labels
+    found: Utility = {
+        "accuracy": float(right.sum() / max(len(right), 1)),
+        "balanced_accuracy": balanced_accuracy(right, labels),
+        "auc": mean_auc(scores, labels),
+    }
+    if experiment.client_half.shares == "model":
+        found["global_accuracy"] = _global_utility(experiment, site, weights)["accuracy"]
+    return found
+
+
+def _global_utility(experiment: Experiment, site: Site, weights: Floats) -> Utility:
+    """Scores the one shared model on the clients' own test rows and labels."""
+    data, tests = site.data, experiment.population.personal_tests
+    logits = site.network.logits(weights, data.inputs, data.test_rows)
+    return utility(logits[tests.rows - data.train_count], tests.labels)
+
+
+def _personal_outputs(
+    experiment: Experiment, site: Site, weights: Floats
+) -> tuple[Doubles, NDArray[Any]]:
+    """Returns what the clients' own models make of their test rows, and those rows' labels."""
+    population = experiment.population
+    tests = population.personal_tests
+    # A client that is held out has no rows to fit its model on.
+    kept = ~np.isin(tests.owners, population.held_out_clients)
+    outputs = own_outputs(experiment, site, weights, tests.rows[kept], tests.owners[kept])
+    return outputs, tests.labels[kept]
+
+
+def _mse(experiment: Experiment, site: Site, weights: Floats) -> Utility:
+    data = site.data
+    if isinstance(data, KnownRegression):
+        return _known_mse(experiment, site, data, weights)
+    if experiment.is_personal:
+        return regression_utility(*_personal_outputs(experiment, site, weights), data.label_scale)
+    shared = site.network.logits(weights, data.inputs, data.test_rows)
+    return regression_utility(shared, data.labels[data.test_rows], data.label_scale)
+
+
+def _known_mse(
+    experiment: Experiment, site: Site, data: KnownRegression, weights: Floats
+) -> Utility:
+    """The inputs' covariance is the identity, so the error is the distance between two rules."""
+    if not experiment.is_personal:
+        return {"mse": _shared_mse(site, data, weights)}
+    body = shared_body(experiment, site, weights)
+    axes = np.eye(data.input_shape[0], dtype=np.float32)
+    basis = outputs_of(body, axes, np.arange(len(axes)))
+    rules = own_heads(experiment, site, data.inputs @ basis)[..., 0] @ basis.T
+    errors = np.square(rules - data.true_weights).sum(axis=1)
+    found: Utility = {"mse": float(errors.mean() + data.label_noise**2)}
+    if experiment.client_half.shares == "body":
+        outside = basis - data.true_basis @ (data.true_basis.T @ basis)
+        found["subspace_distance"] = float(np.linalg.norm(outside, 2))
+    return found
+
+
+def _shared_mse(site: Site, data: KnownRegression, weights: Floats) -> float:
+    """One model, which need not be linear, is scored on new inputs against every user's rule."""
+    generator = site.randomness.public("synthetic tests").numpy_generator()
+    inputs = generator.standard_normal((_FRESH_ROWS, *data.input_shape), dtype=np.float32)
+    rules = data.true_weights[generator.integers(len(data.true_weights), size=_FRESH_ROWS)]
+    outputs = site.network.logits(weights, inputs, np.arange(_FRESH_ROWS))[:, 0]
+    return float(np.square(outputs - np.sum(inputs * rules, axis=1)).mean() + data.label_noise**2)
+
+
+def _rmse(experiment: Experiment, site: Site, weights: Floats) -> Utility:
+    outputs, labels = _personal_outputs(experiment, site, weights)
+    return {"rmse": float(np.sqrt(np.mean(np.square(outputs[:, 0] - labels))))}
+
+
+@dataclass(frozen=True)
+class _Sample(GivenPopulation):
+    """Some clients, numbered from 0, with copies of the rows that their scores need."""
+
+    tests: PersonalTests
+
+    @cached_property
+    def data(self) -> Dataset:
+        """The rows have their clients' own labels already."""
+        return self.rows
+
+    @cached_property
+    def held_out_clients(self) -> list[int]:
+        return []
+
+    @cached_property
+    def personal_tests(self) -> PersonalTests:
+        return self.tests
+
+
+def estimator_for(experiment: Experiment, site: Site) -> Callable[[Floats], Utility] | None:
+    """Returns None where the whole score costs no more, or the clients' rows are not here."""
+    most = experiment.evaluation.clients or _USUAL_CLIENTS
+    if len(site.partition) <= most or not len(site.partition.rows):
+        return None
+    generator = site.randomness.public("clients to score").numpy_generator()
+
+    def some(places: Indices, count: int) -> Indices:
+        return np.sort(generator.choice(places, count, replace=False))
+
+    if experiment.is_personal or experiment.population.relabels:
+        everyone = _scored_clients(experiment, site)
+        if len(everyone) <= most:
+            return None
+        share, sample = most / len(everyone), _sample_of(experiment, site, some(everyone, most))
+        experiment = replace(experiment, population=sample)
+        site = replace(site, data=sample.rows, partition=sample.training)
+    else:
+        tests = site.data.test_rows
+        count = max(most, math.ceil(len(tests) * most / len(site.partition)))
+        if len(tests) <= count:
+            return None
+        share = count / len(tests)
+        site = replace(site, data=site.data.rearranged(some(tests, count), train_count=0))
+    score = scorer_for(experiment, site)
+    return lambda weights: score(weights) | {"scored_share": share}
+
+
+def _scored_clients(experiment: Experiment, site: Site) -> Indices:
+    population = experiment.population
+    if isinstance(site.data, KnownRegression):
+        return np.arange(len(site.partition))
+    return np.setdiff1d(population.personal_tests.owners, population.held_out_clients)
+
+
+def _sample_of(experiment: Experiment, site: Site, clients: Indices) -> _Sample:
+    population, partition = experiment.population, site.partition
+    own = [partition.rows_of(client) for client in clients]
+    offsets = np.cumsum([0, *map(len, own)])
+    tests, trained = population.personal_tests, int(offsets[-1])
+    kept = np.isin(tests.owners, clients)
+    rows = site.data.rearranged(np.concatenate([*own, tests.rows[kept]]), train_count=trained)
+    if isinstance(rows, KnownRegression):
+        rows = replace(rows, true_weights=rows.true_weights[clients])
+    return _Sample(
+        population.source,
+        population.randomness,
+        rows,
+        Partition(rows.train_rows, offsets),
+        PersonalTests(
+            rows.test_rows, np.searchsorted(clients, tests.owners[kept]), tests.labels[kept]
+        ),
+        may_relabel=True,
+    )

@@ -1,0 +1,406 @@
+"""Checks a run's ledger, its signatures and the files that they bind, and runs none of its code."""
+
+import hashlib
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from fedpriv.errors import InputError
+from fedpriv.experiment.reading import read_toml
+from fedpriv.guard.guard import first_illegal
+from fedpriv.ledger.entries import (
+    ENTRIES,
+    StoredLedger,
+    canonical,
+    chained_entries,
+    parse_ledger,
+    whole_lines,
+)
+from fedpriv.ledger.forgetting import accounts_in, entry_in, joint_claims
+from fedpriv.ledger.signatures import (
+    Signature,
+    name_of,
+    read_public_key,
+    read_signatures,
+    require_sealed,
+    require_signed,
+    signatures_path,
+)
+from fedpriv.paths import user_path
+from fedpriv.privacy.claims import Claim
+from fedpriv.report.figures import claim_row
+from fedpriv.report.text import counted
+from fedpriv.runs import data_digest, migrations
+from fedpriv.runs import folder as files
+from fedpriv.runs.resume_checks import added_table, changed_table
+from fedpriv.settings.base import show
+
+_LEDGERS_BEGIN = b'{"body":'
+
+
+_KEYS = {"body", "prev", "round", "run", "seq", "type"}
+# They hold figures that no guarantee covers, so the run's owner may keep them back.
+_MAY_BE_WITHHELD = (files.METRICS, files.REPORT)
+# The accountant's last digits depend on the machine and on its libraries' versions.
+_SAME_EPSILON = 1e-6
+
+
+_CONSISTENCY = (
+    "The public key came from the run's own files, so this shows consistency, not origin: anyone "
+    "could have rewritten the run and signed it with a new key. Only a key that you have from the "
+    "run's owner shows origin; give it with --key."
+)
+_ORIGIN = "This shows origin: the holder of the given key signed this ledger and what it binds."
+_KEY_CAME_ALONG = (
+    "The given key lies in the run's folder. If it came with the run, it shows consistency alone."
+)
+_LIMITS = (
+    "The key's holder can rewrite everything and sign it again, unless you keep a checkpoint, a "
+    "line of the signatures, elsewhere.",
+    "Signatures do not prove that noise was added, that updates were clipped, or that no other run "
+    "used the same data. They show what the run recorded.",
+)
+_SEEDED = "The run's noise follows from its seed, so whoever reads its experiment can remove it."
+
+
+# What reading an altered file can raise.
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+
+
+class Evidence:
+    """Each part is read on first use, and raises if it is missing or damaged."""
+
+    def __init__(self, given: str | os.PathLike[str]) -> None:
+        if not isinstance(given, str | os.PathLike):
+            raise InputError(f"run_dir = {show(given)} is not a path. Give a run folder's path.")
+        path = user_path(given)
+        self.ledger_path = path if _is_a_ledger(path) else path / files.LEDGER
+        self.folder = self.ledger_path.parent
+        self.signatures_path = signatures_path(self.ledger_path)
+        marks = (self.ledger_path, self.signatures_path, self.folder / files.MODEL)
+        if not any(map(os.path.lexists, marks)):
+            raise InputError(
+                f"{path} is neither a run's folder nor a ledger. Give the folder that holds "
+                f"{files.LEDGER}, or the ledger of a PrivateStrategy."
+            )
+
+    @cached_property
+    def content(self) -> bytes:
+        return self.ledger_path.read_bytes()
+
+    @cached_property
+    def lines(self) -> list[bytes]:
+        return whole_lines(self.content)
+
+    @cached_property
+    def entries(self) -> list[dict[str, Any]]:
+        return list(chained_entries(self.lines))
+
+    @cached_property
+    def ledger(self) -> StoredLedger:
+        return migrations.current_ledger(parse_ledger(self.content), files.summary_in(self.folder))
+
+    @property
+    def has_folder(self) -> bool:
+        """A PrivateStrategy knows no data, and writes only its ledger."""
+        return any(name in self.ledger.manifest for name in data_digest.ENTRIES)
+
+    @property
+    def final(self) -> dict[str, Any]:
+        """It is empty if the ledger has no such entry."""
+        return self.entries[-1] if self.entries[-1]["type"] == "final" else {}
+
+    @cached_property
+    def signatures(self) -> list[Signature]:
+        return read_signatures(self.signatures_path)
+
+    @property
+    def seal(self) -> dict[str, str] | None:
+        """The digests of the files, as the last signature holds them."""
+        with suppress(OSError, ValueError, IndexError):
+            return self.signatures[-1].files
+        return None
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        try:
+            stored = dict(json.loads((self.folder / files.SUMMARY).read_bytes()))
+        except (ValueError, TypeError):
+            raise ValueError(f"{files.SUMMARY} is damaged") from None
+        return migrations.current_summary(stored, self.ledger.manifest["experiment"])
+
+    @cached_property
+    def claims(self) -> list[Claim]:
+        """Priced from the charges, with those of any runs that a client was forgotten from."""
+        return joint_claims(accounts_in(self.ledger))
+
+
+def _is_a_ledger(path: Path) -> bool:
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        is_named = path.name == files.LEDGER or signatures_path(path).exists()
+        return is_named or file.read(len(_LEDGERS_BEGIN)) == _LEDGERS_BEGIN
+    return False
+
+
+def chain(run: Evidence) -> str:
+    if not run.entries:
+        raise ValueError("the ledger has no entries")
+    for seq, (line, entry) in enumerate(zip(run.lines, run.entries, strict=True)):
+        place = {"seq": seq, "run": run.entries[0].get("run")}
+        if entry.keys() != _KEYS or canonical(entry | place) != line:
+            raise ValueError(f"line {seq + 1} is not as a run writes it in that place")
+    return f"the {len(run.lines):,} entries of run {run.ledger.run_id} follow from one another"
+
+
+def ending(run: Evidence) -> str:
+    if not run.final:
+        raise ValueError(
+            "the ledger is incomplete, with no final entry: it was cut off, or the run is still "
+            "going or was killed"
+        )
+    if not run.content.endswith(b"\n"):
+        raise ValueError("something follows the final entry")
+    status, rounds = run.final["body"]["status"], run.final["round"]
+    if run.has_folder and (run.summary["status"], run.summary["rounds"]) != (status, rounds):
+        raise ValueError(
+            f"{files.SUMMARY} says {run.summary['status']} in round {run.summary['rounds']}, and "
+            f"the ledger {status} in round {rounds}"
+        )
+    return f"{status} after {counted(rounds, 'round')}"
+
+
+def signatures(run: Evidence) -> str:
+    if not run.signatures:
+        raise ValueError(f"the run is unsigned: {run.signatures_path.name} is missing or empty")
+    if run.final:
+        require_sealed(run.ledger.run_id, run.lines, run.signatures_path)
+    else:
+        require_signed(run.ledger.run_id, run.lines, run.signatures)
+    last = run.signatures[-1]
+    return f"all {len(run.signatures):,} hold; the root of {last.count:,} entries is {last.root}"
+
+
+def signed_by(run: Evidence, key: str) -> str:
+    if not run.signatures:
+        raise ValueError("no key signed the run")
+    if (used := run.signatures[-1].key) != key:
+        raise ValueError(f"the run was signed by the key {used}, not by the given {key}")
+    return f"the last signature names the given key, {key}"
+
+
+def transitions(run: Evidence) -> str:
+    if illegal := first_illegal(run.entries):
+        raise ValueError(illegal)
+    for seq, entry in enumerate(run.entries[1:], start=1):
+        only_place = {"forget": 1, "final": len(run.entries) - 1}
+        if entry["type"] not in ENTRIES or only_place.get(entry["type"], seq) != seq:
+            raise ValueError(
+                f"no run writes an entry of the type {entry['type']} in line {seq + 1}"
+            )
+    _require_charges(run)
+    kinds = Counter(entry["type"] for entry in run.entries)
+    counts = (counted(kinds[kind], kind) for kind in ("charge", "release", "alert"))
+    return f"all are legal, with {', '.join(counts)}"
+
+
+def commands(run: Evidence) -> str:
+    waiting, given = set(), 0
+    for entry in run.entries:
+        if entry["type"] == "command":
+            waiting.add(entry["seq"])
+            given += 1
+        elif entry["type"] == "ack":
+            if entry["body"]["command"] not in waiting:
+                raise ValueError(f"the ack in line {entry['seq'] + 1} answers no open command")
+            waiting.remove(entry["body"]["command"])
+    if waiting:
+        raise ValueError(f"the command in line {min(waiting) + 1} has no ack")
+    return f"{given:,} given, each with its ack" if given else "the guard gave none"
+
+
+def experiment(run: Evidence) -> str:
+    settings = run.ledger.manifest["experiment"], read_toml(run.folder / files.EXPERIMENT)
+    # A run that resumed under a later version has that one's further settings, and sealed them.
+    if table := changed_table(*settings) or (run.seal is None and added_table(*settings)):
+        raise ValueError(f"{table} in {files.EXPERIMENT} is not what the ledger admitted")
+    return f"{files.EXPERIMENT} has the settings that the ledger admitted"
+
+
+def model(run: Evidence) -> str:
+    named = run.final["body"]["model_sha256"]
+    if not run.has_folder:
+        if named != run.ledger.models[max(run.ledger.models)]:
+            raise ValueError("the final entry does not name the last round's weights")
+        return f"it is not at hand; its flat weights have the SHA-256 {named}"
+    with (run.folder / files.MODEL).open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != named:
+            raise ValueError(f"{files.MODEL} is not the model that the ledger names")
+    return f"{files.MODEL} has the SHA-256 {named}"
+
+
+def sealed_files(run: Evidence) -> str:
+    sealed, found = run.seal or {}, files.digests_in(run.folder)
+    withheld = [name for name in _MAY_BE_WITHHELD if name not in found]
+    changed = [name for name in files.SEALED if sealed.get(name) != found.get(name)]
+    if changed := [name for name in changed if name not in withheld]:
+        raise ValueError(f"not as signed, or missing: {', '.join(changed)}")
+    return f"as signed: {', '.join(found)}" + "".join(f"; no {name}" for name in withheld)
+
+
+def epsilon(run: Evidence) -> str:
+    claims = list(map(asdict, run.claims))
+    if not (run.has_folder and run.final):
+        return "recomputed from the charges; there is no finished summary to compare it with"
+    stated = run.summary["privacy"]
+    if [claim["observer"] for claim in stated] != [claim["observer"] for claim in claims]:
+        raise ValueError(f"{files.SUMMARY} has claims against other observers than the ledger")
+    for own, other in zip(claims, stated, strict=True):
+        for key in (key for key in own if not _agree(own[key], other[key])):
+            raise ValueError(
+                f"against the {own['observer']}, {files.SUMMARY} states {key} {other[key]}, and "
+                f"the ledger gives {own[key]}"
+            )
+    return f"recomputed from the charges, it is what {files.SUMMARY} states"
+
+
+def forgetting(run: Evidence) -> str:
+    entered, stated = entry_in(run.ledger) or {}, run.summary.get("forgetting", {})
+    for key in ("mode", "client", "forgotten", "certified", "guarantee", "origin"):
+        if canonical(entered.get(key)) != canonical(stated.get(key)):
+            raise ValueError(f"forgetting.{key} in {files.SUMMARY} is not what the ledger holds")
+    return f"client {entered['client']} left run {entered['origin']['run']}: {entered['mode']}"
+
+
+def _require_charges(run: Evidence) -> None:
+    """The transitions alone allow a free round, which only a run without privacy may have."""
+    if run.ledger.guarantee.mode == "none":
+        return
+    charged = {entry["round"] for entry in run.entries if entry["type"] == "charge"}
+    if free := run.ledger.models.keys() - charged:
+        raise ValueError(f"round {min(free)} was released without a charge")
+
+
+def _agree(own: Any, stated: Any) -> bool:
+    if isinstance(own, float) and isinstance(stated, float):
+        return math.isclose(own, stated, rel_tol=_SAME_EPSILON)
+    return bool(own == stated)
+
+
+def statements_on(run: Evidence, key: Path | None) -> list[str]:
+    """For a run that has passed every check."""
+    said = [_ORIGIN if key else _CONSISTENCY]
+    if key and run.has_folder and key.resolve().is_relative_to(run.folder.resolve()):
+        said.append(_KEY_CAME_ALONG)
+    if found := _rounds_signed_later(run):
+        said.append(
+            f"The run was resumed. Its last key did not sign {found:,} of the released rounds when "
+            "they were played, and vouches for them only as it found them."
+        )
+    known = (run.summary if run.has_folder else {}) | migrations.lineage_in(run.ledger.manifest)
+    doubts = migrations.doubts_about(run.ledger.manifest["experiment"], known)
+    return [*doubts, *said, *_LIMITS, *([_SEEDED] if _has_seeded_noise(run) else [])]
+
+
+def _has_seeded_noise(run: Evidence) -> bool:
+    match run.ledger.manifest:
+        case {"experiment": {"privacy": {"randomness": "seeded"}}}:
+            return run.ledger.guarantee.mode != "none"
+    return False
+
+
+def _rounds_signed_later(run: Evidence) -> int:
+    counts = {one.count for one in run.signatures if one.key == run.signatures[-1].key}
+    return sum(
+        entry["seq"] + 1 not in counts for entry in run.entries if entry["type"] == "release"
+    )
+
+
+_Check = Callable[[Evidence], str]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Verification:
+    """What `fedpriv.verify` returns. It is true only if the run passed."""
+
+    passed: bool
+    # It passed, and against a key that the user gave.
+    shows_origin: bool
+    # Each has a `name`, `passed` and a `finding`.
+    checks: list[dict[str, Any]]
+    # As in a summary, but recomputed from the ledger. It is empty if that cannot be read.
+    privacy: list[dict[str, Any]]
+    statements: list[str]
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{'ok' if check['passed'] else 'FAILED':8}{check['name']:13}{check['finding']}"
+            for check in self.checks
+        ]
+        claims = [f"{row.label}: {row.text}" for row in map(claim_row, self.privacy)]
+        heading = f"By the ledger{'' if self.passed else ', which is not verified'}:"
+        parts = (lines, [heading, *claims] if claims else [], self.statements)
+        return "\n\n".join("\n".join(part) for part in parts if part)
+
+
+def verify(
+    run_dir: str | os.PathLike[str], *, key: str | os.PathLike[str] | None = None
+) -> Verification:
+    """Checks a run's folder, or the ledger of a PrivateStrategy, and changes nothing.
+
+    `key` is the file of the owner's public key. Without it a pass shows consistency, not origin.
+    A failed check is in the result. Only a wrong path or key raises InputError.
+    """
+    run = Evidence(run_dir)
+    signer = None if key is None else name_of(read_public_key(key))
+    found, privacy = [_outcome("chain", chain, run)], []
+    # The other checks would only repeat that the ledger cannot be read.
+    if found[0]["passed"]:
+        found += [_outcome(name, check, run) for name, check in _checks_for(run, signer)]
+        with suppress(*_DAMAGE):
+            privacy = list(map(asdict, run.claims))
+    passed = all(check["passed"] for check in found)
+    return Verification(
+        passed=passed,
+        shows_origin=passed and key is not None,
+        checks=found,
+        privacy=privacy,
+        statements=statements_on(run, None if key is None else user_path(key)) if passed else [],
+    )
+
+
+def _checks_for(run: Evidence, signer: str | None) -> Iterator[tuple[str, _Check]]:
+    yield "ending", ending
+    yield "signatures", signatures
+    if signer:
+        yield "key", partial(signed_by, key=signer)
+    yield "transitions", transitions
+    yield "commands", commands
+    if run.has_folder:
+        yield "experiment", experiment
+    if run.final:
+        yield "model", model
+    if run.has_folder and run.seal is not None:
+        yield "files", sealed_files
+    yield "epsilon", epsilon
+    if any(entry["type"] == "forget" for entry in run.entries):
+        yield "forgetting", forgetting
+
+
+def _outcome(name: str, check: _Check, run: Evidence) -> dict[str, Any]:
+    try:
+        return {"name": name, "passed": True, "finding": check(run)}
+    except OSError as error:
+        finding = f"{error.filename} cannot be read: {error.strerror}"
+    except _DAMAGE as error:
+        finding = str(error) if isinstance(error, ValueError) else f"a file is damaged: {error!r}"
+    return {"name": name, "passed": False, "finding": finding}

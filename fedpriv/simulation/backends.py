@@ -1,0 +1,204 @@
+"""Chooses where clients train: in this process or on Ray, and on which device."""
+
+import math
+import re
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from flwr.clientapp import ClientApp
+
+from fedpriv import resources
+from fedpriv.engine import wire
+from fedpriv.errors import InputError, RunError
+from fedpriv.experiment.plugin_code import Code
+from fedpriv.experiment.settings import EngineSettings
+from fedpriv.resources import RaySize
+from fedpriv.settings.base import show
+from fedpriv.simulation.chunks import Backend, Chunk, ChunkResult, LocalBackend, answer_chunk
+from fedpriv.simulation.ray_backend import RayBackend
+from fedpriv.simulation.worker_pool import cluster, this_machine
+
+# Measured on two cores: Ray's start with the workers' imports, one call, and moving replies.
+_START_SECONDS = 10.0
+_CALL_SECONDS = 0.004
+_BYTES_PER_SECOND = 400e6
+# Workers share caches and memory with each other, and cores with the server.
+_EFFICIENCY = 0.7
+# The forecast is rough, and Ray costs memory, so it must promise well over its start.
+_SAFETY = 1.5
+
+
+def check_device(device: str) -> None:
+    """Raises InputError unless this process can use the device."""
+    if device == "cpu":
+        return
+    if not (named := re.fullmatch(r"cuda(?::(0|[1-9][0-9]{0,2}))?", device)):
+        raise InputError(
+            f'engine.device = {show(device)} is unknown. Set it to "cpu", to "cuda", or to one '
+            'GPU, such as "cuda:1".'
+        )
+    if int(named[1] or 0) >= (count := torch.cuda.device_count()):
+        why = "" if torch.backends.cuda.is_built() else ", since it was built for the CPU alone"
+        raise InputError(
+            f"engine.device = {show(device)} cannot be used: torch sees {count} GPUs here{why}. "
+            'Set it to "cpu", or run where torch sees that GPU.'
+        )
+
+
+@contextmanager
+def full_precision(device: str) -> Iterator[None]:
+    """Keeps a GPU to float32 and to repeatable algorithms.
+
+    By default it may multiply with ten bits, and a record's clipped gradient could then pass the
+    clip norm by a part in a thousand.
+    """
+    if device == "cpu":
+        yield
+        return
+    backends = torch.backends
+    wanted = [
+        (backends.cuda.matmul, "allow_tf32", False),
+        (backends.cudnn, "allow_tf32", False),
+        (backends.cudnn, "benchmark", False),
+        (backends.cudnn, "deterministic", True),
+    ]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
+    try:
+        for switch in wanted:
+            setattr(*switch)
+        yield
+    finally:
+        for switch in before:
+            setattr(*switch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """One exchange, as it ran in this process."""
+
+    seconds: float
+    chunks: int
+    reply_bytes: int
+
+    def saving(self, workers: int) -> float:
+        """Returns the seconds that Ray would have saved."""
+        parallel = self.seconds * math.ceil(self.chunks / workers) / self.chunks / _EFFICIENCY
+        overhead = self.chunks * _CALL_SECONDS + self.reply_bytes / _BYTES_PER_SECOND
+        return self.seconds - parallel - overhead
+
+
+def repays_start(timings: list[Timing], *, workers: int, exchanges_left: int) -> bool:
+    saving = statistics.median(timing.saving(workers) for timing in timings)
+    return saving * exchanges_left > _SAFETY * _START_SECONDS
+
+
+class AutoBackend:
+    """Times exchanges in this process, and moves to Ray once the rest would repay its start."""
+
+    def __init__(
+        self,
+        *,
+        exchanges: int,
+        workers: int | None,
+        size: Callable[[int | None], RaySize],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.name = LocalBackend.name
+        self._exchanges_left = exchanges
+        self._asked_workers = workers
+        self._workers = workers or resources.visible_cpus()
+        self._size = size
+        self._warn = warn
+        self._timings: deque[Timing] = deque(maxlen=5)
+        self._ray: RayBackend | None = None
+
+    def answer(self, app: ClientApp, chunks: Sequence[Chunk]) -> Iterator[ChunkResult]:
+        if self._ray is None and self._is_worth_it():
+            self._try_ray(app)
+        self._exchanges_left -= 1
+        return self._ray.answer(app, chunks) if self._ray else self._timed(app, chunks)
+
+    def close(self) -> None:
+        if self._ray:
+            self._ray.close()
+
+    def _is_worth_it(self) -> bool:
+        # The median of three is not misled by the first exchange, which warms caches up.
+        return len(self._timings) >= 3 and repays_start(
+            list(self._timings), workers=self._workers, exchanges_left=self._exchanges_left
+        )
+
+    def _try_ray(self, app: ClientApp) -> None:
+        try:
+            size = self._size(self._asked_workers)
+            self._workers = size.workers
+            if self._is_worth_it():
+                self._ray = RayBackend(this_machine(size))
+                self._ray.load(app)
+                self.name = RayBackend.name
+        except (InputError, RunError) as error:
+            self.close()
+            self._ray, self._workers = None, 1
+            self._warn(f"The run stays in one process. {error}")
+
+    def _timed(self, app: ClientApp, chunks: Sequence[Chunk]) -> Iterator[ChunkResult]:
+        seconds, reply_bytes = 0.0, 0
+        for chunk in chunks:
+            start = time.perf_counter()
+            result = answer_chunk(app, chunk)
+            seconds += time.perf_counter() - start
+            reply_bytes += wire.carried_bytes(result.replies[0]) * len(result.replies)
+            yield result
+        if chunks:
+            self._timings.append(
+                Timing(seconds=seconds, chunks=len(chunks), reply_bytes=reply_bytes)
+            )
+
+
+def choose_backend(
+    engine: EngineSettings,
+    *,
+    exchanges: int,
+    data_bytes: int,
+    model_bytes: int,
+    warn: Callable[[str], None],
+    code: Iterable[Code] = (),
+) -> Backend:
+    """Returns a backend that has started nothing yet, or raises InputError.
+
+    A cluster is joined and checked at once.
+    """
+    check_device(engine.device)
+    if engine.device != "cpu":
+        if engine.backend == "ray" or engine.address is not None:
+            raise InputError(
+                f"engine.device = {show(engine.device)} trains in one process, so it cannot go "
+                'with Ray. Set engine.backend to "local", or engine.device to "cpu".'
+            )
+        return LocalBackend()
+    if engine.address is not None:
+        each = resources.worker_bytes(model_bytes)
+        hosts = cluster(engine.address, code, worker_bytes=each, warn=warn)
+        backend = RayBackend(hosts, workers=engine.workers, warn=warn)
+        backend.open()
+        return backend
+    if engine.backend == "ray" and not resources.ray_is_available():
+        raise InputError(
+            'engine.backend = "ray" needs Ray, on Linux or macOS. Set it to "local" or "auto".'
+        )
+    if engine.backend == "local" or not resources.ray_is_available():
+        return LocalBackend()
+    size = partial(resources.size_ray, data_bytes=data_bytes, model_bytes=model_bytes, warn=warn)
+    if engine.backend == "ray":
+        return RayBackend(this_machine(size(engine.workers)))
+    cpus = resources.visible_cpus()
+    if engine.workers and engine.workers > cpus:
+        warn(f"engine.workers = {engine.workers} is more than the {cpus} CPUs, and is capped.")
+    workers = engine.workers and min(engine.workers, cpus)
+    return AutoBackend(exchanges=exchanges, workers=workers, size=size, warn=warn)

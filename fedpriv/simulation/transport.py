@@ -1,0 +1,228 @@
+"""The simulated transport: it hosts the clients and their state, and lets some of them fail."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedpriv.aggregation import rows
+from fedpriv.engine import wire
+from fedpriv.engine.client import BatchedClientApp
+from fedpriv.engine.state import StateStore, by_hosted_client
+from fedpriv.privacy.samplers import Sampler
+from fedpriv.randomness import Randomness
+from fedpriv.simulation.chunks import Backend, Chunk, answer_chunk
+
+_CHANCE_AT_EACH_QUERY = 1 / 3
+
+
+@dataclass(frozen=True)
+class Dropouts:
+    """Who fails depends on the seed, the client and the round: not on the protocol or the data."""
+
+    rate: float
+    randomness: Randomness
+    straggler_rate: float = 0.0
+
+    @classmethod
+    def of(cls, sampler: Sampler, randomness: Randomness) -> "Dropouts":
+        return cls(sampler.dropout_rate or 0.0, randomness, sampler.straggler_rate or 0.0)
+
+    def silences(self, message: Message) -> bool:
+        """A client that drops out may answer a protocol's first steps, but never uploads."""
+        return self._happens("dropout", self.rate, message) and (
+            not wire.is_query(message)
+            or self._happens(f"dropout at {wire.phase_of(message)}", _CHANCE_AT_EACH_QUERY, message)
+        )
+
+    def delays(self, message: Message) -> bool:
+        """A straggler answers a protocol's small steps in time, and its training takes too long."""
+        return not wire.is_query(message) and self._happens("late", self.straggler_rate, message)
+
+    def _happens(self, event: str, chance: float, message: Message) -> bool:
+        round = wire.config_of(message).get(wire.ROUND)
+        if not (chance and isinstance(round, int)):
+            return False
+        client = wire.client_of(message.metadata.dst_node_id)
+        return self.randomness.public(event, client=client, round=round).uniform(1)[0] <= chance
+
+
+@dataclass
+class Traffic:
+    client_updates: int = 0
+    bytes_up: int = 0
+    bytes_down: int = 0
+    bytes_between_servers: int = 0
+    # Simulated failures: how often a client fell silent, and how many updates came too late.
+    dropouts: int = 0
+    late_updates: int = 0
+
+    def count(self, *messages: Message, between_servers: bool) -> None:
+        """Adds an instruction or a reply that crossed a real Grid."""
+        for message in messages:
+            size = 0
+            # A node can name a type that does not exist. The engine then turns its reply down.
+            with suppress(TypeError, ValueError):
+                size = wire.payload_bytes(message)
+            if between_servers:
+                self.bytes_between_servers += size
+            elif message.metadata.reply_to_message_id:
+                self.bytes_up += size
+                self.client_updates += wire.has_vector(message)
+            else:
+                self.bytes_down += size
+
+
+class ClientGrid(wire.SynchronousGrid):
+    """The Grid that reaches the clients, whether they are simulated or real."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.traffic = Traffic()
+        # What only a simulator can see. The engine empties the lists after each round.
+        self.states = StateStore()
+        self.update_norms: list[float] = []
+        self.failures: list[str] = []
+
+
+class SimulationGrid(ClientGrid):
+    """Runs any ClientApp one message at a time, and ours in chunks."""
+
+    def __init__(
+        self,
+        app: ClientApp,
+        clients: int,
+        backend: Backend,
+        *,
+        helper: ClientApp | None = None,
+        dropouts: Dropouts | None = None,
+        state_megabytes: float | None = None,
+    ) -> None:
+        """`helper` runs on one more node, after the clients'."""
+        super().__init__()
+        self.states = StateStore(state_megabytes)
+        self._app = app
+        self._hosts = isinstance(app, BatchedClientApp) and app.clients_per_node > 1
+        self._clients = clients
+        self._helper = helper
+        self._dropouts = dropouts
+        self._backend = backend
+
+    def get_node_ids(self) -> Iterable[int]:
+        return range(wire.node_of(0), wire.node_of(self._clients + bool(self._helper)))
+
+    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
+        replies = [reply for chunk in self.replies_by_chunk(messages) for reply in chunk]
+        return sorted(replies, key=lambda reply: reply.metadata.src_node_id)
+
+    def replies_by_chunk(self, messages: list[Message]) -> Iterator[list[Message]]:
+        """Yields replies as they are made, so that a sum never needs all of them in memory."""
+        helper_node = wire.node_of(self._clients) if self._helper else None
+        for message in (m for m in messages if m.metadata.dst_node_id == helper_node):
+            yield self._helpers_reply(message)
+        groups = self._groups([m for m in messages if self._reaches_client(m, helper_node)])
+        if not groups:
+            return
+        results = self._backend.answer(self._app, _Chunks(groups, self._chunk))
+        for group, result in zip(groups, results, strict=True):
+            for message, state in zip(group, result.states, strict=True):
+                self._keep(message.metadata.dst_node_id, state)
+                # Clients that share a node here would each download the model.
+                receivers = len(wire.hosted_in(message)) or 1
+                self.traffic.bytes_down += receivers * wire.payload_bytes(message)
+            self.traffic.bytes_up += sum(map(wire.payload_bytes, result.replies))
+            self.traffic.client_updates += sum(map(wire.update_count, result.replies))
+            self.update_norms += result.norms
+            if result.failure:
+                clients = [wire.client_of(asked.metadata.dst_node_id) for asked in group]
+                self.failures.append(f"Training clients {clients} raised:\n{result.failure}")
+            late = self._late_nodes(group)
+            for reply in result.replies:
+                if reply.metadata.src_node_id in late:
+                    self.traffic.late_updates += wire.update_count(reply)
+            yield [reply for reply in result.replies if reply.metadata.src_node_id not in late]
+
+    def _late_nodes(self, messages: list[Message]) -> set[int]:
+        late = filter(self._dropouts.delays, messages) if self._dropouts else ()
+        return {message.metadata.dst_node_id for message in late}
+
+    def _reaches_client(self, message: Message, helper_node: int | None) -> bool:
+        if message.metadata.dst_node_id == helper_node:
+            return False
+        is_silent = bool(self._dropouts and self._dropouts.silences(message))
+        self.traffic.dropouts += is_silent
+        return not is_silent
+
+    def _helpers_reply(self, message: Message) -> list[Message]:
+        assert self._helper is not None
+        result = answer_chunk(self._helper, self._chunk([message]))
+        self._keep(message.metadata.dst_node_id, result.states[0])
+        # Like the clients' public keys it is not counted: a resumed run asks for it again.
+        if wire.phase_of(message) != rows.HELPER_KEY:
+            self.traffic.bytes_between_servers += sum(
+                map(wire.payload_bytes, [message, *result.replies])
+            )
+        if result.failure:
+            self.failures.append(f"The second server raised:\n{result.failure}")
+        return result.replies
+
+    def _groups(self, messages: list[Message]) -> list[list[Message]]:
+        by_client = {wire.client_of(asked.metadata.dst_node_id): asked for asked in messages}
+        if len(by_client) < len(messages):
+            raise ValueError("One exchange can carry only one message to each node.")
+        if strangers := [client for client in by_client if not 0 <= client < self._clients]:
+            raise ValueError(
+                f"There is no node {wire.node_of(strangers[0])} among {self._clients} nodes."
+            )
+        if not isinstance(self._app, BatchedClientApp):
+            groups = [[client] for client in sorted(by_client)]
+        else:
+            groups = self._app.chunks(list(by_client)) if by_client else []
+        return [[by_client[client] for client in group] for group in groups]
+
+    def _chunk(self, messages: list[Message]) -> Chunk:
+        return Chunk(messages, list(map(self._context, messages)))
+
+    def _context(self, message: Message) -> Context:
+        node = message.metadata.dst_node_id
+        return Context(
+            run_id=self.run.run_id,
+            node_id=node,
+            node_config={"partition-id": wire.client_of(node), "num-partitions": self._clients},
+            state=self._state_for(message),
+            run_config={},
+        )
+
+    def _state_for(self, message: Message) -> RecordDict:
+        """A shared node gets the state of the clients that the message names, and no other's."""
+        if not self._hosts:
+            return self.states.get(message.metadata.dst_node_id) or RecordDict()
+        state = RecordDict()
+        for client in wire.hosted_in(message) if self.states else ():
+            state.update(self.states.get(wire.node_of(client), {}))
+        return state
+
+    def _keep(self, node: int, state: RecordDict) -> None:
+        if self._hosts:
+            self.states.update(by_hosted_client(state, node))
+        elif state or node in self.states:
+            self.states[node] = state
+
+
+class _Chunks(Sequence[Chunk]):
+    """Makes a chunk when it is asked for, so that a cohort's state is never all in memory."""
+
+    def __init__(self, groups: list[list[Message]], make: Callable[[list[Message]], Chunk]) -> None:
+        self._groups = groups
+        self._make = make
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return _Chunks(self._groups[place], self._make)
+        return self._make(self._groups[place])

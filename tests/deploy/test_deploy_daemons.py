@@ -1,0 +1,202 @@
+"""Deployments on a real SuperLink, real SuperNodes and nginx, all on loopback."""
+
+import http.client
+import json
+import shutil
+import ssl
+
+import psutil
+import pytest
+
+import fedpriv
+from deployments import (
+    edit,
+    fedpriv_command,
+    five_strategies,
+    free_port,
+    images,
+    largest_difference,
+    ledger_of,
+    logs_of,
+    manual_commands,
+    wait_until,
+    write,
+)
+from fedpriv.deploy import services
+from fedpriv.deploy.drivers import Deployment, status_of
+from fedpriv.deploy.keys import new_node_key
+from fedpriv.deploy.party_settings import read_server_settings
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not services.find_program("nginx"), reason="needs nginx"),
+]
+LOCAL = {"mode": "local", "noise_multiplier": 1.0}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Whatever a test starts from this folder is stopped, and no process may be left in it."""
+    yield tmp_path / "d"
+    assert fedpriv_command("deploy", "down", tmp_path / "d").returncode == 0
+    wait_until(lambda: not processes_in(tmp_path / "d"), seconds=30)
+
+
+def processes_in(folder):
+    found = psutil.process_iter(["cwd"])
+    return [process for process in found if (process.info["cwd"] or "").startswith(str(folder))]
+
+
+def status(folder):
+    return status_of(Deployment.at(folder))
+
+
+def wait_for(folder, condition):
+    return wait_until(lambda: condition(status(folder)), lambda: logs_of(folder))
+
+
+def start(folder):
+    done = fedpriv_command("deploy", "up", folder, "--local", "--detach")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def kill(party):
+    psutil.Process(json.loads((party / "state/process.json").read_text())["pid"]).kill()
+
+
+def post(folder, address, path):
+    host, _, port = address.rpartition(":")
+    context = ssl.create_default_context(cafile=folder / "site-0/ca.crt")
+    connection = http.client.HTTPSConnection(host, int(port), context=context, timeout=60)
+    try:
+        connection.request("POST", path, b"", {"Content-Type": "application/protobuf"})
+        return connection.getresponse().status
+    finally:
+        connection.close()
+
+
+def test_a_run_through_the_proxy_matches_the_simulation_and_keeps_strangers_out(
+    folder, small_data, tmp_path
+):
+    # The model is larger than nginx's buffers, and its file must survive Flower's packing.
+    (tmp_path / "my net.py").write_bytes(
+        b"from torch import nn\r\n\r\ndef make():\r\n"
+        b"    return nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.Linear(64, 10))\r\n"
+    )
+    experiment = images(small_data, model={"name": "my net.py:make"})
+    write(folder, experiment)
+    start(folder)
+    stranger = shutil.copytree(
+        folder / "site-0", tmp_path / "x", ignore=shutil.ignore_patterns("state")
+    )
+    (stranger / "node.key").write_bytes(new_node_key()[0])
+    edit(stranger / "site.toml", connect_seconds=1)
+    wait_for(folder, lambda now: now["services"]["site-1"]["state"] == "online")
+
+    settings = read_server_settings(folder / "server")
+    assert post(folder, settings.superlink, "/v1/control/list-nodes") == 200
+    for path in (
+        "/v1/control/list-nodes",
+        "/v1/control/register-node",
+        "/v1/runtime/acquire-task",
+        "/v1/fleet/../control/list-nodes",
+        "/v1/fleet/%2e%2e/control/list-nodes",
+        "/v1/fleet/..%2fcontrol/list-nodes",
+        "/health",
+    ):
+        assert post(folder, settings.address, path) == 403, path
+    assert post(folder, settings.address, "/v1/fleet/pull-messages") == 401
+
+    refused = fedpriv_command("deploy", "serve", stranger)
+    assert refused.returncode == 1
+    assert f"could not join the server at {settings.address}" in refused.stderr
+    assert "Joined" not in refused.stdout
+
+    done = fedpriv_command("deploy", "up", folder)
+    assert (done.returncode, "completed after 2 rounds" in done.stdout) == (0, True), logs_of(
+        folder
+    )
+    assert largest_difference(folder, experiment) < 1e-5
+    assert {service["state"] for service in status(folder)["services"].values()} == {"stopped"}
+
+
+def test_a_wrong_address_gets_bounded_retries_and_is_named(folder, small_data):
+    write(folder, images(small_data))
+    address = f"127.0.0.1:{free_port()}"
+    edit(folder / "site-0/site.toml", server=address, connect_seconds=2)
+    done = fedpriv_command("deploy", "up", folder / "site-0")
+    assert done.returncode == 1
+    assert f"site-0 could not join the server at {address} within 2 seconds" in done.stdout
+    assert "refused" in done.stdout
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", list(five_strategies("")))
+def test_a_strategy_gives_the_simulations_model(name, folder, small_data):
+    experiment = five_strategies(small_data)[name]
+    done = fedpriv_command("deploy", "up", write(folder, experiment), "--local")
+    assert (done.returncode, "left out" in done.stdout) == (0, False), logs_of(folder)
+    difference = largest_difference(folder, experiment)
+    print(f"{name} differs by {difference:.1e}")
+    assert difference < 1e-5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("with_supernode", [False, True])
+def test_a_site_killed_in_a_round_returns_with_its_id_state_and_ledger(
+    with_supernode, folder, small_data
+):
+    strategy = {"name": "cafcor", "rule": "mean", "momentum": 0.5}
+    write(folder, images(small_data, rounds=12, privacy=LOCAL, strategy=strategy))
+    start(folder)
+    site = folder / "site-1"
+    wait_for(folder, lambda now: now["run"]["rounds"] >= 1)
+    node = status(folder)["services"]["site-1"]["node_id"]
+    for process in processes_in(site) if with_supernode else ():
+        process.kill()
+    if not with_supernode:
+        kill(site)
+    (state,) = site.glob("state/*.safetensors")
+    assert b"momentum" in state.read_bytes()
+
+    wait_for(folder, lambda now: now["run"]["rounds"] >= 3)
+    start(folder)
+    wait_for(folder, lambda now: now["services"]["site-1"]["state"] == "online")
+    assert status(folder)["services"]["site-1"]["node_id"] == node
+    wait_for(folder, lambda now: now["run"]["status"] == "completed")
+    (run,) = ledger_of(site).values()
+    assert (run["rounds"][0], run["rounds"][-1], 3 in run["rounds"]) == (1, 12, False)
+    assert "site-1 was left out" in (folder / "runs/experiment/summary.json").read_text()
+
+
+@pytest.mark.long
+def test_a_killed_server_goes_on_with_its_run(folder, small_data):
+    write(folder, images(small_data, rounds=4, privacy=LOCAL))
+    start(folder)
+    wait_for(folder, lambda now: now["services"]["site-0"]["rounds_answered"] >= 2)
+    kill(folder / "server")
+    done = fedpriv_command("deploy", "up", folder)
+    assert (done.returncode, "completed after 4 rounds" in done.stdout) == (0, True), logs_of(
+        folder
+    )
+    assert "Refused" not in logs_of(folder)
+    assert next(iter(ledger_of(folder / "site-0").values()))["rounds"] == [1, 2, 3, 4]
+
+
+@pytest.mark.long
+def test_a_bundle_with_other_code_is_refused_and_never_run(folder, small_data, tmp_path):
+    write(folder, images(small_data))
+    (folder / "server/app/pinned.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
+    done = fedpriv_command("deploy", "up", folder, "--local")
+    assert done.returncode == 1
+    assert "site-0 (it has not pinned this bundle)" in done.stdout
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.long
+def test_the_manuals_first_example_learns(tmp_path):
+    init, up, shown = manual_commands()[:3]
+    for words in ([*init, "--port", free_port()], [*up, "--local"]):
+        assert fedpriv_command(*words).returncode == 0, logs_of(tmp_path / "trial")
+    assert "round 5 of 5" in fedpriv_command(*shown).stdout
+    assert fedpriv.load("trial/runs/deployment").summary["utility"]["accuracy"] > 0.65

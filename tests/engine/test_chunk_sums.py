@@ -1,0 +1,105 @@
+"""A chunk that sums its own updates gives what the server would have made of each."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+from flwr.app import Message, RecordDict
+
+from fedpriv.clients.randomizers import Gaussian
+from fedpriv.engine import wire
+from fedpriv.engine.adding import Entry, PartialSum, SumSpec
+from fedpriv.engine.client import BatchedClientApp
+from support import federation_of
+
+NOISY = {"privacy.noise_multiplier": 1.0, "privacy.clip_norm": 0.05}
+CENTRAL = NOISY | {"privacy.mode": "central"}
+MANY = {"data.clients": 150, "data.partition": "quantity", "rounds": 3}
+CASES = {
+    "no privacy": {},
+    "central": CENTRAL | {"sampling.name": "poisson", "sampling.rate": 0.7},
+    "adaptive": CENTRAL | {"privacy.clipping": "adaptive"},
+    "local, capped": NOISY | {"privacy.mode": "local", "privacy.max_participations": 2},
+    "records": NOISY | {"privacy.mode": "local", "privacy.unit": "record"},
+}
+
+
+def played(experiment, changes, monkeypatch, *, listening):
+    """Returns what three rounds leave behind, and how many replies were sums."""
+    federation, sums, answer = federation_of(experiment, changes), [], BatchedClientApp.answer
+
+    def counting(*arguments):
+        answers = answer(*arguments)
+        sums.extend(filter(wire.is_sum, answers.replies))
+        return answers
+
+    federation.grid.listener = (lambda *_: None) if listening else None
+    with monkeypatch.context() as patch:
+        patch.setattr(BatchedClientApp, "answer", counting)
+        norms = [federation.play_round().update_norms.tolist() for _ in range(3)]
+    grid, traffic = federation.grid, asdict(federation.clients.traffic)
+    left = federation.weights.tobytes(), grid.revealed_sum.tobytes(), grid.clip_norm, traffic, norms
+    return left, len(sums)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_bytes_are_the_same_whether_or_not_someone_listens(tiny, monkeypatch, case):
+    summed, sums = played(tiny, MANY | CASES[case], monkeypatch, listening=False)
+    each, no_sums = played(tiny, MANY | CASES[case], monkeypatch, listening=True)
+    assert sums > 3
+    assert no_sums == 0
+    assert summed == each
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        NOISY | {"privacy.mode": "distributed"},
+        NOISY | {"privacy.mode": "correlated"},
+        CENTRAL | {"sampling.straggler_rate": 0.3},
+    ],
+    ids=["secure", "masked", "late"],
+)
+def test_no_chunk_sums_where_that_would_skip_a_step(tiny, monkeypatch, changes):
+    assert played(tiny, changes | {"rounds": 3}, monkeypatch, listening=False)[1] == 0
+
+
+def test_a_client_behind_masks_ignores_a_request_for_the_sum(tiny):
+    federation = federation_of(tiny, NOISY | {"privacy.mode": "distributed"})
+    carry, replies = federation.clients.replies_by_chunk, []
+
+    def asking(messages):
+        for message in messages:
+            message.content[wire.SUMMED] = SumSpec().record()
+        for chunk in carry(messages):
+            replies.extend(chunk)
+            yield chunk
+
+    federation.clients.replies_by_chunk = asking
+    federation.play_round()
+    uploads = [wire.vector_of(reply) for reply in replies if wire.has_vector(reply)]
+    assert len(uploads) == 5
+    assert all(upload.dtype.kind == "u" for upload in uploads)
+
+
+def test_a_server_that_asked_for_no_sum_takes_none(tiny):
+    federation = federation_of(tiny, CENTRAL | {"privacy.noise_multiplier": 0})
+    federation.grid.lets_chunks_sum = False
+
+    def forging(messages):
+        forged = PartialSum(
+            np.full(7850, 1e6), added=[wire.client_of(messages[0].metadata.dst_node_id)]
+        )
+        yield [Message(RecordDict(forged.content()), reply_to=messages[0])]
+
+    federation.clients.replies_by_chunk = forging
+    federation.play_round()
+    assert not federation.weights.any()
+
+
+def test_a_tally_clips_again_and_leaves_out_what_is_not_finite():
+    updates = np.float32([[3, 4], [0.3, 0], [np.nan, 1]])
+    entries = list(map(Entry, [5, 6, 7], updates, [0, 1, 1]))
+    tally = PartialSum(np.zeros(2)).add(entries, SumSpec(bound=1.0), Gaussian())
+    assert tally.total == pytest.approx([0.9, 0.8])
+    assert (tally.count, tally.added, tally.rejected) == (0, [5, 6], [7])

@@ -1,0 +1,231 @@
+"""The neighbour test: one unit of a user's files moves only its own part of a sum."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import HealthCheck, given, reject, settings
+from hypothesis import strategies as st
+from neighbours import CLIENTS, WRITERS, Case, check, everyone, experiment_of, saved
+
+import fedpriv
+from fedpriv import InputError
+from fedpriv.data.population import Population
+from fedpriv.experiment import schema
+from fedpriv.plugins import Dataset, DataSource, SgdHalf, StepStrategy, digest_of
+from fedpriv.privacy import clipping
+from fedpriv.runs.migrations import SplitByPosition
+
+SAMPLERS = [{}, {"rate": 0.7}, {"clients_per_round": 6}, {"dropout_rate": 0.1}]
+HOLDOUTS = [None, {"rows": 0.2}, {"rows": 0.2, "clients": 0.2}]
+WHO = ["first", "last", "only holder of a category", "extreme"]
+STRATEGIES = {
+    "central": [{}, {"name": "fedceo"}, {"name": "private-fedrep"}, {"name": "flower-fedadam"}],
+    "distributed": [{}, {"name": "fedceo"}, {"name": "private-fedrep"}],
+    "local": [{}, {"rule": "median"}, {"name": "cafcor", "malicious": 1}, {"name": "fedceo"}],
+    "correlated": [{"name": "cafcor", "malicious": 1}],
+}
+MECHANISMS = {
+    "central": [
+        {},
+        {"clipping": "adaptive"},
+        {"randomizer": "laplace"},
+        {"server_noise": "square-root"},
+        {"secure_aggregation": True, "masks": "simulated"},
+    ],
+    "distributed": [{}],
+    "local": [{}, {"randomizer": "laplace"}],
+    "correlated": [{"masks": "pairwise"}],
+}
+UNITS = {"dealt": ["record", "person"], "images": ["client", "record"], "ratings": ["client"]}
+
+
+@st.composite
+def cases(draw, source):
+    def one_of(values):
+        return draw(st.sampled_from(values))
+
+    unit = one_of(UNITS.get(source, ["client", "client", "record", "person"]))
+    modes = ["central", "central", "distributed", "local"]
+    mode = one_of(modes[:3] if source == "ratings" else modes + ["correlated"] * (unit == "client"))
+    strategy, mechanism = one_of(STRATEGIES[mode]), one_of(MECHANISMS[mode])
+    if source == "ratings":
+        strategy, mechanism = {"name": "secemb", "slots": 20, "layout": "ideal"}, {}
+    elif unit != "client":
+        strategy, mechanism = one_of([{}, {"name": "fedceo"}]), {}
+    population = one_of([None, 9 if unit == "client" else 150]) if mode == "central" else None
+    return Case(
+        source=source,
+        mode=mode,
+        unit=unit,
+        adjacency=one_of([None, None, "zero-out", "replace"]),
+        population=population,
+        sampling=one_of(SAMPLERS[:2] if population else SAMPLERS),
+        privacy=mechanism,
+        strategy=strategy,
+        holdout=one_of(HOLDOUTS),
+        has_dropout=source != "ratings" and draw(st.booleans()),
+        who=one_of(WHO),
+        seed=draw(st.integers(0, 99)),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", WRITERS)
+@settings(max_examples=25, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_one_unit_moves_only_its_own_part_of_a_sum(source, data):
+    case = data.draw(cases(source))
+    try:
+        schema.load_experiment(experiment_of(case, saved(everyone(), case)))
+    except InputError:
+        reject()
+    check(case)
+
+
+def audited(case):
+    return fedpriv.audit(experiment_of(case, saved(everyone(), case)), trials=100)
+
+
+def faults_in(result):
+    return " ".join(fault for entry in result["neighbours"] for fault in entry["faults"])
+
+
+ONE_OF_EACH = {
+    "removed client": Case(population=9, sampling={"rate": 0.7}, holdout={"clients": 0.2}),
+    "zeroed site": Case(source="files", privacy={"clipping": "adaptive"}),
+    "replaced user": Case(source="ratings", adjacency="replace", strategy={"name": "secemb"}),
+    "zeroed record": Case(mode="local", unit="record", has_dropout=True, seed=1),
+    "relabelled image": Case(source="images", mode="local", unit="record", adjacency="replace"),
+    "removed person": Case(unit="person", population=150, who="last", seed=1),
+    "replaced person": Case(source="dealt", mode="local", unit="person", adjacency="replace"),
+    "masked client": Case(
+        source="arrays",
+        mode="correlated",
+        privacy={"masks": "pairwise"},
+        strategy={"name": "cafcor", "malicious": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_the_unit_is_seen_to_move_its_own_part_by_this_test_and_by_the_audit(name):
+    case = ONE_OF_EACH[name]
+    assert max(check(replace(case, seed=case.seed + more)) for more in range(2)) > 0.05
+    result = audited(case)
+    claim, tried = result["privacy"][0], result["neighbours"]
+    assert not faults_in(result) and not result["refuted"]
+    assert {entry["changed_in"] for entry in tried} == {"files"}
+    assert {entry["change"] for entry in tried} >= {claim["adjacency"], "replace"}
+    assert 0.2 < max(entry["moved"] for entry in tried) <= 1
+
+
+def with_the_old_split(patch):
+    patch.setattr(schema, "splitter_for", lambda privacy: SplitByPosition())
+
+
+def with_the_old_divisor(patch):
+    patch.setattr(Population, "states_clients", lambda population, is_simulated: True)
+
+
+def with_the_old_count(patch):
+    patch.setattr(clipping, "vote", lambda norm, clip_norm: float(norm <= clip_norm))
+
+
+OLD_FAULTS = [
+    (with_the_old_split, Case(adjacency="replace"), "other clients moved", "rows or the coins"),
+    (with_the_old_split, Case(mode="local", unit="record"), "released differs", "it changes"),
+    (with_the_old_divisor, Case(), "a sum moved too far", "the divisor"),
+    (with_the_old_count, Case(privacy={"clipping": "adaptive"}), "count moved", "by 1, and 0.5"),
+]
+
+
+@pytest.mark.parametrize(("put_back", "case", "fails", "is_refuted"), OLD_FAULTS)
+def test_each_old_fault_fails_this_test_and_the_audit(put_back, case, fails, is_refuted):
+    check(case)
+    with pytest.MonkeyPatch.context() as patch:
+        put_back(patch)
+        with pytest.raises(AssertionError, match=fails):
+            check(case)
+        result = audited(case)
+    assert result["refuted"] and is_refuted in faults_in(result)
+
+
+class Sheet(DataSource):
+    """A plugin's own reader, which with `scales` looks at all the rows to scale each."""
+
+    path: str
+    scales: bool = False
+
+    def client_count(self):
+        return len(CLIENTS)
+
+    def load(self, randomness):
+        is_text = self.path.endswith(".csv")
+        rows = pd.read_csv(self.path) if is_text else pd.DataFrame(dict(np.load(self.path)))
+        inputs = np.stack([rows.b, rows.c], axis=1).astype(np.float32)
+        inputs /= np.abs(inputs).max() if self.scales else 1
+        tests, owners = np.zeros((2, 2), np.float32), rows.owner.to_numpy()
+        return Dataset(
+            inputs=np.concatenate([inputs, tests]),
+            labels=np.concatenate([rows.c > 0, [0, 1]]),
+            train_count=len(rows),
+            classes=2,
+            sha256=digest_of(inputs),
+            owners=np.concatenate([owners, [-1, -1]]),
+        )
+
+
+@pytest.mark.parametrize("unit", ["client", "record"])
+@pytest.mark.parametrize("name", ["rows.csv", "rows.npz"])
+def test_the_audit_catches_a_data_source_that_scales_by_all_rows(name, unit):
+    rows = everyone().assign(owner=lambda rows: rows.client.map(CLIENTS.index))[["b", "c", "owner"]]
+    rows.to_csv("rows.csv", index=False)
+    np.savez("rows.npz", **{column: rows[column].to_numpy() for column in rows})
+    before = Path(name).read_bytes()
+    for scales in (False, True):
+        data = {"name": Sheet, "path": name, "scales": scales}
+        result = fedpriv.audit(experiment_of(Case(mode="local", unit=unit), data), trials=100)
+        assert {entry["changed_in"] for entry in result["neighbours"]} == {"files", "loaded rows"}
+        assert result["refuted"] == scales == ("rows or the coins" in faults_in(result))
+    assert Path(name).read_bytes() == before
+
+
+class Gossip(SgdHalf):
+    def updates(self, turn):
+        updates = self.train(turn)
+        return updates + updates[0]
+
+
+class Gossiping(StepStrategy):
+    client = Gossip
+
+    def step(self, model, update):
+        return model + update
+
+
+def test_the_audit_catches_a_client_half_that_mixes_clients():
+    assert "other clients' updates" in faults_in(audited(Case(strategy={"name": Gossiping})))
+
+
+def test_the_audit_names_preprocessing_that_is_fitted(command):
+    everyone().to_csv("rows.csv", index=False)
+    Path("fitted.toml").write_text(
+        '[data]\npath = "rows.csv"\nlabel = "label"\nclient_column = "client"\n'
+        '[privacy]\nmode = "local"\nepsilon = 1.0\n'
+    )
+    done = command("audit", "fitted.toml", "--set", "rounds=2", "--trials", 100)
+    assert done.status == 1 and "REFUTED" in done.out
+    assert "changes the preprocessing" in done.err and "[data.columns]" in done.err
+
+
+def test_the_audit_of_public_data_changes_loaded_rows(tiny):
+    privacy = {"mode": "central", "noise_multiplier": 1.0, "clip_norm": 0.01}
+    changes = {"privacy": privacy, "data.holdout": 0.2, "data.partition": "dirichlet"}
+    result = fedpriv.audit(tiny, overrides=changes, trials=100)
+    assert not result["refuted"]
+    assert {entry["changed_in"] for entry in result["neighbours"]} == {"loaded rows"}
+    zeroed = [entry["moved"] for entry in result["neighbours"] if entry["change"] == "zero-out"]
+    assert zeroed and zeroed == pytest.approx([1] * len(zeroed), abs=1e-4)
