@@ -1,15 +1,17 @@
 """An attack's result, and the statistics that judge it. A high score means "member"."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import special
 
 from fedpriv.arrays import Doubles, Flags
-from fedpriv.attacks.interface import Truth
 from fedpriv.privacy.accountant import Ceiling
 from fedpriv.tasks.scores import share_below
+
+if TYPE_CHECKING:
+    from fedpriv.attacks.interface import Truth
 
 FOUND = "leakage found"
 INCONCLUSIVE = "inconclusive"
@@ -131,7 +133,7 @@ def true_positive_rates(
     return np.where(allowed == len(others), 1.0, (len(members) - missed) / len(members))
 
 
-def auc_finding(scores: Doubles, truth: Truth) -> Finding:
+def auc_finding(scores: Doubles, truth: "Truth") -> Finding:
     members, others = scores[truth.is_member], scores[~truth.is_member]
     auc, low, high = auc_with_interval(members, others)
     least_rate = min(LEAST_FALSE_POSITIVES / len(others), 0.5)

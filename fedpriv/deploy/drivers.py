@@ -152,7 +152,7 @@ class LocalDriver:
 
     def _commands(self) -> dict[str, list[str]]:
         if layout.SERVER not in self._parties:
-            return {name: services.party() for name in self._parties}
+            return {name: services.party_command() for name in self._parties}
         settings = read_server_settings(self._parties[layout.SERVER])
         host, _, port = settings.superlink.rpartition(":")
         commands = {layout.SUPERLINK: services.superlink_command(host, int(port))}
@@ -168,8 +168,8 @@ class LocalDriver:
         else:
             raise InputError("Sites on other machines join through nginx. Install it, or Docker.")
         nodes = self._parties.keys() - {layout.SUPERLINK, layout.PROXY, layout.SERVER}
-        commands[layout.SERVER] = services.party()
-        return commands | {name: services.party(detour) for name in sorted(nodes)}
+        commands[layout.SERVER] = services.party_command()
+        return commands | {name: services.party_command(detour) for name in sorted(nodes)}
 
     def _check_room(self, names: set[str]) -> None:
         free = psutil.virtual_memory().available

@@ -11,19 +11,10 @@ from scipy import stats
 
 from fedpriv.report.text import SIMULATED, headline_score, scores_training_rows
 from fedpriv.studies.arms import Arm
+from fedpriv.studies.study import MeasureName
 
 Summary = Mapping[str, Any]
 Form = Literal["number", "percent", "bytes"]
-MeasureName = Literal[
-    "gap",
-    "worst-tenth",
-    "auc",
-    "subspace-distance",
-    "upload",
-    "download",
-    "upload-saving",
-    "download-saving",
-]
 
 
 CONFIDENCE = 0.95

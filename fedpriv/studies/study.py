@@ -28,7 +28,6 @@ from fedpriv.settings.base import (
     show,
     validate,
 )
-from fedpriv.studies.scores import MeasureName
 
 _SET_AT_THE_TOP = {"seed": "seeds", "privacy.adjacency": "adjacency"}
 
@@ -130,6 +129,18 @@ def _fix(grids: list[dict[str, Any]], key: str, value: Any) -> None:
 
 def _refuse_removal(key: str) -> None:
     raise InputError(f"{key} is not in the study, so it cannot be removed. Check the key.")
+
+
+MeasureName = Literal[
+    "gap",
+    "worst-tenth",
+    "auc",
+    "subspace-distance",
+    "upload",
+    "download",
+    "upload-saving",
+    "download-saving",
+]
 
 
 class StudySettings(Settings):
