@@ -1,7 +1,7 @@
 """Simulate private federated learning: what privacy cost, and what it bought.
 
 The names in `__all__`, here and in `fedpriv.strategies`, `fedpriv.plugins` and `fedpriv.flower`,
-are the public interface, as docs/api.md lists it. Every other submodule is internal.
+are the public interface, as docs/reference/api.md lists it. Every other submodule is internal.
 """
 
 from importlib import import_module

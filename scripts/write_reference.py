@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the settings' docstrings and the commands' help."""
+"""Writes docs/reference/settings.md from the settings' docstrings and the commands' help."""
 
 import ast
 import inspect
@@ -23,15 +23,15 @@ from fedpriv.settings import plugins
 from fedpriv.settings.base import OnlyWith, Settings
 from fedpriv.studies import study
 
-PAGE = Path(__file__).parents[1] / "docs/reference.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/settings.md"
 
 _OPENING = """\
-# Reference
+# Commands and settings
 
 <!-- Written by scripts/write_reference.py. Change the docstrings, and run it again. -->
 
-It holds the [commands](#commands), the [experiment's tables](#experiments), the
-[parts that a key names](#parts-that-a-key-names), [study files](#study-files) and
+This page lists the [commands](#commands), the [settings of an experiment](#experiments), the
+[parts that a key names](#parts-that-a-key-names), and the keys of [study files](#study-files) and
 [a deployment's files](#a-deployments-files). A key with a blank default may be left out."""
 _EXPERIMENTS = """\
 ## Experiments
@@ -42,20 +42,24 @@ that has no effect with the other settings, and an unsound combination are error
 is sound but useless gets a warning and runs. A `name` may also be [a plugin](plugins.md)."""
 # In the order of the page. A table that is not named here comes after these.
 _LEADS = {
-    "data": "Without a `name`, the other keys and the path decide it. See [Data](data.md).",
-    "model": "The default suits the data, and is mostly `linear`. See [Models](models.md).",
+    "data": "Without a `name`, the other keys and the path decide it. "
+    "See [Data](../guides/data.md).",
+    "model": "The default suits the data, and is mostly `linear`. "
+    "See [Models](../guides/models.md).",
     "training": "What each client does in a round.",
     "sampling": "Without a `name`, the option that is present decides; with neither, it is `all`.",
-    "privacy": "[Choosing a trust model](trust.md) says what each combination earns.",
-    "strategy": "The default is `fedavg`. See [Methods](methods.md) and [Flower](flower.md).",
+    "privacy": "[Choosing a trust model](../guides/trust.md) says what each combination earns.",
+    "strategy": "The default is `fedavg`. See [Methods](../concepts/methods.md) and "
+    "[Flower](../guides/flower.md).",
     "poisoning": "M and s are the honest uploads' mean and deviation. See "
-    "[Poisoning](methods.md#poisoning).",
-    "attacks": "There may be any number. See [Attacks](attacks.md).",
-    "guard": "[Guard rails](guard.md) has the built-in rules, and the metrics that yours may read.",
+    "[Poisoning](../concepts/methods.md#poisoning).",
+    "attacks": "There may be any number. See [Attacks](../guides/attacks.md).",
+    "guard": "[Guard rails](../guides/guard.md) has the built-in rules, and the metrics "
+    "that yours may read.",
     "evaluation": "These change neither the model nor its privacy.",
-    "engine": "These change no run's privacy. See [Speed](speed.md), [Scale](scale.md) and "
-    "[Cluster](cluster.md).",
-    "tracking": "See [Tracking](tracking.md).",
+    "engine": "These change no run's privacy. See [Speed and scale](../guides/scale.md) and "
+    "[Cluster](../guides/cluster.md).",
+    "tracking": "See [Tracking](../guides/tracking.md).",
 }
 _NAMED_BY = {
     "rule": "strategy.rule",
@@ -86,12 +90,12 @@ def page() -> str:
         blocks += [f"### `{key}`", *_kind(kind, home=key)]
     blocks += [
         "## Study files",
-        "[Studies](studies.md) explains `base`, `[sweep]` and `[tune]`.",
+        "[Studies](../guides/studies.md) explains `base`, `[sweep]` and `[tune]`.",
         *_fixed("", study.StudySettings),
         *_fixed("### `[[variants]]`", study._VariantSettings),
         *_fixed("### `[limits]`", study.Limits),
         "## A deployment's files",
-        "`fedpriv deploy init` writes them. See [Deployment](deployment.md).",
+        "`fedpriv deploy init` writes them. See [Deployment](../guides/deployment.md).",
         *_fixed("### `site.toml`", SiteSettings),
         *_fixed("### `server.toml`", ServerSettings),
     ]
@@ -109,7 +113,7 @@ def _commands() -> Iterator[str]:
         rows.append((f"`{' '.join([name, *_arguments(command)])}`", shared, _line(command.help)))
         rows += [("", *flag) for flag in flags[name] if flag not in common]
     yield "## Commands"
-    yield "[Usage](usage.md) has the rules of overrides, and the exit statuses."
+    yield "[Running experiments](../guides/running.md) explains overrides and exit statuses."
     yield _table(("Common flag", "Meaning"), common)
     yield _table(("Command", "Flags", "Meaning"), rows)
 

@@ -1,6 +1,7 @@
 """What each combination of settings must be refused for, or may claim.
 
-It restates the rules of docs/trust.md and docs/privacy.md, and imports nothing from fedpriv.
+It restates the rules of docs/guides/trust.md and docs/concepts/privacy.md, and imports nothing
+from fedpriv.
 Figures come from the Gaussian formula and from dp-accounting's own accountants.
 """
 

@@ -195,5 +195,5 @@ def wait_until(condition, explain=lambda: "", seconds=600):
 
 
 def manual_commands():
-    lines = (ROOT / "docs/deployment.md").read_text(encoding="utf-8").splitlines()
+    lines = (ROOT / "docs/guides/deployment.md").read_text(encoding="utf-8").splitlines()
     return [shlex.split(line)[2:] for line in lines if line.startswith("$ fedpriv ")]

@@ -1,4 +1,4 @@
-"""The layout is the trust boundary, so the imports must keep to it, and to docs/architecture.md."""
+"""The layout is the trust boundary: imports keep to it, and to docs/concepts/architecture.md."""
 
 import re
 import tomllib
@@ -10,7 +10,7 @@ from support import ROOT
 
 MODULES = modules_of_the_product()
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/concepts/architecture.md").read_text(encoding="utf-8")
 # What the page's tables list in their first column, in order.
 LISTED = [
     path
@@ -153,7 +153,7 @@ def test_the_architecture_page_lists_just_the_folders_that_exist():
         for path in (ROOT / "fedpriv").glob("[!_]*")
         if path.suffix == ".py" or (path / "__init__.py").exists()
     }
-    marks = (*ROOT.glob("*/*.py"), *ROOT.glob("*/*.ipynb"), *ROOT.glob("*/architecture.md"))
+    marks = (*ROOT.glob("*/*.py"), *ROOT.glob("*/*.ipynb"), *ROOT.glob("*/start.md"))
     at_the_top = {f"{path.parent.name}/" for path in marks}
     assert sorted(LISTED) == sorted(in_the_core | at_the_top)
 

@@ -1,6 +1,6 @@
 """FedCEO beside DP-FedAvg on the authors' large network and full Fashion-MNIST.
 
-It takes too long for a ready study. docs/reproductions.md has the command and the results.
+It takes too long for a ready study. docs/concepts/reproductions.md has the command and the results.
 """
 
 import argparse

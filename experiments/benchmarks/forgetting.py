@@ -1,6 +1,6 @@
 """Forgets clients of the Adult census, and sets the verified mode beside retraining.
 
-docs/forgetting.md has the command, the method and the results.
+docs/guides/forgetting.md has the command, the method and the results.
 """
 
 import argparse

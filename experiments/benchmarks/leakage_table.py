@@ -1,4 +1,4 @@
-"""Prints the table of strategy by attack by observer that docs/attacks.md holds."""
+"""Prints the table of strategy by attack by observer that docs/guides/attacks.md holds."""
 
 import logging
 from typing import Any

@@ -1,6 +1,6 @@
 """Times FedCEO's shrinkage beside a plain loop, and CAF beside ByzFL's. One thread each.
 
-docs/speed.md has the command and the results.
+docs/reference/benchmarks.md has the command and the results.
 """
 
 import argparse
@@ -61,7 +61,9 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=Path(".peers"), help="where ByzFL is")
     peers = parser.parse_args().peers
     if not (peers / "byzfl").is_dir():
-        parser.error(f"ByzFL is not in {peers}. Install it there as docs/speed.md says.")
+        parser.error(
+            f"ByzFL is not in {peers}. Install it there as docs/reference/benchmarks.md says."
+        )
     generator, met = np.random.default_rng(0), []
     print("| Operator | fedpriv, ms | The other, ms | Ratio | Target |\n|---|---|---|---|---|")
     with single_thread():

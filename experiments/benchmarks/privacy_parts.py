@@ -1,6 +1,6 @@
 """`quickstart` under each server noise and encoder, and the time that exact noise takes.
 
-docs/privacy.md has the method and the results.
+docs/concepts/privacy.md has the method and the results.
 """
 
 import statistics

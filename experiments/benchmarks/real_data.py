@@ -1,6 +1,6 @@
 """Runs the experiments of experiments/real from their raw files, each beside three baselines.
 
-docs/data.md has the command, the method and the results.
+docs/guides/data.md has the command, the method and the results.
 """
 
 import argparse

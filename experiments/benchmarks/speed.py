@@ -1,7 +1,7 @@
 """Measures fedpriv's speed beside its peers, then its scale and the guard's cost. It needs Linux.
 
 The systems take turns, each in a new process, so that a busy machine slows all of them alike.
-docs/speed.md has the command and the method.
+docs/reference/benchmarks.md has the command and the method.
 """
 
 import argparse
@@ -113,7 +113,9 @@ def main() -> None:
     rows: list[Row] = []
     if "speed" in arguments.parts:
         if "pfl" not in arguments.without and not (arguments.peers / "pfl").is_dir():
-            parser.error(f"pfl is not in {arguments.peers}. Install it as docs/speed.md says.")
+            parser.error(
+                f"pfl is not in {arguments.peers}. Install it as docs/reference/benchmarks.md says."
+            )
         turns = take_turns(arguments)
         print_rates(turns, arguments.data)
         rows += ratio_rows(turns)

@@ -4,7 +4,7 @@ Each client adds a mask of its own, and one for each neighbour, which that neigh
 gives its neighbours shares of two secrets. The server then rebuilds, for a client that uploaded,
 the seed of its own mask; and for one that did not, the key of its pairwise masks. Never both:
 a client reveals its shares only after enough others have signed the list of survivors that it was
-given. docs/privacy.md has the argument.
+given. docs/concepts/privacy.md has the argument.
 """
 
 import hmac

@@ -5,7 +5,8 @@ with chance 2^-step, and a place on that step. Its coin is settled in floating p
 lands too near the chance of acceptance, and then with as many digits and further bits as it takes.
 
 A discrete Gaussian of scale hypot(s, 4) is, within a factor of 1 + 1e-136 on each outcome's
-chance, a continuous one of deviation s that is then rounded at random; see docs/privacy.md.
+chance, a continuous one of deviation s that is then rounded at random; see
+docs/concepts/privacy.md.
 Rounding is post-processing, so it earns every claim of the continuous one, with sampling too.
 """
 

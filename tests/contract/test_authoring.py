@@ -22,7 +22,7 @@ SIZE = 7850
 
 @pytest.fixture
 def scaffold():
-    source = next(block for _, block, file in blocks_of("docs/tutorial.md") if file)
+    source = next(block for _, block, file in blocks_of("docs/guides/tutorial.md") if file)
     Path("scaffold.py").write_text(source, encoding="utf-8")
     return {"strategy.name": "scaffold.py:Scaffold", "training.steps": 3}
 

@@ -18,7 +18,8 @@ from fedpriv.studies.study import read_study
 from support import ROOT
 
 PAGES = {
-    path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    path: path.read_text(encoding="utf-8")
+    for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))
 }
 
 # Their blocks build on each other, so tests of their own run them in order.
@@ -109,7 +110,7 @@ def test_the_table_of_epsilons_is_what_the_accountant_gives():
             rounded_up(fedpriv.epsilon(**common, delta=1e-5, adjacency=adjacency))
             for adjacency in ("add-remove", "zero-out", "replace")
         ]
-        assert f"| {' | '.join(cells)} |" in PAGES[ROOT / "docs/trust.md"]
+        assert f"| {' | '.join(cells)} |" in PAGES[ROOT / "docs/guides/trust.md"]
 
 
 def anchors_in(text):

@@ -1,4 +1,4 @@
-"""docs/api.md lists all that is promised. The code keeps to it, and examples use nothing else."""
+"""docs/reference/api.md lists all that is promised. The code and the examples keep to it."""
 
 import importlib
 import inspect
@@ -27,7 +27,7 @@ HANDED = {
 
 def promises():
     """Yields each name's section, its entry and its members' entries, from the first column."""
-    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
     for title, section in re.findall(r"^## `?(.+?)`?\n(.*?)(?=^## |\Z)", page, re.M | re.S):
         for cell in re.findall(r"^\| (`.*?`) \|", section, re.M):
             names, _, members = cell.partition(": ")
@@ -67,7 +67,7 @@ def faults_of(found, entry, members):
 
 
 def internal_names_in(text):
-    """Returns what a text imports or reaches of fedpriv, and docs/api.md does not list."""
+    """Returns what a text imports or reaches of fedpriv, and the API page does not list."""
     named = re.findall(r"(?:^|\s)import (fedpriv\.[\w.]+)", text)
     named += re.findall(r"(?<![\w/\"`-])(fedpriv(?:\.\w+)+)\(", text)
     for module, names in re.findall(r"from (fedpriv(?:\.\w+)*) import (\([^)]*|.*)", text):
@@ -107,7 +107,11 @@ def test_every_other_package_says_that_it_is_internal():
 
 
 def test_docs_examples_and_templates_use_the_public_names_alone():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("fedpriv/scaffold/*/*.jinja")]
+    pages = [
+        ROOT / "README.md",
+        *ROOT.glob("docs/**/*.md"),
+        *ROOT.glob("fedpriv/scaffold/*/*.jinja"),
+    ]
     texts = {path.name: path.read_text(encoding="utf-8") for path in pages}
     for path in ROOT.glob("examples/*.ipynb"):
         cells = json.loads(path.read_bytes())["cells"]

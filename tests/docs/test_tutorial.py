@@ -23,7 +23,7 @@ def table_in(text):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
 def test_the_tutorial_leads_from_an_empty_folder_to_its_table(tmp_path, monkeypatch):
     environment, printed = FreshEnvironment(tmp_path / "environment"), []
-    for language, block, file in blocks_of("docs/tutorial.md"):
+    for language, block, file in blocks_of("docs/guides/tutorial.md"):
         if file:
             Path(file).write_text(block, encoding="utf-8")
         else:
@@ -32,7 +32,7 @@ def test_the_tutorial_leads_from_an_empty_folder_to_its_table(tmp_path, monkeypa
             printed += output
             monkeypatch.chdir(folder)
     found = table_in("\n".join(printed))
-    stated = table_in((ROOT / "docs/tutorial.md").read_text(encoding="utf-8"))
+    stated = table_in((ROOT / "docs/guides/tutorial.md").read_text(encoding="utf-8"))
     assert len(found) == len(stated) == 4
     for row, (accuracy, megabytes) in stated.items():
         assert found[row] == (pytest.approx(accuracy, abs=0.015), megabytes)
@@ -41,7 +41,7 @@ def test_the_tutorial_leads_from_an_empty_folder_to_its_table(tmp_path, monkeypa
 
 def test_the_references_examples_run(command):
     ran = []
-    for language, block, file in blocks_of("docs/plugins.md"):
+    for language, block, file in blocks_of("docs/reference/plugins.md"):
         if file:
             Path(file).write_text(block, encoding="utf-8")
         elif language == "python":
@@ -53,7 +53,7 @@ def test_the_references_examples_run(command):
 
 
 def test_the_reference_names_all_that_authors_may_import():
-    text = (ROOT / "docs/plugins.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/reference/plugins.md").read_text(encoding="utf-8")
     assert [name for name in fedpriv.plugins.__all__ if not re.search(f"`{name}\\b", text)] == []
 
 

@@ -10,7 +10,7 @@ from support import ROOT
 @pytest.mark.long
 def test_a_private_head_learns_on_a_frozen_backbone():
     pytest.importorskip("transformers")
-    page = (ROOT / "docs/models.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/guides/models.md").read_text(encoding="utf-8")
     names = {"__name__": "__main__"}
     (example,) = re.findall("```py\n(.*?)```", page, re.DOTALL)
     exec(example, names)

@@ -30,7 +30,7 @@ def test_a_ready_study_tunes_its_variants_alike_and_is_in_the_manual(name):
     study = read_study(name)
     sizes = {len(arm.candidates) for arm in arms_of(study) if arm.variant not in UNTUNED}
     assert sizes == {trials_of(study)}
-    assert f"fedpriv compare {name}" in (ROOT / "docs/reproductions.md").read_text()
+    assert f"fedpriv compare {name}" in (ROOT / "docs/concepts/reproductions.md").read_text()
 
 
 @pytest.mark.slow
