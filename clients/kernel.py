@@ -14,7 +14,6 @@ from fedpriv.arrays import Floats, Indices
 from fedpriv.data.dataset import Dataset
 from fedpriv.experiment.settings import TrainingSettings
 from fedpriv.models.network import (
-    Network,
     flat_weights,
     flatten,
     for_training,
@@ -24,6 +23,7 @@ from fedpriv.models.network import (
     trained_parameters,
 )
 from fedpriv.randomness import Randomness, Stream
+from fedpriv.tasks.supervised import SupervisedTask
 
 from .stacked_layers import clip_factors
 
@@ -72,7 +72,7 @@ def side_by_side(steps: list[Indices]) -> Indices:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob:
-    """Plain SGD on the mean of the network's loss, for k clients.
+    """Plain SGD on the mean of the task's loss, for k clients.
 
     With a `proximal_mu`, each loss gains mu/2 times the squared distance from the start.
     With a `weight_decay`, likewise from zero.
@@ -111,10 +111,9 @@ class Kernel(Protocol):
 
 
 class LoopKernel:
-    def __init__(self, network: Network) -> None:
-        self._size = network.size
+    def __init__(self, task: SupervisedTask) -> None:
+        self._task, network = task, task.network
         self._module = for_training(network.working_copy())
-        self._loss = network.loss
         self._parameters = trained_parameters(self._module)
         statistics = statistics_in(self._module)
         self._is_weight = [id(parameter) not in statistics for parameter in self._parameters]
@@ -125,7 +124,7 @@ class LoopKernel:
         self._least_batch = 2 if network.batch_norm_layers() else 1
 
     def train(self, job: TrainingJob) -> Floats:
-        updates = np.empty((len(job.clients), self._size), dtype=np.float32)
+        updates = np.empty((len(job.clients), self._task.size), dtype=np.float32)
         for position, client in enumerate(job.clients):
             with seeded_torch(job.randomness.public("layers", client=client, round=job.round)):
                 updates[position] = self._train_one(job, position).numpy()
@@ -143,7 +142,7 @@ class LoopKernel:
         sums = torch.zeros_like(weights)
         for total, own, batch, coins in zip(sums, weights, batches, streams, strict=True):
             self._load(own)
-            shares = self._loss.clip_shares(torch.from_numpy(data.labels[batch]))
+            shares = self._task.loss.clip_shares(self._task.batch_labels(data, batch))
             for row, share, stream in zip(batch.reshape(-1, 1), shares, coins, strict=False):
                 if self._parameter_versions() != self._versions:
                     self._load(own)
@@ -182,8 +181,7 @@ class LoopKernel:
         return flat_weights(self._module) - start
 
     def _gradients(self, data: Dataset, rows: Indices) -> tuple[torch.Tensor, ...]:
-        outputs = self._module(torch.from_numpy(data.inputs[rows]))
-        loss = self._loss.mean(outputs, torch.from_numpy(data.labels[rows]))
+        loss = self._task.mean_loss(self._module, data, rows)
         return torch.autograd.grad(loss, self._parameters, materialize_grads=True)
 
     def _load(self, weights: torch.Tensor) -> None:

@@ -134,14 +134,12 @@ class LocalSgd(ClientHalf):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        network, self._data = site.network, site.data
-        if behind := network.behind_front(site.data.inputs, site.partition.rows):
-            network, self._data = behind[0], replace(site.data, inputs=behind[1])
+        task, self._data = site.supervised.behind_front(site.data, site.partition.rows)
         self._kernel: Kernel
         try:
-            stacked = StackedKernel(network, self._data.input_shape, site.device)
+            stacked = StackedKernel(task, self._data.input_shape, site.device)
         except NotStackableError as reason:
-            self._kernel = LoopKernel(network)
+            self._kernel = LoopKernel(task)
             self.kernel_note = f"loop, because {reason}"
         else:
             self._kernel, self.kernel_note = stacked, "stacked"
@@ -151,7 +149,7 @@ class LocalSgd(ClientHalf):
                 self.kernel_note = f"stacked, on {site.device}"
                 self.device = site.device
                 self.leaves_updates_on_device = type(self).updates is LocalSgd.updates
-        if behind:
+        if task is not site.task:
             self.kernel_note += "; the frozen first layers ran once for each row"
 
     def work(self, client: int, round: int) -> tuple[Indices, float]:

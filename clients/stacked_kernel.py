@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.data.dataset import Dataset
-from fedpriv.models.network import Network
 from fedpriv.randomness import Stream
 from fedpriv.simulation.backends import full_precision
+from fedpriv.tasks.supervised import SupervisedTask
 
 from .kernel import TrainingJob, pad, side_by_side
 from .stacked_layers import (
@@ -42,15 +42,17 @@ _FLOATS_IN_A_LINE = 16
 
 
 class StackedKernel:
-    def __init__(self, network: Network, input_shape: tuple[int, ...], device: str = "cpu") -> None:
+    def __init__(
+        self, task: SupervisedTask, input_shape: tuple[int, ...], device: str = "cpu"
+    ) -> None:
         """Raises NotStackableError for a module that needs the loop."""
-        if network.loss.custom:
+        if task.loss.custom:
             raise NotStackableError("training.loss has no stacked form")
-        layers = stackable_layers(network.module(), input_shape)
+        layers = stackable_layers(task.network.module(), input_shape)
         self._layers = [nn.ReLU() if isinstance(layer, nn.ReLU) else layer for layer in layers]
         self._shapes = [[part.shape for part in layer.parameters()] for layer in self._layers]
-        self._loss = network.loss
-        self._size = network.size
+        self._task = task
+        self._size = task.size
         self._device = device
         values = torch.zeros(1, *input_shape)
         self._widest = values.numel()
@@ -106,7 +108,7 @@ class StackedKernel:
         with full_precision(self._device):
             slopes = self._gradients(layers, data, rows, _is_real(rows, lengths))
             norms = [layer.squared_norms(s) for (layer, _), s in zip(trained, slopes, strict=True)]
-            shares = self._loss.clip_shares(self._put(data.labels[rows]))
+            shares = self._task.loss.clip_shares(self._labels(data, rows))
             factors = clip_factors(torch.stack(norms).sum(dim=0) / shares.square(), clip_norm)
             for layer, parts in trained:
                 layer.write_clipped_sums(factors, parts)
@@ -174,7 +176,7 @@ class StackedKernel:
                 copied += [(part.copy_(start), start) for part, start in pairs]
                 layers.append(_stacked(layer, own, StackedLinear, StackedConv))
             elif all(isinstance(earlier, nn.Flatten) for earlier in layers):
-                inputs = self._put(data.inputs.take(side_by_side(schedule), axis=0)).flatten(2)
+                inputs = self._inputs(data, side_by_side(schedule)).flatten(2)
                 layers = [FactoredFirst(common, own, inputs, widths)]
             else:
                 layers.append(FactoredLinear(common, own))
@@ -199,7 +201,7 @@ class StackedKernel:
         if isinstance(layers[0], FactoredFirst):
             values = layers[0].inputs
         else:
-            values = self._put(data.inputs.take(rows, axis=0))
+            values = self._inputs(data, rows)
             starts_flat = isinstance(layers[0], nn.Flatten) or values.dim() == 3
             values = values.flatten(2) if starts_flat else as_images(values)
         wanted: list[Tensor] = []
@@ -211,10 +213,18 @@ class StackedKernel:
                 values = layer.forward(values)
             elif values.dim() == 4:
                 values = as_vectors(values, active)
-        errors = self._loss.slopes(values.detach(), self._put(data.labels[rows]))
+        errors = self._task.loss.slopes(values.detach(), self._labels(data, rows))
         errors *= self._put(shares.astype(np.float32)[:, :, None])
         # Handing `errors` to autograd directly would make it import SymPy, which takes a second.
         return torch.autograd.grad((values * errors).sum(), wanted)
+
+    def _inputs(self, data: Dataset, rows: Indices) -> Tensor:
+        """A module that can be stacked is a chain of layers, so it takes one argument."""
+        (inputs,) = self._task.batch_inputs(data, rows)
+        return inputs.to(self._device)
+
+    def _labels(self, data: Dataset, rows: Indices) -> Tensor:
+        return self._task.batch_labels(data, rows).to(self._device)
 
     def _put(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values).to(self._device)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedpriv.arrays import Floats
-from fedpriv.data.dataset import Task
+from fedpriv.data.dataset import TaskKind
 from fedpriv.engine import wire
 from fedpriv.engine.strategy import Strategy, received_mean
 from fedpriv.models.heads import packed_size, unpacked
@@ -81,7 +81,7 @@ class PrivateFedRep(SpectralStart):
     """The ridge pulls towards this times the client's last head."""
 
     @classmethod
-    def defaults_for(cls, task: Task) -> dict[str, Any]:
+    def defaults_for(cls, task: TaskKind) -> dict[str, Any]:
         return {"form": "linear" if task == "regression" else "neural"}
 
     def client_half(self) -> str:

@@ -9,6 +9,7 @@ from fedpriv.experiment.settings import TrainingSettings
 from fedpriv.models.architectures import Cnn, Linear, Mlp
 from fedpriv.models.network import Network, seeded_torch
 from fedpriv.randomness import Randomness
+from fedpriv.tasks.supervised import SupervisedTask
 
 IMAGE = (1, 28, 28)
 
@@ -38,7 +39,7 @@ MODELS = {
 
 def make_job(make, shape, sizes, *, mu=0.0, batch_size=4):
     with seeded_torch(Randomness(0).public("model")):
-        network = Network(make())
+        task = SupervisedTask(Network(make()))
     generator, count = np.random.default_rng(0), sum(sizes) + 1
     data = Dataset(
         inputs=generator.random((count, *shape), dtype=np.float32),
@@ -49,10 +50,10 @@ def make_job(make, shape, sizes, *, mu=0.0, batch_size=4):
     )
     training = TrainingSettings(batch_size=batch_size, epochs=2)
     held = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    offsets = 0.01 * generator.standard_normal((len(sizes), network.size), dtype=np.float32)
-    return network, TrainingJob(
+    offsets = 0.01 * generator.standard_normal((len(sizes), task.size), dtype=np.float32)
+    return task, TrainingJob(
         data=data,
-        starts=list(network.first_weights() + offsets),
+        starts=list(task.first_weights() + offsets),
         batches=[
             client_batches(rows, training, Randomness(0), i, 1) for i, rows in enumerate(held)
         ],

@@ -20,7 +20,7 @@ from fedpriv.randomness import Randomness
 from fedpriv.settings.base import Count, OnlyWith, Positive, Settings
 
 Features = Literal["normalised", "standardised", "pixels"]
-Task = Literal["classification", "regression", "ratings"]
+TaskKind = Literal["classification", "regression", "ratings"]
 
 ClientCount = Annotated[int, Field(ge=1, le=10**7)]
 # Made absolute, so that a run's record names the same file from anywhere.
@@ -94,7 +94,7 @@ class Dataset:
 class DataSource(Settings):
     """A plugin whose fields are the options of the `[data]` table."""
 
-    task: ClassVar[Task] = "classification"
+    task: ClassVar[TaskKind] = "classification"
     usual_model: ClassVar[str] = "linear"
 
     holdout: HoldoutSetting | None = None

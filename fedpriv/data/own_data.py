@@ -13,7 +13,15 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fedpriv.arrays import Flags, Floats, Indices
-from fedpriv.data.dataset import DataPath, Dataset, Dealing, PooledSource, Task, digest_of, held_in
+from fedpriv.data.dataset import (
+    DataPath,
+    Dataset,
+    Dealing,
+    PooledSource,
+    TaskKind,
+    digest_of,
+    held_in,
+)
 from fedpriv.data.preprocessing import (
     ColumnEncoder,
     Preprocessing,
@@ -153,7 +161,7 @@ class OwnData(PooledSource):
         return Sides(training, self.read(paths_in(self.test_path), test=True))
 
     @cached_property
-    def task(self) -> Task:  # type: ignore[override]
+    def task(self) -> TaskKind:  # type: ignore[override]
         name = self.roles().label
         kind = self.column(name).type or guessed_kind(name, self.column(name), self._sides.training)
         if kind not in ("category", "number"):

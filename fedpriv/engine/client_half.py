@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from fedpriv.arrays import Doubles, Floats, Indices, State
-from fedpriv.data.dataset import Dataset, Task
+from fedpriv.data.dataset import Dataset, TaskKind
 from fedpriv.data.partitions import Partition
 from fedpriv.experiment.settings import TrainingSettings
 from fedpriv.models.heads import Shares, ridge_heads
@@ -17,6 +17,8 @@ from fedpriv.models.network import Network
 from fedpriv.privacy.dp_sgd import DpSgdSampler
 from fedpriv.randomness import Randomness
 from fedpriv.settings import plugins
+from fedpriv.tasks.supervised import SupervisedTask
+from fedpriv.tasks.task import Task
 
 # Larger chunks fall out of the processor's cache, and gain nothing more from batching.
 _LARGEST_CHUNK = 64
@@ -30,10 +32,21 @@ class Site:
 
     data: Dataset
     partition: Partition
-    network: Network
+    task: Task
     training: TrainingSettings
     randomness: Randomness
     device: str = "cpu"
+
+    @property
+    def supervised(self) -> SupervisedTask:
+        """The task, for code that needs its model or its loss."""
+        if not isinstance(self.task, SupervisedTask):
+            raise TypeError(f"This needs a model, and a {type(self.task).__name__} has none.")
+        return self.task
+
+    @property
+    def network(self) -> Network:
+        return self.supervised.network
 
     @property
     def ridge(self) -> float:
@@ -68,7 +81,7 @@ class ClientHalf(ABC):
     It cannot reply by itself: all that it returns passes through the client's randomizer.
     """
 
-    tasks: ClassVar[tuple[Task, ...]] = ("classification",)
+    tasks: ClassVar[tuple[TaskKind, ...]] = ("classification",)
     shares: ClassVar[Shares] = "model"
     # For thousands of tiny clients: one node hosts a chunk of them, and one message carries it.
     shares_nodes: ClassVar[bool] = False
@@ -90,7 +103,7 @@ class ClientHalf(ABC):
         self.site = site
         most = _MOST_CLIENTS_ON_A_NODE if self.shares_nodes else _LARGEST_CHUNK
         # The most clients in one turn. It may depend on the model and the data, and nothing else.
-        self.chunk_size = min(max(_WEIGHTS_PER_CHUNK // site.network.size, 1), most)
+        self.chunk_size = min(max(_WEIGHTS_PER_CHUNK // site.task.size, 1), most)
 
     @classmethod  # noqa: B027
     def check(cls, site: Site) -> None:
@@ -159,7 +172,7 @@ class SgdHalf(ClientHalf):
         `corrections`, [k, d], is added to the gradient in every step.
         """
         if corrections is not None:
-            shape = (len(turn.clients), self.site.network.size)
+            shape = (len(turn.clients), self.site.task.size)
             corrections = np.broadcast_to(corrections, shape).astype(np.float32)
         return self._sgd.train(turn, corrections)
 
@@ -170,7 +183,7 @@ class SgdHalf(ClientHalf):
 
     def stacked(self, states: list[State], name: str) -> Floats:
         """Returns [k, d]: the vector of that name in each of `states`, or zeros if it has none."""
-        zeros = np.zeros(self.site.network.size, dtype=np.float32)
+        zeros = np.zeros(self.site.task.size, dtype=np.float32)
         return np.stack([state.get(name, zeros) for state in states])
 
     def work(self, client: int, round: int) -> tuple[Indices, float]:

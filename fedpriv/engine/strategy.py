@@ -15,7 +15,7 @@ from flwr.serverapp import strategy as flower_strategy
 from pydantic import Field, PrivateAttr
 
 from fedpriv.arrays import Floats, State
-from fedpriv.data.dataset import Task
+from fedpriv.data.dataset import TaskKind
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf
 from fedpriv.engine.cohort_grid import CohortGrid
@@ -96,7 +96,7 @@ class Strategy(Settings, flower_strategy.Strategy):
         return self._sent
 
     @classmethod
-    def defaults_for(cls, task: Task) -> dict[str, Any]:
+    def defaults_for(cls, task: TaskKind) -> dict[str, Any]:
         """Returns the options whose defaults follow from the kind of data."""
         return {}
 

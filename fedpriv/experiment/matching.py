@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from fedpriv.data.dataset import DataSource, Task
+from fedpriv.data.dataset import DataSource, TaskKind
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
 from fedpriv.experiment.sections import Named
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fedpriv.models.architectures import Model
 
 
-def strategy_defaults(table: Mapping[str, Any], task: Task) -> dict[str, Any]:
+def strategy_defaults(table: Mapping[str, Any], task: TaskKind) -> dict[str, Any]:
     kind: Any = sections.settings_class("strategy", table)
     return kind.defaults_for(task)
 
@@ -99,7 +99,7 @@ def idle_limits(privacy: PrivacySettings, plan: PrivacyPlan) -> list[str]:
     ]
 
 
-def _suited(section: str, task: Task) -> Iterator[str]:
+def _suited(section: str, task: TaskKind) -> Iterator[str]:
     for name in plugins.installed(section):
         # A plugin that is broken, or needs options, is no help to suggest.
         with suppress(InputError, ValueError):

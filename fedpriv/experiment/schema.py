@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from fedpriv.data.dataset import DataSource, Task
+from fedpriv.data.dataset import DataSource, TaskKind
 from fedpriv.data.population import Population, remaining
 from fedpriv.data.splits import Splitter
 from fedpriv.experiment.facts import (
@@ -98,7 +98,7 @@ class Experiment:
     code: dict[str, Code] = field(default_factory=dict)
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskKind:
         return self.data.plugin.task
 
     @property
@@ -260,7 +260,7 @@ def _foreign_code(
 
 
 def _resolved_training(
-    training: TrainingSettings, half: "type[ClientHalf]", heads_for: Task | None
+    training: TrainingSettings, half: "type[ClientHalf]", heads_for: TaskKind | None
 ) -> TrainingSettings:
     steps = 1 if half.takes_one_step else training.steps
     epochs = None if steps else training.epochs or 1

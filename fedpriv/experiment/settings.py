@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
-from fedpriv.data.dataset import Task
+from fedpriv.data.dataset import TaskKind
 from fedpriv.privacy.settings import MOST_ROUNDS
 from fedpriv.settings.base import Count, OnlyWith, Settings
 from fedpriv.settings.plugins import OBJECT_PREFIX
 
-USUAL_RIDGE: dict[Task, float] = {"classification": 1.0, "regression": 1e-6, "ratings": 10.0}
+USUAL_RIDGE: dict[TaskKind, float] = {"classification": 1.0, "regression": 1e-6, "ratings": 10.0}
 
 
 _Repeats = Annotated[int, Field(ge=1, le=10**6)]

@@ -324,13 +324,13 @@ class _Step:
             outputs=data.classes,
             ridge=site.training.weight_decay,
             has_bias=linear[0].bias is not None,
-            class_weights=site.network.loss.class_weights,
+            class_weights=site.supervised.loss.class_weights,
         )
         self._leaving = self._everyone.on(site.partition.rows_of(request.client))
         self.surrogate = self._everyone.on(data.test_rows)
         self.remaining = replace(
             self._everyone.on(site.partition.rows[site.partition.owners != request.client]),
-            class_weights=request.site.network.loss.class_weights,
+            class_weights=request.site.supervised.loss.class_weights,
         )
 
     def start(self) -> Doubles:

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles
-from fedpriv.data.dataset import Features, Task
+from fedpriv.data.dataset import Features, TaskKind
 from fedpriv.errors import InputError
 from fedpriv.models.heads import ridge_heads
 from fedpriv.settings.base import Settings
@@ -25,7 +25,7 @@ _Width = Annotated[int, Field(ge=1, le=2**12)]
 class Model(Settings):
     """A plugin whose fields are the options of the `[model]` table."""
 
-    tasks: ClassVar[tuple[Task, ...]] = ("classification", "regression")
+    tasks: ClassVar[tuple[TaskKind, ...]] = ("classification", "regression")
     default_features: ClassVar[Features] = "pixels"
 
     @abstractmethod

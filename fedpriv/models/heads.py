@@ -1,7 +1,4 @@
-"""A model as a shared body and a personal head, and the linear algebra of fitting them.
-
-Noise on the triangle then equals noise on the whole matrix that is made symmetric afterwards.
-"""
+"""A model as a shared body and a personal head, and the linear algebra of fitting them."""
 
 import copy
 import math
@@ -61,6 +58,10 @@ def packed_size(side: int) -> int:
 
 
 def packed(matrices: Floats) -> Floats:
+    """Returns the upper triangles of symmetric matrices, scaled to keep each matrix's norm.
+
+    Noise on the triangle then equals noise on the whole matrix that is made symmetric afterwards.
+    """
     places, scales = _triangle(matrices.shape[-1])
     triangles = matrices.reshape(*matrices.shape[:-2], -1).take(places, axis=-1)
     triangles *= scales

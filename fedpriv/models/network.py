@@ -1,12 +1,12 @@
 """A torch module, seen as one flat vector of the weights that are trained and sent.
 
-There they are clipped and noised with the weights. No gradient reaches them: a client's forward
-passes move them, as they move the usual buffers.
+BatchNorm's running statistics are made parameters, so they are clipped and noised with the weights.
+No gradient reaches them: a client's forward passes move them, as they move the usual buffers.
 """
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, cast
@@ -20,17 +20,12 @@ from torch.nn import functional
 
 from fedpriv.arrays import Floats, Indices
 from fedpriv.randomness import Stream
-from fedpriv.tasks.losses import Loss
 
 # They compute the same in training as in evaluation.
 _PLAIN = (nn.Flatten, nn.Unflatten, nn.Identity, nn.Upsample, nn.ReLU, nn.AdaptiveAvgPool2d)
 _ROWS_AT_ONCE = 64
 _MOST_KEPT_NUMBERS = 250_000_000
-
-
 _STATISTICS = ("running_mean", "running_var")
-
-
 _SCORED_AT_ONCE = 128
 _NUMBERS_SCORED_AT_ONCE = 100_000
 
@@ -200,16 +195,12 @@ class Network:
     noise. So `build_network` makes parameters of BatchNorm's statistics.
     """
 
-    def __init__(self, module: nn.Module, loss: Loss | None = None) -> None:
-        self.loss = loss or Loss()
+    def __init__(self, module: nn.Module) -> None:
         self._first = module
         self._front: FrozenFront | None = None
         self._rest: Network | None = None
         self._scorer: nn.Module | None = None
         self.size = sum(parameter.numel() for parameter in trained_parameters(module))
-
-    def with_loss(self, loss: Loss) -> "Network":
-        return Network(self._first, loss)
 
     def behind_front(self, inputs: Floats, rows: Indices) -> "tuple[Network, Floats] | None":
         """Returns what follows the frozen first layers, and its inputs, which are right in `rows`.
@@ -221,7 +212,7 @@ class Network:
         layers = list(cast(nn.Sequential, self._first))
         if self._front is None or self._front.inputs is not inputs:
             self._front = FrozenFront(nn.Sequential(*layers[:length]), inputs)
-        self._rest = self._rest or Network(nn.Sequential(*layers[length:]), self.loss)
+        self._rest = self._rest or Network(nn.Sequential(*layers[length:]))
         features = self._front.features(rows)
         return None if features is None else (self._rest, features)
 
@@ -246,26 +237,12 @@ class Network:
                     parameter.data = parameter.data.clone(memory_format=torch.channels_last)
         return module
 
-    def logits(self, weights: Floats, inputs: Floats, rows: Indices) -> Floats:
-        """Returns [len(rows), classes]."""
-        if behind := self.behind_front(inputs, rows):
-            return behind[0].logits(weights, behind[1], rows)
+    def for_scoring(self, weights: Floats) -> nn.Module:
+        """Returns a working copy with these weights. The next call reuses it."""
         if self._scorer is None:
             self._scorer = self.working_copy()
         load_weights(self._scorer, torch.tensor(weights))
-        outputs = outputs_of(self._scorer, inputs, rows)
-        return outputs[:, None] if outputs.ndim == 1 else outputs
-
-    def descent(self, weights: Floats, inputs: Floats, labels: Indices, rows: Indices) -> Floats:
-        """Returns minus the gradient of the summed loss on `rows`."""
-        module, total = self.module(weights), torch.zeros(self.size)
-        for start in range(0, len(rows), _SCORED_AT_ONCE):
-            block = rows[start : start + _SCORED_AT_ONCE]
-            logits, truth = module(torch.from_numpy(inputs[block])), torch.from_numpy(labels[block])
-            loss = self.loss.mean(logits, truth) * len(block)
-            parts = torch.autograd.grad(loss, trained_parameters(module), materialize_grads=True)
-            total -= flatten(parts)
-        return total.numpy()
+        return self._scorer
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         named = self._first.named_parameters()
@@ -291,16 +268,21 @@ class Network:
         ]
 
 
-@torch.no_grad()
 def outputs_of(module: nn.Module, inputs: NDArray[Any], rows: Indices) -> Floats:
+    return in_blocks(lambda block: module(torch.from_numpy(inputs[block])), rows, inputs[0].size)
+
+
+@torch.no_grad()
+def in_blocks(forward: Callable[[Indices], Tensor], rows: Indices, row_size: int) -> Floats:
+    """Returns `forward(rows)`, computed a few rows at a time. A row has `row_size` inputs."""
     # Narrow rows go through in larger blocks, or the calls would cost more than the arithmetic.
-    step = max(_SCORED_AT_ONCE, _NUMBERS_SCORED_AT_ONCE // inputs[0].size)
-    first = module(torch.from_numpy(inputs[rows[:step]]))
+    step = max(_SCORED_AT_ONCE, _NUMBERS_SCORED_AT_ONCE // row_size)
+    first = forward(rows[:step])
     # Small outputs that were kept one by one would pin the freed activations around them.
     outputs = first.new_empty((len(rows), *first.shape[1:]))
     outputs[:step] = first
     for start in range(step, len(rows), step):
-        outputs[start : start + step] = module(torch.from_numpy(inputs[rows[start : start + step]]))
+        outputs[start : start + step] = forward(rows[start : start + step])
     return outputs.numpy()
 
 

@@ -166,9 +166,7 @@ def _outputs(
         outputs = own_outputs(experiment, site, weights, rows, owners)
     else:
         distinct, places = np.unique(rows, return_inverse=True)
-        outputs = site.network.logits(weights, site.data.inputs, distinct)[places].astype(
-            np.float64
-        )
+        outputs = site.supervised.outputs(weights, site.data, distinct)[places].astype(np.float64)
     return np.split(outputs, np.cumsum([len(part.rows) for part in parts])[:-1])
 
 

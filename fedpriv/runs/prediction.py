@@ -13,7 +13,7 @@ from scipy import special
 from torch import nn
 
 from fedpriv.arrays import Doubles
-from fedpriv.data.dataset import Task
+from fedpriv.data.dataset import TaskKind
 from fedpriv.data.new_rows import NewRows, read_new_rows
 from fedpriv.data.partitions import Partition
 from fedpriv.data.preprocessing import Preprocessing
@@ -43,7 +43,7 @@ def personal_model(
     labels: Any,
 ) -> nn.Module:
     """`data` is the summary's entry of that name."""
-    task: Task = data.get("task", "classification")
+    task: TaskKind = data.get("task", "classification")
     rows, truth = _checked(task, data, inputs, labels)
     half = half_of(read_named("strategy", experiment["strategy"]).plugin)
     ridge = experiment["training"].get("ridge", USUAL_RIDGE[task])
@@ -67,7 +67,7 @@ def personal_model(
 
 
 def _checked(
-    task: Task, data: Mapping[str, Any], inputs: Any, labels: Any
+    task: TaskKind, data: Mapping[str, Any], inputs: Any, labels: Any
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     shape = [] if task == "ratings" else data["input_shape"]
     try:

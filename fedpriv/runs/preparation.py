@@ -23,12 +23,11 @@ from fedpriv.settings.plugins import OBJECT_PREFIX
 from fedpriv.simulation.backends import choose_backend
 from fedpriv.simulation.chunks import Backend
 from fedpriv.tasks.losses import Loss
+from fedpriv.tasks.supervised import SupervisedTask
 
 _NOTABLE_BYTES = 100 * 10**6
 # Beside the cohort's updates: the model, its message, sums, and the client that is in training.
 _FURTHER_VECTORS = 12
-
-
 _NOTABLE_ROUNDING = 0.02
 
 
@@ -52,7 +51,7 @@ def update_memory(experiment: Experiment, site: Site) -> UpdateMemory | None:
     """Returns None where updates are summed as they come. It depends on no machine."""
     strategy, poisoning = experiment.strategy.plugin, experiment.poisoning
     clients = experiment.plan.facts.large_cohort
-    numbers = strategy.update_size(site.network.shapes(), wire.DEFAULT_PHASE)
+    numbers = strategy.update_size(site.task.shapes(), wire.DEFAULT_PHASE)
     held, one_copy = strategy.bytes_held(clients, numbers), 4 * clients * numbers
     rule = strategy.table().get("rule", "mean")
     reader = f'strategy.name = "{experiment.strategy.name}"'
@@ -161,8 +160,8 @@ def prepare_site(experiment: Experiment) -> Site:
         input_shape=population.data.input_shape,
         classes=population.data.classes,
         randomness=population.randomness,
-    ).with_loss(loss_for(experiment))
-    shares = experiment.client_half.shares
+    )
+    loss, shares = loss_for(experiment), experiment.client_half.shares
     if experiment.task != "ratings" and experiment.is_personal and shares != "nothing":
         body = without_head(network, model.name, population.data.input_shape)
         if shares == "body" and not body.size:
@@ -180,7 +179,7 @@ def prepare_site(experiment: Experiment) -> Site:
     site = Site(
         data=population.data,
         partition=population.partition,
-        network=network,
+        task=SupervisedTask(network, loss),
         training=experiment.training,
         randomness=population.named_randomness,
         device=experiment.engine.device,
@@ -197,7 +196,7 @@ def backend_for(experiment: Experiment, site: Site, warn: Callable[[str], None])
         experiment.engine,
         exchanges=(1 + whole_federations(experiment)) * experiment.plan.exchanges,
         data_bytes=site.data.inputs.nbytes,
-        model_bytes=4 * site.network.size,
+        model_bytes=4 * site.task.size,
         warn=warn,
         code=experiment.code.values(),
     )

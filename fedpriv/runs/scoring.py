@@ -20,15 +20,12 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.models.architectures import fit_user
 from fedpriv.models.heads import as_targets, under_the_head
 from fedpriv.models.network import outputs_of
-from fedpriv.tasks.scores import balanced_accuracy, mean_auc, regression_utility, utility
-
-_NUMBERS_AT_ONCE = 2**22
-
+from fedpriv.tasks.scores import balanced_accuracy, mean_auc
 
 Utility = dict[str, float | None]
+
+_NUMBERS_AT_ONCE = 2**22
 _FRESH_ROWS = 10_000
-
-
 _USUAL_CLIENTS = 10_000
 
 
@@ -97,12 +94,10 @@ def _finite(score: Callable[[Floats], Utility], weights: Floats) -> Utility:
 
 
 def _accuracy(experiment: Experiment, site: Site, weights: Floats) -> Utility:
-    data, population = site.data, experiment.population
     if not experiment.is_personal:
-        if not population.relabels:
-            logits = site.network.logits(weights, data.inputs, data.test_rows)
-            return utility(logits, data.labels[data.test_rows])
-        return _global_utility(experiment, site, weights)
+        if experiment.population.relabels:
+            return _global_utility(experiment, site, weights)
+        return _shared_utility(site, weights)
     scores, labels = _personal_outputs(experiment, site, weights)
     right = scores.argmax(axis=1) == labels
     found: Utility = {
@@ -115,11 +110,16 @@ def _accuracy(experiment: Experiment, site: Site, weights: Floats) -> Utility:
     return found
 
 
+def _shared_utility(site: Site, weights: Floats) -> Utility:
+    task, data, rows = site.supervised, site.data, site.data.test_rows
+    return task.scores(task.outputs(weights, data, rows), data.labels[rows], data.label_scale)
+
+
 def _global_utility(experiment: Experiment, site: Site, weights: Floats) -> Utility:
     """Scores the one shared model on the clients' own test rows and labels."""
-    data, tests = site.data, experiment.population.personal_tests
-    logits = site.network.logits(weights, data.inputs, data.test_rows)
-    return utility(logits[tests.rows - data.train_count], tests.labels)
+    task, data, tests = site.supervised, site.data, experiment.population.personal_tests
+    outputs = task.outputs(weights, data, data.test_rows)[tests.rows - data.train_count]
+    return task.scores(outputs, tests.labels, data.label_scale)
 
 
 def _personal_outputs(
@@ -138,10 +138,9 @@ def _mse(experiment: Experiment, site: Site, weights: Floats) -> Utility:
     data = site.data
     if isinstance(data, KnownRegression):
         return _known_mse(experiment, site, data, weights)
-    if experiment.is_personal:
-        return regression_utility(*_personal_outputs(experiment, site, weights), data.label_scale)
-    shared = site.network.logits(weights, data.inputs, data.test_rows)
-    return regression_utility(shared, data.labels[data.test_rows], data.label_scale)
+    if not experiment.is_personal:
+        return _shared_utility(site, weights)
+    return site.supervised.scores(*_personal_outputs(experiment, site, weights), data.label_scale)
 
 
 def _known_mse(
@@ -167,8 +166,9 @@ def _shared_mse(site: Site, data: KnownRegression, weights: Floats) -> float:
     generator = site.randomness.public("synthetic tests").numpy_generator()
     inputs = generator.standard_normal((_FRESH_ROWS, *data.input_shape), dtype=np.float32)
     rules = data.true_weights[generator.integers(len(data.true_weights), size=_FRESH_ROWS)]
-    outputs = site.network.logits(weights, inputs, np.arange(_FRESH_ROWS))[:, 0]
-    return float(np.square(outputs - np.sum(inputs * rules, axis=1)).mean() + data.label_noise**2)
+    fresh = replace(data, inputs=inputs, labels=np.sum(inputs * rules, axis=1))
+    outputs = site.supervised.outputs(weights, fresh, np.arange(_FRESH_ROWS))[:, 0]
+    return float(np.square(outputs - fresh.labels).mean() + data.label_noise**2)
 
 
 def _rmse(experiment: Experiment, site: Site, weights: Floats) -> Utility:

@@ -74,7 +74,7 @@ class PoisonedGrid(wire.SynchronousGrid):
     def _clean_descent(self, weights: Floats, size: int) -> Floats:
         """A strategy may have its clients send more after the model's change."""
         data = self._site.data
-        change = self._site.network.descent(weights, data.inputs, data.labels, self._rows)
+        change = self._site.supervised.descent(weights, data, self._rows)
         return np.pad(change, (0, size - change.size))
 
     def _as_sent(self, forged: Floats) -> Floats | Words | Octets:

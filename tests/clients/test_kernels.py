@@ -20,10 +20,10 @@ from fedpriv.randomness import Randomness
 from training_jobs import IMAGE, MODELS, make_job
 
 
-def plain_updates(network, job):
+def plain_updates(task, job):
     updates = []
     for start, batches, mu in zip(job.starts, job.batches, job.proximal_mu, strict=True):
-        module = network.module(start)
+        module = task.network.module(start)
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         optimizer = torch.optim.SGD(trained, lr=job.learning_rate, weight_decay=job.weight_decay)
         for rows in batches:
@@ -46,11 +46,11 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("model", MODELS)
 def test_both_kernels_equal_the_plain_loop(model, sizes, mu):
     make, shape = MODELS[model]
-    network, job = make_job(make, shape, sizes, mu=mu)
-    expected = plain_updates(network, job)
+    task, job = make_job(make, shape, sizes, mu=mu)
+    expected = plain_updates(task, job)
     assert np.abs(expected).max() > 1e-4
-    assert_same(StackedKernel(network, shape).train(job), expected)
-    assert_same(LoopKernel(network).train(job), expected)
+    assert_same(StackedKernel(task, shape).train(job), expected)
+    assert_same(LoopKernel(task).train(job), expected)
 
 
 def from_one_start(job):
@@ -61,38 +61,38 @@ def from_one_start(job):
 @pytest.mark.parametrize("model", MODELS)
 def test_clients_with_one_start_and_few_steps_share_their_weights(model, sizes, monkeypatch):
     make, shape = MODELS[model]
-    network, job = make_job(make, shape, sizes)
+    task, job = make_job(make, shape, sizes)
     job, factored, pays = from_one_start(job), [], FactoredLinear.pays
     monkeypatch.setattr(FactoredLinear, "pays", lambda *_: factored.append(1) or True)
-    assert_same(StackedKernel(network, shape).train(job), plain_updates(network, job))
+    assert_same(StackedKernel(task, shape).train(job), plain_updates(task, job))
     assert factored or not any(sizes)
     # Layers of both kinds in one model.
     monkeypatch.setattr(FactoredLinear, "pays", pays)
-    assert_same(StackedKernel(network, shape).train(job), plain_updates(network, job))
+    assert_same(StackedKernel(task, shape).train(job), plain_updates(task, job))
 
 
 def test_a_model_that_was_sent_in_float64_trains_as_in_float32():
-    network, job = make_job(*MODELS["mlp"], [8, 8])
-    job, kernel = from_one_start(job), StackedKernel(network, IMAGE)
+    task, job = make_job(*MODELS["mlp"], [8, 8])
+    job, kernel = from_one_start(job), StackedKernel(task, IMAGE)
     wide = replace(job, starts=[start.astype(np.float64) for start in job.starts])
     assert np.array_equal(kernel.train(wide), kernel.train(job))
 
 
 @given(sizes=st.lists(st.integers(0, 30), min_size=1, max_size=6), batch_size=st.integers(1, 25))
 def test_any_sizes_stack(sizes, batch_size):
-    network, job = make_job(*MODELS["vectors"], sizes, batch_size=batch_size)
-    assert_same(StackedKernel(network, (5,)).train(job), plain_updates(network, job))
+    task, job = make_job(*MODELS["vectors"], sizes, batch_size=batch_size)
+    assert_same(StackedKernel(task, (5,)).train(job), plain_updates(task, job))
 
 
 @pytest.mark.parametrize("starts", [replace, from_one_start])
 @pytest.mark.parametrize("model", ["mlp", "cnn", "unusual"])
 def test_one_clients_bad_data_reaches_no_other_client(model, starts):
     make, shape = MODELS[model]
-    network, job = make_job(make, shape, [6, 8, 3])
+    task, job = make_job(make, shape, [6, 8, 3])
     job = starts(job)
-    clean = StackedKernel(network, shape).train(job)
+    clean = StackedKernel(task, shape).train(job)
     job.data.inputs[:6] = np.nan
-    spoilt = StackedKernel(network, shape).train(job)
+    spoilt = StackedKernel(task, shape).train(job)
     assert np.isnan(spoilt[0]).any()
     assert np.array_equal(spoilt[1:], clean[1:])
 
@@ -118,18 +118,18 @@ class Doubled(nn.Linear):
     ],
 )
 def test_other_modules_fall_back_to_a_loop_that_is_right(make, reason):
-    network, job = make_job(make, IMAGE, [5, 7])
+    task, job = make_job(make, IMAGE, [5, 7])
     with pytest.raises(NotStackableError, match=reason):
-        StackedKernel(network, IMAGE)
-    assert_same(LoopKernel(network).train(job), plain_updates(network, job))
+        StackedKernel(task, IMAGE)
+    assert_same(LoopKernel(task).train(job), plain_updates(task, job))
 
 
 @pytest.mark.parametrize(
     "make", [sample_plugins.WithBatchNorm, lambda: sample_plugins.with_dropout(IMAGE, 10)]
 )
 def test_in_the_loop_a_client_depends_on_no_one_before_it(make):
-    network, job = make_job(make, IMAGE, [9, 9])
-    kernel, state = LoopKernel(network), torch.get_rng_state()
+    task, job = make_job(make, IMAGE, [9, 9])
+    kernel, state = LoopKernel(task), torch.get_rng_state()
     first = kernel.train(job)
     job.batches[0].clear()
     assert np.array_equal(kernel.train(job)[1], first[1])

@@ -37,7 +37,7 @@ def test_scaffold_follows_the_papers_algorithm(tiny, scaffold):
         for client in cohort:
             rows, local = site.partition.rows_of(client), model
             for _ in range(3):
-                descent = site.network.descent(local, site.data.inputs, site.data.labels, rows)
+                descent = site.task.descent(local, site.data, rows)
                 local = np.float32(local - 0.05 * (-descent / len(rows) - own[client] + shared))
             own[client] += -shared + (model - local) / (3 * 0.05)
             moves.append(local - model)

@@ -166,13 +166,13 @@ def test_dropout_acts_in_training_alone_and_follows_the_seed(tiny, privacy):
 
 
 def test_a_record_cannot_reach_the_next_through_weights_that_a_layer_rewrites():
-    network, job = make_job(lambda: Tokens(max_norm=0.5), (1, 28, 28), [2])
+    task, job = make_job(lambda: Tokens(max_norm=0.5), (1, 28, 28), [2])
     job.data.inputs[1] = 0
     weights = torch.from_numpy(job.starts[0][None])
 
     def clipped(*rows):
         streams = [repeat(Randomness(0).public("layers"))]
-        return LoopKernel(network).clipped_sums(job.data, weights, [np.array(rows)], 9.0, streams)
+        return LoopKernel(task).clipped_sums(job.data, weights, [np.array(rows)], 9.0, streams)
 
     assert torch.allclose(clipped(0, 1), clipped(0) + clipped(1), atol=1e-6)
 
@@ -243,13 +243,13 @@ def test_a_loss_in_a_file_is_found_beside_the_experiment_and_recorded(tiny, tmp_
 
 @pytest.mark.parametrize("custom", [None, nn.L1Loss()])
 def test_real_labels_train_on_half_the_squared_error_or_a_custom_loss(custom):
-    network, job = make_job(lambda: nn.Linear(5, 1), (5,), [4, 3])
+    task, job = make_job(lambda: nn.Linear(5, 1), (5,), [4, 3])
     labels = np.linspace(-3, 3, 8, dtype=np.float32)
     job = replace(
         job, data=replace(job.data, labels=labels, classes=1), batches=[b[:1] for b in job.batches]
     )
-    network = network.with_loss(Loss(custom=custom))
-    for kernel in [LoopKernel(network)] + ([] if custom else [StackedKernel(network, (5,))]):
+    task = replace(task, loss=Loss(custom=custom))
+    for kernel in [LoopKernel(task)] + ([] if custom else [StackedKernel(task, (5,))]):
         for update, start, (rows,) in zip(kernel.train(job), job.starts, job.batches, strict=True):
             inputs = np.column_stack([job.data.inputs[rows], np.ones(len(rows))])
             errors = inputs @ start - labels[rows]
@@ -258,10 +258,10 @@ def test_real_labels_train_on_half_the_squared_error_or_a_custom_loss(custom):
 
 
 def test_both_kernels_add_a_correction_to_every_gradient():
-    network, job = make_job(*MODELS["vectors"], [3, 9])
-    corrections = np.random.default_rng(0).standard_normal((2, network.size), dtype=np.float32)
+    task, job = make_job(*MODELS["vectors"], [3, 9])
+    corrections = np.random.default_rng(0).standard_normal((2, task.size), dtype=np.float32)
     job = replace(job, learning_rate=1e-3)
-    for kernel in (LoopKernel(network), StackedKernel(network, (5,))):
+    for kernel in (LoopKernel(task), StackedKernel(task, (5,))):
         moved = kernel.train(replace(job, corrections=corrections)) - kernel.train(job)
         assert moved == pytest.approx(-1e-3 * corrections * [[2], [6]], abs=2e-4)
 

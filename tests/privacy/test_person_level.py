@@ -95,10 +95,10 @@ def guard_of(experiment, client=0):
 @pytest.mark.parametrize("stacked", [True, False])
 def test_each_persons_mean_gradient_is_clipped_as_one(stacked, monkeypatch):
     make, shape = MODELS["mlp"]
-    network, job = make_job(make, shape, [9])
-    kernel = StackedKernel(network, shape) if stacked else LoopKernel(network)
+    task, job = make_job(make, shape, [9])
+    kernel = StackedKernel(task, shape) if stacked else LoopKernel(task)
     persons = {7: np.array([0, 5, 6]), 2: np.array([1]), 9: np.array([2, 3, 4, 8, 9])}
-    module, gradients = network.module(), []
+    module, gradients = task.network.module(), []
     for rows in persons.values():
         logits = module(torch.tensor(job.data.inputs[rows]))
         loss = nn.functional.cross_entropy(logits, torch.tensor(job.data.labels[rows]))
@@ -109,7 +109,7 @@ def test_each_persons_mean_gradient_is_clipped_as_one(stacked, monkeypatch):
     expected = np.minimum(bound / norms, 1) @ np.array(gradients)
     for most_rows in (2000, 5):
         monkeypatch.setattr(local_sgd, "_ROWS_AT_ONCE", most_rows)
-        total = local_sgd.clipped_sum(kernel, job, network.first_weights(), persons, bound)
+        total = local_sgd.clipped_sum(kernel, job, task.first_weights(), persons, bound)
         assert total == pytest.approx(expected, abs=1e-4 * bound)
 
 

@@ -52,15 +52,17 @@ def opacus_gradients(module, job, rows):
 @pytest.mark.parametrize("model", MODELS)
 def test_per_example_clipping_agrees_with_opacus(model):
     make, shape = MODELS[model]
-    network, job = make_job(make, shape, [7, 0, 3])
+    task, job = make_job(make, shape, [7, 0, 3])
     batches = [np.arange(7), np.arange(0), np.arange(7, 10)]
-    each = {i: opacus_gradients(network.module(job.starts[i]), job, batches[i]) for i in (0, 2)}
+    each = {
+        i: opacus_gradients(task.network.module(job.starts[i]), job, batches[i]) for i in (0, 2)
+    }
     # Some examples are then clipped, and some are not.
     clip_norm = float(np.median(np.linalg.norm(each[0], axis=1)))
-    expected = np.zeros((3, network.size))
+    expected = np.zeros((3, task.size))
     for client, gradients in each.items():
         expected[client] = np.minimum(clip_norm / np.linalg.norm(gradients, axis=1), 1) @ gradients
-    for kernel in (StackedKernel(network, shape), LoopKernel(network)):
+    for kernel in (StackedKernel(task, shape), LoopKernel(task)):
         error = clipped_sums(kernel, job, batches, clip_norm) - expected
         assert np.linalg.norm(error) < 1e-4 * np.linalg.norm(expected)
 
@@ -69,9 +71,9 @@ def test_per_example_clipping_agrees_with_opacus(model):
 @pytest.mark.parametrize("model", ["mlp", "cnn"])
 def test_one_record_moves_the_sum_by_the_clip_norm_at_most(model, value):
     make, shape = MODELS[model]
-    network, job = make_job(make, shape, [4, 9])
+    task, job = make_job(make, shape, [4, 9])
     job.data.inputs[0] = value
-    for kernel in (StackedKernel(network, shape), LoopKernel(network)):
+    for kernel in (StackedKernel(task, shape), LoopKernel(task)):
         with_it, without = (
             clipped_sums(kernel, job, [np.arange(first, 4), np.arange(4, 13)], 0.1)
             for first in (0, 1)

@@ -48,28 +48,28 @@ class OneDevice(TorchDispatchMode):
 @pytest.mark.parametrize("model", ["mlp", "cnn", "unusual"])
 def test_training_clipping_and_summing_stay_on_the_device(model, kind):
     make, shape = MODELS[model]
-    network, job = make_job(make, shape, [3, 0, 8], mu=float(kind == "proximal"))
+    task, job = make_job(make, shape, [3, 0, 8], mu=float(kind == "proximal"))
     if kind == "one start":
         job = replace(job, starts=[job.starts[0]] * 3)
     if kind == "corrected":
         job = replace(job, corrections=np.stack(job.starts))
-    kernel = StackedKernel(network.with_loss(Loss(class_weights=(1.0,) * 10)), shape, "meta")
+    kernel = StackedKernel(replace(task, loss=Loss(class_weights=(1.0,) * 10)), shape, "meta")
     with OneDevice() as watch:
         updates = kernel.train_on_device(job)
         assert updates.is_meta
         assert not watch.fetched
         client.clipped_sum(updates, 1.0, [1.0] * 3)
-    assert watch.fetched == [(network.size,), (3,)]
+    assert watch.fetched == [(task.size,), (3,)]
 
 
 @pytest.mark.parametrize("model", ["mlp", "cnn"])
 def test_records_are_clipped_on_the_device(model):
     make, shape = MODELS[model]
-    network, job = make_job(make, shape, [3, 0, 8])
-    kernel, weights = StackedKernel(network, shape, "meta"), torch.tensor(np.stack(job.starts))
+    task, job = make_job(make, shape, [3, 0, 8])
+    kernel, weights = StackedKernel(task, shape, "meta"), torch.tensor(np.stack(job.starts))
     with OneDevice() as watch:
         kernel.clipped_sums(job.data, weights, [np.arange(n) for n in (3, 0, 5)], 1.0, [])
-    assert watch.fetched == [(2, network.size)]
+    assert watch.fetched == [(2, task.size)]
 
 
 def test_the_devices_sum_clips_each_row_and_zeroes_the_bad():

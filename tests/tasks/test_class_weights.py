@@ -1,5 +1,6 @@
 """`training.class_weights`: it weighs the loss, and leaves every claim as it was."""
 
+from dataclasses import replace
 from itertools import repeat
 
 import numpy as np
@@ -24,10 +25,10 @@ RECORDS = {"mode": "local", "unit": "record", "epsilon": 8.0, "clip_norm": 1.0}
 
 @pytest.fixture(params=["loop", "stacked"])
 def weighted(request):
-    network, job = make_job(*MODELS["vectors"], [12], batch_size=12)
-    network = network.with_loss(Loss(class_weights=WEIGHTS))
-    kernel = LoopKernel(network) if request.param == "loop" else StackedKernel(network, (5,))
-    return network, job, kernel
+    task, job = make_job(*MODELS["vectors"], [12], batch_size=12)
+    task = replace(task, loss=Loss(class_weights=WEIGHTS))
+    kernel = LoopKernel(task) if request.param == "loop" else StackedKernel(task, (5,))
+    return task, job, kernel
 
 
 def clipped(kernel, job, rows, clip_norm):
@@ -39,9 +40,9 @@ def clipped(kernel, job, rows, clip_norm):
 
 
 def test_a_step_follows_torchs_weighted_loss_over_the_number_of_rows(weighted):
-    network, job, kernel = weighted
+    task, job, kernel = weighted
     del job.batches[0][1:]
-    module, labels = network.module(job.starts[0]), torch.from_numpy(job.data.labels[:12])
+    module, labels = task.network.module(job.starts[0]), torch.from_numpy(job.data.labels[:12])
     logits = module(torch.from_numpy(job.data.inputs[:12]))
     loss = nn.functional.cross_entropy(logits, labels, torch.tensor(WEIGHTS), reduction="sum")
     gradient = flatten(torch.autograd.grad(loss, list(module.parameters()))).numpy()
@@ -89,7 +90,7 @@ def test_balanced_weights_count_the_labels_and_so_are_refused_under_a_claim(tiny
     tiny |= {"training": {"class_weights": "balanced"}}
     site = prepare_site(load_experiment(tiny))
     counts = np.bincount(site.data.labels[:300])
-    assert site.network.loss.class_weights == pytest.approx(300 / (10 * counts))
+    assert site.task.loss.class_weights == pytest.approx(300 / (10 * counts))
     with pytest.raises(InputError, match="counts the labels without noise"):
         fedpriv.run(tiny | {"privacy": RECORDS})
 

@@ -40,6 +40,7 @@ from fedpriv.privacy.samplers import Everyone
 from fedpriv.privacy.settings import MOST_ROUNDS
 from fedpriv.randomness import Randomness
 from fedpriv.simulation.chunks import LocalBackend
+from fedpriv.tasks.supervised import SupervisedTask
 
 # In clip norms. With a canary of one clip norm, a clip that was skipped would change nothing.
 CANARY_NORM = 10.0
@@ -83,7 +84,7 @@ def canary_site(plan: PrivacyPlan, clients: int, width: int, randomness: Randomn
     return Site(
         data=data,
         partition=Partition(np.arange(clients).repeat(copies), copies * np.arange(clients + 1)),
-        network=Network(nn.Sequential(layer)),
+        task=SupervisedTask(Network(nn.Sequential(layer))),
         training=TrainingSettings(learning_rate=1.0, batch_size=1, steps=1),
         randomness=randomness,
     )

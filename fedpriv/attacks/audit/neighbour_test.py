@@ -59,13 +59,13 @@ class Input:
 
     def releasable(self) -> dict[str, Any]:
         """Returns all that is known before the first round, and that a release would show."""
-        experiment, plan, network = self.experiment, self.experiment.plan, self.site.network
+        experiment, plan, task = self.experiment, self.experiment.plan, self.site.supervised
         noise = (plan.noise_multiplier, plan.correlated_multiplier, plan.adaptive, plan.words)
         settings = {name: table for name, table in experiment.content().items() if name != "data"}
         return {
             "the preprocessing": (self.site.data.preprocessing, self.site.data.class_names),
-            "the model's shape or first weights": network.first_weights().tobytes(),
-            "the class weights": network.loss.class_weights,
+            "the model's shape or first weights": task.first_weights().tobytes(),
+            "the class weights": task.loss.class_weights,
             "the divisor of the sum": (plan.facts.cohort_size, plan.update_scale),
             "the noise": (*noise, plan.events),
             "the claim or its settings": (plan.guarantee, settings),

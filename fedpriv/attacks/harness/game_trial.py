@@ -34,6 +34,7 @@ from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.settings import plugins
 from fedpriv.simulation.chunks import LocalBackend
 from fedpriv.simulation.transport import SimulationGrid
+from fedpriv.tasks.supervised import SupervisedTask
 
 _MOST_ROWS = 10_000
 
@@ -181,7 +182,7 @@ class _Copies:
                 persons=np.arange(total),
             ),
             partition=Partition(np.arange(total), np.arange(0, total + 1, each)),
-            network=network,
+            task=SupervisedTask(network),
             training=TrainingSettings(
                 learning_rate=_STILL_LEARNING_RATE if by_records else 1.0, batch_size=each, steps=1
             ),

@@ -104,7 +104,7 @@ class _Candidates:
 
     def _logits(self, weights: Floats) -> Floats:
         site = self._target_run.site
-        return site.network.logits(weights, site.data.inputs, self._rows)
+        return site.supervised.outputs(weights, site.data, self._rows)
 
 
 def watches_of(attacks: Iterable[Named[Attack]]) -> list[Watch]:

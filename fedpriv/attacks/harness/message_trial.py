@@ -26,6 +26,7 @@ from fedpriv.engine.federation import Federation
 from fedpriv.errors import InputError
 from fedpriv.models.network import Network
 from fedpriv.privacy.accountant import Ceiling
+from fedpriv.tasks.supervised import SupervisedTask
 
 _SHADOWS_AT_ONCE = 32
 
@@ -181,7 +182,7 @@ def _trapped(
         one_step["learning_rate"] = _TRAP_LEARNING_RATE
     site = replace(
         target_run.site,
-        network=Network(attack.trap(background)),
+        task=SupervisedTask(Network(attack.trap(background))),
         training=target_run.site.training.model_copy(update=one_step),
     )
 
