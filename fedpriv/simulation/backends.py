@@ -184,10 +184,9 @@ def choose_backend(
         return LocalBackend()
     if engine.address is not None:
         each = resources.worker_bytes(model_bytes)
-        hosts = cluster(engine.address, code, worker_bytes=each, warn=warn)
-        backend = RayBackend(hosts, workers=engine.workers, warn=warn)
-        backend.open()
-        return backend
+        pool = cluster(engine.address, code, workers=engine.workers, worker_bytes=each, warn=warn)
+        pool.start()
+        return RayBackend(pool)
     if engine.backend == "ray" and not resources.ray_is_available():
         raise InputError(
             'engine.backend = "ray" needs Ray, on Linux or macOS. Set it to "local" or "auto".'

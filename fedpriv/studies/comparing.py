@@ -4,6 +4,7 @@ import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +21,7 @@ from fedpriv.runs.preparation import prepare_site, require_room
 from fedpriv.studies.arms import Arm, arms_of, naming
 from fedpriv.studies.cells import CellJob, CellLogs, cell_key, estimate_seconds
 from fedpriv.studies.comparison import Comparison
-from fedpriv.studies.pool import Pool
+from fedpriv.studies.runner import CellRunner
 from fedpriv.studies.scores import ArmResult, merit, score
 from fedpriv.studies.store import Store
 from fedpriv.studies.study import Study, read_study
@@ -170,12 +171,12 @@ class _Comparer:
         self._schedule = schedule
         self._store = store
         self._watcher = watcher
-        self._pool = Pool(study, schedule.code)
+        self._runner = CellRunner(study, schedule.code)
         self._logs = CellLogs(study)
         self._pairs = [(arm, seed) for arm in arms for seed in study.settings.seeds]
 
     def results(self) -> list[ArmResult]:
-        with self._pool:
+        with closing(self._runner):
             self._plan()
             tuning, pairs = self._schedule.tuning_cells, self._pairs
             self._run(((arm, c) for arm, seed in pairs for c in tuning(arm, seed)), tunes=True)
@@ -183,7 +184,7 @@ class _Comparer:
         return list(map(self._result, self._arms))
 
     def _plan(self) -> None:
-        """Sizes the pool, and tells what is left to do and how long it may take."""
+        """Sizes the worker pool, and tells what is left to do and how long it may take."""
         cells: dict[str, tuple[Arm, bool]] = {}
         for arm, seed in self._pairs:
             cells |= {key: (arm, False) for key, _ in self._schedule.tuning_cells(arm, seed)}
@@ -200,7 +201,7 @@ class _Comparer:
         guesses = {variant: estimate_seconds(job) for variant, job in jobs.items()}
         seconds = sum(guesses[arm.variant][is_final] for arm, is_final in left)
         on_cpu = all(s["engine"]["device"] == "cpu" for s in self._schedule.settings.values())
-        workers = self._pool.size_for(runs=len(left), seconds=seconds, on_cpu=on_cpu)
+        workers = self._runner.size_for(runs=len(left), seconds=seconds, on_cpu=on_cpu)
         reused = len(cells) - len(left)
         self._watcher.planned(
             runs=len(left), reused=reused, seconds=seconds / workers, workers=workers
@@ -208,7 +209,7 @@ class _Comparer:
 
     def _run(self, cells: Iterable[tuple[Arm, Cell]], *, tunes: bool) -> None:
         left = {key: (arm, job) for arm, (key, job) in cells if not self._store.get(key)}
-        for key, outcome in self._pool.run({key: job for key, (_, job) in left.items()}):
+        for key, outcome in self._runner.run({key: job for key, (_, job) in left.items()}):
             self._store.put(key, outcome)
             arm, job = left[key]
             self._logs.add(arm.label, job, outcome, tunes=tunes)

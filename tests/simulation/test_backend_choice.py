@@ -33,7 +33,7 @@ class PretendRay(LocalBackend):
     name = "ray"
     fails = False
 
-    def __init__(self, hosts):
+    def __init__(self, pool):
         pass
 
     def load(self, app):

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,10 @@ from clusters import ADDRESS, HEAD, Cluster
 import fedpriv
 from deployments import wait_until
 from fedpriv import resources
-from fedpriv.simulation.ray_backend import Packer
+from fedpriv.simulation import worker_pool
+from fedpriv.simulation.ray_cluster import require_same
 from fedpriv.simulation.ray_runtime import ray_runtime
-from fedpriv.simulation.worker_pool import require_same
+from fedpriv.simulation.worker_pool import SharingPickler
 from fedpriv.studies.cells import CellJob, run_cell
 from support import CENTRAL, LOCAL, ROOT, read_lines, weights_of
 
@@ -70,7 +72,7 @@ def test_an_address_is_a_host_and_a_port(tiny, address):
 
 @pytest.mark.parametrize("listens", [False, True], ids=["closed", "silent"])
 def test_a_port_without_ray_is_refused_before_any_work(tiny, tmp_path, monkeypatch, listens):
-    monkeypatch.setattr("fedpriv.simulation.ray_runtime._SECONDS_TO_ANSWER", 0.2)
+    monkeypatch.setattr("fedpriv.simulation.ray_cluster._SECONDS_TO_ANSWER", 0.2)
     with socket.socket() as own:
         own.bind(("127.0.0.1", 0))
         if listens:
@@ -96,15 +98,15 @@ def test_other_software_is_refused_and_another_processor_is_named():
         require_same(here, here | {"mine": "missing"}, "N", told.append)
 
 
-def test_a_part_that_recurs_is_stored_once_and_left_out_of_each_parcel(monkeypatch):
+def test_a_part_that_recurs_is_stored_once_and_left_out_of_each_pickle(monkeypatch):
     store = []
     monkeypatch.setattr("ray.put", lambda part: store.append(part) or len(store) - 1)
     monkeypatch.setattr("ray.get", lambda places: [store[place] for place in places])
-    packer, models = Packer(), [os.urandom(10**5), os.urandom(10**5)]
+    pickler, models = SharingPickler(), [os.urandom(10**5), os.urandom(10**5)]
     for client, model in enumerate([models[0]] * 3 + [models[1]] * 2):
-        parcel = packer.pack([model, np.full(10**4, client), model], [model])
-        assert len(parcel.content) < 1000
-        first, own, second = parcel.open()
+        pickled = pickler.dump([model, np.full(10**4, client), model], [model])
+        assert len(pickled.content) < 1000
+        first, own, second = pickled.load()
         assert first == second == model and (own == client).all()
     assert store == models
 
@@ -139,6 +141,25 @@ def test_a_ray_that_runs_already_is_used_by_its_address_and_left_running(tiny):
         assert ray.is_initialized()
     assert there.summary["engine"]["backend"] == "ray"
     assert (weights_of(there) == weights_of(fedpriv.run(tiny, overrides=changes))).all()
+
+
+@pytest.mark.slow
+def test_a_task_that_kills_its_worker_fails_alone_and_its_node_stays():
+    import ray
+
+    def invert(number):
+        return os._exit(1) if number < 0 else 1 / number
+
+    with ray_runtime(cpus=1, object_store_bytes=10**8):
+        address, told = ray.get_runtime_context().gcs_address, []
+        pool = worker_pool.cluster(address, [], workers=None, worker_bytes=1, warn=told.append)
+        with closing(pool):
+            assert pool.start() == 1
+            pool.load(SharingPickler().dump(invert))
+            results = dict(pool.as_completed([(2,), (0,), (-1,), (4,)], 4))
+            assert (results[0], results[3], told) == (0.5, 0.25, [])
+            assert (results[1].raised, results[2].raised) == (True, False)
+            assert list(pool.map([(1,), (2,), (4,)], 3)) == [1, 0.5, 0.25]
 
 
 @pytest.fixture
