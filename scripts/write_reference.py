@@ -32,7 +32,8 @@ _OPENING = """\
 
 This page lists the [commands](#commands), the [settings of an experiment](#experiments), the
 [parts that a key names](#parts-that-a-key-names), and the keys of [study files](#study-files) and
-[a deployment's files](#a-deployments-files). A key with a blank default may be left out."""
+[a deployment's files](#a-deployments-files). A key with a blank default may be left out. The
+[glossary](glossary.md) explains the terms."""
 _EXPERIMENTS = """\
 ## Experiments
 
@@ -54,11 +55,11 @@ _LEADS = {
     "poisoning": "M and s are the honest uploads' mean and deviation. See "
     "[Poisoning](../concepts/methods.md#poisoning).",
     "attacks": "There may be any number. See [Attacks](../guides/attacks.md).",
-    "guard": "[Guard rails](../guides/guard.md) has the built-in rules, and the metrics "
+    "guard": "[Guard rules](../guides/guard.md) has the built-in rules, and the metrics "
     "that yours may read.",
     "evaluation": "These change neither the model nor its privacy.",
     "engine": "These change no run's privacy. See [Speed and scale](../guides/scale.md) and "
-    "[Cluster](../guides/cluster.md).",
+    "[Ray clusters](../guides/cluster.md).",
     "tracking": "See [Tracking](../guides/tracking.md).",
 }
 _NAMED_BY = {

@@ -3,7 +3,7 @@
 Usage: python experiments/benchmarks/scale.py
 
 Each run is a whole call of `fedpriv.run` in a new process, with its usual evaluation, a run folder
-and the report. docs/guides/scale.md describes the runs.
+and the report. docs/reference/benchmarks.md describes the runs.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The time of a SecEmb round in each layout. docs/concepts/reproductions.md has the results."""
+"""The time of a SecEmb round in each layout. docs/reference/benchmarks.md has the results."""
 
 import logging
 import statistics

@@ -1,6 +1,6 @@
 """Measures `fedpriv.simulate` beside Flower's own simulation of the same apps. It needs Linux.
 
-The two take turns, each in a new process. docs/guides/flower.md has the command and the method.
+The two take turns, each in a new process. docs/reference/benchmarks.md has the method.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The time and memory that reading a table takes, beside those for one a tenth as long or wide.
 
-docs/guides/data.md has the command, the method and the results.
+docs/reference/benchmarks.md has the method and the results.
 """
 
 import statistics

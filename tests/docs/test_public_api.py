@@ -112,7 +112,8 @@ def test_docs_examples_and_templates_use_the_public_names_alone():
         *ROOT.glob("docs/**/*.md"),
         *ROOT.glob("fedpriv/scaffold/*/*.jinja"),
     ]
-    texts = {path.name: path.read_text(encoding="utf-8") for path in pages}
+    pages += ROOT.glob("examples/*.py")
+    texts = {str(path): path.read_text(encoding="utf-8") for path in pages}
     for path in ROOT.glob("examples/*.ipynb"):
         cells = json.loads(path.read_bytes())["cells"]
         texts[path.name] = "\n".join("".join(cell["source"]) for cell in cells)

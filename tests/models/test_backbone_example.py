@@ -1,6 +1,6 @@
-"""The manual's example with a pretrained backbone. It downloads the model."""
+"""The example with a pretrained backbone. It downloads the model."""
 
-import re
+import runpy
 
 import pytest
 
@@ -10,10 +10,7 @@ from support import ROOT
 @pytest.mark.long
 def test_a_private_head_learns_on_a_frozen_backbone():
     pytest.importorskip("transformers")
-    page = (ROOT / "docs/guides/models.md").read_text(encoding="utf-8")
-    names = {"__name__": "__main__"}
-    (example,) = re.findall("```py\n(.*?)```", page, re.DOTALL)
-    exec(example, names)
+    names = runpy.run_path(ROOT / "examples/frozen_backbone.py", run_name="__main__")
     summary = names["run"].summary
     assert summary["model"]["parameters"] == 5130
     assert summary["engine"]["kernel"].startswith("stacked; the frozen")
