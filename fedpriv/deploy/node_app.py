@@ -22,6 +22,7 @@ from fedpriv.deploy.site_budget import SiteBudget
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Turn
 from fedpriv.engine.remote import node_app
+from fedpriv.engine.state import arrays_in, state_from
 from fedpriv.errors import InputError
 from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.runs.preparation import prepare_site
@@ -31,7 +32,7 @@ _log = logging.getLogger("fedpriv.deploy")
 
 
 class SiteStore:
-    """A protocol's passing secrets are in `state` too, but stay in memory, and die with it."""
+    """A site's state and its last turn, in one file. As in a simulation, no secret is saved."""
 
     def __init__(self, party: Path, run_id: str) -> None:
         self._path = party / layout.STATE / f"{run_id}.safetensors"
@@ -49,11 +50,7 @@ class SiteStore:
         self.save()
 
     def save(self) -> None:
-        arrays = {
-            f"{name}/{key}": values
-            for name, record in self.state.array_records.items()
-            for key, values in wire.unpack_state(record).items()
-        }
+        arrays = arrays_in(self.state)
         notes = {"format": str(layout.FORMAT), "turn": json.dumps([self._round, self._steps])}
         layout.write_privately(self._path, safetensors_numpy.save(arrays, metadata=notes))
 
@@ -69,9 +66,7 @@ class SiteStore:
                 f"{self._path} cannot be read: {error}. Restore it from a copy: without it the "
                 "site could answer a round twice."
             ) from None
-        for name in {path.partition("/")[0] for path in arrays}:
-            own = (path for path in arrays if path.startswith(f"{name}/"))
-            self.state[name] = wire.pack_state({p.partition("/")[2]: arrays[p] for p in own})
+        self.state = state_from(arrays)
 
 
 class NodeApp:

@@ -1,14 +1,22 @@
-"""The store of the simulated clients' state, in memory and on disk."""
+"""What clients keep between rounds: where it is held, and how it is stored.
+
+Only a state's arrays are ever saved. Its other records hold the passing secrets of protocols, which
+end with the process.
+"""
 
 import heapq
+import itertools
+import os
 import secrets
 import sqlite3
 import sys
 import weakref
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgpack
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
@@ -18,8 +26,11 @@ from fedpriv.arrays import State
 from fedpriv.crypto import sealing
 from fedpriv.engine import wire
 from fedpriv.errors import RunError
+from fedpriv.paths import PRIVATE_FILE, replace_file
 
-_PREFIX = "client/"
+_CLIENT = "client"
+_FORMAT = 1
+_BYTES_AT_ONCE = 2**20
 
 # The usual budget is an eighth of the free memory, within these. More would gain little: the
 # operating system keeps what was spilled in its cache for as long as it has room.
@@ -29,58 +40,43 @@ _MOST_USUAL_BYTES = 400 * 10**6
 _BYTES_AN_OBJECT = 450
 
 
-def packed_arrays(state: RecordDict) -> bytes:
-    """Returns what a checkpoint may hold, or no bytes if there is nothing of the kind."""
-    records = {
-        name: {key: (a.dtype, a.shape, a.stype, a.data) for key, a in record.items()}
-        for name, record in state.items()
-        if isinstance(record, ArrayRecord)
-    }
-    return msgpack.packb(records) if records else b""
-
-
-def packed_secrets(state: RecordDict) -> bytes:
-    """Returns all the other records, in which protocols keep their keys, or no bytes."""
-    records = {
-        name: (isinstance(record, MetricRecord), dict(record))
-        for name, record in state.items()
-        if not isinstance(record, ArrayRecord)
-    }
-    return msgpack.packb(records) if records else b""
-
-
-def unpacked(arrays: bytes, secrets: bytes = b"") -> RecordDict:
-    state = RecordDict()
-    for name, record in _records_in(arrays).items():
-        state[name] = held = ArrayRecord()
-        for key, (dtype, shape, stype, data) in record.items():
-            held[key] = Array(dtype, tuple(shape), stype, data)
-    for name, (is_metric, record) in _records_in(secrets).items():
-        state[name] = MetricRecord(record) if is_metric else ConfigRecord(record)
-    return state
-
-
-def named_arrays(states: Mapping[int, RecordDict]) -> State:
-    """Returns every client's arrays at once, so it is for few clients."""
+def arrays_in(state: RecordDict) -> State:
+    """Returns the arrays of one client's state, each named "record/key"."""
     return {
-        f"{_PREFIX}{wire.client_of(node)}/{name}/{key}": values
-        for node, state in states.items()
+        f"{name}/{key}": values
         for name, record in state.array_records.items()
         for key, values in wire.unpack_state(record).items()
     }
 
 
-def states_among(arrays: State) -> dict[int, RecordDict]:
-    """Undoes `named_arrays`."""
-    found: defaultdict[int, defaultdict[str, State]] = defaultdict(lambda: defaultdict(dict))
-    for path, values in arrays.items():
-        if path.startswith(_PREFIX):
-            _, client, name, key = path.split("/", 3)
-            found[wire.node_of(int(client))][name][key] = values
+def state_from(arrays: State) -> RecordDict:
+    """Undoes `arrays_in`."""
+    records = _by_first_part(arrays)
+    return RecordDict({name: wire.pack_state(record) for name, record in records.items()})
+
+
+def named_arrays(states: Mapping[int, RecordDict]) -> State:
+    """Returns every client's arrays at once, so it is for few clients."""
     return {
-        node: RecordDict({name: wire.pack_state(record) for name, record in records.items()})
-        for node, records in found.items()
+        f"{_CLIENT}/{wire.client_of(node)}/{path}": values
+        for node, state in states.items()
+        for path, values in arrays_in(state).items()
     }
+
+
+def states_among(arrays: State) -> dict[int, RecordDict]:
+    """Undoes `named_arrays`, and passes over any other arrays."""
+    clients = _by_first_part(_by_first_part(arrays)[_CLIENT])
+    return {wire.node_of(int(client)): state_from(own) for client, own in clients.items()}
+
+
+def _by_first_part(arrays: State) -> defaultdict[str, State]:
+    groups: defaultdict[str, State] = defaultdict(dict)
+    for path, values in arrays.items():
+        first, slash, rest = path.partition("/")
+        if slash:
+            groups[first][rest] = values
+    return groups
 
 
 def by_hosted_client(state: RecordDict, node: int) -> dict[int, RecordDict]:
@@ -92,13 +88,16 @@ def by_hosted_client(state: RecordDict, node: int) -> dict[int, RecordDict]:
 
 
 def _owner_of(name: str, node: int) -> int:
-    """A seat on a shared node ends the names of its records with its client's id."""
+    """On a shared node, the name of each record ends with its client's id."""
     suffix = name.rpartition(" ")[2]
     return wire.node_of(int(suffix)) if suffix.isdigit() else node
 
 
-def _records_in(packed: bytes) -> dict[str, Any]:
-    return msgpack.unpackb(packed) if packed else {}
+class Extent(NamedTuple):
+    """How much of a saved file counts. Whatever a kill left half written lies beyond it."""
+
+    size: int
+    crc32: int
 
 
 class StateStore(MutableMapping[int, RecordDict]):
@@ -113,6 +112,7 @@ class StateStore(MutableMapping[int, RecordDict]):
         self._held: dict[int, tuple[RecordDict, int]] = {}
         self._held_bytes = 0
         self._spilled: _Spilled | None = None
+        # The nodes that were set since the last `save`, or None before the first
         self._changed: set[int] | None = None
 
     def __getitem__(self, node: int) -> RecordDict:
@@ -138,6 +138,8 @@ class StateStore(MutableMapping[int, RecordDict]):
         if node not in self:
             raise KeyError(node)
         self._forget(node)
+        if self._changed:
+            self._changed.discard(node)
 
     def __iter__(self) -> Iterator[int]:
         return heapq.merge(sorted(self._held), self._spilled.nodes() if self._spilled else ())
@@ -156,17 +158,57 @@ class StateStore(MutableMapping[int, RecordDict]):
             self._spilled.close()
         self._held, self._held_bytes, self._spilled, self._changed = {}, 0, None, None
 
-    def for_checkpoint(self, *, only_changed: bool = False) -> Iterator[tuple[int, bytes]]:
-        """Yields each node's packed arrays, one at a time and in order, and never a secret.
+    def save(self, path: Path, *, after: Extent | None = None) -> Extent | None:
+        """Writes the arrays, one client at a time. Without any it writes nothing, and returns None.
 
-        `only_changed` leaves out the nodes that were not set since the last call.
+        The file is a sequence of MessagePack values: the format, and then pairs of a client's id
+        and its arrays. `after` is what the last call returned. With it only the states that were
+        set since are appended, and replace their earlier entries.
         """
         changed, self._changed = self._changed, set()
-        for node in sorted(changed) if only_changed and changed is not None else self:
-            if node in self._held:
-                yield node, packed_arrays(self._held[node][0])
-            elif self._spilled:
-                yield node, self._spilled.row(node)[0]
+        size, crc32 = after or (0, 0)
+
+        def counted(parts: Iterable[bytes]) -> Iterator[bytes]:
+            nonlocal size, crc32
+            for part in parts:
+                size, crc32 = size + len(part), zlib.crc32(part, crc32)
+                yield part
+
+        entries = self._entries(sorted(changed) if after and changed is not None else self)
+        if after:
+            with path.open("ab") as file:
+                file.writelines(counted(entries))
+                file.flush()
+                os.fsync(file.fileno())
+        elif first := next(entries, None):
+            parts = itertools.chain([msgpack.packb(_FORMAT), first], entries)
+            replace_file(path, counted(parts), mode=PRIVATE_FILE)
+        return Extent(size, crc32) if size else None
+
+    def load(self, path: Path, extent: Extent) -> None:
+        """Sets the states that `save` wrote. A damaged file raises ValueError, and sets none."""
+        with path.open("rb") as file:
+            crc32 = 0
+            while part := file.read(min(extent.size - file.tell(), _BYTES_AT_ONCE)):
+                crc32 = zlib.crc32(part, crc32)
+            if crc32 != extent.crc32:
+                raise ValueError("it is not as it was written")
+            file.seek(0)
+            entries = msgpack.Unpacker(file, max_buffer_size=0)
+            if (version := entries.unpack()) != _FORMAT:
+                raise ValueError(f"it has format {version}, not {_FORMAT}")
+            while entries.tell() < extent.size:
+                client, arrays = entries.unpack()
+                self[wire.node_of(client)] = _unpacked(arrays)
+
+    def _entries(self, nodes: Iterable[int]) -> Iterator[bytes]:
+        for node in nodes:
+            if self._spilled and node not in self._held:
+                arrays = self._spilled.row(node)[0]
+            else:
+                arrays = _packed_arrays(self[node])
+            if arrays:
+                yield msgpack.packb((wire.client_of(node), arrays))
 
     def _forget(self, node: int) -> None:
         if node in self._held:
@@ -211,12 +253,12 @@ class _Spilled:
 
     def read(self, node: int) -> RecordDict:
         arrays, hidden = self.row(node)
-        return unpacked(arrays, hidden and sealing.decrypt(hidden, self._key, b""))
+        return _unpacked(arrays, hidden and sealing.decrypt(hidden, self._key, b""))
 
     def write(self, node: int, state: RecordDict) -> None:
-        plain = packed_secrets(state)
+        plain = _packed_secrets(state)
         hidden = plain and sealing.encrypt(plain, self._key, b"")
-        self._run("INSERT INTO states VALUES (?, ?, ?)", node, packed_arrays(state), hidden)
+        self._run("INSERT INTO states VALUES (?, ?, ?)", node, _packed_arrays(state), hidden)
         self.count += 1
 
     def remove(self, node: int) -> None:
@@ -231,6 +273,41 @@ class _Spilled:
                 "to a folder with more room, or raise engine.state_megabytes, and go on with "
                 "--resume, or resume=True."
             ) from error
+
+
+def _packed_arrays(state: RecordDict) -> bytes:
+    """Returns what a checkpoint may hold, or no bytes if there is nothing of the kind."""
+    records = {
+        name: {key: (a.dtype, a.shape, a.stype, a.data) for key, a in record.items()}
+        for name, record in state.items()
+        if isinstance(record, ArrayRecord)
+    }
+    return msgpack.packb(records) if records else b""
+
+
+def _packed_secrets(state: RecordDict) -> bytes:
+    """Returns all the other records, in which protocols keep their keys, or no bytes."""
+    records = {
+        name: (isinstance(record, MetricRecord), dict(record))
+        for name, record in state.items()
+        if not isinstance(record, ArrayRecord)
+    }
+    return msgpack.packb(records) if records else b""
+
+
+def _unpacked(arrays: bytes, secrets: bytes = b"") -> RecordDict:
+    state = RecordDict()
+    for name, record in _records_in(arrays).items():
+        state[name] = held = ArrayRecord()
+        for key, (dtype, shape, stype, data) in record.items():
+            held[key] = Array(dtype, tuple(shape), stype, data)
+    for name, (is_metric, record) in _records_in(secrets).items():
+        state[name] = MetricRecord(record) if is_metric else ConfigRecord(record)
+    return state
+
+
+def _records_in(packed: bytes) -> dict[str, Any]:
+    return msgpack.unpackb(packed) if packed else {}
 
 
 def _bytes_of(state: RecordDict) -> int:

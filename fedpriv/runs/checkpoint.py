@@ -1,36 +1,22 @@
-"""The checkpoint's files: the server's arrays, how far the run had come, and the clients' state.
+"""The checkpoint's files: the server's arrays, how far the run had come, and the clients' state."""
 
-It is a sequence of MessagePack values: the format, and then a client's id and its packed arrays,
-again and again. A later entry replaces an earlier one. The checkpoint says how much of which file
-counts, so whatever a kill leaves half written is passed over.
-"""
-
-import itertools
 import json
-import os
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgpack
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors import numpy as safetensors_numpy
 
 from fedpriv.arrays import Octets, State
-from fedpriv.engine import wire
-from fedpriv.engine.state import StateStore, unpacked
-from fedpriv.paths import PRIVATE_FILE, replace_file
+from fedpriv.engine.state import Extent, StateStore
 from fedpriv.runs.folder import CLIENTS
 
 FORMAT = 2
 _PROGRESS = "progress"
-
-_FORMAT = 1
-_BYTES_AT_ONCE = 2**20
 
 
 class UnusableCheckpointError(Exception):
@@ -95,6 +81,8 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 class ClientLog:
+    """Chooses the file beside the checkpoint that the clients' state is saved in."""
+
     def __init__(self, checkpoint: Path, states: StateStore, *, appends: bool) -> None:
         """`appends` is for a checkpoint in every round, which must cost no more than the cohort.
 
@@ -109,12 +97,14 @@ class ClientLog:
 
     def write(self, round: int) -> ClientsPlace | None:
         """Returns what the next checkpoint must name, or None if no client has anything to keep."""
-        place, self._place = self._place, None
+        place, self._place, after = self._place, None, None
         # Beginning anew at twice the size keeps the file small, at a constant cost for each entry.
         if self._appends and place and place.size < 2 * self._first_size:
-            self._place = self._append(place)
-        else:
-            self._place = self._rewrite(round)
+            round, after = place.round, Extent(place.size, place.crc32)
+        if extent := self._states.save(self._path(round), after=after):
+            self._place = ClientsPlace(round, *extent)
+            if not after:
+                self._first_size, self._has_leftovers = extent.size, True
         return self._place
 
     def drop_unused(self) -> None:
@@ -130,63 +120,9 @@ class ClientLog:
 
     def read(self, place: ClientsPlace | None) -> None:
         """Fills the store. If it raises UnusableCheckpointError, it has changed nothing."""
-        if place is None:
-            return
-        path = self._path(place.round)
-        try:
-            if _checksum(path, place.size) != place.crc32:
-                raise ValueError("it is not as it was written")
-        except (OSError, ValueError) as error:
-            raise UnusableCheckpointError(f"{path} cannot be read ({error!r})") from error
-        with path.open("rb") as file:
-            entries = msgpack.Unpacker(file, max_buffer_size=0)
-            if (version := entries.unpack()) != _FORMAT:
-                raise UnusableCheckpointError(f"{path} has format {version}, not {_FORMAT}")
-            while entries.tell() < place.size:
-                client, arrays = entries.unpack()
-                self._states[wire.node_of(client)] = unpacked(arrays)
+        if place:
+            with _reading(path := self._path(place.round)):
+                self._states.load(path, Extent(place.size, place.crc32))
 
     def _path(self, round: int) -> Path:
         return self._checkpoint.with_name(CLIENTS.format(round))
-
-    def _rewrite(self, round: int) -> ClientsPlace | None:
-        entries = self._entries(only_changed=False)
-        if (first := next(entries, None)) is None:
-            return None
-        tally = _Checksum(0, 0)
-        parts = itertools.chain([msgpack.packb(_FORMAT), first], entries)
-        replace_file(self._path(round), tally.counting(parts), mode=PRIVATE_FILE)
-        self._first_size, self._has_leftovers = tally.size, True
-        return ClientsPlace(round, tally.size, tally.crc32)
-
-    def _append(self, place: ClientsPlace) -> ClientsPlace:
-        tally = _Checksum(place.size, place.crc32)
-        with self._path(place.round).open("ab") as file:
-            file.writelines(tally.counting(self._entries(only_changed=True)))
-            file.flush()
-            os.fsync(file.fileno())
-        return ClientsPlace(place.round, tally.size, tally.crc32)
-
-    def _entries(self, *, only_changed: bool) -> Iterator[bytes]:
-        for node, arrays in self._states.for_checkpoint(only_changed=only_changed):
-            if arrays:
-                yield msgpack.packb((wire.client_of(node), arrays))
-
-
-@dataclass
-class _Checksum:
-    size: int
-    crc32: int
-
-    def counting(self, parts: Iterable[bytes]) -> Iterator[bytes]:
-        for part in parts:
-            self.size, self.crc32 = self.size + len(part), zlib.crc32(part, self.crc32)
-            yield part
-
-
-def _checksum(path: Path, size: int) -> int:
-    crc32 = 0
-    with path.open("rb") as file:
-        while part := file.read(min(size - file.tell(), _BYTES_AT_ONCE)):
-            crc32 = zlib.crc32(part, crc32)
-    return crc32
