@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import shutil
+import socket
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -95,6 +96,13 @@ def mirror(small_data, tmp_path, monkeypatch):
         def log_message(self, *_):
             requests.append(self.path)
 
+        def do_GET(self):
+            if not self.path.startswith("/moved/"):
+                return super().do_GET()
+            self.send_response(302)
+            self.send_header("Location", self.path.removeprefix("/moved"))
+            return self.end_headers()
+
     contents = (files.read_content(folder / f"{name}.gz") for name in FILES)
     with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -115,6 +123,20 @@ def test_a_download_is_announced_and_happens_once(mirror, caplog):
     assert [record.getMessage().split(" from ")[0] for record in caplog.records] == [
         "Downloading mnist"
     ]
+
+
+def test_a_download_follows_a_redirect(mirror, monkeypatch):
+    monkeypatch.setattr(Mnist, "url", f"{Mnist.url}moved/")
+    assert Mnist().read(None, "pixels").train_count == 300
+
+
+def test_a_mirror_that_is_down_is_explained(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(Mnist, "url", f"http://127.0.0.1:{closed.getsockname()[1]}/")
+        with pytest.raises(InputError, match=r"could not be downloaded.*Set data\.path"):
+            Mnist().read(None, "pixels")
 
 
 @pytest.mark.parametrize(

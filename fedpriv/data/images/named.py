@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
+import httpx
 import numpy as np
 import platformdirs
-import requests
 from numpy.typing import NDArray
 from pydantic import Field
 
@@ -29,6 +29,8 @@ _UNSIGNED_BYTES = b"\x00\x00\x08"
 
 _log = logging.getLogger("fedpriv")
 _TIMEOUT_SECONDS = 30
+# For a proxy that it cannot use, httpx raises ImportError, ValueError or InvalidURL.
+_DOWNLOAD_ERRORS = (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError, OSError, InputError)
 
 FILES = (
     "train-images-idx3-ubyte",
@@ -94,7 +96,7 @@ def cached_archive(name: str, url: str, checksum: str) -> Path:
         _log.warning("Downloading %s from %s into %s.", name, url, target.parent)
         try:
             _fetch(url, target, checksum, Path.read_bytes)
-        except (OSError, InputError) as error:
+        except _DOWNLOAD_ERRORS as error:
             raise InputError(
                 f'data.name = "{name}" could not be downloaded from {url} ({error}). '
                 "Set data.path to a copy of that file, or to the folder that it unpacks to."
@@ -112,7 +114,7 @@ def cached_folder(name: str, url: str, checksums: Mapping[str, str]) -> Path:
         try:
             # Mirrors compress differently, so the checksum is that of the content.
             _fetch(f"{url}{file}.gz", folder / f"{file}.gz", checksums[file], read_content)
-        except (OSError, InputError) as error:
+        except _DOWNLOAD_ERRORS as error:
             raise InputError(
                 f'data.name = "{name}" could not be downloaded from {url}{file}.gz ({error}). '
                 "Set data.path to a folder that holds its four idx files, or set data.name to "
@@ -126,11 +128,12 @@ def _fetch(url: str, target: Path, checksum: str, checked: Callable[[Path], byte
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         partial = Path(scratch, target.name)
         with (
-            requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as response,
+            httpx.stream("GET", url, follow_redirects=True, timeout=_TIMEOUT_SECONDS) as response,
             partial.open("wb") as file,
         ):
-            response.raise_for_status()
-            for block in response.iter_content(2**20):
+            if not response.is_success:
+                raise InputError(f"{response.status_code} {response.reason_phrase}")
+            for block in response.iter_bytes(2**20):
                 file.write(block)
                 if file.tell() > LARGEST_FILE:
                     raise InputError("it is larger than 1 GiB")
