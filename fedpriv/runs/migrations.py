@@ -291,6 +291,11 @@ def splitter_of_bundle(bundle_format: int) -> Splitter | None:
     return SplitByPosition() if bundle_format == 1 else None
 
 
+def cells_named_by_their_key(folder: Path) -> list[Path]:
+    """Returns a study's files from before it had a secret to hash their names with."""
+    return list(folder.glob(f"{'?' * 32}.json"))
+
+
 def _set_aside(owners: Indices, persons: Indices | None, share: float, stream: Stream) -> Flags:
     units = np.arange(len(owners))
     if persons is not None and len(persons):

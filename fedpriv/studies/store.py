@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from fedpriv.errors import InputError
 from fedpriv.paths import replace_file, user_path
+from fedpriv.runs import migrations
 from fedpriv.settings.base import show
 from fedpriv.studies.cells import Outcome
 
@@ -27,8 +28,6 @@ FIGURES = "figures"
 _CELLS = "cells"
 _SECRET = f"{_CELLS}/key"
 _NAME_LENGTH = 40
-# Before there was a secret, a cell's file was named by its bare key.
-_BARE_NAMES = f"{_CELLS}/{'?' * 32}.json"
 
 
 class Store:
@@ -61,7 +60,7 @@ class Store:
             ) from None
         with held:
             self._secret = _secret_in(self.path / _SECRET)
-            for path in self.path.glob(_BARE_NAMES):
+            for path in migrations.cells_named_by_their_key(self.path / _CELLS):
                 if outcome := _read(path):
                     self._keep(path.stem, outcome["summary"])
                 path.unlink()
