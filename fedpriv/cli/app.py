@@ -1,18 +1,68 @@
 """The commands and their flags. Each imports its work late, so that `--help` answers at once."""
 
 import logging
+import shlex
 import sys
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import fedpriv
-from fedpriv.cli import commands
-from fedpriv.cli.commands import AsJson, Assignments, Removals, SigningKey, overrides_of
 from fedpriv.errors import InputError, RunError
+from fedpriv.paths import user_path
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+data_app = typer.Typer(no_args_is_help=True, help="Look at data before a run.")
+deploy_app = typer.Typer(
+    no_args_is_help=True, help="Run an experiment on real sites, through Flower."
+)
+app.add_typer(data_app, name="data")
+app.add_typer(deploy_app, name="deploy")
+
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a setting, such as privacy.epsilon=2. VALUE is TOML, or else a bare string.",
+    ),
+]
+Removals = Annotated[
+    list[str] | None,
+    typer.Option("--unset", metavar="KEY", help="Remove a setting, so that its default applies."),
+]
+SigningKey = Annotated[
+    Path | None,
+    typer.Option(
+        "--key",
+        metavar="PRIVATE",
+        help="Sign with this key from `fedpriv keygen`. By default with one that is never stored.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+
+
+_Assignments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Replace a guess, such as data.decimal=, or data.header=3.",
+    ),
+]
+
+
+_Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A deployment, or one site's bundle.")]
+
+
+def overrides_of(
+    assignments: list[str] | None, removals: list[str] | None = None
+) -> dict[str, Any]:
+    from fedpriv.experiment.overrides import parse_overrides
+
+    return parse_overrides(assignments or [], removals or [])
 
 
 def _show_version(asked: bool) -> None:
@@ -72,9 +122,8 @@ def _compare(
     of the study, such as seeds, or else of its base experiment, such as data.path.
     """
     from fedpriv.cli.runs import compare_study
-    from fedpriv.experiment.overrides import parse_overrides
 
-    compare_study(study, out, parse_overrides(assignments or [], removals or []))
+    compare_study(study, out, overrides_of(assignments, removals))
 
 
 @app.command("attack")
@@ -178,14 +227,285 @@ def _list() -> None:
     show_parts()
 
 
-app.command("verify")(commands.verify)
-app.command("keygen")(commands.keygen)
-app.command("forget")(commands.forget)
-app.command("predict")(commands.predict)
-app.add_typer(commands.data_app, name="data")
-app.command("new")(commands.new)
-app.command("check")(commands.check)
-app.add_typer(commands.deploy_app, name="deploy")
+@app.command("verify")
+def _verify(
+    run_dir: Annotated[Path, typer.Argument()],
+    key: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PUBLIC",
+            help="The owner's public key. Without it a pass shows consistency, not origin.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a run's ledger, signatures, model and epsilon. Exit with 1 if a check fails.
+
+    RUN_DIR is a run's folder, or the ledger of a PrivateStrategy.
+    """
+    from fedpriv.cli.terminal import print_json
+    from fedpriv.runs.verification import verify
+
+    verification = verify(run_dir, key=key)
+    if as_json:
+        print_json(asdict(verification))
+    else:
+        print(f"{verification!r}\n")
+    if failed := [check["name"] for check in verification.checks if not check["passed"]]:
+        raise RunError(f"{run_dir} is not verified. It failed these checks: {', '.join(failed)}.")
+    if not as_json:
+        print(f"Verified: {'consistency and origin' if key else 'consistency, not origin'}.")
+
+
+@app.command("keygen")
+def _keygen(path: Annotated[Path, typer.Argument()]) -> None:
+    """Make a lasting key for signing runs: the private one at PATH, the public one at PATH.pub."""
+    from fedpriv.ledger.signatures import name_of, public_path, write_new_key
+
+    private = user_path(path)
+    public = write_new_key(private)
+    print(f"Made the key {name_of(public)}.")
+    print(f"Keep {private} secret, and name it with --key when you run or forget.")
+    print(f"Give {public_path(private)} to those who verify.")
+
+
+@app.command("forget")
+def _forget(
+    run_dir: Annotated[Path, typer.Argument()],
+    client: Annotated[str, typer.Option(metavar="ID", help="The client's id, or its name.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The new folder. By default one beside RUN_DIR."),
+    ] = None,
+    mode: Annotated[
+        str | None,
+        typer.Option(
+            help="covered, estimate, verified or retrain. By default the cheapest with a guarantee."
+        ),
+    ] = None,
+    epsilon: Annotated[
+        float | None,
+        typer.Option(help="The most that the guarantee may have. A certificate's default is 1."),
+    ] = None,
+    delta: Annotated[
+        float | None, typer.Option(help="Likewise. A certificate's default is 1e-5.")
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(help="The distance from the optimum to verify. By default 0.001."),
+    ] = None,
+    max_rounds: Annotated[
+        int | None, typer.Option(help="When verifying gives up. By default after 100.")
+    ] = None,
+    client_gone: Annotated[
+        bool, typer.Option("--client-gone", help="Verify without the leaving client's gradient.")
+    ] = False,
+    assignments: Assignments = None,
+    key: SigningKey = None,
+) -> None:
+    """Take a client out of a finished run, into a new folder. The run's own stays as it is."""
+    from fedpriv.cli.terminal import print_results, watching
+    from fedpriv.forgetting.forget import fulfil, request_for
+    from fedpriv.report.figures import fault_sentence
+    from fedpriv.runs import folder as files
+
+    overrides = overrides_of(assignments)
+    request = request_for(
+        run_dir,
+        client,
+        overrides,
+        mode=mode,
+        epsilon=epsilon,
+        delta=delta,
+        tolerance=tolerance,
+        max_rounds=max_rounds,
+        client_gone=client_gone,
+    )
+    beside = request.origin.path.resolve()
+    usual = files.unused_path(beside.parent, f"{beside.name}-without-{request.client}")
+    folder = files.RunFolder(out or usual, key=key)
+    with watching(simulated=request.origin.claims[0].simulated) as watcher:
+        summary = fulfil(request, folder, watcher).summary
+    print_results(summary, folder.path, summary["forgetting"]["statements"])
+    if fault := fault_sentence(summary):
+        raise RunError(fault)
+
+
+@app.command("predict")
+def _predict(
+    run_dir: Annotated[Path, typer.Argument()],
+    path: Annotated[Path, typer.Argument()],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the CSV here, and not to the screen.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column into the output.")
+    ] = None,
+    assignments: _Assignments = None,
+) -> None:
+    """Apply a run's preprocessing and model to new rows, and write CSV."""
+    from fedpriv.cli.data import write_predictions
+
+    write_predictions(run_dir, path, out, keep or [], _data_settings(assignments))
+
+
+@app.command("new")
+def _new(
+    kind: Annotated[
+        str,
+        typer.Argument(
+            help="strategy, rule, randomizer, sampler, server_noise, encoder, attack, poisoner, "
+            "model or dataset."
+        ),
+    ],
+    name: Annotated[str, typer.Argument(help="What experiments will call it, such as my-rule.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The package's folder. By default NAME.")
+    ] = None,
+) -> None:
+    """Write a plugin as an installable package, with a test and an experiment."""
+    from fedpriv.contract.scaffold import write_package
+
+    folder, source = write_package(kind, name, out)
+    place = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
+    print(
+        f"The plugin is in {source}. Next:\n\n    pip install -e {place}\n"
+        f"    fedpriv check {name}\n    fedpriv run {place}/experiment.toml\n    pytest {place}"
+    )
+
+
+@app.command("check")
+def _check(
+    name: Annotated[str, typer.Argument(help="An installed plugin's name, or file.py:Class.")],
+    kind: Annotated[
+        str | None, typer.Option(help="Its kind, where several kinds have the name.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="OPTION=VALUE", help="Set one of the plugin's options."),
+    ] = None,
+) -> None:
+    """Test a plugin against the contract of its kind. Exit with 1 if it fails."""
+    from fedpriv.contract.suite import check as run_contract
+
+    report = run_contract(name, overrides_of(assignments), kind=kind)
+    print(report)
+    if not report.passed:
+        raise RunError(f"{name} breaks its contract. Repair the lines that are named above.")
+
+
+@data_app.command("inspect")
+def _inspect(
+    path: Annotated[Path, typer.Argument()],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the suggested experiment here.")
+    ] = None,
+    assignments: _Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show how a file or folder is read, and suggest an experiment for it."""
+    from fedpriv.cli.data import show_inspection
+
+    show_inspection(path, _data_settings(assignments), out, as_json=as_json)
+
+
+def _data_settings(assignments: list[str] | None) -> dict[str, Any]:
+    given = overrides_of(assignments)
+    return {key.removeprefix("data."): value for key, value in given.items()}
+
+
+@deploy_app.command("init")
+def _init(
+    experiment: Annotated[str, typer.Argument()],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The deployment's folder.")],
+    host: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The server's name, for sites on other machines."),
+    ] = None,
+    port: Annotated[int, typer.Option(help="Where sites reach the server.")] = 8443,
+    own_data: Annotated[
+        bool, typer.Option("--own-data", help="Read no rows: each site brings its own file.")
+    ] = False,
+    rows: Annotated[
+        str | None,
+        typer.Option(metavar="N,N,...", help="With --own-data, each site's rows, labelled or not."),
+    ] = None,
+    test: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Test rows for the server, of no site.")
+    ] = None,
+    further: Annotated[
+        bool, typer.Option("--next", help="Prepare another run for the sites of DIR.")
+    ] = False,
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Do nothing if DIR holds a deployment already.")
+    ] = False,
+    assignments: Assignments = None,
+    removals: Removals = None,
+) -> None:
+    """Write certificates, keys, a bundle for each site, and the compose project.
+
+    EXPERIMENT is a TOML file, or the name of a ready experiment, such as deployment.
+    """
+    from fedpriv.cli.deploy import own_data_of, write_project
+    from fedpriv.deploy.project import Reach, holds_deployment
+
+    if keep and holds_deployment(out):
+        print(f"{out} holds a deployment already, which stays as it is.")
+        return
+    overrides = overrides_of(assignments, removals)
+    own, reach = own_data_of(own_data, rows), Reach(host=host, port=port)
+    write_project(experiment, overrides, out, own, reach, test=test, further=further)
+
+
+@deploy_app.command("up")
+def _up(
+    folder: _Folder,
+    local: Annotated[
+        bool | None,
+        typer.Option(
+            "--local/--docker",
+            help="Run processes, or containers. By default containers, where Docker works.",
+            show_default=False,
+        ),
+    ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Return at once, and leave the services running.")
+    ] = False,
+) -> None:
+    """Start the services, follow the run to its end, and stop them. It resumes a broken run."""
+    from fedpriv.cli.deploy_control import bring_up
+
+    bring_up(folder, local=local, detach=detach)
+
+
+@deploy_app.command("status")
+def _status(folder: _Folder, as_json: AsJson = False) -> None:
+    """Show each service, each site's budget, and how far the run has got."""
+    from fedpriv.cli.deploy_control import show_status
+
+    show_status(folder, as_json=as_json)
+
+
+@deploy_app.command("down")
+def _down(folder: _Folder) -> None:
+    """Stop the services. Ledgers, state and runs stay."""
+    from fedpriv.cli.deploy_control import bring_down
+
+    bring_down(folder)
+
+
+@deploy_app.command("serve")
+def _serve(
+    folder: Annotated[Path, typer.Argument(metavar="PARTY", help="The party's folder.")],
+    address: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Connect here, and not where its settings say."),
+    ] = None,
+) -> None:
+    """Be one site, or the server, in this process. It is what each service runs."""
+    from fedpriv.cli.deploy import serve
+
+    serve(folder, address)
 
 
 class _WarningHandler(logging.Handler):

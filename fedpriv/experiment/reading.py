@@ -28,12 +28,12 @@ class Document:
     folder: Path
 
 
-def ready_experiments() -> dict[str, str]:
-    """Returns the text of each experiment that comes with fedpriv."""
-    files = sorted(resources.files("fedpriv.experiments").iterdir(), key=lambda file: file.name)
+def ready_experiments(folder: str = ".") -> dict[str, str]:
+    """Returns the text of each TOML file that comes with fedpriv, in `experiments` or below."""
+    files = (resources.files("fedpriv.experiments") / folder).iterdir()
     return {
         file.name.removesuffix(".toml"): file.read_text(encoding="utf-8")
-        for file in files
+        for file in sorted(files, key=lambda file: file.name)
         if file.name.endswith(".toml")
     }
 

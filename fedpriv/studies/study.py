@@ -4,7 +4,6 @@ import os
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -207,9 +206,7 @@ class Study:
 
 
 def ready_studies() -> dict[str, str]:
-    files = resources.files("fedpriv.experiments").joinpath("studies").iterdir()
-    named = sorted((file.name, file) for file in files if file.name.endswith(".toml"))
-    return {name.removesuffix(".toml"): file.read_text(encoding="utf-8") for name, file in named}
+    return ready_experiments("studies")
 
 
 def read_study(source: Source, overrides: Mapping[str, Any] | None = None) -> Study:

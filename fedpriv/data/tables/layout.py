@@ -70,10 +70,6 @@ def filled_count(cells: list[Cell]) -> int:
     return len(cells) - cells.count("")
 
 
-def text_of(cells: list[Cell]) -> str:
-    return " ".join(spelled(cell) for cell in cells if cell != "")
-
-
 class Shape:
     """Which columns of the first rows hold numbers or dates. Other rows are judged against it."""
 
