@@ -30,7 +30,8 @@ class RunEntry(BaseModel):
     allows_add_remove: bool
     breach_probability: float
     rounds: list[int] = []
-    events: list[tuple[DpEvent, int]] = []
+    # The name is that of the stored key.
+    releases: list[tuple[DpEvent, int]] = []
 
     def covers(self, policy: SiteSettings) -> bool:
         return (
@@ -40,7 +41,7 @@ class RunEntry(BaseModel):
         )
 
     def add(self, events: Counter[DpEvent]) -> None:
-        self.events = list((Counter(dict(self.events)) + events).items())
+        self.releases = list((Counter(dict(self.releases)) + events).items())
 
 
 class SiteLedger(BaseModel):
@@ -61,11 +62,11 @@ class SiteLedger(BaseModel):
 
     def epsilon(self, policy: SiteSettings) -> float:
         """Prices all runs together. One that the policy's terms do not cover has no bound."""
-        runs = [run for run in self.runs.values() if run.rounds or run.events]
+        runs = [run for run in self.runs.values() if run.rounds or run.releases]
         if policy.adjacency is None or not all(run.covers(policy) for run in runs):
             return math.inf
         delta = (policy.delta or 0) - sum(run.breach_probability for run in runs)
-        events: Counter[DpEvent] = sum((Counter(dict(run.events)) for run in runs), Counter())
+        events: Counter[DpEvent] = sum((Counter(dict(run.releases)) for run in runs), Counter())
         return math.inf if delta < 0 else _price(tuple(events.items()), policy.adjacency, delta)
 
 
@@ -137,7 +138,7 @@ class SiteBudget:
         if objection := self.objection():
             raise RefusedError(Refusal.AGAINST_POLICY, objection)
         with self._entry() as run:
-            if run.holds_against == ["public"] and not run.events:
+            if run.holds_against == ["public"] and not run.releases:
                 whole = self._plan.forecast()
                 run.add(whole.events + whole.opening)
 
