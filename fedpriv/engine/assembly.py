@@ -99,7 +99,7 @@ def server_rules(
 
 def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPolicy:
     """Raises InputError if the model's updates cannot be encoded."""
-    strategy, shapes = experiment.strategy.plugin, site.network.shapes()
+    strategy, shapes = experiment.strategy.plugin, site.task.shapes()
 
     def policy(
         plan: PrivacyPlan, phases: tuple[str, ...], size: int, opening: ClientPolicy | None
@@ -144,7 +144,7 @@ def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPoli
 
 def row_table_of(experiment: Experiment, site: Site) -> RowTable | None:
     rows = experiment.plan.facts.rows
-    return RowTable.of(rows, site.network.shapes()) if rows else None
+    return RowTable.of(rows, site.task.shapes()) if rows else None
 
 
 def transport_for(experiment: Experiment, site: Site, run_id: str) -> Transport:

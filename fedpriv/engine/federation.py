@@ -40,10 +40,10 @@ class Federation:
         self, experiment: Experiment, site: Site, ledger: Ledger, backend: Backend
     ) -> None:
         self.round = 0
-        self.weights = site.network.first_weights()
+        self.weights = site.task.first_weights()
         known = Facts(
             plan=experiment.plan,
-            shapes=site.network.shapes(),
+            shapes=site.task.shapes(),
             learning_rate=site.training.learning_rate,
             randomness=site.randomness.detached("strategy"),
         )

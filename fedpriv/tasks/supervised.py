@@ -77,6 +77,8 @@ class SupervisedTask(Task):
 
         It has the same flat weights. Where nothing can be saved this way, it is this task itself.
         """
-        if behind := self.network.behind_front(data.inputs, rows):
+        # The frozen layers are run on the stored rows, which another kind of batch would not be.
+        is_stored_form = type(self).batch_inputs is SupervisedTask.batch_inputs
+        if is_stored_form and (behind := self.network.behind_front(data.inputs, rows)):
             return replace(self, network=behind[0]), replace(data, inputs=behind[1])
         return self, data

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import cast
 
 import numpy as np
-import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from pydantic import PrivateAttr
@@ -41,6 +40,7 @@ from fedpriv.privacy.settings import MOST_ROUNDS
 from fedpriv.randomness import Randomness
 from fedpriv.simulation.chunks import LocalBackend
 from fedpriv.tasks.supervised import SupervisedTask
+from fedpriv.tasks.task import ModelFreeTask
 
 # In clip norms. With a canary of one clip norm, a clip that was skipped would change nothing.
 CANARY_NORM = 10.0
@@ -66,12 +66,8 @@ class CanaryHalf(ClientHalf):
 
 
 def canary_site(plan: PrivacyPlan, clients: int, width: int, randomness: Randomness) -> Site:
-    """Returns clients with one row of zeros each, and a model of zeros with a block for each."""
-    size = clients * width
-    # With two classes, a record x of class 0 has the gradient (-x, x) / 2.
-    shape = (2, size) if plan.facts.records else (clients, width)
-    layer = nn.utils.skip_init(nn.Linear, shape[1], shape[0], bias=False)
-    layer.weight.data = torch.zeros(shape)
+    """Returns clients with one row of zeros each. A row has a block of `width` for each client."""
+    size, is_dp_sgd = clients * width, plan.facts.records is not None
     data = Dataset(
         inputs=np.zeros((clients, size), dtype=np.float32),
         labels=np.zeros(clients, dtype=np.int64),
@@ -84,10 +80,20 @@ def canary_site(plan: PrivacyPlan, clients: int, width: int, randomness: Randomn
     return Site(
         data=data,
         partition=Partition(np.arange(clients).repeat(copies), copies * np.arange(clients + 1)),
-        task=SupervisedTask(Network(nn.Sequential(layer))),
+        task=_classifier(size) if is_dp_sgd else ModelFreeTask({"blocks": (clients, width)}),
         training=TrainingSettings(learning_rate=1.0, batch_size=1, steps=1),
         randomness=randomness,
     )
+
+
+def _classifier(size: int) -> SupervisedTask:
+    """DP-SGD clips inside the kernels, so to audit it a canary must be a real record's gradient.
+
+    At weights of zero and with two classes, a record x of class 0 has the gradient (-x, x) / 2.
+    """
+    layer = nn.utils.skip_init(nn.Linear, size, 2, bias=False)
+    nn.init.zeros_(layer.weight)
+    return SupervisedTask(Network(nn.Sequential(layer)))
 
 
 def observer_words(plan: PrivacyPlan) -> str:
