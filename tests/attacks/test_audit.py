@@ -6,11 +6,10 @@ import pytest
 from scipy import stats
 
 import fedpriv
-from fedpriv.aggregation import pairwise
 from fedpriv.aggregation.two_server import RowServerRules
 from fedpriv.attacks.audit import auditing
 from fedpriv.clients import kernel, stacked_kernel, stacked_layers
-from fedpriv.privacy import policy
+from fedpriv.privacy import pairwise_noise, policy
 from support import FALSE_ALARM
 
 DELTA = 1e-5
@@ -126,7 +125,7 @@ def test_it_refutes_shares_of_noise_that_count_on_colluders(tiny, monkeypatch):
 
 @pytest.mark.slow
 def test_it_refutes_masks_that_only_colluders_share(tiny, monkeypatch):
-    real = pairwise.masks.pairwise_mask
+    real = pairwise_noise.pairwise_mask
 
     def leaky(client, key, others, **named):
         kept = {other: others[other] for other in others if max(client, other) >= 4}
@@ -134,7 +133,7 @@ def test_it_refutes_masks_that_only_colluders_share(tiny, monkeypatch):
 
     changes = CORRELATED | {"privacy.correlated_multiplier": 10.0}
     assert not audited(tiny, changes, **SURE)["refuted"]
-    monkeypatch.setattr(pairwise.masks, "pairwise_mask", leaky)
+    monkeypatch.setattr(pairwise_noise, "pairwise_mask", leaky)
     assert audited(tiny, changes)["refuted"]
 
 
