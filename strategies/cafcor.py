@@ -47,4 +47,4 @@ class CafCor(RuledStrategy):
     def _clients_keep_momentum(self) -> bool:
         """Masks cancel only between momenta of one history. Noise on the sum must come first."""
         plan = self.facts.plan
-        return plan.facts.rate == 1 and plan.allows_client_momentum
+        return plan.facts.rate == 1 and plan.mechanism.allows_client_momentum

@@ -122,7 +122,7 @@ class RuledStrategy(Strategy):
         metrics = MetricRecord()
         if verdict.weights is not None:
             metrics[wire.JUDGED], metrics[wire.WEIGHTS] = clients, verdict.weights.tolist()
-        if self.rule != "mean" and malicious and self.facts.plan.client_multiplier:
+        if self.rule != "mean" and malicious and self.facts.plan.mechanism.client_multiplier:
             metrics[_ROOM] = self._room(updates, malicious, verdict.spread)
         return verdict.update.astype(np.float32), metrics
 

@@ -23,7 +23,7 @@ from fedpriv.deploy.holdings import SERVER, load_party
 from fedpriv.deploy.node_app import NodeApp
 from fedpriv.deploy.party_settings import read_server_settings, read_site_settings
 from fedpriv.deploy.project import write_next_run
-from fedpriv.deploy.server import DeployedConductor, DeployedGrid
+from fedpriv.deploy.server import DeployedConductor, DeployedTransport
 from fedpriv.engine import wire
 from fedpriv.runs.folder import RunFolder
 from fedpriv.watcher import Watcher
@@ -137,7 +137,7 @@ class DirectLink(wire.SynchronousGrid):
     def get_node_ids(self):
         return [self.ids[name] for name in self.apps]
 
-    def exchange(self, messages, timeout):
+    def exchange(self, messages):
         names, replies = {node: name for name, node in self.ids.items()}, []
         for message in map(wire.private_copy, messages):
             name = names[message.metadata.dst_node_id]
@@ -167,7 +167,7 @@ class DirectLink(wire.SynchronousGrid):
         experiment = load_party(
             server, self.bundle.federation_file, server / layout.ROWS, client=SERVER
         )
-        sites = DeployedGrid(self, self.ids, settings, self.bundle.federation_file)
+        sites = DeployedTransport(self, self.ids, settings, self.bundle.federation_file)
         sites.call_roll()
         folder = RunFolder(run_folder(server), resume=True)
         with ExitStack() as resources:

@@ -7,9 +7,8 @@ import pytest
 from flwr.app import ArrayRecord
 
 from fedpriv.engine import wire
-from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.runs import runner
-from fedpriv.simulation.transport import SimulationGrid
+from fedpriv.simulation.transport import SimulatedTransport
 from fedpriv.strategies.fedavg import FedAvg
 from support import read_lines
 
@@ -39,9 +38,10 @@ def _spoilt(reply, fault):
 @contextmanager
 def faults(of_clients=None, of_the_server=None):
     """Takes {(round, client): fault} and {round: fault}. Yields each (round, client) asked."""
-    carry, play, asked = SimulationGrid.replies_by_chunk, FedAvg.play_round, set()
+    carry, play, asked = SimulatedTransport.deliver, FedAvg.play_round, set()
 
-    def carry_badly(grid, messages):
+    def carry_badly(grid, messages, spec=None):
+        # Given no spec, each client sends a message of its own, which can be spoilt.
         rounds = {m.metadata.dst_node_id: wire.config_of(m).get(wire.ROUND) for m in messages}
         asked.update((round, wire.client_of(node)) for node, round in rounds.items())
         for chunk in carry(grid, messages):
@@ -52,16 +52,14 @@ def faults(of_clients=None, of_the_server=None):
     def play_badly(strategy, round, arrays, grid):
         fault = (of_the_server or {}).get(round)
         if fault == "drift":
-            grid.clip_norm = 2 * (grid.clip_norm or 1)
+            noise = grid._cohort.noise
+            noise.clip_norm = 2 * (noise.clip_norm or 1)
         model, metrics = play(strategy, round, arrays, grid)
         return (wire.pack(wire.unpack(arrays) + np.inf) if fault == "overflow" else model), metrics
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SimulationGrid, "replies_by_chunk", carry_badly)
+        patch.setattr(SimulatedTransport, "deliver", carry_badly)
         patch.setattr(FedAvg, "play_round", play_badly)
-        # Each client must send a message of its own, to be able to spoil it.
-        each_alone = property(lambda grid: False, lambda grid, value: None)
-        patch.setattr(SummingGrid, "lets_chunks_sum", each_alone)
         patch.setattr(runner, "render_page", lambda *_: "report")
         yield asked
 

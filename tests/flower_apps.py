@@ -99,7 +99,7 @@ class ForeignGrid(wire.SynchronousGrid):
     def get_node_ids(self):
         return self.connected
 
-    def exchange(self, messages, timeout):
+    def exchange(self, messages):
         self.asked += messages
         return [self._answer(message) for message in reversed(messages)]
 

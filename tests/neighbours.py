@@ -16,10 +16,10 @@ from torch import nn
 
 import fedpriv
 from fedpriv.engine import wire
-from fedpriv.engine.cohort_grid import CohortGrid
-from fedpriv.engine.summing_grid import SummingGrid
+from fedpriv.engine.grids import CohortGrid, SummingGrid
 from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.dp_sgd import DpSgdSampler
+from fedpriv.privacy.mechanisms import Mechanism
 from fedpriv.privacy.policy import ClientPolicy
 
 CLIENTS = ["ash", "birch", "cedar", "elm", "fir", "oak", "pine", "yew"]
@@ -191,9 +191,9 @@ class Watched:
         with pytest.MonkeyPatch.context() as patch:
             self._around(patch, Ledger, "charge", self._charge)
             self._around(patch, ClientPolicy, "protect", self._protect)
-            self._around(patch, ClientPolicy, "guard", self._guard)
+            self._around(patch, ClientPolicy, "dp_sgd", self._guard)
             self._around(patch, DpSgdSampler, "add_noise", self._step)
-            self._around(patch, SummingGrid, "_noisy_count", self._count)
+            self._around(patch, Mechanism, "_noisy_count", self._count)
             self._around(patch, SummingGrid, "exchange", self._exchange)
             self._around(patch, CohortGrid, "exchange", self._exchange)
             self.run = fedpriv.run(experiment)

@@ -8,14 +8,13 @@ import numpy as np
 from scipy import stats
 
 import fedpriv
+from fedpriv.assembly import server_for
 from fedpriv.data.images import named
 from fedpriv.engine import wire
-from fedpriv.engine.federation import Federation
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.ledger.entries import Ledger
 from fedpriv.models.network import flat_weights
 from fedpriv.runs.preparation import prepare_site
-from fedpriv.simulation.chunks import LocalBackend
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,7 +36,7 @@ def weights_of(run):
 
 def federation_of(experiment, overrides=None, ledger=None):
     loaded = load_experiment(experiment, overrides)
-    return Federation(loaded, prepare_site(loaded), ledger or Ledger("test"), LocalBackend())
+    return server_for(loaded, prepare_site(loaded), ledger or Ledger("test"))
 
 
 def read_lines(path):
@@ -71,20 +70,20 @@ def tapped(federation, *, to_nodes=None, to_server=None):
 
     `to_nodes` and `to_server` may change a message in place, and lose it by returning False.
     """
-    carry, seen = federation.clients.replies_by_chunk, []
-    federation.grid.lets_chunks_sum = False
+    carry, seen = federation.transport.deliver, []
+    federation.transport.sums_in_chunks = False
 
     def passing(change, messages):
         return [message for message in messages if not change or change(message) is not False]
 
-    def carry_and_record(messages):
+    def carry_and_record(messages, spec=None):
         asked = {message.metadata.dst_node_id: message for message in passing(to_nodes, messages)}
         for chunk in carry(list(asked.values())):
             replies = passing(to_server, chunk)
             seen.extend((asked[reply.metadata.src_node_id], reply) for reply in replies)
             yield replies
 
-    federation.clients.replies_by_chunk = carry_and_record
+    federation.transport.deliver = carry_and_record
     return seen
 
 
@@ -97,9 +96,15 @@ def played(experiment, overrides=None, rounds=1, **taps):
     """Returns a federation after some rounds, and the messages that they took."""
     federation = federation_of(experiment, overrides)
     seen = tapped(federation, **taps)
-    for _ in range(rounds):
-        federation.play_round()
+    while federation.round < rounds:
+        federation.run_round()
     return federation, seen
+
+
+def next_grid(server):
+    """Returns the Grid of the server's next round, for a test to use in the strategy's place."""
+    server.charge(cohort := server.sample(server.round + 1))
+    return server.grid_for(cohort)
 
 
 def has_uniform_bytes(words):

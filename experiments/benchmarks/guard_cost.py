@@ -22,14 +22,15 @@ from turns import Row, exit_unless_met, print_rows
 from workload import Task
 
 import fedpriv
-from fedpriv.engine import federation
-from fedpriv.engine.cohort_grid import CohortGrid
+from fedpriv.engine.cohort import Cohort
 from fedpriv.engine.sensor import Sensor
+from fedpriv.engine.server import Server
 from fedpriv.engine.strategy import Strategy
 from fedpriv.experiment import schema
 from fedpriv.guard.guard import Drift, Guard, Memory
 from fedpriv.ledger.entries import Ledger
 from fedpriv.ledger.signatures import Signer
+from fedpriv.privacy.samplers import CohortSampler
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.runner import Runner
 
@@ -38,13 +39,13 @@ TARGET = 0.05
 _COUNTED_CLASSES = (Guard, Sensor, Drift, Memory, Ledger, Signer)
 _COUNTED = (
     (schema, "admit"),
-    (Runner, "_open_ledger"),
+    (Runner, "_new_ledger"),
     # All of a round that is not the strategy's: the checks, the charge, and the model's hash.
-    (federation, "play_guarded"),
+    (Server, "run_round"),
     # It hashes the run's files, and signs that.
     (RunFolder, "conclude"),
 )
-_NOT_COUNTED = ((Strategy, "play_round"), (CohortGrid, "_drawn"))
+_NOT_COUNTED = ((Strategy, "play_round"), (CohortSampler, "draw"))
 
 
 class Stopwatch:
@@ -89,7 +90,7 @@ def guarded_run(settings: dict[str, Any]) -> tuple[float, float, dict[str, Any]]
         if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_"))
     ]
     # The last one checks each reply's sender and frame.
-    counted = (*methods, *_COUNTED, (CohortGrid, "_accepted"))
+    counted = (*methods, *_COUNTED, (Cohort, "_accepted"))
     with tempfile.TemporaryDirectory() as folder, ExitStack() as patches:
         for place in (*counted, *_NOT_COUNTED):
             timed = watch.wrapped(getattr(*place), counts=place in counted)

@@ -1,17 +1,18 @@
-"""Correlated noise in messages: the clients' keys, the server's directory, and the masks."""
+"""Correlated noise in messages: the clients' keys, which the server passes on, and the masks."""
 
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Collection
+from typing import Any, cast
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, RecordDict
-from flwr.serverapp import Grid
 
 from fedpriv.arrays import Floats
 from fedpriv.crypto import sealing
 from fedpriv.data.partitions import Partition
 from fedpriv.engine import wire
+from fedpriv.engine.aggregator import Aggregator
 from fedpriv.engine.client_half import Turn
+from fedpriv.engine.transport import Transport
 from fedpriv.engine.uplink import ClientRequest, Query, Uplink
 from fedpriv.privacy import pairwise_noise
 from fedpriv.privacy.policy import ClientPolicy
@@ -22,31 +23,52 @@ _SECRETS = "secrets"
 KEY_QUERY = wire.query_type(_KEY)
 
 
-class KeyDirectory:
-    """The server's copy of the public keys. It asks each client once."""
+class PairwiseAggregator(Aggregator):
+    """A plain sum, whose clients are first told with whom they share masks."""
 
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
+    def __init__(self, *, min_cohort: int, has_keys: bool) -> None:
+        super().__init__()
+        self.uplink, self.can_share_nodes = PairwiseUplink, False
+        self._min_cohort, self._has_keys = min_cohort, has_keys
         self._keys: dict[int, bytes] = {}
 
-    def keys_of(self, clients: Iterable[int]) -> dict[int, bytes]:
-        """Leaves out a client that gives no key, since nobody can share a mask with it."""
-        wanted = list(clients)
-        queries = [
-            Message(RecordDict(), wire.node_of(client), KEY_QUERY)
-            for client in wanted
-            if client not in self._keys
-        ]
-        for reply in self._grid.send_and_receive(queries):
+    def enrol(
+        self, due: list[int], isolated: Collection[int], transport: Transport
+    ) -> tuple[list[int], dict[str, Any]]:
+        peers, _ = super().enrol(due, isolated, transport)
+        if len(peers) < self._min_cohort:
+            # The claim allows for silent peers. Their masks do not cancel, which only adds noise.
+            peers = due
+        if not self._has_keys:
+            return peers, {wire.COHORT: peers}
+        self._ask_for_keys([client for client in peers if client not in self._keys], transport)
+        # Nobody can share a mask with a client that gives no key.
+        peers = [client for client in peers if client in self._keys]
+        return peers, {wire.COHORT: peers, wire.PUBLIC_KEYS: [self._keys[peer] for peer in peers]}
+
+    def _ask_for_keys(self, clients: list[int], transport: Transport) -> None:
+        queries = [Message(RecordDict(), wire.node_of(client), KEY_QUERY) for client in clients]
+        for reply in transport.send_and_receive(queries):
             key = reply.content[wire.CONFIG].get(_KEY) if reply.has_content() else None
             if isinstance(key, bytes) and len(key) == sealing.KEY_BYTES:
                 self._keys[wire.sender_of(reply)] = key
-        return {client: self._keys[client] for client in wanted if client in self._keys}
 
 
-class CorrelatedUplink(Uplink):
+class PairwiseUplink(Uplink):
     def queries(self) -> dict[str, Query]:
         return {_KEY: self._public_keys}
+
+    def admits(self, request: ClientRequest) -> bool:
+        masking = self.policy.in_round(request.round).masking
+        assert masking is not None
+        return masking.accepts(request.client, request.config.get(wire.COHORT, []))
+
+    def masks(self, turn: Turn, requests: list[ClientRequest]) -> Floats | None:
+        policy = self.policy.in_round(turn.round)
+        if not (policy.masking and policy.masking.multiplier and policy.clip_norm):
+            return None
+        masks = unit_masks(turn, requests, policy, self.half.site.partition)
+        return masks * np.float32(policy.masking.multiplier * policy.clip_norm)
 
     def _public_keys(self, requests: list[ClientRequest]) -> list[RecordDict | None]:
         keys = (

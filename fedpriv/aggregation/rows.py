@@ -21,7 +21,7 @@ from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.randomness import Stream
 
 # Actions: the first goes to clients, and the others to the helper, the second server.
-ASK, HELPER_KEY, RETRIEVE, SUM = "ask", "helper_key", "retrieve", "sum"
+ASK, RETRIEVE, SUM = "ask", "retrieve", "sum"
 
 SEED_BYTES = point_functions.BLOCK_BYTES
 # A box holds the helper's seed, and the key for its answer.
@@ -208,7 +208,7 @@ class TwoServerUplink(RowUplink):
                 }
             )
             context = box_context(self._run_id, request.round, request.client, common[place])
-            box = sealing.seal(helper_seed + answer_key, request.config[HELPER_KEY], context)
+            box = sealing.seal(helper_seed + answer_key, request.config[wire.HELPER_KEY], context)
             parts = {"common": common[place], "seed": wire.octets(seed), "box": wire.octets(box)}
             replies.append(RecordDict({wire.PROTOCOL: wire.pack_state(parts)}))
         return replies

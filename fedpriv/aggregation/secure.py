@@ -1,19 +1,21 @@
 """Secure aggregation on Flower messages, at the clients and at the server."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, Message, RecordDict
 
-from fedpriv.arrays import Doubles, Words
+from fedpriv.arrays import Words
 from fedpriv.crypto import secure_sum
 from fedpriv.crypto.neighbours import Graph
 from fedpriv.crypto.sealing import RefusalError
 from fedpriv.engine import wire
+from fedpriv.engine.aggregator import Aggregator, SumLostError
 from fedpriv.engine.client_half import ClientHalf
-from fedpriv.engine.summing_grid import SummingGrid
+from fedpriv.engine.cohort import Cohort, addressed
+from fedpriv.engine.sums import PartialSum, SumSpec
 from fedpriv.engine.uplink import ClientRequest, Query, Uplink, Upload, carrying
 from fedpriv.privacy.fixed_point import Encoding
 from fedpriv.privacy.hidden_sums import SecureSum
@@ -25,7 +27,7 @@ SURVIVORS = "survivors"
 ByClient = dict[int, bytes]
 
 
-class Cohort:
+class Members:
     """One sum's clients, as the server named them in a config."""
 
     def __init__(self, config: Mapping[str, Any], rules: SecureSum, run_id: str) -> None:
@@ -49,7 +51,7 @@ class SecureUplink(Uplink):
         super().__init__(half, policy)
         self._rules = rules
         self._run_id = run_id
-        self._newest = Cohort({}, rules, run_id)
+        self._newest = Members({}, rules, run_id)
 
     def queries(self) -> dict[str, Query]:
         steps = {
@@ -66,7 +68,7 @@ class SecureUplink(Uplink):
             return False
         try:
             if self._rules.skips_masks:
-                self._cohort(request)
+                self._members(request)
             else:
                 self._member(request).accept(wire.by_client(request.message, secure_sum.BOX_BYTES))
         except (RefusalError, wire.MalformedError):
@@ -79,7 +81,7 @@ class SecureUplink(Uplink):
             request = upload.request
             words = self.policy.in_round(request.round).encode(
                 upload.update,
-                honest=self._cohort(request).honest,
+                honest=self._members(request).honest,
                 client=request.client,
                 round=request.round,
                 phase=wire.phase_of(request.message),
@@ -115,49 +117,49 @@ class SecureUplink(Uplink):
 
     def _member(self, request: ClientRequest) -> secure_sum.Member:
         return secure_sum.Member(
-            request.client, self._cohort(request).graph, request.secrets("secure sum")
+            request.client, self._members(request).graph, request.secrets("secure sum")
         )
 
-    def _cohort(self, request: ClientRequest) -> Cohort:
+    def _members(self, request: ClientRequest) -> Members:
         # The messages of a chunk share one config, and a cohort can be long.
         if request.config is not self._newest.config:
-            self._newest = Cohort(request.config, self._rules, self._run_id)
+            self._newest = Members(request.config, self._rules, self._run_id)
         members = self._newest.members
         if request.client not in members or len(members) < self._rules.min_cohort:
             raise RefusalError("The cohort is too small, or this client is not in it.")
         return self._newest
 
 
-class SecureGrid(SummingGrid):
+class SecureAggregator(Aggregator):
     """The server cannot check what it cannot see, so here only the clients clip."""
 
-    def _bounded_sum(self, content: RecordDict, phase: str, timeout: float | None) -> Doubles:
-        rules, encoding = self._plan.secure_sum, self._plan.encoding(self._update_size)
-        assert rules is not None and encoding is not None
-        if not self._cohort:
-            return np.zeros(self._update_size)
+    def __init__(self, rules: SecureSum, run_id: str) -> None:
+        super().__init__()
+        self.uplink = partial(SecureUplink, rules=rules, run_id=run_id)
+        self.can_share_nodes = rules.skips_masks
+        self._rules, self._run_id = rules, run_id
+
+    def total(self, cohort: Cohort, content: RecordDict, phase: str, spec: SumSpec) -> PartialSum:
+        rules, encoding = self._rules, cohort.stage.plan.encoding(cohort.stage.update_size)
+        assert encoding is not None
+        if not cohort.clients:
+            return self.nothing(cohort)
         config = content.config_records[wire.CONFIG]
-        config[wire.COHORT], config[wire.PHASE] = self._cohort, phase
+        config[wire.COHORT], config[wire.PHASE] = cohort.clients, phase
         total: Words | None
         if rules.skips_masks:
-            total, senders = self._added(self._instructions(content, phase), encoding, timeout)
-            if len(senders) < rules.tolerance.least_survivors(len(self._cohort)):
+            total, senders = _added(cohort, cohort.instructions(content, phase), encoding)
+            if len(senders) < rules.tolerance.least_survivors(len(cohort.clients)):
                 total = None
         else:
-            graph = Cohort(config, rules, self._rules.ledger.run_id).graph
-            total = self._unmasked_sum(content, phase, graph, encoding, timeout)
+            graph = Members(config, rules, self._run_id).graph
+            total = self._unmasked_sum(cohort, content, phase, graph, encoding)
         if total is None:
-            self._lose_sum()
-            return np.zeros(self._update_size)
-        return encoding.decode(total)
+            raise SumLostError
+        return PartialSum(encoding.decode(total))
 
     def _unmasked_sum(
-        self,
-        content: RecordDict,
-        phase: str,
-        graph: Graph,
-        encoding: Encoding,
-        timeout: float | None,
+        self, cohort: Cohort, content: RecordDict, phase: str, graph: Graph, encoding: Encoding
     ) -> Words | None:
         """Returns None as soon as fewer clients are left than may be unmasked."""
 
@@ -168,11 +170,11 @@ class SecureGrid(SummingGrid):
             is_sound: Callable[[int, ByClient], bool] = lambda client, answer: True,
         ) -> dict[int, ByClient]:
             only_config = RecordDict({wire.CONFIG: content[wire.CONFIG]})
-            messages = self._addressed(only_config, parts, wire.query_type(action))
+            messages = addressed(only_config, parts, wire.query_type(action))
             answers = {}
-            for reply in self._replies(messages, timeout):
+            for _, reply in cohort.replies(messages):
                 client = wire.sender_of(reply)
-                with self.sensor.reading(reply):
+                with cohort.reading(reply):
                     if not is_sound(client, answer := wire.by_client(reply, width)):
                         raise wire.MalformedError("It is not for the peers that it should be.")
                     answers[client] = answer
@@ -181,7 +183,7 @@ class SecureGrid(SummingGrid):
         def has_keys(client: int, answer: ByClient) -> bool:
             return client in answer and secure_sum.are_usable(answer[client])
 
-        nothing = dict.fromkeys(self._cohort, ArrayRecord())
+        nothing = dict.fromkeys(cohort.clients, ArrayRecord())
         advertised = ask(ADVERTISE, nothing, secure_sum.PUBLIC_BYTES, has_keys)
         keys = {client: answer[client] for client, answer in advertised.items()}
         if len(keys) < graph.least_survivors:
@@ -206,8 +208,8 @@ class SecureGrid(SummingGrid):
             client: wire.pack_by_client({p: boxes[p][client] for p in peers[client] if p in boxes})
             for client in boxes
         }
-        instructions = self._addressed(content, deliveries, wire.message_type(phase))
-        total, survivors = self._added(instructions, encoding, timeout)
+        instructions = addressed(content, deliveries, wire.message_type(phase))
+        total, survivors = _added(cohort, instructions, encoding)
         if len(survivors) < graph.least_survivors:
             return None
 
@@ -233,12 +235,14 @@ class SecureGrid(SummingGrid):
             revealed=revealed,
         )
 
-    def _added(
-        self, instructions: Iterable[Message], encoding: Encoding, timeout: float | None
-    ) -> tuple[Words, list[int]]:
-        """Returns the sum of the well-formed uploads, and who sent them."""
-        total, senders = np.zeros(self._update_size, dtype=encoding.word), []
-        for _, clients, rows in self._uploads(list(instructions), encoding.word, timeout):
-            total += rows.sum(axis=0, dtype=encoding.word)
-            senders += clients
-        return total, sorted(senders)
+
+def _added(
+    cohort: Cohort, instructions: list[Message], encoding: Encoding
+) -> tuple[Words, list[int]]:
+    """Returns the sum of the well-formed uploads, and who sent them."""
+    total, senders = np.zeros(cohort.stage.update_size, dtype=encoding.word), []
+    for asked, reply in cohort.replies(instructions):
+        if upload := cohort.rows_in(asked, reply, encoding.word):
+            senders += upload[0]
+            total += upload[1].sum(axis=0, dtype=encoding.word)
+    return total, sorted(senders)

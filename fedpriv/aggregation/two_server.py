@@ -4,35 +4,37 @@ import secrets
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid
 from numpy.typing import DTypeLike, NDArray
 
-from fedpriv.aggregation import rows as row_table
 from fedpriv.aggregation.rows import (
+    ASK,
     BOX_BYTES,
-    HELPER_KEY,
     RETRIEVE,
     SEED_BYTES,
     SUM,
     RowTable,
+    RowUplink,
+    TwoServerUplink,
     answer_context,
     box_context,
 )
-from fedpriv.arrays import Doubles, Octets, State, Words
+from fedpriv.arrays import Octets, State, Words
 from fedpriv.crypto import sealing
 from fedpriv.crypto.sealing import RefusalError
 from fedpriv.crypto.table_shares import ServerKeys
 from fedpriv.engine import wire
-from fedpriv.engine.cohort_grid import ServerRules
-from fedpriv.engine.summing_grid import SummingGrid
+from fedpriv.engine.aggregator import Aggregator, SumLostError
+from fedpriv.engine.cohort import Cohort, addressed
+from fedpriv.engine.sums import PartialSum, SumSpec
 from fedpriv.engine.uplink import secrets_of
+from fedpriv.engine.wire import HELPER_KEY
 from fedpriv.errors import RunError
 from fedpriv.privacy.exact_noise import whole_noise
 from fedpriv.privacy.plan import PrivacyPlan
@@ -63,10 +65,10 @@ class RowServerRules:
     def with_noise(self, share: Words, *, server: int, round: int) -> Words:
         """Every number gets noise, whether or not a client touched its row."""
         encoding = self.plan.encoding(self.table.update_size)
-        if not (encoding and self.plan.distributed_multiplier):
+        if not (encoding and self.plan.mechanism.shared_multiplier):
             return share
         stream = self.randomness.secret(f"noise of server {server}", round=round)
-        std = self.plan.distributed_multiplier * encoding.sensitivity
+        std = self.plan.mechanism.shared_multiplier * encoding.sensitivity
         if self.plan.draws_exactly:
             return share + encoding.wrap(whole_noise(std, share.size, stream))
         return share + encoding.wrap(np.rint(std * stream.fine_normal(share.size)).astype(np.int64))
@@ -175,77 +177,90 @@ def _clients_in(message: Message) -> list[int]:
     return clients
 
 
-class RowGrid(SummingGrid):
+class RowAggregator(Aggregator):
     """Sees each client's rows. With an encoding it gives the two servers' bits, noise included."""
 
-    def __init__(self, inner: Grid, rules: ServerRules, row_rules: RowServerRules) -> None:
-        super().__init__(inner, rules)
-        self._row_rules = row_rules
-        self._table = row_rules.table
+    def __init__(self, row_rules: RowServerRules) -> None:
+        super().__init__()
+        self._row_rules, self._table = row_rules, row_rules.table
+        self.uplink = partial(RowUplink, table=self._table, run_id=row_rules.run_id)
+        self.can_share_nodes = False
 
-    def _bounded_sum(self, content: RecordDict, phase: str, timeout: float | None) -> Doubles:
-        encoding, total = self._plan.encoding(self._update_size), np.zeros(self._table.model_size)
-        if not self._cohort:
-            return total
+    def update_size(self, asked_for: int) -> int:
+        return self._table.update_size
+
+    def nothing(self, cohort: Cohort) -> PartialSum:
+        return PartialSum(np.zeros(self._table.model_size))
+
+    def total(self, cohort: Cohort, content: RecordDict, phase: str, spec: SumSpec) -> PartialSum:
+        encoding, summed = cohort.stage.plan.encoding(self._table.update_size), self.nothing(cohort)
+        if not cohort.clients:
+            return summed
         if encoding is None:
-            for client, places, values in self._named_rows(content, phase, np.float32, timeout):
-                if self._bounded(update := values.astype(np.float64)):
-                    total[places] += update
+            for client, places, values in self._named_rows(cohort, content, phase, np.float32):
+                if spec.fits(update := values.astype(np.float64), cohort.noise.randomizer):
+                    summed.total[places] += update
                 else:
-                    self._reject([client])
-        elif (words := self._sum_of_words(content, phase, timeout)) is None:
-            self._lose_sum()
-        else:
-            total = encoding.decode(self._row_rules.with_noise(words, server=0, round=self.round))
-        return total
+                    cohort.reject([client])
+            return summed
+        if (words := self._sum_of_words(cohort, content, phase)) is None:
+            raise SumLostError
+        noisy = self._row_rules.with_noise(words, server=0, round=cohort.round)
+        return PartialSum(encoding.decode(noisy))
 
-    def _sum_of_words(self, content: RecordDict, phase: str, timeout: float | None) -> Words | None:
+    def _sum_of_words(self, cohort: Cohort, content: RecordDict, phase: str) -> Words | None:
         """Returns the sum with the second server's noise, or None if it would refuse."""
         total, senders = np.zeros(self._table.model_size, dtype=np.uint32), 0
-        for _, places, values in self._named_rows(content, phase, np.uint32, timeout):
+        for _, places, values in self._named_rows(cohort, content, phase, np.uint32):
             total[places] += values
             senders += 1
         if senders < self._row_rules.min_cohort:
             return None
-        return self._row_rules.with_noise(total, server=1, round=self.round)
+        return self._row_rules.with_noise(total, server=1, round=cohort.round)
 
     def _named_rows(
-        self, content: RecordDict, phase: str, dtype: DTypeLike, timeout: float | None
+        self, cohort: Cohort, content: RecordDict, phase: str, dtype: DTypeLike
     ) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
         """Yields each well-formed update's sender, its places in the flat model, and its values."""
         table = self._table
         dense = np.arange(table.rows * table.width, table.model_size)
-        for reply in self._replies(self._instructions(content, phase), timeout):
+        for _, reply in cohort.replies(cohort.instructions(content, phase)):
             client = wire.sender_of(reply)
             try:
                 rows = wire.part(reply, "rows", np.int32, None).astype(np.int64)
             except wire.MalformedError:
-                self._reject([client])
+                cohort.reject([client])
                 continue
             values = wire.checked_vector(reply, dtype, len(rows) * table.width + table.dense)
             if values is not None and (np.diff([-1, *rows, table.rows]) > 0).all():
                 places = rows[:, None] * table.width + np.arange(table.width)
                 yield client, np.concatenate([places.reshape(-1), dense]), values
             else:
-                self._reject([client])
+                cohort.reject([client])
 
 
-class TwoServerGrid(RowGrid):
+class TwoServerAggregator(RowAggregator):
     """Relays between the clients and the helper. What is private to those two is sealed."""
 
-    def _sum_of_words(self, content: RecordDict, phase: str, timeout: float | None) -> Words | None:
+    def __init__(self, row_rules: RowServerRules, clients: int) -> None:
+        super().__init__(row_rules)
+        self.uplink = partial(TwoServerUplink, table=self._table, run_id=row_rules.run_id)
+        self.helper, self._helpers_place = HelperApp(row_rules), clients
+        self._key: bytes | None = None
+
+    def _sum_of_words(self, cohort: Cohort, content: RecordDict, phase: str) -> Words | None:
         table, config = self._table, content.config_records[wire.CONFIG]
         model = wire.unpack(content.array_records[wire.ARRAYS])
         whole, dense = np.split(model, [table.rows * table.width])
         weights = whole.view(np.uint32).reshape(table.rows, table.width)
 
-        config[row_table.HELPER_KEY] = self._helper_key
-        requests = self._requests(RecordDict({wire.CONFIG: config}), timeout)
+        config[HELPER_KEY] = self._helper_key(cohort)
+        requests = self._requests(cohort, RecordDict({wire.CONFIG: config}))
         if not requests:
             return None
         common, _, boxes = map(np.stack, zip(*requests.values(), strict=True))
         parts = {"table": weights, "common": common, "boxes": boxes}
-        if not (reply := self._ask_helper(row_table.RETRIEVE, list(requests), parts, timeout)):
+        if not (reply := self._ask_helper(cohort, RETRIEVE, list(requests), parts)):
             return None
         clients = wire.part(reply, "clients", np.int32, None).tolist()
         sealed = wire.part(reply, "sealed", np.uint8, len(clients), table.sealed_answer_bytes)
@@ -256,37 +271,35 @@ class TwoServerGrid(RowGrid):
             for client, ours, theirs in zip(clients, shares, sealed, strict=True)
         }
         public = RecordDict({wire.CONFIG: config, wire.ARRAYS: wire.pack(dense)})
-        uploads = self._final_words(
-            self._addressed(public, answers, wire.message_type(phase)), timeout
-        )
+        uploads = self._final_words(cohort, addressed(public, answers, wire.message_type(phase)))
         if not uploads:
             return None
 
         words, dense_shares = np.hsplit(np.stack(list(uploads.values())), [table.answer_words])
         final = words.reshape(len(uploads), table.bins.keys, table.width)
-        if not (reply := self._ask_helper(row_table.SUM, list(uploads), {"final": final}, timeout)):
+        if not (reply := self._ask_helper(cohort, SUM, list(uploads), {"final": final})):
             return None
         rows = self._keys([requests[client] for client in uploads]).share_of_sum(final)
         ours = np.concatenate([rows.reshape(-1), dense_shares.sum(axis=0, dtype=np.uint32)])
         return ours + wire.part(reply, "share", np.uint32, table.model_size)
 
-    def _requests(self, content: RecordDict, timeout: float | None) -> dict[int, _Request]:
-        nothing = dict.fromkeys(self._cohort, ArrayRecord())
-        messages, requests = self._addressed(content, nothing, wire.query_type(row_table.ASK)), {}
-        for reply in self._replies(messages, timeout):
-            with self.sensor.reading(reply):
+    def _requests(self, cohort: Cohort, content: RecordDict) -> dict[int, _Request]:
+        nothing = dict.fromkeys(cohort.clients, ArrayRecord())
+        messages, requests = addressed(content, nothing, wire.query_type(ASK)), {}
+        for _, reply in cohort.replies(messages):
+            with cohort.reading(reply):
                 requests[wire.sender_of(reply)] = (
                     wire.part(reply, "common", np.uint8, *self._table.common_shape),
-                    wire.part(reply, "seed", np.uint8, row_table.SEED_BYTES),
-                    wire.part(reply, "box", np.uint8, row_table.BOX_BYTES),
+                    wire.part(reply, "seed", np.uint8, SEED_BYTES),
+                    wire.part(reply, "box", np.uint8, BOX_BYTES),
                 )
         return requests
 
-    def _final_words(self, messages: list[Message], timeout: float | None) -> dict[int, Words]:
+    def _final_words(self, cohort: Cohort, messages: list[Message]) -> dict[int, Words]:
         size, uploads = self._table.answer_words + self._table.dense, {}
-        for reply in self._replies(messages, timeout):
+        for _, reply in cohort.replies(messages):
             if (words := wire.checked_vector(reply, np.uint32, size)) is None:
-                self._reject([wire.sender_of(reply)])
+                cohort.reject([wire.sender_of(reply)])
             else:
                 uploads[wire.sender_of(reply)] = words
         return uploads
@@ -295,16 +308,17 @@ class TwoServerGrid(RowGrid):
         common, seeds, _ = zip(*requests, strict=True)
         return ServerKeys(self._table.bins, 0, np.stack(common), [s.tobytes() for s in seeds])
 
-    @cached_property
-    def _helper_key(self) -> bytes:
-        if not (reply := self._ask_helper(row_table.HELPER_KEY, [], {}, None)):
-            raise RunError("The second server did not give its public key. Check that it runs.")
-        return wire.part(reply, "key", np.uint8, sealing.KEY_BYTES).tobytes()
+    def _helper_key(self, cohort: Cohort) -> bytes:
+        if self._key is None:
+            if not (reply := self._ask_helper(cohort, HELPER_KEY, [], {})):
+                raise RunError("The second server did not give its public key. Check that it runs.")
+            self._key = wire.part(reply, "key", np.uint8, sealing.KEY_BYTES).tobytes()
+        return self._key
 
     def _ask_helper(
-        self, action: str, clients: list[int], parts: State, timeout: float | None
+        self, cohort: Cohort, action: str, clients: list[int], parts: State
     ) -> Message | None:
-        named = {"round": np.array(self.round, np.int32), "clients": np.array(clients, np.int32)}
-        asked = {self._rules.helper: wire.pack_state(parts | named)}
-        messages = self._addressed(RecordDict(), asked, wire.query_type(action))
-        return next(self._replies(messages, timeout), None)
+        named = {"round": np.array(cohort.round, np.int32), "clients": np.array(clients, np.int32)}
+        asked = {self._helpers_place: wire.pack_state(parts | named)}
+        messages = addressed(RecordDict(), asked, wire.query_type(action))
+        return next((reply for _, reply in cohort.replies(messages)), None)

@@ -77,7 +77,7 @@ def _answer(plan: PrivacyPlan) -> dict[str, Any]:
         "noise_multiplier": plan.noise_multiplier,
         "correlated_multiplier": plan.correlated_multiplier,
         "max_participations": correlation.max_participations if correlation else cap,
-        "exact_noise": plan.noise_is_exact,
+        "exact_noise": plan.mechanism.noise_is_exact,
         "privacy": [asdict(claim) for claim in claims],
         "advantage": advantage,
     }
@@ -90,7 +90,7 @@ def _rows(plan: PrivacyPlan, answer: Mapping[str, Any]) -> Iterator[Row]:
     if plan.guarantee.mode != "none":
         each = "each step" if facts.records else "each message"
         where = "the sum" if plan.guarantee.mode in ("central", "distributed") else each
-        law = "discrete-gaussian" if plan.noise_is_exact else plan.events[0].law
+        law = "discrete-gaussian" if plan.mechanism.noise_is_exact else plan.events[0].law
         noise = f"{plan.noise_multiplier:.6g} ({law} noise on {where})"
         yield Row("Run", "Noise multiplier", noise)
         if plan.opening:

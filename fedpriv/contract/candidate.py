@@ -11,11 +11,12 @@ from pydantic import Field
 from safetensors import numpy as safetensors_numpy
 
 from fedpriv.arrays import Floats, State
+from fedpriv.assembly import server_for
 from fedpriv.data.dataset import ClientCount, Dataset, PooledSource, digest_of
 from fedpriv.data.population import Population
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import Site, Turn
-from fedpriv.engine.federation import Federation
+from fedpriv.engine.server import Callback, RoundResult, Server
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment import sections
 from fedpriv.experiment.matching import strategy_with
@@ -28,7 +29,6 @@ from fedpriv.report.figures import ending_sentence
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.settings.base import validate
 from fedpriv.settings.plugin_code import place_of
-from fedpriv.simulation.chunks import LocalBackend
 
 _CLASSES, _TRAINING_ROWS, _TEST_ROWS = 4, 160, 160
 
@@ -195,6 +195,19 @@ class Candidate:
 Clause = Callable[[Candidate], None]
 
 
+@dataclass(frozen=True)
+class _Judge(Callback):
+    """Keeps each round's model, which must be finite."""
+
+    models: dict[int, Floats]
+    when: str
+
+    def after_round(self, server: Server, result: RoundResult) -> None:
+        if result.diverged:
+            raise BreachError(f"The model is not finite after round {server.round}{self.when}.")
+        self.models[server.round] = server.weights
+
+
 class Trial:
     """With `singly` the half gets one client at a time, as it does at a real site."""
 
@@ -209,21 +222,20 @@ class Trial:
         self._raised: list[Exception] = []
         watched = replace(experiment, client_half=self._watched_half(singly))
         site = site or prepare_site(experiment)
-        self.federation = Federation(watched, site, Ledger("contract"), LocalBackend())
+        self.server = server_for(watched, site, Ledger("contract"))
 
     def play(self, until: int | None = None, *, when: str = "") -> "Trial":
         """Raises what the half raised, which the engine would keep from the server."""
-        while (round := self.federation.round + 1) <= (until or self._rounds):
-            try:
-                result = self.federation.play_round()
-            except RunError as error:
-                raise (self._raised[0] if self._raised else error) from None
-            if result.diverged:
-                raise BreachError(f"The model is not finite after round {round}{when}.")
-            # Clients that stay away are no fault of the plugin's, as a drifted setting is.
-            if (ending := self.federation.guard.memory.ending) and ending.rule != NO_PROGRESS:
-                raise BreachError(ending_sentence(vars(ending)))
-            self.models[round] = self.federation.weights
+        try:
+            self.server.run(
+                _Judge(self.models, when),
+                until=lambda: self.server.round >= (until or self._rounds),
+            )
+        except RunError as error:
+            raise (self._raised[0] if self._raised else error) from None
+        # Clients that stay away are no fault of the plugin's, as a drifted setting is.
+        if (ending := self.server.guard.memory.ending) and ending.rule != NO_PROGRESS:
+            raise BreachError(ending_sentence(vars(ending)))
         return self
 
     def _watched_half(self, singly: bool) -> Any:
@@ -272,7 +284,7 @@ class _Echo(wire.SynchronousGrid):
     def get_node_ids(self) -> Iterable[int]:
         return []
 
-    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
+    def exchange(self, messages: list[Message]) -> list[Message]:
         return [Message(message.content, reply_to=message) for message in messages]
 
 

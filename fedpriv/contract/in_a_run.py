@@ -96,7 +96,7 @@ def saved_state(candidate: Candidate) -> None:
     if not experiment.strategy.plugin.state_is_complete:
         raise NotForItError("it declares that a run must be played again from round 1")
     unbroken, resumed = Trial(experiment).play(until=2), Trial(candidate.experiment({}))
-    resumed.federation.restore(reloaded(unbroken.federation.snapshot()))
+    resumed.server.restore(reloaded(unbroken.server.snapshot()))
     _require_same(
         candidate,
         unbroken.play(),

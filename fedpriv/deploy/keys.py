@@ -172,7 +172,7 @@ class Peers:
             raise RefusedError(Refusal.UNKNOWN_KEY, "The server named a site that does not exist.")
         pinned = {
             wire.PUBLIC_KEYS: [bytes.fromhex(sites[client].exchange_key) for client in cohort],
-            rows.HELPER_KEY: helper and bytes.fromhex(helper.exchange_key),
+            wire.HELPER_KEY: helper and bytes.fromhex(helper.exchange_key),
         }
         for name, keys in pinned.items():
             if config.get(name, keys) != keys:

@@ -13,6 +13,7 @@ from safetensors import numpy as safetensors_numpy
 
 from fedpriv.aggregation import pairwise, two_server
 from fedpriv.arrays import Floats
+from fedpriv.assembly import aggregator_for, node_app
 from fedpriv.deploy import layout
 from fedpriv.deploy.agreement import Agreement, Refusal, RefusedError
 from fedpriv.deploy.holdings import PartyPopulation, load_party
@@ -21,7 +22,6 @@ from fedpriv.deploy.party_settings import SiteSettings, read_party_file
 from fedpriv.deploy.site_budget import SiteBudget
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Turn
-from fedpriv.engine.remote import node_app
 from fedpriv.engine.state import arrays_in, state_from
 from fedpriv.errors import InputError
 from fedpriv.privacy.events import OPENING_ROUND
@@ -99,10 +99,11 @@ class NodeApp:
         )
         if objection := self._budget.objection():
             _log.warning("%s This site will refuse the run.", objection)
-        app, transport = node_app(experiment, site, federation_file.run_id)
+        app = node_app(experiment, site, federation_file.run_id)
+        helper = aggregator_for(experiment, site, federation_file.run_id).helper
         self._app: ClientApp = app
-        if self._is_helper and transport.helper:
-            self._app = transport.helper
+        if self._is_helper and helper:
+            self._app = helper
             two_server.give_key(self._store.state, identity.exchange_key)
         else:
             _keep_from_failing(app.half)

@@ -3,9 +3,9 @@
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +23,16 @@ from fedpriv.deploy.node_app import ROLL_CALL
 from fedpriv.deploy.party_settings import ServerSettings, read_party_file
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import Site
-from fedpriv.engine.federation import Federation
-from fedpriv.engine.remote import RemoteFederation
+from fedpriv.engine.transport import Transport
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import Experiment
+from fedpriv.ledger.entries import Ledger
 from fedpriv.models.network import single_thread
 from fedpriv.paths import user_path
 from fedpriv.runs.folder import ENDINGS, RunFolder
 from fedpriv.runs.result import Run, load
-from fedpriv.runs.runner import Runner
+from fedpriv.runs.runner import Annex, Runner
 from fedpriv.runs.scoring import Utility, scorer_for
-from fedpriv.simulation.transport import ClientGrid
 from fedpriv.watcher import Watcher
 
 _SECONDS_BETWEEN_PULLS = 0.5
@@ -48,7 +47,7 @@ _LEAST_FOR_A_HEAD = 2
 _log = logging.getLogger("fedpriv.deploy")
 
 
-class DeployedGrid(ClientGrid):
+class DeployedTransport(Transport):
     """A site that is away, late or unwilling is left out of an exchange, and never holds it up."""
 
     def __init__(
@@ -90,7 +89,7 @@ class DeployedGrid(ClientGrid):
             for why, count in self.absences[name].items():
                 yield f"{name} was left out of {count} of the exchanges, because {why}."
 
-    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
+    def exchange(self, messages: list[Message]) -> list[Message]:
         online = self._online() or self._wait_for(1)
         if not online:
             raise RunError("No site is connected any more. Bring them back, and start again.")
@@ -208,12 +207,20 @@ def serve_run(party: Path, settings: ServerSettings, address: str, watcher: Watc
             nodes = _register(link, federation_file, settings.join_seconds)
             bundle = flower_runtime.pack_bundle(agreement.files)
             flower_grid = resources.enter_context(link.run(bundle, patience=settings.join_seconds))
-            sites = DeployedGrid(flower_grid, nodes, settings, federation_file)
+            sites = DeployedTransport(flower_grid, nodes, settings, federation_file)
             _log.info("Waiting for %d nodes.", len(nodes))
             sites.call_roll()
             (party / layout.ONLINE).touch()
             resources.callback((party / layout.ONLINE).unlink, missing_ok=True)
-            return DeployedConductor(experiment, folder, resources, sites, agreement).run(watcher)
+            return Runner(
+                experiment,
+                folder,
+                resources,
+                transport=sites,
+                run_id=federation_file.run_id,
+                scorer=server_scorer,
+                annex=_DeploymentAnnex(experiment, sites, agreement),
+            ).run(watcher)
     except flower_runtime.UNREACHABLE as error:
         raise RunError(
             f"The SuperLink at {address} did not answer: {error} Start it, or correct superlink "
@@ -236,57 +243,32 @@ def _register(
             time.sleep(1)
 
 
-class DeployedConductor(Runner):
-    def __init__(
-        self,
-        experiment: Experiment,
-        folder: RunFolder,
-        resources: ExitStack,
-        sites: DeployedGrid,
-        agreement: Agreement,
-    ) -> None:
-        self._sites = sites
-        self._agreement = agreement
-        super().__init__(experiment, folder, resources)
+@dataclass(frozen=True)
+class _DeploymentAnnex(Annex):
+    experiment: Experiment
+    sites: DeployedTransport
+    agreement: Agreement
 
-    def _federation(self) -> Federation:
-        return RemoteFederation(self._experiment, self._site, self._ledger, self._sites)
+    def manifest(self) -> dict[str, Any]:
+        return {"bundle_sha256": self.agreement.digest}
 
-    def _scorer(self) -> Callable[[Floats], Utility]:
-        return server_scorer(self._experiment, self._site)
+    def setup(self, usual: dict[str, Any]) -> dict[str, Any]:
+        agreed = self.agreement.federation_file
+        unknown = () if agreed.data.sizes else ("rows_per_client",)
+        usual["data"] |= dict.fromkeys(("train_rows", *unknown))
+        usual["data"].pop("sha256", None)
+        return usual | {"deployment": {"sites": len(agreed.sites), **self.manifest()}}
 
-    def _run_id(self, manifest: Mapping[str, Any]) -> str:
-        return self._agreement.federation_file.run_id
-
-    def _manifest(self) -> dict[str, Any]:
-        return super()._manifest() | {"bundle_sha256": self._agreement.digest}
-
-    def _describe_clients(self) -> dict[str, Any]:
-        return {}
-
-    def _describe_setup(self) -> dict[str, Any]:
-        setup, federation_file = super()._describe_setup(), self._agreement.federation_file
-        unknown = () if federation_file.data.sizes else ("rows_per_client",)
-        setup["data"] |= dict.fromkeys(("train_rows", *unknown))
-        setup["data"].pop("sha256", None)
-        setup["deployment"] = {
-            "sites": len(federation_file.sites),
-            "bundle_sha256": self._agreement.digest,
-        }
-        return setup
-
-    def _setting_warnings(self) -> list[str]:
-        warnings = [*super()._setting_warnings(), *self._agreement.federation_file.skipped]
-        if not can_score(self._experiment, self._site):
+    def first_warnings(self, site: Site) -> list[str]:
+        warnings = list(self.agreement.federation_file.skipped)
+        if not can_score(self.experiment, site):
             warnings.append(
                 "The server has no test rows, and sites send no scores, so utility is not measured."
             )
         return warnings
 
-    def _finish(self, status: str) -> Run:
-        self._warnings.tell(*self._sites.warnings())
-        return super()._finish(status)
+    def last_warnings(self) -> list[str]:
+        return list(self.sites.warnings())
 
-    def _summary(self, status: str, utility: Mapping[str, Any]) -> dict[str, Any]:
-        engine = {"backend": "deployment", "kernel": "each site's own"}
-        return super()._summary(status, utility) | {"engine": engine}
+    def summary(self, usual: dict[str, Any], ledger: Ledger) -> dict[str, Any]:
+        return usual | {"engine": {"backend": "deployment", "kernel": "each site's own"}}

@@ -12,12 +12,11 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from torch import Tensor
 
-from fedpriv.aggregation import pairwise
 from fedpriv.arrays import Doubles, Floats
 from fedpriv.data.partitions import persons_on
 from fedpriv.engine import wire
-from fedpriv.engine.adding import Entry, PartialSum, SumSpec
 from fedpriv.engine.client_half import ClientHalf, Turn
+from fedpriv.engine.sums import Entry, PartialSum, SumSpec
 from fedpriv.engine.uplink import ClientRequest, Uplink, Upload, read_once, requests_in
 from fedpriv.privacy import clipping
 from fedpriv.privacy.dp_sgd import DpSgdSampler
@@ -39,7 +38,8 @@ def clipped_sum(
     rows = updates.double()
     norms = torch.linalg.vector_norm(rows, dim=1)
     # The margin covers float64's rounding of the norm and of the product.
-    factors = ((clip_norm or math.inf) * (1 - 1e-9) / norms).clamp(max=1) * rows.new_tensor(weights)
+    factors = clipping.clip_factors(norms, clip_norm or math.inf, 1 - 1e-9)
+    factors *= rows.new_tensor(weights)
     total = torch.where(norms.isfinite(), factors, 0) @ rows.nan_to_num_(0, 0, 0)
     return total.cpu().numpy(), norms.tolist()
 
@@ -50,10 +50,12 @@ class Answers:
 
     replies: list[Message]
     norms: list[float] = field(default_factory=list)
+    # It stands in place of the replies, where a sum was asked for.
+    partial_sum: PartialSum | None = None
 
 
 class BatchedClientApp(ClientApp):
-    """Answers one message, as Flower calls it, or many at once, as our Grid does."""
+    """Answers one message, as Flower calls it, or many at once, as the simulator does."""
 
     def __init__(
         self,
@@ -86,8 +88,10 @@ class BatchedClientApp(ClientApp):
         parts = np.array_split(by_size, math.ceil(len(nodes) / self.half.chunk_size))
         return [sorted(part.tolist()) for part in parts]
 
-    def answer(self, messages: list[Message], contexts: list[Context]) -> Answers:
-        """Answers instructions of one phase and round."""
+    def answer(
+        self, messages: list[Message], contexts: list[Context], spec: SumSpec | None = None
+    ) -> Answers:
+        """Answers instructions of one phase and round. With a `spec` it may sum the updates."""
         asked = zip(messages, contexts, strict=True)
         requests = [
             request for pair in asked for request in requests_in(*pair, self.clients_per_node)
@@ -97,7 +101,7 @@ class BatchedClientApp(ClientApp):
             contents = self._queries[action](requests)
         else:
             willing = [request for request in requests if self._takes_turn(request, action)]
-            if spec := self._adding(willing):
+            if spec and self._may_sum(willing):
                 return self._summed(willing, action, spec)
             uploads: defaultdict[int, list[Upload]] = defaultdict(list)
             for upload, norm in self._train(willing, action) if willing else ():
@@ -114,10 +118,6 @@ class BatchedClientApp(ClientApp):
         policy = self.policy.in_round(request.round)
         if phase not in policy.phases:
             return False
-        if policy.masking and not policy.masking.accepts(
-            request.client, request.config.get(wire.COHORT, [])
-        ):
-            return False
         if not self._uplink.admits(request):
             return False
         if policy.max_participations is None:
@@ -127,16 +127,12 @@ class BatchedClientApp(ClientApp):
         request.write(_POLICY_STATE, record)
         return takes
 
-    def _adding(self, requests: list[ClientRequest]) -> SumSpec | None:
-        """Returns how to sum the updates here, if that was asked for and skips no protocol."""
-        if not requests or type(self._uplink) is not Uplink:
-            return None
-        asked = wire.config_of(requests[0].message, wire.SUMMED)
-        is_worth_it = len(requests) > 1 or self.half.device != "cpu"
-        return SumSpec(**asked) if asked and is_worth_it else None
+    def _may_sum(self, requests: list[ClientRequest]) -> bool:
+        """Tells whether to sum the updates here, which must skip no protocol."""
+        is_worth_it = len(requests) > (1 if self.half.device == "cpu" else 0)
+        return is_worth_it and type(self._uplink) is Uplink
 
     def _summed(self, requests: list[ClientRequest], phase: str, spec: SumSpec) -> Answers:
-        """Returns one reply for all. A client that declined has none."""
         policy = self.policy.in_round(requests[0].round)
         partial_sum, norms = self._summed_on_device(requests, phase, spec) or (None, [])
         if partial_sum is None:
@@ -148,7 +144,7 @@ class BatchedClientApp(ClientApp):
                 entries, spec, policy.randomizer
             )
             norms = [norm for _, norm in trained]
-        return Answers([Message(partial_sum.content(), reply_to=requests[0].message)], norms)
+        return Answers([], norms, partial_sum)
 
     def _summed_on_device(
         self, requests: list[ClientRequest], phase: str, spec: SumSpec
@@ -171,7 +167,7 @@ class BatchedClientApp(ClientApp):
         policy = self.policy.in_round(requests[0].round)
         turn = self._turn(requests, phase, policy)
         updates = self._updates(turn, policy)
-        masks = self._masks(turn, requests, policy)
+        masks = self._uplink.masks(turn, requests)
         trained = []
         for row, (request, update) in enumerate(zip(requests, updates, strict=True)):
             clip_norm = _clip_norm(policy, request)
@@ -192,7 +188,7 @@ class BatchedClientApp(ClientApp):
     def _turn(self, requests: list[ClientRequest], phase: str, policy: ClientPolicy) -> Turn:
         round, clients = requests[0].round, [request.client for request in requests]
         samplers = (
-            self._guard(policy, c, round, phase) for c in (clients if policy.records else ())
+            self._sampler(policy, c, round, phase) for c in (clients if policy.records else ())
         )
         models, table_rows = self._uplink.downloads(requests)
         return Turn(
@@ -207,15 +203,15 @@ class BatchedClientApp(ClientApp):
                 request.read(_HALF_STATE) if self.half.keeps_state else {} for request in requests
             ],
             received=list(map(dict, read_once(requests, wire.beside))),
-            samplers=[guard for guard in samplers if guard],
+            samplers=list(filter(None, samplers)),
         )
 
-    def _guard(
+    def _sampler(
         self, policy: ClientPolicy, client: int, round: int, phase: str
     ) -> DpSgdSampler | None:
         rows, persons = self.half.site.partition.roll.rows_of(client), self.half.site.data.persons
         persons = None if persons is None else persons_on(rows, persons)
-        return policy.guard(rows, client=client, round=round, phase=phase, persons=persons)
+        return policy.dp_sgd(rows, client=client, round=round, phase=phase, persons=persons)
 
     def _updates(self, turn: Turn, policy: ClientPolicy) -> Floats:
         with np.errstate(over="ignore"):
@@ -223,19 +219,11 @@ class BatchedClientApp(ClientApp):
         expected = (len(turn.clients), policy.update_size)
         if updates.shape != expected:
             raise ValueError(f"The client half returned shape {updates.shape}, not {expected}.")
-        for guard in turn.samplers:
-            guard.confirm()
+        for sampler in turn.samplers:
+            sampler.confirm()
         # Clipping works in place, and a half may have put its rows in the states.
         shared = self.half.keeps_state or not updates.flags.writeable
         return updates.copy() if shared else updates
-
-    def _masks(
-        self, turn: Turn, requests: list[ClientRequest], policy: ClientPolicy
-    ) -> Floats | None:
-        if not (policy.masking and policy.masking.multiplier and policy.clip_norm):
-            return None
-        masks = pairwise.unit_masks(turn, requests, policy, self.half.site.partition)
-        return masks * np.float32(policy.masking.multiplier * policy.clip_norm)
 
 
 def _clip_norm(policy: ClientPolicy, request: ClientRequest) -> float | None:

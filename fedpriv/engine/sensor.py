@@ -1,65 +1,46 @@
 """What the server notices in a round, gathered for the guard."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from typing import Any
 
-from flwr.app import Message
+import numpy as np
 
-from fedpriv.engine import wire
+from fedpriv.arrays import Floats
+from fedpriv.engine.cohort import Cohort
+from fedpriv.guard.admission import SMALL_COHORT
 from fedpriv.guard.guard import Drift, Frame, Guard
+from fedpriv.guard.rules import STRATEGY_PREFIX
+from fedpriv.privacy.mechanisms import NoiseState
 
 
 class Sensor:
-    """Serves one round. `due` counts those who were drawn and have budget left."""
+    def __init__(self, guard: Guard, drift: Drift, noise: NoiseState) -> None:
+        self._guard, self._noise = guard, noise
+        self.drift = drift
 
-    def __init__(
-        self, guard: Guard, drift: Drift, clip_norm: Callable[[], float | None], due: int = 0
-    ) -> None:
-        self._guard = guard
-        self._drift = drift
-        self._clip_norm = clip_norm
-        self._due = due
-        # The sound updates of each exchange.
-        self._arrivals: list[int] = []
-        self.lacks_quorum = False
+    def drifted_settings(self) -> int:
+        return self.drift.look(self._noise.clip_norm)
 
-    def before(self, round: int, cohort: int) -> list[str]:
-        """Returns the rules that fired."""
-        frame = {"cohort": cohort, "drifted_settings": self._drift.look(self._clip_norm())}
-        failed = cohort < self._due
-        return self._guard.before(round, frame, has_failures=failed, note=self._drift.names)
+    def finds_too_few(self, round: int, peers: int, due: int) -> bool:
+        """Shows the guard a draw, after which it `is_collecting` or not."""
+        frame = {"cohort": peers, "drifted_settings": self.drifted_settings()}
+        fired = self._guard.before(round, frame, has_failures=peers < due, note=self.drift.names)
+        return SMALL_COHORT in fired
 
-    def exchange_begins(self) -> None:
-        self._arrivals.append(0)
-        self._drift.look(self._clip_norm())
-
-    def arrived(self, updates: int) -> None:
-        self._arrivals[-1] += updates
-
-    def reject(self, clients: Iterable[int]) -> None:
-        """Notes clients whose update had arrived, and was dropped as malformed."""
-        senders = list(clients)
-        self._guard.strike(senders)
-        self._arrivals[-1] -= len(senders)
-
-    @contextmanager
-    def reading(self, answer: Message) -> Iterator[None]:
-        """Drops an answer to one of a protocol's questions, if it turns out to be malformed."""
-        try:
-            yield
-        except wire.MalformedError:
-            self._guard.strike([wire.sender_of(answer)])
-
-    def after(self, round: int, result: Frame) -> bool:
-        """Tells whether the guard lets out the model that `result` describes."""
-        replies, clip_norm = min(self._arrivals, default=0), self._clip_norm()
-        frame = {
-            **result,
+    def accepts(
+        self, cohort: Cohort, before: Floats, after: Floats, metrics: dict[str, Any]
+    ) -> bool:
+        """Tells whether the guard lets out the model `after`."""
+        replies = min(cohort.arrivals, default=0)
+        frame: Frame = {
+            "non_finite_weights": after.size - int(np.count_nonzero(np.isfinite(after))),
+            "model_norm": lambda: float(np.linalg.norm(after.astype(np.float64))),
+            "model_change": lambda: float(np.linalg.norm(after.astype(np.float64) - before)),
+            **{STRATEGY_PREFIX + name: value for name, value in metrics.items()},
             "replies": replies,
-            "without_quorum": self.lacks_quorum,
-            "drifted_settings": self._drift.look(clip_norm),
-            "clip_norm": clip_norm or 0,
+            "without_quorum": cohort.lacks_quorum,
+            "drifted_settings": self.drifted_settings(),
+            "clip_norm": self._noise.clip_norm or 0,
         }
         # A secure sum can also be lost to clients that fall silent after their upload.
-        failed = replies < self._due or bool(self._guard.book.plan.secure_sum)
-        return self._guard.after(round, frame, has_failures=failed, note=self._drift.names)
+        failed = replies < cohort.due or bool(cohort.stage.plan.secure_sum)
+        return self._guard.after(cohort.round, frame, has_failures=failed, note=self.drift.names)

@@ -18,8 +18,7 @@ from fedpriv.arrays import Floats, State
 from fedpriv.data.dataset import TaskKind
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf
-from fedpriv.engine.cohort_grid import CohortGrid
-from fedpriv.engine.summing_grid import SummingGrid
+from fedpriv.engine.grids import CohortGrid, SummingGrid
 from fedpriv.errors import RunError
 from fedpriv.privacy.facts import RunFacts, Traits
 from fedpriv.privacy.plan import PrivacyPlan
@@ -193,7 +192,11 @@ class Strategy(Settings, flower_strategy.Strategy):
                 "and charges the ledger. Start it with fedpriv.run, or in a Flower app through "
                 "fedpriv.flower.PrivateStrategy."
             )
-        grid.open_round(server_round)
+        if server_round != grid.round:
+            raise RunError(
+                f"The strategy asked for round {server_round} during round {grid.round}. The "
+                "privacy plan covers each round once, and in order."
+            )
         self._sent = wire.unpack(arrays)
         content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: config})
         if beside:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedpriv.arrays import Floats, Indices, State
 from fedpriv.engine import wire
-from fedpriv.engine.client_half import ClientHalf
+from fedpriv.engine.client_half import ClientHalf, Turn
 from fedpriv.privacy.encoder import encoded
 from fedpriv.privacy.policy import ClientPolicy
 
@@ -47,7 +47,7 @@ def secrets_of(context: Context, name: str) -> MutableMapping[str, Any]:
 
 
 def requests_in(message: Message, context: Context, clients_per_node: int) -> list[ClientRequest]:
-    """Returns a seat for each client that the message names and that this node hosts."""
+    """Returns a request for each client that the message names and that this node hosts."""
     node, config = int(context.node_config["partition-id"]), wire.config_of(message)
     round = int(config.get(wire.ROUND, -1))
     if clients_per_node == 1:
@@ -60,7 +60,7 @@ def requests_in(message: Message, context: Context, clients_per_node: int) -> li
 
 
 def read_once(requests: list[ClientRequest], read: Callable[[Message], _Part]) -> list[_Part]:
-    """Returns a part of each seat's message, and reads content that seats share only once."""
+    """Returns a part of each request's message, and reads content that they share only once."""
     keys = [id(request.message.content) for request in requests]
     parts = {
         key: read(request.message)
@@ -69,7 +69,7 @@ def read_once(requests: list[ClientRequest], read: Callable[[Message], _Part]) -
     return [parts[key] for key in keys]
 
 
-# Takes seats, and returns each one's reply, or None for a refusal.
+# Takes requests, and returns each one's reply, or None for a refusal.
 Query = Callable[[list[ClientRequest]], list[RecordDict | None]]
 
 
@@ -79,7 +79,7 @@ class Upload:
 
     request: ClientRequest
     update: Floats
-    # Whether it fitted the clip norm, as `adaptive.vote` words it.
+    # Whether it fitted the clip norm, as `clipping.vote` words it.
     vote: float
 
 
@@ -99,6 +99,11 @@ class Uplink:
     def downloads(self, requests: list[ClientRequest]) -> tuple[list[Floats], list[Indices]]:
         """Returns each client's model, and the rows in it where it holds only some."""
         return read_once(requests, wire.vector_of), []
+
+    def masks(self, turn: Turn, requests: list[ClientRequest]) -> Floats | None:
+        """Returns what each client adds to its protected update, to cancel in the sum."""
+        assert self.policy.masking is None, "This uplink would leave out the policy's masks."
+        return None
 
     def content(self, uploads: list[Upload]) -> RecordDict:
         """Returns one node's reply. It gets several uploads only if the node hosts several."""

@@ -41,8 +41,8 @@ METRICS = "metrics"
 PROTOCOL = "protocol"
 # Which of a node's clients a message is for, or from
 HOSTED = "hosted"
-# In an instruction, how a simulated chunk may add up its updates. In a reply, that it has.
-SUMMED = "summed"
+# The question to a second server for its public key.
+HELPER_KEY = "helper_key"
 # Arrays that a strategy sends beside the model
 BESIDE = "beside"
 # Keys within them
@@ -165,7 +165,7 @@ class SynchronousGrid(Grid):
         self._uncollected: dict[str, Message] = {}
 
     @abstractmethod
-    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
+    def exchange(self, messages: list[Message]) -> list[Message]:
         """Delivers messages, which already have their ids, and returns the replies."""
 
     @property
@@ -189,7 +189,7 @@ class SynchronousGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         numbered = self.number(messages)
-        return self.exchange(numbered, timeout) if numbered else []
+        return self.exchange(numbered) if numbered else []
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         pushed = list(messages)
@@ -314,18 +314,6 @@ def unpack_state(record: ArrayRecord) -> State:
 
 
 def payload_bytes(message: Message) -> int:
-    """Returns the size of the numbers that travel, or would if each client sent its own."""
-    if not is_sum(message):
-        return carried_bytes(message)
-    return update_count(message) * vector_of(message).size * np.dtype(np.float32).itemsize
-
-
-def is_sum(message: Message) -> bool:
-    is_reply = bool(message.metadata.reply_to_message_id)
-    return is_reply and has_vector(message) and SUMMED in message.content
-
-
-def carried_bytes(message: Message) -> int:
     """Returns the size of the numbers in a message's arrays."""
     if not message.has_content():
         return 0

@@ -13,9 +13,9 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
+from fedpriv.assembly import aggregator_for, node_app
 from fedpriv.engine import wire
-from fedpriv.engine.federation import Federation
-from fedpriv.engine.remote import RemoteFederation, node_app
+from fedpriv.engine.transport import Transport
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.reading import Source
 from fedpriv.experiment.schema import Experiment, load_experiment
@@ -24,7 +24,6 @@ from fedpriv.models.network import single_thread
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.runs.runner import Runner
-from fedpriv.simulation.transport import ClientGrid
 from fedpriv.watcher import Watcher
 
 PARTITION = "partition-id"
@@ -33,7 +32,7 @@ WHO = wire.query_type("partition")
 _TIMEOUT = 3600.0
 
 
-class PartitionedNodes(ClientGrid):
+class PartitionedNodes(Transport):
     """As in a simulation, a node that fails ends the run, so no claim has to allow for that."""
 
     def __init__(self, grid: Grid, count: int, *, has_helper: bool) -> None:
@@ -56,7 +55,7 @@ class PartitionedNodes(ClientGrid):
     def get_node_ids(self) -> Iterable[int]:
         return map(wire.node_of, range(len(self._nodes)))
 
-    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
+    def exchange(self, messages: list[Message]) -> list[Message]:
         asked = {self._nodes[wire.client_of(m.metadata.dst_node_id)]: m for m in messages}
         sent = [Message(m.content, node, m.metadata.message_type) for node, m in asked.items()]
         replies = []
@@ -136,8 +135,9 @@ class _NodeApp(ClientApp):
 @lru_cache(maxsize=1)
 def _apps_of(recipe: _Recipe, flower_run: int) -> tuple[int, ClientApp, ClientApp | None]:
     experiment = recipe.load()
-    app, transport = node_app(experiment, prepare_site(experiment), _run_id(flower_run))
-    return experiment.population.clients, app, transport.helper
+    site, run_id = prepare_site(experiment), _run_id(flower_run)
+    helper = aggregator_for(experiment, site, run_id).helper
+    return experiment.population.clients, node_app(experiment, site, run_id), helper
 
 
 def _serve(
@@ -148,16 +148,9 @@ def _serve(
     nodes = PartitionedNodes(
         grid, experiment.population.clients + has_helper, has_helper=has_helper
     )
-
-    class OnFlower(Runner):
-        def _federation(self) -> Federation:
-            return RemoteFederation(self._experiment, self._site, self._ledger, nodes)
-
-        def _run_id(self, manifest: Mapping[str, Any]) -> str:
-            return _run_id(context.run_id)
-
     with single_thread(), ExitStack() as resources:
-        OnFlower(experiment, folder, resources).run(Watcher())
+        run_id = _run_id(context.run_id)
+        Runner(experiment, folder, resources, transport=nodes, run_id=run_id).run(Watcher())
 
 
 def _run_id(flower_run: int) -> str:

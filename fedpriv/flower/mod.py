@@ -162,7 +162,7 @@ class LocalDpMod:
             phases=(wire.DEFAULT_PHASE,),
             update_size=0,
             clip_norm=plan.clip_norm,
-            noise_multiplier=plan.client_multiplier,
+            noise_multiplier=plan.mechanism.client_multiplier,
             exact_noise=plan.draws_exactly,
         )
 

@@ -17,10 +17,10 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from pydantic import Field
 
 from fedpriv.engine import wire
-from fedpriv.engine.cohort_grid import CohortGrid, ServerRules
-from fedpriv.engine.guarded_round import play_guarded
+from fedpriv.engine.aggregator import Aggregator
+from fedpriv.engine.cohort import Stage
+from fedpriv.engine.server import Callback, RoundResult, Server
 from fedpriv.engine.strategy import Facts, Strategy
-from fedpriv.engine.summing_grid import SummingGrid
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.facts import servers_facts
 from fedpriv.experiment.sections import (
@@ -42,9 +42,10 @@ from fedpriv.ledger.signatures import Signer, read_private_key
 from fedpriv.paths import user_path
 from fedpriv.privacy.claims import state_claims
 from fedpriv.privacy.clipping import Randomizer
+from fedpriv.privacy.mechanisms import NoiseState
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.planning import plan_privacy, plan_warnings
-from fedpriv.privacy.samplers import Sampler
+from fedpriv.privacy.samplers import CohortSampler, Sampler
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.randomness import Randomness
 from fedpriv.report.figures import ending_sentence, guard_warnings
@@ -256,10 +257,9 @@ class PrivateStrategy(FlowerStrategy):
             timeout=timeout,
         )
         with self._new_ledger(book) as ledger:
-            kind = CohortGrid if plan.facts.reads_each_update else SummingGrid
-            cohorts = kind(inner, self._rules(book, ledger, layout))
-            self._guard = cohorts.guard
-            result = self._play(plan, ledger, cohorts, layout, evaluate_fn or (lambda *_: None))
+            server = self._server(book, ledger, inner, layout)
+            self._guard = server.guard
+            result = self._play(server, _Evaluation(layout, evaluate_fn))
         self.summary()
         return result
 
@@ -279,62 +279,44 @@ class PrivateStrategy(FlowerStrategy):
     def aggregate_evaluate(self, *_: Any, **__: Any) -> None:
         return None
 
-    def _rules(self, book: Rulebook, ledger: Ledger, layout: WeightLayout) -> ServerRules:
-        settings, nodes = self._settings, self._options.num_nodes
-        return ServerRules(
-            plan=book.plan,
-            rulebook=book,
-            sampler=settings.sampling.plugin,
-            randomizer=settings.randomizer,
-            randomness=settings.randomness,
-            ledger=ledger,
-            sizes=np.ones(nodes, dtype=np.int64),
-            pairwise_masks=False,
-            phases=settings.strategy.plugin.phases,
-            update_size=layout.size,
-            opening_size=0,
-            clients_per_node=1,
-            helper=nodes,
-        )
-
-    def _play(
-        self,
-        plan: PrivacyPlan,
-        ledger: Ledger,
-        cohorts: CohortGrid,
-        layout: WeightLayout,
-        evaluate: _Evaluate,
-    ) -> Result:
-        known = Facts(
+    def _server(
+        self, book: Rulebook, ledger: Ledger, nodes: StockNodes, layout: WeightLayout
+    ) -> Server:
+        settings, plan, randomness = self._settings, book.plan, self._settings.randomness
+        facts = Facts(
             plan=plan,
             shapes=layout.shapes,
             learning_rate=TrainingSettings().learning_rate,
-            randomness=self._settings.randomness.detached("strategy"),
+            randomness=randomness.detached("strategy"),
         )
-        strategy = self._settings.strategy.plugin.started(known)
-        weights, result, warnings = layout.first(), Result(), Warnings(_LOG.name)
-        warnings.tell(*plan_warnings(plan), *strategy.warnings())
-        guard, round = cohorts.guard, 0
-        while True:
-            warnings.tell(*strategy.take_raised_warnings())
-            result.arrays = layout.record(weights)
-            if (scores := evaluate(round, result.arrays)) is not None:
-                result.evaluate_metrics_serverapp[round] = scores
-            if not guard.allows(round + 1):
-                break
-            round += 1
-            played = play_guarded(round, strategy.play_round, weights, strategy, cohorts)
-            weights = weights if played.weights is None else played.weights
-            if played.metrics:
-                result.train_metrics_clientapp[round] = MetricRecord(played.metrics)
-        ledger.finish(
-            round, status=guard.status, model_sha256=hashlib.sha256(weights.data).hexdigest()
+        strategy = settings.strategy.plugin.started(facts)
+        sizes = np.ones(self._options.num_nodes, dtype=np.int64)
+        return Server(
+            strategy,
+            layout.first(),
+            stages={1: Stage(plan=plan, phases=strategy.phases, update_size=layout.size)},
+            sampler=CohortSampler(settings.sampling.plugin, plan.facts, randomness, sizes),
+            noise=NoiseState(
+                randomizer=settings.randomizer, randomness=randomness, clip_norm=plan.clip_norm
+            ),
+            aggregator=Aggregator(),
+            transport=nodes,
+            rulebook=book,
+            ledger=ledger,
         )
-        ledger.seal({})
+
+    def _play(self, server: Server, evaluation: "_Evaluation") -> Result:
+        guard, warnings = server.guard, evaluation.warnings
+        warnings.tell(*plan_warnings(server.plan), *server.strategy.warnings())
+        evaluation.score(server)
+        server.run(evaluation)
+        digest = hashlib.sha256(server.weights.data).hexdigest()
+        server.ledger.finish(server.round, status=guard.status, model_sha256=digest)
+        server.ledger.seal({})
         if guard.is_aborted:
             raise RunError(ending_sentence(self.guard["ending"]))
         warnings.tell(*guard_warnings(self.guard))
-        return result
+        return evaluation.result
 
     @contextmanager
     def _new_ledger(self, book: Rulebook) -> Iterator[Ledger]:
@@ -350,6 +332,27 @@ class PrivateStrategy(FlowerStrategy):
             )
             self._plan, self._ledger = plan, ledger
             yield ledger
+
+
+class _Evaluation(Callback):
+    """Fills in Flower's Result, round by round."""
+
+    def __init__(self, layout: WeightLayout, evaluate: _Evaluate | None) -> None:
+        self._layout, self._evaluate = layout, evaluate
+        self.result, self.warnings = Result(), Warnings(_LOG.name)
+
+    def score(self, server: Server) -> None:
+        self.warnings.tell(*server.strategy.take_raised_warnings())
+        arrays = self.result.arrays = self._layout.record(server.weights)
+        if self._evaluate and (scores := self._evaluate(server.round, arrays)) is not None:
+            self.result.evaluate_metrics_serverapp[server.round] = scores
+
+    def after_round(self, server: Server, result: RoundResult) -> None:
+        if result.strategy_metrics:
+            self.result.train_metrics_clientapp[server.round] = MetricRecord(
+                result.strategy_metrics
+            )
+        self.score(server)
 
 
 def _new_file(path: Path, signer: Signer) -> BinaryIO:

@@ -113,7 +113,7 @@ class _AppGrid(wire.SynchronousGrid):
         with self._lock:
             return super().send_and_receive(messages, timeout=timeout)
 
-    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
+    def exchange(self, messages: list[Message]) -> list[Message]:
         waves: list[dict[int, Message]] = [{}]
         for message in messages:
             node = message.metadata.dst_node_id

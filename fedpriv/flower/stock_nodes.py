@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 
 from fedpriv.arrays import Floats
 from fedpriv.engine import wire
+from fedpriv.engine.transport import Transport
 from fedpriv.errors import InputError, RunError
 from fedpriv.privacy import clipping
 from fedpriv.privacy.clipping import Randomizer
@@ -72,7 +73,7 @@ def await_nodes(grid: Grid, count: int, timeout: float) -> list[int]:
     return nodes
 
 
-class StockNodes(wire.SynchronousGrid):
+class StockNodes(Transport):
     """Sends named weights to arbitrary node ids, and turns the weights that return into updates."""
 
     def __init__(
@@ -98,7 +99,7 @@ class StockNodes(wire.SynchronousGrid):
     def get_node_ids(self) -> Iterable[int]:
         return map(wire.node_of, range(len(self._roster)))
 
-    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
+    def exchange(self, messages: list[Message]) -> list[Message]:
         connected = set(self._grid.get_node_ids())
         by_node = {self._roster[wire.client_of(m.metadata.dst_node_id)]: m for m in messages}
         records: dict[int, ArrayRecord] = {}

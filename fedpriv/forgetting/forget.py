@@ -6,7 +6,7 @@ import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from fedpriv.runs import migrations
 from fedpriv.runs.data_digest import DataDigest
 from fedpriv.runs.folder import RunFolder, folder_at
 from fedpriv.runs.result import Run
-from fedpriv.runs.runner import Runner
+from fedpriv.runs.runner import Annex, Runner
 from fedpriv.settings.base import validate
 from fedpriv.watcher import Warnings, Watcher
 
@@ -62,19 +62,22 @@ def retrained(
         passed_over=passed_over,
     )
     with ExitStack() as resources:
-        return _Retraining(outcome, folder, resources).run(watcher)
+        return Runner(request.experiment, folder, resources, annex=_Retraining(outcome)).run(
+            watcher
+        )
 
 
-class _Retraining(Runner):
-    def __init__(self, outcome: Outcome, folder: RunFolder | None, resources: ExitStack) -> None:
-        self._outcome = outcome
-        super().__init__(outcome.request.experiment, folder, resources)
-        outcome.enter(self._ledger)
+@dataclass(frozen=True)
+class _Retraining(Annex):
+    outcome: Outcome
 
-    def _summary(self, status: str, utility: Mapping[str, Any]) -> dict[str, Any]:
-        summary, described = super()._summary(status, utility), self._outcome.described()
-        own = Account.of(self._experiment.plan.guarantee, self._ledger.spending)
-        joint = joint_claims([*self._outcome.request.origin.accounts, own])
+    def enter(self, ledger: Ledger) -> None:
+        self.outcome.enter(ledger)
+
+    def summary(self, usual: dict[str, Any], ledger: Ledger) -> dict[str, Any]:
+        summary, described = usual, self.outcome.described()
+        own = Account.of(self.outcome.request.experiment.plan.guarantee, ledger.spending)
+        joint = joint_claims([*self.outcome.request.origin.accounts, own])
         described["retraining_alone"] = alone = summary["privacy"]
         if alone[0]["epsilon"]:
             described["statements"].insert(1, _what_adds_up(alone[0], asdict(joint[0])))

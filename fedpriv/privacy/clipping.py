@@ -7,7 +7,7 @@ update fitted, and the server counts those answers with noise.
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 
@@ -20,8 +20,19 @@ from fedpriv.settings.base import Settings
 # Scaling in float32 can lengthen a vector by two parts in ten million.
 _ROUNDING_MARGIN = 1 - 1e-6
 
+_Norms = TypeVar("_Norms")
+
 ABSTENTION = 0.5
 _LARGEST_CLIP_NORM = 1e30
+
+
+def clip_factors(norms: _Norms, bound: float, margin: float = 1.0) -> _Norms:
+    """Returns what each vector must be scaled by, to be within the bound. All clipping uses it.
+
+    `norms` is NumPy's or torch's. A `margin` under 1 leaves room for the rounding that follows.
+    """
+    factors: _Norms = (margin * bound / cast(Any, norms)).clip(max=1)
+    return factors
 
 
 class Randomizer(Settings):
@@ -54,7 +65,7 @@ class Randomizer(Settings):
         if not math.isfinite(norm):
             update[:] = 0
         elif clip_norm is not None and norm > clip_norm:
-            factor = _ROUNDING_MARGIN * clip_norm / norm
+            factor = clip_factors(np.float64(norm), clip_norm, _ROUNDING_MARGIN)
             # A factor too small for float32 would lose its digits.
             update *= np.float32(factor) if factor > 1e-30 else np.float64(factor)
         return norm

@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fedpriv.privacy import clipping, pairwise_noise
 from fedpriv.privacy.analysis import charged_event
 from fedpriv.privacy.claims import Guarantee, Spending
 from fedpriv.privacy.clipping import AdaptiveClipping
@@ -14,6 +13,7 @@ from fedpriv.privacy.events import OPENING_ROUND, DpEvent, costliest
 from fedpriv.privacy.facts import RunFacts
 from fedpriv.privacy.fixed_point import Encoding, WordSize
 from fedpriv.privacy.hidden_sums import SecureSum
+from fedpriv.privacy.mechanisms import Mechanism, mechanism_for
 from fedpriv.privacy.settings import PrivacySettings
 
 
@@ -38,6 +38,10 @@ class PrivacyPlan:
     draws_exactly: bool = False
     encoder: Encoder | None = None
 
+    @cached_property
+    def mechanism(self) -> Mechanism:
+        return mechanism_for(self)
+
     def in_round(self, round: int) -> "PrivacyPlan":
         return self.opening if self.opening and round == OPENING_ROUND else self
 
@@ -46,12 +50,6 @@ class PrivacyPlan:
         if self.words is None or self.clip_norm is None:
             return None
         return self.words.encoding(self.clip_norm * self.update_scale, size)
-
-    @property
-    def noise_is_exact(self) -> bool:
-        """Tells whether there is noise, and all of it is drawn and added in whole numbers."""
-        shares = self.guarantee.mode == "distributed" and self.secure_sum is not None
-        return bool(self.noise_multiplier) and (self.draws_exactly or shares)
 
     @property
     def hides_updates(self) -> bool:
@@ -65,28 +63,6 @@ class PrivacyPlan:
         return self.facts.sums * (5 if masked else 2 if self.facts.has_two_servers else 1)
 
     @property
-    def distributed_multiplier(self) -> float:
-        """The noise, in whole numbers, that the honest clients or one of two servers add."""
-        return self.noise_multiplier if self.guarantee.mode == "distributed" else 0.0
-
-    @property
-    def client_multiplier(self) -> float:
-        """The independent noise that each client adds to an update or a step."""
-        if not self.guarantee.holds_against_server or self.guarantee.mode == "distributed":
-            return 0.0
-        shares = self.facts.cohort_size if self.guarantee.mode == "central" else 1
-        return self.noise_multiplier / math.sqrt(shares)
-
-    @property
-    def allows_client_momentum(self) -> bool:
-        """Momentum carries an update into later rounds, which noise on the sum does not cover."""
-        return self.guarantee.mode not in ("central", "distributed")
-
-    @property
-    def server_multiplier(self) -> float:
-        return 0.0 if self.guarantee.holds_against_server else self.noise_multiplier
-
-    @property
     def update_scale(self) -> float:
         """How far something of norm 1 that was clipped moves a client's update."""
         records = self.facts.records
@@ -97,26 +73,21 @@ class PrivacyPlan:
     @property
     def noise_std_on_sum(self) -> float:
         """The deviation in a typical cohort's sum, in the updates' own units."""
-        records = self.facts.records
+        records, mechanism = self.facts.records, self.mechanism
         steps = records.schedule.steps_for(self._typical_rows) if records else 1
-        from_clients = self.client_multiplier * math.sqrt(self.facts.cohort_size * steps)
+        from_clients = mechanism.client_multiplier * math.sqrt(self.facts.cohort_size * steps)
         # Every party adds its share, also those that the claim does not count on.
         parties_per_counted = 2.0
         if self.secure_sum:
             cohort = max(round(self.facts.cohort_size), self.secure_sum.min_cohort)
             parties_per_counted = cohort / self.secure_sum.tolerance.honest_survivors(cohort)
-        shared = self.distributed_multiplier * math.sqrt(parties_per_counted)
-        multiplier = from_clients + self.server_multiplier + shared
+        shared = mechanism.shared_multiplier * math.sqrt(parties_per_counted)
+        multiplier = from_clients + mechanism.server_multiplier + shared
         return multiplier * (self.clip_norm or 0) * self.update_scale
 
     def event_for(self, rows: int) -> DpEvent:
         """Returns what a round costs at a client of that size. It follows from the noise added."""
-        multiplier = self.client_multiplier + self.server_multiplier + self.distributed_multiplier
-        if self.adaptive:
-            multiplier = clipping.joint_multiplier(multiplier, self.adaptive.count_std)
-        if self.guarantee.mode == "correlated":
-            multiplier = self.masked_multiplier(colluding=self.facts.malicious)
-        return charged_event(self.guarantee, self.facts, multiplier, rows)
+        return charged_event(self.guarantee, self.facts, self.mechanism.priced_multiplier, rows)
 
     @cached_property
     def events(self) -> list[DpEvent]:
@@ -129,15 +100,6 @@ class PrivacyPlan:
         assert self.facts.correlation is not None
         first, sensitivity = self.events[0], self.facts.correlation.sensitivity(after, until)
         return replace(first, noise_multiplier=first.noise_multiplier / sensitivity)
-
-    def masked_multiplier(self, *, colluding: int) -> float:
-        return pairwise_noise.effective_std(
-            clients=self.guarantee.min_cohort or 1,
-            malicious=self.facts.malicious,
-            colluding=colluding,
-            correlated_std=self.correlated_multiplier,
-            independent_std=self.noise_multiplier,
-        )
 
     def forecast(self, rounds: int | None = None) -> Spending:
         """Returns what the run will have been charged after some rounds, by default all."""

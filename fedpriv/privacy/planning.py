@@ -13,6 +13,7 @@ from fedpriv.privacy.claims import Guarantee, privacy_curve
 from fedpriv.privacy.clipping import AdaptiveClipping, update_multiplier
 from fedpriv.privacy.facts import RunFacts
 from fedpriv.privacy.hidden_sums import SecureSum, plan_secure_sum, plan_words
+from fedpriv.privacy.mechanisms import PairwiseNoise
 from fedpriv.privacy.noise_across_rounds import Correlation, usual_separation
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.settings import USUAL_DELTA, PrivacySettings
@@ -159,13 +160,13 @@ def _within_budget(plan: PrivacyPlan, budget: float) -> PrivacyPlan:
 
 def _with_side_claims(plan: PrivacyPlan, colluding: int | None) -> PrivacyPlan:
     malicious = plan.facts.malicious
-    charged = plan.masked_multiplier(colluding=malicious)
+    charged = PairwiseNoise(plan).masked_multiplier(colluding=malicious)
     factors = {"server, had it every pair's secret": plan.noise_multiplier / charged}
     if colluding is not None and colluding < malicious:
         # An upload holds its sender's masks, so even a malicious client that keeps its secrets
         # gives most of them away by taking part.
         observer = f"server, were {colluding} to collude and {malicious - colluding} to stay silent"
-        factors[observer] = plan.masked_multiplier(colluding=colluding) / charged
+        factors[observer] = PairwiseNoise(plan).masked_multiplier(colluding=colluding) / charged
     return replace(plan, guarantee=replace(plan.guarantee, side_claims=factors))
 
 

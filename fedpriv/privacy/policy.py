@@ -82,7 +82,7 @@ class ClientPolicy:
         record["turns"] = np.array([taken, *turn], dtype=np.int64)
         return True
 
-    def guard(
+    def dp_sgd(
         self, rows: Indices, *, client: int, round: int, phase: str, persons: Indices | None = None
     ) -> DpSgdSampler | None:
         """`rows` is the client's roll. `persons` names each one's person, if the data does."""

@@ -2,13 +2,17 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
+from fedpriv.arrays import Indices
 from fedpriv.errors import InputError
 from fedpriv.privacy.events import Scheme
-from fedpriv.randomness import Stream
+from fedpriv.privacy.facts import RunFacts
+from fedpriv.randomness import Randomness, Stream
 from fedpriv.settings.base import Count, Decay, Rate, Settings
 
 
@@ -100,3 +104,29 @@ class FixedSize(Sampler):
             client = stream.below(highest + 1)
             cohort.add(highest if client in cohort else client)
         return sorted(cohort)
+
+
+@dataclass(frozen=True)
+class CohortSampler:
+    """Draws each round's cohort, by the run's sampler or by the rule that its noise needs."""
+
+    plugin: Sampler
+    facts: RunFacts
+    randomness: Randomness
+    # Each client's number of rows, or of persons. DP-SGD takes them as public; nothing else does.
+    sizes: Indices
+
+    def draw(self, round: int, check_size: Callable[[int, int], None]) -> list[int]:
+        """`check_size` is shown the population, and how many of it the plugin drew."""
+        facts, population = self.facts, len(self.sizes)
+        stream = self.randomness.secret("cohort", round=round)
+        if correlation := facts.correlation:
+            group = correlation.group(round, population, self.randomness)
+            return correlation.cohort(group, size=facts.cohort_size, stream=stream)
+        if facts.hides_roster and self.plugin.scheme == "poisson":
+            # With a coin for each name, one client more changes no other's turns.
+            coins = stream.uniform_for(self.randomness.ids_of(np.arange(population)))
+            return np.flatnonzero(coins <= facts.rate).tolist()
+        drawn = self.plugin.draw(population, stream)
+        check_size(population, len(drawn))
+        return drawn

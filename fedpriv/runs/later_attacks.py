@@ -12,7 +12,7 @@ from fedpriv.attacks.harness.measuring import AttackHarness, alarms, cautions, w
 from fedpriv.attacks.harness.recorder import Transcript, why_hidden
 from fedpriv.attacks.harness.target_run import Recorded, TargetRun, read_views
 from fedpriv.attacks.interface import ModelAttack, Watch
-from fedpriv.engine.federation import Federation
+from fedpriv.engine.server import Server
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.overrides import apply_overrides
 from fedpriv.experiment.schema import Experiment
@@ -181,12 +181,10 @@ def _first(transcript: Transcript, clients: int) -> Transcript:
 def _replay(
     target_run: TargetRun, watches: list[Watch], ledger: StoredLedger, warn: Warnings
 ) -> None:
-    def compare(federation: Federation) -> None:
+    def compare(server: Server) -> None:
         # A round that a rule withheld has no model in the ledger.
-        digest = hashlib.sha256(federation.weights.data).hexdigest()
-        if (digest if federation.guard.has_released else None) != ledger.models.get(
-            federation.round
-        ):
+        digest = hashlib.sha256(server.weights.data).hexdigest()
+        if (digest if server.guard.has_released else None) != ledger.models.get(server.round):
             warn.tell(
                 "Played again, the run does not give the models in its ledger, so the attacks saw "
                 "messages like the run's, and not the same. Its settings, the machine or the "

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from fedpriv import resources
+from fedpriv.assembly import client_policy
 from fedpriv.attacks.harness.measuring import check_attacks, whole_federations
 from fedpriv.data.dataset import Dataset
 from fedpriv.engine import wire
-from fedpriv.engine.assembly import client_policy
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment

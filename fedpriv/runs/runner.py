@@ -5,17 +5,20 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fedpriv.arrays import Floats
-from fedpriv.attacks.harness.measuring import AttackHarness, alarms, cautions
+from fedpriv.assembly import server_for
+from fedpriv.attacks.harness.measuring import AttackHarness, alarms, cautions, watches_of
+from fedpriv.attacks.harness.recorder import Recorder
 from fedpriv.attacks.harness.target_run import Recorded, TargetRun, views_bytes
-from fedpriv.engine.federation import Federation
+from fedpriv.engine.client_half import Site
+from fedpriv.engine.transport import Transport
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.reading import Source, read_document, read_toml
 from fedpriv.experiment.schema import Experiment, load_experiment
@@ -26,9 +29,17 @@ from fedpriv.paths import PRIVATE_FILE, user_path
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
+from fedpriv.runs.checkpointer import Checkpointer
 from fedpriv.runs.data_digest import DataDigest
 from fedpriv.runs.folder import RunFolder, folder_at, unused_path
-from fedpriv.runs.keeper import Checkpointer
+from fedpriv.runs.metrics import (
+    MetricsLog,
+    Reporter,
+    describe_poisoning,
+    diagnostic_warnings,
+    overall_diagnostics,
+    round_warnings,
+)
 from fedpriv.runs.per_client import describe_clients
 from fedpriv.runs.preparation import backend_for, prepare_site, setting_warnings
 from fedpriv.runs.result import Run, load
@@ -36,12 +47,6 @@ from fedpriv.runs.resume_checks import changed_table, manifest_of, require_same_
 from fedpriv.runs.scoring import Utility, scorer_for
 from fedpriv.runs.stored_model import model_bytes
 from fedpriv.runs.summary import describe_setup, describe_spending, describe_traffic
-from fedpriv.runs.training import (
-    Training,
-    describe_poisoning,
-    diagnostic_warnings,
-    overall_diagnostics,
-)
 from fedpriv.tracking.trackers import Trackers
 from fedpriv.watcher import Warnings, Watcher
 
@@ -162,19 +167,57 @@ def carry_out(experiment: Experiment, folder: RunFolder | None, watcher: Watcher
         return Runner(experiment, folder, resources).run(watcher)
 
 
+class Annex:
+    """What a kind of run adds to the usual records. A plain run adds nothing."""
+
+    def manifest(self) -> dict[str, Any]:
+        return {}
+
+    def enter(self, ledger: Ledger) -> None:
+        """Adds entries to a new ledger, before its first round."""
+
+    def setup(self, usual: dict[str, Any]) -> dict[str, Any]:
+        """Returns the summary's description of data, model and mechanism."""
+        return usual
+
+    def first_warnings(self, site: Site) -> list[str]:
+        return []
+
+    def last_warnings(self) -> list[str]:
+        return []
+
+    def summary(self, usual: dict[str, Any], ledger: Ledger) -> dict[str, Any]:
+        return usual
+
+
 class Runner:
-    """Carries out a simulated run. A deployment's server overrides the parts that differ."""
+    """Carries out one run, whose clients are simulated unless a `transport` reaches real ones.
+
+    `run_id` is one that the parties agreed on. `scorer` is for a server without the clients' rows.
+    """
 
     def __init__(
-        self, experiment: Experiment, folder: RunFolder | None, resources: ExitStack
+        self,
+        experiment: Experiment,
+        folder: RunFolder | None,
+        resources: ExitStack,
+        *,
+        transport: Transport | None = None,
+        run_id: str | None = None,
+        scorer: Callable[[Experiment, Site], Callable[[Floats], Utility]] | None = None,
+        annex: Annex | None = None,
     ) -> None:
+        self._transport, self._run_id, self._scorer = transport, run_id, scorer
+        self._annex = annex or Annex()
+        self._training_seconds = 0.0
+        self._training_began: float | None = None
         self._started = time.perf_counter()
         self._experiment = experiment
         self._folder = folder
         self._warnings = Warnings()
         self._leakage: list[dict[str, Any]] = []
         self._site = site = prepare_site(experiment)
-        self._setup = self._describe_setup()
+        self._setup = self._annex.setup(describe_setup(experiment, site))
         self._trackers = Trackers(experiment.tracking, self._warnings.tell)
         self._backend = backend_for(experiment, site, self._warnings.tell)
         resources.enter_context(closing(self._backend))
@@ -190,11 +233,11 @@ class Runner:
             self._guarantee = replace(stored.guarantee, simulated=simulated)
             self._setup |= migrations.lineage_in(stored.manifest)
         self._assemble(Ledger.reopened(stored) if stored else self._new_ledger())
-        federation = self._training.federation
         self._warnings.tell(
-            *self._setting_warnings(),
-            *federation.strategy.warnings(),
-            *federation.app.half.warnings(),
+            *setting_warnings(experiment, site),
+            *self._annex.first_warnings(site),
+            *self._server.strategy.warnings(),
+            *self._server.transport.app.half.warnings(),
         )
         known = self._setup | {"warnings": self._warnings.told}
         self._warnings.tell(*migrations.doubts_about(experiment.content(), known))
@@ -203,13 +246,15 @@ class Runner:
         """Makes all that holds the run's state, as it is before the first round."""
         experiment, site, folder = self._experiment, self._site, self._folder
         self._ledger = ledger
-        federation = self._federation()
-        self._resources.callback(federation.clients.states.clear)
-        self._training = Training(
-            experiment, site, federation, ledger, self._warnings, self._scorer()
-        )
-        self._kept = Recorded(self._training.recorder.transcripts)
-        self._checkpointer = Checkpointer(folder, site, self._training, ledger) if folder else None
+        self._server = server = server_for(experiment, site, ledger, self._backend, self._transport)
+        self._resources.callback(server.transport.states.clear)
+        score = (self._scorer or scorer_for)(experiment, site)
+        self._log = log = MetricsLog(experiment, site, self._warnings, score)
+        self._recorder = recorder = Recorder(experiment, site, watches_of(experiment.attacks))
+        self._kept = Recorded(recorder.transcripts)
+        self._checkpointer: Checkpointer | None = None
+        if folder:
+            self._checkpointer = Checkpointer(folder, site, server, log, recorder, self._saved)
 
     def run(self, watcher: Watcher) -> Run:
         experiment, folder = self._experiment, self._folder
@@ -221,21 +266,21 @@ class Runner:
                 )
                 return load(folder.path)
             self._restore(folder, stored.get("cost", {}), watcher)
-        training = self._training
+        server, metrics = self._server, self._log.lines
         try:
             if folder:
                 self._begin(folder)
             self._trackers.begin(
                 (folder.path.resolve().name if folder else experiment.title,),
                 experiment.content(),
-                training.metrics,
+                metrics,
                 folder=folder.path if folder else None,
                 is_resumed=bool(self._stored),
             )
-            training.play(folder, self._trackers.beside(watcher), self._save)
+            self._train(self._trackers.beside(watcher))
             adds_noise = experiment.plan.noise_multiplier > 0
-            self._warnings.tell(*diagnostic_warnings(training.metrics, adds_noise=adds_noise))
-            if experiment.attacks and not training.is_aborted:
+            self._warnings.tell(*diagnostic_warnings(metrics, adds_noise=adds_noise))
+            if experiment.attacks and not server.guard.is_aborted:
                 self._measure(watcher)
         except Exception as error:
             # On a full disk the run stays "incomplete", as after a kill.
@@ -245,29 +290,32 @@ class Runner:
         except (KeyboardInterrupt, SystemExit):
             self._finish("interrupted")
             raise
-        return self._finish(training.status)
+        return self._finish(server.guard.status)
 
-    def _federation(self) -> Federation:
-        return Federation(self._experiment, self._site, self._ledger, self._backend)
+    def _train(self, watcher: Watcher) -> None:
+        server, checkpointer = self._server, self._checkpointer
+        watcher.stage_began("Training", self._experiment.top.rounds)
+        callbacks = self._recorder, self._log, Reporter(self._log, watcher, self._folder)
+        with self._timed():
+            server.run(*filter(None, [checkpointer]), *callbacks)
+        self._warnings.tell(*round_warnings(self._experiment, server))
+        if checkpointer and not server.guard.is_aborted:
+            checkpointer.save()
 
-    def _describe_setup(self) -> dict[str, Any]:
-        return describe_setup(self._experiment, self._site)
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        self._training_began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._training_seconds, self._training_began = self._seconds_in_rounds(), None
 
-    def _describe_clients(self) -> dict[str, Any]:
-        return describe_clients(self._experiment, self._site, self._training.federation.weights)
-
-    def _scorer(self) -> Callable[[Floats], Utility]:
-        return scorer_for(self._experiment, self._site)
-
-    def _setting_warnings(self) -> list[str]:
-        return setting_warnings(self._experiment, self._site)
+    def _seconds_in_rounds(self) -> float:
+        now = time.perf_counter()
+        return self._training_seconds + now - (self._training_began or now)
 
     def _manifest(self) -> dict[str, Any]:
-        return manifest_of(self._experiment)
-
-    def _run_id(self, manifest: Mapping[str, Any]) -> str:
-        """The manifest has no digest of the data yet, so a seeded id confirms no guess at it."""
-        return self._site.randomness.secret(f"id of {canonical(manifest).hex()}").read(16).hex()
+        return manifest_of(self._experiment) | self._annex.manifest()
 
     def _restore(self, folder: RunFolder, cost: Mapping[str, float], watcher: Watcher) -> None:
         assert self._stored and self._checkpointer and self._file
@@ -275,15 +323,16 @@ class Runner:
             self._checkpointer.pass_over_sent_rounds()
         else:
             try:
-                self._checkpointer.replay(watcher)
+                with self._timed():
+                    self._checkpointer.replay(watcher)
             except ReplayDiffersError:
                 # Its updates met noise that was used before, so nothing of it may be kept.
-                self._training.federation.clients.states.clear()
+                self._server.transport.states.clear()
                 self._assemble(Ledger.reopened(self._stored))
                 self._checkpointer.pass_over_sent_rounds()
         self._ledger.go_on_in(self._file, folder.signer)
         self._started -= cost.get("seconds", 0)
-        self._training.seconds += cost.get("training_seconds", 0)
+        self._training_seconds += cost.get("training_seconds", 0)
 
     def _begin(self, folder: RunFolder) -> None:
         folder.write_experiment(self._experiment.content())
@@ -294,12 +343,11 @@ class Runner:
         # It would be written again in every secure round, and `load` has it from the ledger.
         self._first_summary.pop("participation", None)
         folder.write_summary(self._first_summary)
-        folder.rewind(self._training.metrics)
+        folder.rewind(self._log.lines)
 
-    def _save(self) -> None:
-        if self._folder and self._checkpointer:
-            self._checkpointer.save()
-            # The times are kept here, so that one seed gives one checkpoint.
+    def _saved(self) -> None:
+        """The times are kept in the summary, so that one seed gives one checkpoint."""
+        if self._folder:
             self._folder.write_summary(self._first_summary | {"cost": self._cost()})
 
     def _measure(self, watcher: Watcher) -> None:
@@ -309,7 +357,7 @@ class Runner:
             backend=self._backend,
             watcher=watcher,
             spending=self._ledger.spending,
-            weights=self._training.federation.weights,
+            weights=self._server.weights,
             kept=self._kept,
         )
         self._leakage += AttackHarness(target_run).measure(self._experiment.attacks)
@@ -334,31 +382,35 @@ class Runner:
         if self._file:
             # A kill may have left a part of the first line.
             self._file.truncate(0)
-        ledger = Ledger(self._run_id(manifest), self._file, folder.signer if folder else None)
+        # The manifest has no digest of the data yet, so a seeded id confirms no guess at it.
+        drawn = self._site.randomness.secret(f"id of {canonical(manifest).hex()}").read(16).hex()
+        ledger = Ledger(self._run_id or drawn, self._file, folder.signer if folder else None)
         digest = DataDigest.fresh(
             self._site.data.sha256, is_public=experiment.data.plugin.is_public
         )
         ledger.admit(self._guarantee, digest.enter(manifest, folder), experiment.rulebook.tables())
         ledger.sync()
         ledger.sign()
+        self._annex.enter(ledger)
         return ledger
 
     def _finish(self, status: str) -> Run:
-        training, folder = self._training, self._folder
-        module = self._site.network.module(training.federation.weights)
+        folder = self._folder
+        self._warnings.tell(*self._annex.last_warnings())
+        module = self._site.network.module(self._server.weights)
         if folder:
             stored = model_bytes(module)
             folder.write(files.MODEL, stored)
             digest = hashlib.sha256(stored).hexdigest()
-            self._ledger.finish(len(training.metrics), status=status, model_sha256=digest)
-            room = training.recorder.bytes_left
+            self._ledger.finish(len(self._log.lines), status=status, model_sha256=digest)
+            room = self._recorder.bytes_left
             folder.write_views(views_bytes(self._kept, self._ledger.run_id, room))
-        summary = self._summary(status, training.utility())
+        summary = self._summary(status, self._log.utility(self._server.weights))
         self._trackers.end(summary)
         content = self._experiment.content()
         if folder:
             try:
-                folder.write(files.REPORT, render_page(summary, training.metrics, content).encode())
+                folder.write(files.REPORT, render_page(summary, self._log.lines, content).encode())
             except Exception as error:
                 # A report that cannot be drawn must not cost the results.
                 if not files.is_full_disk(error):
@@ -366,34 +418,36 @@ class Runner:
                 raise
             folder.conclude(summary, self._ledger)
         preprocessing = self._site.data.preprocessing
-        return Run(summary, training.metrics, content, lambda: module, preprocessing)
+        return Run(summary, self._log.lines, content, lambda: module, preprocessing)
 
     def _cost(self) -> dict[str, Any]:
-        traffic = self._training.federation.clients.traffic
+        traffic = self._server.transport.traffic
         return {
             "seconds": time.perf_counter() - self._started,
-            "training_seconds": self._training.seconds,
+            "training_seconds": self._seconds_in_rounds(),
             **describe_traffic(self._experiment, self._site, traffic),
         }
 
     def _summary(self, status: str, utility: Mapping[str, Any]) -> dict[str, Any]:
-        training = self._training
-        return {
+        experiment, weights = self._experiment, self._server.weights
+        has_clients = status in ("completed", "stopped") and not self._scorer
+        usual = {
             "format": files.FORMAT,
             "status": status,
-            "rounds": len(training.metrics),
+            "rounds": len(self._log.lines),
             "utility": utility,
-            **(self._describe_clients() if status in ("completed", "stopped") else {}),
+            **(describe_clients(experiment, self._site, weights) if has_clients else {}),
             **describe_spending(self._guarantee, self._ledger.spending),
-            "guard": training.federation.guard.describe(),
+            "guard": self._server.guard.describe(),
             "leakage": self._leakage,
             "cost": self._cost(),
-            **describe_poisoning(self._experiment, training.rule_weights),
+            **describe_poisoning(self._experiment, self._log.rule_weights),
             "warnings": self._warnings.told,
-            "not_private": overall_diagnostics(training.metrics),
+            "not_private": overall_diagnostics(self._log.lines),
             "engine": {
                 "backend": self._backend.name,
-                "kernel": training.federation.app.half.kernel_note,
+                "kernel": self._server.transport.app.half.kernel_note,
             },
             **self._setup,
         }
+        return self._annex.summary(usual, self._ledger)

@@ -9,11 +9,12 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 import fedpriv
+from fedpriv.assembly import row_table_of
 from fedpriv.crypto.neighbours import LOSS_PROBABILITY, degree_and_threshold
 from fedpriv.crypto.table_shares import WORD_BYTES
 from fedpriv.data.dataset import Dataset
-from fedpriv.engine.assembly import row_table_of
 from fedpriv.engine.client_half import Site
+from fedpriv.engine.transport import Traffic
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.analysis import simulated_because
@@ -22,7 +23,6 @@ from fedpriv.privacy.events import DpEvent
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.runs.migrations import lineage_of
-from fedpriv.simulation.transport import Traffic
 
 if TYPE_CHECKING:
     from fedpriv.engine.client_half import Site
@@ -33,7 +33,7 @@ _MOST_NAMES = 1000
 
 
 def describe_parts(privacy: PrivacySettings, plan: PrivacyPlan) -> dict[str, Any]:
-    described: dict[str, Any] = {"exact_noise": plan.noise_is_exact}
+    described: dict[str, Any] = {"exact_noise": plan.mechanism.noise_is_exact}
     if correlation := plan.facts.correlation:
         described["server_noise"] = {
             "name": privacy.server_noise,

@@ -14,7 +14,6 @@ import torch
 from flwr.clientapp import ClientApp
 
 from fedpriv import resources
-from fedpriv.engine import wire
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.plugin_code import Code
 from fedpriv.experiment.settings import EngineSettings
@@ -153,7 +152,7 @@ class AutoBackend:
             start = time.perf_counter()
             result = answer_chunk(app, chunk)
             seconds += time.perf_counter() - start
-            reply_bytes += wire.carried_bytes(result.replies[0]) * len(result.replies)
+            reply_bytes += result.carried_bytes
             yield result
         if chunks:
             self._timings.append(

@@ -11,22 +11,32 @@ from flwr.clientapp import ClientApp
 
 from fedpriv.engine import wire
 from fedpriv.engine.client import Answers, BatchedClientApp
+from fedpriv.engine.sums import PartialSum, SumSpec
 
 
 @dataclass
 class Chunk:
     messages: list[Message]
     contexts: list[Context]
+    # How to sum the updates where they are made, if the server needs only that.
+    spec: SumSpec | None = None
 
 
 @dataclass
 class ChunkResult:
-    """Only `replies` is for the server. The rest is the simulator's own."""
+    """Only `replies` or `partial_sum` is for the server. The rest is the simulator's own."""
 
     replies: list[Message]
     states: list[RecordDict]
     norms: list[float] = field(default_factory=list)
     failure: str | None = None
+    partial_sum: PartialSum | None = None
+
+    @property
+    def carried_bytes(self) -> int:
+        """The size of the numbers that a worker sends back."""
+        summed = self.partial_sum.total.nbytes if self.partial_sum else 0
+        return summed + sum(map(wire.payload_bytes, self.replies))
 
 
 class Backend(Protocol):
@@ -63,14 +73,17 @@ def answer_chunk(app: ClientApp, chunk: Chunk) -> ChunkResult:
             return Answers([wire.error_reply(m, wire.CLIENT_RAISED, reason) for m in messages])
 
     if isinstance(app, BatchedClientApp):
-        answers = guarded(partial(app.answer, chunk.messages, chunk.contexts), chunk.messages)
+        answers = guarded(
+            partial(app.answer, chunk.messages, chunk.contexts, chunk.spec), chunk.messages
+        )
     else:
         answers = Answers([])
         for message, context in zip(chunk.messages, chunk.contexts, strict=True):
             alone = guarded(partial(_answer_one, app, message, context), [message])
             answers.replies += alone.replies
     states = [context.state for context in chunk.contexts]
-    return ChunkResult(answers.replies, states, answers.norms, next(iter(failures), None))
+    failure = next(iter(failures), None)
+    return ChunkResult(answers.replies, states, answers.norms, failure, answers.partial_sum)
 
 
 def _answer_one(app: ClientApp, message: Message, context: Context) -> Answers:

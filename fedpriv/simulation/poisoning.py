@@ -1,20 +1,21 @@
-"""The Grid on which some clients are malicious. It sits below the server's own checks."""
+"""The transport on which some clients are malicious. It sits below the server's own checks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from flwr.app import Message
-from flwr.serverapp import Grid
 
 from fedpriv.arrays import Flags, Floats, Indices, Octets, Words
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import Site
+from fedpriv.engine.sums import PartialSum, SumSpec
 from fedpriv.engine.wire import updates_in
 from fedpriv.privacy.encoder import encoded
-from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.robustness import Poisoner, Scene
+from fedpriv.simulation.transport import SimulatedTransport, in_order
 
 
 def with_poisoned_labels(site: Site, poisoner: Poisoner) -> Site:
@@ -23,36 +24,36 @@ def with_poisoned_labels(site: Site, poisoner: Poisoner) -> Site:
     return replace(site, data=replace(site.data, labels=labels))
 
 
-class PoisonedGrid(wire.SynchronousGrid):
+class PoisonedTransport(SimulatedTransport):
     """Lets every client reply, and then lets the poisoner replace its clients' replies."""
 
     def __init__(
         self,
-        inner: Grid,
         poisoner: Poisoner,
         site: Site,
         rule: Callable[[Floats], Floats],
-        policy: ClientPolicy,
+        *simulated: Any,
+        **options: Any,
     ) -> None:
-        super().__init__()
-        self._inner = inner
+        super().__init__(*simulated, **options)
         self._poisoner = poisoner
         self._site = site
         self._rule = rule
-        self._policy = policy
-        self._encoding = policy.encoding
+        self._policy = self.app.policy
+        self._encoding = self._policy.encoding
         self._rows = _own_rows(site, poisoner)
         self._nodes = set(map(wire.node_of, poisoner.ids(len(site.partition))))
 
-    def get_node_ids(self) -> Iterable[int]:
-        return self._inner.get_node_ids()
+    def deliver(
+        self, messages: list[Message], spec: SumSpec | None = None
+    ) -> Iterator[list[Message] | PartialSum]:
+        yield self._forged(messages, in_order(super().deliver(messages)))
 
-    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
-        replies = list(self._inner.send_and_receive(messages, timeout=timeout))
+    def _forged(self, messages: list[Message], replies: list[Message]) -> list[Message]:
         uploads = list(filter(wire.has_vector, replies))
         malicious = np.array([reply.metadata.src_node_id in self._nodes for reply in uploads])
         reads = self._poisoner.reads_honest_replies
-        if not (self._poisoner.forges and malicious.any()) or (reads and malicious.all()):
+        if not malicious.any() or (reads and malicious.all()):
             return replies
         encoder, size = self._policy.encoder, self._policy.update_size
         rows = np.stack([updates_in(reply, encoder, size) for reply in uploads])

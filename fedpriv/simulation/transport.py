@@ -1,17 +1,18 @@
 """The simulated transport: it hosts the clients and their state, and lets some of them fail."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedpriv.aggregation import rows
 from fedpriv.engine import wire
 from fedpriv.engine.client import BatchedClientApp
 from fedpriv.engine.state import StateStore, by_hosted_client
+from fedpriv.engine.sums import PartialSum, SumSpec
+from fedpriv.engine.transport import Transport
 from fedpriv.privacy.samplers import Sampler
 from fedpriv.randomness import Randomness
 from fedpriv.simulation.chunks import Backend, Chunk, answer_chunk
@@ -50,45 +51,7 @@ class Dropouts:
         return self.randomness.public(event, client=client, round=round).uniform(1)[0] <= chance
 
 
-@dataclass
-class Traffic:
-    client_updates: int = 0
-    bytes_up: int = 0
-    bytes_down: int = 0
-    bytes_between_servers: int = 0
-    # Simulated failures: how often a client fell silent, and how many updates came too late.
-    dropouts: int = 0
-    late_updates: int = 0
-
-    def count(self, *messages: Message, between_servers: bool) -> None:
-        """Adds an instruction or a reply that crossed a real Grid."""
-        for message in messages:
-            size = 0
-            # A node can name a type that does not exist. The engine then turns its reply down.
-            with suppress(TypeError, ValueError):
-                size = wire.payload_bytes(message)
-            if between_servers:
-                self.bytes_between_servers += size
-            elif message.metadata.reply_to_message_id:
-                self.bytes_up += size
-                self.client_updates += wire.has_vector(message)
-            else:
-                self.bytes_down += size
-
-
-class ClientGrid(wire.SynchronousGrid):
-    """The Grid that reaches the clients, whether they are simulated or real."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.traffic = Traffic()
-        # What only a simulator can see. The engine empties the lists after each round.
-        self.states = StateStore()
-        self.update_norms: list[float] = []
-        self.failures: list[str] = []
-
-
-class SimulationGrid(ClientGrid):
+class SimulatedTransport(Transport):
     """Runs any ClientApp one message at a time, and ours in chunks."""
 
     def __init__(
@@ -105,7 +68,12 @@ class SimulationGrid(ClientGrid):
         super().__init__()
         self.states = StateStore(state_megabytes)
         self._app = app
-        self._hosts = isinstance(app, BatchedClientApp) and app.clients_per_node > 1
+        self.sums_in_chunks = False
+        if isinstance(app, BatchedClientApp):
+            self.app, self.clients_per_node = app, app.clients_per_node
+            # A late or encoded update must be a message of its own.
+            self.sums_in_chunks = not (dropouts or app.policy.encoder)
+        self._hosts = self.clients_per_node > 1
         self._clients = clients
         self._helper = helper
         self._dropouts = dropouts
@@ -114,11 +82,12 @@ class SimulationGrid(ClientGrid):
     def get_node_ids(self) -> Iterable[int]:
         return range(wire.node_of(0), wire.node_of(self._clients + bool(self._helper)))
 
-    def exchange(self, messages: list[Message], timeout: float | None) -> list[Message]:
-        replies = [reply for chunk in self.replies_by_chunk(messages) for reply in chunk]
-        return sorted(replies, key=lambda reply: reply.metadata.src_node_id)
+    def exchange(self, messages: list[Message]) -> list[Message]:
+        return in_order(self.deliver(messages))
 
-    def replies_by_chunk(self, messages: list[Message]) -> Iterator[list[Message]]:
+    def deliver(
+        self, messages: list[Message], spec: SumSpec | None = None
+    ) -> Iterator[list[Message] | PartialSum]:
         """Yields replies as they are made, so that a sum never needs all of them in memory."""
         helper_node = wire.node_of(self._clients) if self._helper else None
         for message in (m for m in messages if m.metadata.dst_node_id == helper_node):
@@ -126,7 +95,8 @@ class SimulationGrid(ClientGrid):
         groups = self._groups([m for m in messages if self._reaches_client(m, helper_node)])
         if not groups:
             return
-        results = self._backend.answer(self._app, _Chunks(groups, self._chunk))
+        make = partial(self._chunk, spec=spec if self.sums_in_chunks else None)
+        results = self._backend.answer(self._app, _Chunks(groups, make))
         for group, result in zip(groups, results, strict=True):
             for message, state in zip(group, result.states, strict=True):
                 self._keep(message.metadata.dst_node_id, state)
@@ -139,6 +109,13 @@ class SimulationGrid(ClientGrid):
             if result.failure:
                 clients = [wire.client_of(asked.metadata.dst_node_id) for asked in group]
                 self.failures.append(f"Training clients {clients} raised:\n{result.failure}")
+            if summed := result.partial_sum:
+                # Each would have sent its own update, in float32.
+                senders = len(summed.added) + len(summed.rejected)
+                self.traffic.client_updates += senders
+                self.traffic.bytes_up += senders * 4 * summed.total.size
+                yield summed
+                continue
             late = self._late_nodes(group)
             for reply in result.replies:
                 if reply.metadata.src_node_id in late:
@@ -161,7 +138,7 @@ class SimulationGrid(ClientGrid):
         result = answer_chunk(self._helper, self._chunk([message]))
         self._keep(message.metadata.dst_node_id, result.states[0])
         # Like the clients' public keys it is not counted: a resumed run asks for it again.
-        if wire.phase_of(message) != rows.HELPER_KEY:
+        if wire.phase_of(message) != wire.HELPER_KEY:
             self.traffic.bytes_between_servers += sum(
                 map(wire.payload_bytes, [message, *result.replies])
             )
@@ -183,8 +160,8 @@ class SimulationGrid(ClientGrid):
             groups = self._app.chunks(list(by_client)) if by_client else []
         return [[by_client[client] for client in group] for group in groups]
 
-    def _chunk(self, messages: list[Message]) -> Chunk:
-        return Chunk(messages, list(map(self._context, messages)))
+    def _chunk(self, messages: list[Message], spec: SumSpec | None = None) -> Chunk:
+        return Chunk(messages, list(map(self._context, messages)), spec)
 
     def _context(self, message: Message) -> Context:
         node = message.metadata.dst_node_id
@@ -210,6 +187,12 @@ class SimulationGrid(ClientGrid):
             self.states.update(by_hosted_client(state, node))
         elif state or node in self.states:
             self.states[node] = state
+
+
+def in_order(chunks: Iterable[list[Message] | PartialSum]) -> list[Message]:
+    """Returns all the replies of a delivery that was asked for no sum, by their nodes."""
+    replies = (reply for chunk in chunks if isinstance(chunk, list) for reply in chunk)
+    return sorted(replies, key=lambda reply: reply.metadata.src_node_id)
 
 
 class _Chunks(Sequence[Chunk]):

@@ -82,7 +82,7 @@ def test_both_observers_get_the_price_at_the_cap_without_amplification(tiny, adj
 )
 def test_the_clients_that_are_counted_on_supply_all_the_noise(tiny, changes, counted):
     federation, seen = played(tiny, ONLY_NOISE | changes)
-    shares = list(map(federation.app.policy.encoding.decode, uploads_in(seen).values()))
+    shares = list(map(federation.transport.app.policy.encoding.decode, uploads_in(seen).values()))
     assert are_uncorrelated(shares)
     assert has_normal_spread(np.sum(shares[-counted:], axis=0), 1.0 * 0.5)
     assert has_normal_spread(federation.weights, 0.5 * math.sqrt(20 / counted))

@@ -46,7 +46,7 @@ def test_with_30_percent_gone_the_model_has_the_bits_of_the_others_sum(tiny, pha
     federation, _ = played(tiny, changes, **leaving({1, 4, 9}, phase))
     clear = uploads_in(played(tiny, SECURE | {"privacy.secure_aggregation": False})[1])
     counted = [clear[c] for c in range(10) if phase in PHASES[3:] or c not in (1, 4, 9)]
-    step = federation.app.policy.encoding.step
+    step = federation.transport.app.policy.encoding.step
     total = np.rint(np.array(counted, dtype=np.float64) / step).sum(axis=0) * step
     assert np.array_equal(federation.weights, (total / 10).astype(np.float32))
     assert federation.weights == pytest.approx(np.sum(counted, axis=0) / 10, abs=1e-7)
@@ -56,7 +56,7 @@ def test_with_30_percent_gone_the_model_has_the_bits_of_the_others_sum(tiny, pha
 def test_with_more_gone_nothing_is_unmasked(tiny, phase):
     federation, seen = played(tiny, SECURE, **leaving({1, 4, 8, 9}, phase))
     assert not federation.weights.any()
-    assert federation.grid.sums_lost == 1
+    assert federation.sums_lost == 1
     assert any(wire.phase_of(asked) == "reveal" for asked, _ in seen) == (phase == "reveal")
 
 
@@ -86,7 +86,7 @@ def test_a_client_that_sends_nonsense_counts_as_a_dropout(tiny, phase):
 
     spoiled, _ = played(tiny, SECURE, to_server=spoil)
     assert spoiled.weights.any()
-    assert list(spoiled.grid.guard.memory.strikes) == [4]
+    assert list(spoiled.guard.memory.strikes) == [4]
     assert np.array_equal(spoiled.weights, played(tiny, SECURE, **leaving({4}, phase))[0].weights)
 
 

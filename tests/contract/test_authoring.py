@@ -132,7 +132,7 @@ def test_a_strategy_that_hides_its_reading_finds_only_the_noisy_mean(tiny):
             return None, None
 
     federation = federation_of(tiny, CENTRAL | {"strategy": Denying, "training.learning_rate": 0})
-    federation.play_round()
+    federation.run_round()
     assert federation.strategy.state["seen"].shape == (1, SIZE)
     assert has_normal_spread(federation.strategy.state["seen"], 0.5 / 5)
 

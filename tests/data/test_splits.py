@@ -101,13 +101,13 @@ def test_streams_and_groups_follow_a_clients_name_and_not_its_rank():
 def test_a_row_without_a_label_keeps_its_place_and_is_never_trained_on():
     rows = visits(90)
     blanked = rows.assign(outcome=rows.outcome.mask(rows.index % 4 == 0))
-    whole, gappy = (federation_of(hospitals(frame)).app for frame in (rows, blanked))
+    whole, gappy = (federation_of(hospitals(frame)).transport.app for frame in (rows, blanked))
     roll, partition = gappy.half.site.partition.roll, gappy.half.site.partition
     assert roll.sizes.tolist() == whole.half.site.partition.sizes.tolist() == [24] * 3
     assert roll.rows[roll.rows >= 0].tolist() == partition.rows.tolist() != roll.rows.tolist()
     inputs = whole.half.site.data.inputs[whole.half.site.partition.rows]
     assert np.array_equal(inputs[roll.rows >= 0], gappy.half.site.data.inputs[partition.rows])
-    guard = gappy.policy.guard(roll.rows_of(0), client=0, round=1, phase="train")
+    guard = gappy.policy.dp_sgd(roll.rows_of(0), client=0, round=1, phase="train")
     assert guard.expected_batch == 24
     assert guard.next_batch().tolist() == partition.rows_of(0).tolist()
 

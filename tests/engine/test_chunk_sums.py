@@ -4,12 +4,11 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
-from flwr.app import Message, RecordDict
 
 from fedpriv.clients.randomizers import Gaussian
 from fedpriv.engine import wire
-from fedpriv.engine.adding import Entry, PartialSum, SumSpec
 from fedpriv.engine.client import BatchedClientApp
+from fedpriv.engine.sums import Entry, PartialSum, SumSpec
 from support import federation_of
 
 NOISY = {"privacy.noise_multiplier": 1.0, "privacy.clip_norm": 0.05}
@@ -30,15 +29,21 @@ def played(experiment, changes, monkeypatch, *, listening):
 
     def counting(*arguments):
         answers = answer(*arguments)
-        sums.extend(filter(wire.is_sum, answers.replies))
+        sums.extend(filter(None, [answers.partial_sum]))
         return answers
 
-    federation.grid.listener = (lambda *_: None) if listening else None
+    federation.listener = (lambda *_: None) if listening else None
     with monkeypatch.context() as patch:
         patch.setattr(BatchedClientApp, "answer", counting)
-        norms = [federation.play_round().update_norms.tolist() for _ in range(3)]
-    grid, traffic = federation.grid, asdict(federation.clients.traffic)
-    left = federation.weights.tobytes(), grid.revealed_sum.tobytes(), grid.clip_norm, traffic, norms
+        norms = [federation.run_round().update_norms.tolist() for _ in range(3)]
+    summed, traffic = federation.cohort.revealed_sum, asdict(federation.transport.traffic)
+    left = (
+        federation.weights.tobytes(),
+        summed.tobytes(),
+        federation.noise.clip_norm,
+        traffic,
+        norms,
+    )
     return left, len(sums)
 
 
@@ -66,38 +71,21 @@ def test_no_chunk_sums_where_that_would_skip_a_step(tiny, monkeypatch, changes):
 
 def test_a_client_behind_masks_ignores_a_request_for_the_sum(tiny):
     federation = federation_of(tiny, NOISY | {"privacy.mode": "distributed"})
-    carry, replies = federation.clients.replies_by_chunk, []
+    carry, replies = federation.transport.deliver, []
 
-    def asking(messages):
-        for message in messages:
-            message.content[wire.SUMMED] = SumSpec().record()
-        for chunk in carry(messages):
+    def asking(messages, spec):
+        for chunk in carry(messages, SumSpec()):
             replies.extend(chunk)
             yield chunk
 
-    federation.clients.replies_by_chunk = asking
-    federation.play_round()
+    federation.transport.deliver = asking
+    federation.run_round()
     uploads = [wire.vector_of(reply) for reply in replies if wire.has_vector(reply)]
     assert len(uploads) == 5
     assert all(upload.dtype.kind == "u" for upload in uploads)
 
 
-def test_a_server_that_asked_for_no_sum_takes_none(tiny):
-    federation = federation_of(tiny, CENTRAL | {"privacy.noise_multiplier": 0})
-    federation.grid.lets_chunks_sum = False
-
-    def forging(messages):
-        forged = PartialSum(
-            np.full(7850, 1e6), added=[wire.client_of(messages[0].metadata.dst_node_id)]
-        )
-        yield [Message(RecordDict(forged.content()), reply_to=messages[0])]
-
-    federation.clients.replies_by_chunk = forging
-    federation.play_round()
-    assert not federation.weights.any()
-
-
-def test_a_tally_clips_again_and_leaves_out_what_is_not_finite():
+def test_a_partial_sum_clips_again_and_leaves_out_what_is_not_finite():
     updates = np.float32([[3, 4], [0.3, 0], [np.nan, 1]])
     entries = list(map(Entry, [5, 6, 7], updates, [0, 1, 1]))
     tally = PartialSum(np.zeros(2)).add(entries, SumSpec(bound=1.0), Gaussian())

@@ -10,9 +10,19 @@ from flwr.serverapp import strategy as stock
 
 from fedpriv import RunError
 from fedpriv.engine import wire
+from fedpriv.engine.server import Callback
+from fedpriv.engine.transport import Transport
 from fedpriv.simulation.chunks import LocalBackend
-from fedpriv.simulation.transport import SimulationGrid
-from support import CENTRAL, LOCAL, are_uncorrelated, federation_of, has_normal_spread
+from fedpriv.simulation.transport import SimulatedTransport
+from support import (
+    CENTRAL,
+    LOCAL,
+    are_uncorrelated,
+    federation_of,
+    has_normal_spread,
+    next_grid,
+    tapped,
+)
 
 
 def stock_client_app():
@@ -49,13 +59,13 @@ def context_of(client):
 
 @pytest.mark.parametrize(("strategy", "step"), [(stock.FedAvg, 14 / 6), (stock.FedMedian, 2)])
 def test_stock_strategies_and_a_stateful_client_app_run_unchanged(strategy, step):
-    grid = SimulationGrid(stock_client_app(), 3, LocalBackend())
+    grid = SimulatedTransport(stock_client_app(), 3, LocalBackend())
     result = strategy(fraction_evaluate=0.0).start(grid, ArrayRecord([np.zeros(2)]), num_rounds=3)
     assert result.arrays.to_numpy_ndarrays()[0] == pytest.approx([step * (1 + 2 + 3)] * 2)
 
 
 def test_pushed_messages_are_pulled_once_and_a_missing_node_fails_at_once():
-    grid = SimulationGrid(stock_client_app(), 3, LocalBackend())
+    grid = SimulatedTransport(stock_client_app(), 3, LocalBackend())
     content = RecordDict({"arrays": ArrayRecord([np.zeros(1)])})
     ids = grid.push_messages(grid.create_message(content, "train", node, "") for node in (4, 2))
     assert [reply.metadata.src_node_id for reply in grid.pull_messages(ids)] == [4, 2]
@@ -76,10 +86,10 @@ def test_our_arrays_are_ordinary_flower_arrays():
 def test_one_message_at_a_time_gives_the_replies_of_a_chunk(tiny, privacy):
     changes = privacy | {"model.name": "mlp", "data.partition": "dirichlet"}
     federation = federation_of(tiny, changes)
-    assert federation.app.chunks(list(range(5))) == [[0, 1, 2, 3, 4]]
-    together = federation.clients.send_and_receive(instruction(federation, i) for i in range(5))
+    assert federation.transport.app.chunks(list(range(5))) == [[0, 1, 2, 3, 4]]
+    together = federation.transport.send_and_receive(instruction(federation, i) for i in range(5))
     for client, reply in enumerate(together):
-        alone = federation.app(instruction(federation, client), context_of(client))
+        alone = federation.transport.app(instruction(federation, client), context_of(client))
         assert wire.vector_of(alone) == pytest.approx(wire.vector_of(reply), abs=1e-6)
         assert set(alone.content) == set(reply.content)
 
@@ -87,24 +97,26 @@ def test_one_message_at_a_time_gives_the_replies_of_a_chunk(tiny, privacy):
 @pytest.mark.parametrize("privacy", [CENTRAL, LOCAL], ids=["central", "local"])
 def test_a_private_reply_holds_the_update_and_nothing_else(tiny, privacy):
     federation = federation_of(tiny, privacy)
-    reply = federation.app(instruction(federation, 0), context_of(0))
+    reply = federation.transport.app(instruction(federation, 0), context_of(0))
     assert {name: list(record) for name, record in reply.content.items()} == {"arrays": ["flat"]}
 
 
 def test_the_server_cannot_talk_a_client_out_of_its_policy(tiny):
     pleas = {wire.CLIP_NORM: 1e9, "noise-multiplier": 0.0, "randomizer": "none"}
     central = federation_of(tiny, CENTRAL | {"privacy.clip_norm": 1e-3})
-    reply = central.app(instruction(central, 0, **pleas), context_of(0))
+    reply = central.transport.app(instruction(central, 0, **pleas), context_of(0))
     assert np.linalg.norm(wire.vector_of(reply)) == pytest.approx(1e-3, rel=1e-4)
     local = federation_of(tiny, LOCAL)
-    reply = local.app(instruction(local, 0, **pleas), context_of(0))
+    reply = local.transport.app(instruction(local, 0, **pleas), context_of(0))
     assert has_normal_spread(wire.vector_of(reply), 0.5)
 
 
 def test_a_client_declines_a_repeated_round_and_any_past_its_cap(tiny):
     federation = federation_of(tiny, LOCAL | {"rounds": 9, "privacy.max_participations": 2})
     context = context_of(0)
-    replies = [federation.app(instruction(federation, 0, r), context) for r in (3, 3, 2, 5, 6)]
+    replies = [
+        federation.transport.app(instruction(federation, 0, r), context) for r in (3, 3, 2, 5, 6)
+    ]
     assert [reply.has_content() for reply in replies] == [True, False, False, True, False]
 
 
@@ -116,7 +128,7 @@ def test_two_clients_in_two_rounds_send_four_independent_noises(tiny, randomness
         federation = federation_of(tiny, changes)
         asked = ([instruction(federation, client, round) for client in (0, 1)] for round in (1, 2))
         return [
-            wire.vector_of(r) for two in asked for r in federation.clients.send_and_receive(two)
+            wire.vector_of(r) for two in asked for r in federation.transport.send_and_receive(two)
         ]
 
     first, second = noises(), noises()
@@ -127,13 +139,13 @@ def test_two_clients_in_two_rounds_send_four_independent_noises(tiny, randomness
 
 def test_an_exception_becomes_an_error_reply_without_its_text(tiny, sample_plugins):
     federation = federation_of(tiny, {"strategy.name": "raising"})
-    (reply,) = federation.clients.send_and_receive([instruction(federation, 0, round=3)])
+    (reply,) = federation.transport.send_and_receive([instruction(federation, 0, round=3)])
     assert reply.error.code == 2
     assert "patient" not in reply.error.reason
 
 
-class Meddling(wire.SynchronousGrid):
-    """Stands for any other Grid, and changes the replies on their way to the server."""
+class Meddling(Transport):
+    """Stands for any other transport, and changes the replies on their way to the server."""
 
     def __init__(self, inner, meddle):
         super().__init__()
@@ -142,14 +154,16 @@ class Meddling(wire.SynchronousGrid):
     def get_node_ids(self):
         return self.inner.get_node_ids()
 
-    def exchange(self, messages, timeout):
+    def exchange(self, messages):
         return self.meddle(self.inner.send_and_receive(messages))
 
 
 def after_meddling(experiment, changes, meddle):
     federation = federation_of(experiment, changes)
-    federation.grid._inner = Meddling(federation.clients, meddle)
-    federation.play_round()
+    meddling = Meddling(federation.transport, meddle)
+    meddling.clients_per_node = federation.transport.clients_per_node
+    federation.transport = meddling
+    federation.run_round()
     return federation.weights
 
 
@@ -204,14 +218,36 @@ def test_one_client_moves_the_mean_by_the_clip_norm_at_most(tiny):
 def test_a_strategy_that_needs_the_sum_refuses_a_grid_without_the_noise(tiny):
     federation = federation_of(tiny, CENTRAL)
     with pytest.raises(RunError, match="only on a SummingGrid"):
-        federation.strategy.start(federation.clients, wire.pack(federation.weights))
+        federation.strategy.start(federation.transport, wire.pack(federation.weights))
 
 
-def test_flowers_own_loop_gives_our_model_and_cannot_pass_the_planned_rounds(tiny):
-    ours, theirs = federation_of(tiny, CENTRAL), federation_of(tiny, CENTRAL)
-    ours.play_round()
-    ours.play_round()
-    result = theirs.strategy.start(theirs.grid, wire.pack(theirs.weights), num_rounds=2)
-    assert np.array_equal(wire.unpack(result.arrays), ours.weights)
+def test_a_strategy_cannot_use_a_rounds_grid_for_another_round(tiny):
+    server = federation_of(tiny, CENTRAL)
+    with pytest.raises(RunError, match="asked for round 2 during round 1"):
+        server.strategy.start(next_grid(server), wire.pack(server.weights), num_rounds=2)
+
+
+def test_a_round_is_sampled_then_charged_then_sent_and_callbacks_stand_around_it(tiny):
+    server, steps = federation_of(tiny, CENTRAL), []
+
+    class Noting(Callback):
+        def before_round(self, server):
+            steps.append(("before", server.round, server.ledger.spending.events.total()))
+
+        def after_round(self, server, result):
+            steps.append(("after", server.round, server.ledger.spending.events.total()))
+
+    def note_the_first(message):
+        if steps[-1][0] != "sent":
+            steps.append(("sent", server.round, server.ledger.spending.events.total()))
+
+    tapped(server, to_nodes=note_the_first)
+    server.run(Noting(), until=lambda: server.round == 1)
+    assert steps == [("before", 0, 0), ("sent", 0, 1), ("after", 1, 1)]
+
+
+def test_the_server_cannot_pass_the_planned_rounds(tiny):
+    ours = federation_of(tiny, CENTRAL)
+    ours.run()
     with pytest.raises(RunError, match="covers rounds 1 to 2"):
-        ours.play_round()
+        ours.run_round()

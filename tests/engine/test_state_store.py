@@ -20,7 +20,7 @@ from fedpriv.engine import wire
 from fedpriv.engine.state import StateStore, named_arrays
 from fedpriv.errors import RunError
 from fedpriv.runs.checkpoint import ClientLog, UnusableCheckpointError, read_progress
-from fedpriv.runs.keeper import Checkpointer
+from fedpriv.runs.checkpointer import Checkpointer
 from support import LOCAL, federation_of
 
 SECRET = b"a private key of thirty-two bytes"
@@ -146,29 +146,29 @@ def test_a_round_holds_only_a_chunk_of_the_clients_state():
     data = {"name": "synthetic-classes", "clients": clients, "dimensions": 500}
     model = {"name": "mlp", "hidden": [400]}
     federation = federation_of({"data": data, "model": model, "sampling": {"name": "all"}}, changes)
-    federation.play_round()
+    federation.run_round()
     tracemalloc.start()
-    federation.play_round()
+    federation.run_round()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert federation.clients.states.spilled == clients
-    assert "momentum" in federation.clients.states[wire.node_of(0)]
+    assert federation.transport.states.spilled == clients
+    assert "momentum" in federation.transport.states[wire.node_of(0)]
     assert peak < 0.3 * clients * federation.weights.nbytes
 
 
 def test_a_shared_node_is_handed_only_the_cohorts_state(tiny):
     changes = EXPERIMENTS["private-fedrep local"] | {"privacy.max_participations": 6}
     federation = federation_of(tiny, changes | {"sampling": {"name": "poisson", "rate": 0.3}})
-    answer, handed = federation.app.answer, []
+    answer, handed = federation.transport.app.answer, []
 
     def noting(messages, contexts):
         names = {int(name.split()[-1]) for name in contexts[0].state}
         handed.append((names, set(wire.hosted_in(messages[0]))))
         return answer(messages, contexts)
 
-    federation.app.answer = noting
+    federation.transport.app.answer = noting
     for _ in range(4):
-        federation.play_round()
+        federation.run_round()
     seen = set()
     for names, cohort in handed:
         assert names == cohort & seen
@@ -239,7 +239,7 @@ def test_a_secure_run_that_spills_resumes_with_every_clients_count(tiny, monkeyp
 
     def save_and_stop(keeper):
         save(keeper)
-        if keeper._training.federation.round == 4:
+        if keeper._server.round == 4:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -164,19 +164,19 @@ def test_skips_that_the_experiment_asks_for_abort_nothing(tables):
     ("setting", "meddle"),
     [
         ("noise", lambda f: object.__setattr__(f.strategy.facts.plan, "noise_multiplier", 0.1)),
-        ("clip_norm", lambda f: setattr(f.grid, "clip_norm", 50.0)),
-        ("sampling", lambda f: vars(f.grid._rules.sampler).update(clients_per_round=6)),
+        ("clip_norm", lambda f: setattr(f.noise, "clip_norm", 50.0)),
+        ("sampling", lambda f: vars(f.sampler.plugin).update(clients_per_round=6)),
     ],
 )
 def test_a_drifted_setting_aborts_before_anything_is_sent(setting, meddle):
     federation = federation_of(small(privacy=CENTRAL, sampling={"clients_per_round": 3}))
-    federation.play_round()
+    federation.run_round()
     meddle(federation)
     weights = federation.weights
-    assert federation.play_round().is_withheld
+    assert federation.run_round().is_withheld
     assert (federation.guard.status, federation.weights is weights) == ("aborted", True)
     assert f"({setting})" in federation.guard.memory.ending.detail
-    assert federation.clients.traffic.client_updates == 3
+    assert federation.transport.traffic.client_updates == 3
 
 
 def test_a_sampler_that_draws_more_than_it_promised_is_drift(monkeypatch):

@@ -14,7 +14,7 @@ from fedpriv.guard import admission
 from fedpriv.ledger.entries import Ledger
 from fedpriv.plugins import StepStrategy
 from fedpriv.privacy.events import DpEvent
-from support import federation_of, read_lines, weights_of
+from support import federation_of, next_grid, read_lines, weights_of
 
 NOISE = {"noise_multiplier": 2.0, "delta": 1e-5, "clip_norm": 0.5}
 CENTRAL, LOCAL = NOISE | {"mode": "central"}, NOISE | {"mode": "local"}
@@ -92,7 +92,7 @@ def test_epsilon_is_not_priced_round_by_round(monkeypatch, privacy, most):
     guard = {"max_epsilon": 2} if most else {}
     federation = federation_of(small(300, privacy={"mode": "central", **privacy}, guard=guard))
     while federation.goes_on():
-        federation.grid.open_round(federation.round + 1)
+        next_grid(federation)
         federation.round += 1
     assert federation.round > 200
     assert federation.guard.status == ("stopped" if most else "completed")
@@ -102,7 +102,7 @@ def test_epsilon_is_not_priced_round_by_round(monkeypatch, privacy, most):
 def test_a_charge_outside_the_plan_is_priced_and_aborts_the_run():
     ledger = Ledger("test")
     federation = federation_of(small(privacy={"mode": "central", "epsilon": 3}), ledger=ledger)
-    federation.play_round()
+    federation.run_round()
     ledger.charge(1, DpEvent(law="gaussian", noise_multiplier=0.5), clip_norm=1, clients=None)
     assert not federation.goes_on()
     assert (federation.guard.status, federation.guard.memory.ending.rule) == (
@@ -148,10 +148,10 @@ def test_a_skipped_model_leaves_no_trace_in_the_strategys_state():
     momentum = {"strategy": {"server_momentum": 0.9}, "privacy": CENTRAL}
     federation = federation_of(ruled(rule("model_change", ">", 0, "SKIP"), **momentum))
     before = federation.weights
-    assert federation.play_round().is_withheld
+    assert federation.run_round().is_withheld
     assert (federation.weights is before, federation.strategy.state) == (True, {})
     free = federation_of(small(**momentum))
-    free.play_round()
+    free.run_round()
     assert free.strategy.state
 
 

@@ -52,9 +52,9 @@ def test_the_charge_is_on_disk_before_any_client_is_asked(tiny, tmp_path, monkey
     with path.open("wb") as file:
         federation = federation_of(tiny, CENTRAL, Ledger("r", file))
         monkeypatch.setattr(
-            federation.clients, "replies_by_chunk", lambda _: seen.append(read_lines(path)) or []
+            federation.transport, "deliver", lambda *_: seen.append(read_lines(path)) or []
         )
-        federation.play_round()
+        federation.run_round()
     assert [(entry["type"], entry["round"]) for entry in seen[0]] == [("charge", 1)]
 
 

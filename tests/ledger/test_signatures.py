@@ -72,7 +72,7 @@ def test_one_seed_gives_one_ledger_and_a_new_key_that_is_stored_nowhere(tiny, mo
 def test_a_round_waits_for_the_disk_only_for_its_charge(tiny, monkeypatch, changes, syncs):
     calls = []
     monkeypatch.setattr(os, "fsync", calls.append)
-    monkeypatch.setattr("fedpriv.runs.training._SECONDS_BETWEEN_CHECKPOINTS", 10**6)
+    monkeypatch.setattr("fedpriv.runs.checkpointer._SECONDS_BETWEEN_CHECKPOINTS", 10**6)
     fedpriv.run(tiny, overrides=changes | {"rounds": 2}, out="short")
     in_the_short = len(calls)
     fedpriv.run(tiny, overrides=changes | {"rounds": 5}, out="long")

@@ -44,9 +44,9 @@ def heads_in(federation):
 
 def test_an_upload_is_minus_the_bodys_gradient_under_a_ridge_head(tiny):
     federation = federation_of(tiny, FEDREP | {"strategy.batches": "same"})
-    site, seen = federation.app.half.site, tapped(federation)
+    site, seen = federation.transport.app.half.site, tapped(federation)
     body, rows = site.network.module(), site.partition.rows_of(2)
-    federation.play_round()
+    federation.run_round()
     features = body(torch.from_numpy(site.data.inputs[rows])).double()
     targets, fixed = torch.eye(10).double()[site.data.labels[rows]], features.detach()
     head = torch.linalg.solve(fixed.T @ fixed + torch.eye(6), fixed.T @ targets)
@@ -65,7 +65,7 @@ def test_each_head_persists_through_an_absence_and_stays_with_its_client(tiny):
     first = heads_in(federation)
     assert len({head.tobytes() for head in first.values()}) == 4
     for _ in range(3):
-        federation.play_round()
+        federation.run_round()
     kept = [np.array_equal(head, first[name]) for name, head in heads_in(federation).items()]
     assert kept == [False, True, False, False]
 
@@ -73,8 +73,8 @@ def test_each_head_persists_through_an_absence_and_stays_with_its_client(tiny):
     other, state = federation_of(tiny, changes), federation.snapshot()
     other.restore(state | {"client/1/half/head": state["client/0/half/head"]})
     others = tapped(other)
-    federation.play_round()
-    other.play_round()
+    federation.run_round()
+    other.run_round()
     same = [np.array_equal(uploads_in(seen)[c], uploads_in(others)[c]) for c in range(4)]
     assert same == [True, False, True, True]
 
@@ -86,7 +86,7 @@ def test_each_head_persists_through_an_absence_and_stays_with_its_client(tiny):
 def test_clients_on_one_node_keep_the_heads_that_they_would_keep_apart(tiny):
     changes = FEDREP | {"strategy.warm_start": 1.0}
     together, apart = (played(tiny, changes | extra, rounds=2)[0] for extra in ({}, OWN_NODES))
-    assert together.app.clients_per_node > apart.app.clients_per_node == 1
+    assert together.transport.app.clients_per_node > apart.transport.app.clients_per_node == 1
     for ours, theirs in zip(heads_in(together).values(), heads_in(apart).values(), strict=True):
         assert np.array_equal(ours, theirs)
 

@@ -123,7 +123,7 @@ def test_the_server_clips_again_what_it_has_decoded(tiny):
     changes = CENTRAL | {"data.clients": 1, "privacy.encoder": Inflating}
     federation, seen = played(tiny, changes)
     assert np.linalg.norm(uploads_in(seen)[0]) > 1
-    assert np.linalg.norm(federation.grid.revealed_sum) == pytest.approx(0.5)
+    assert np.linalg.norm(federation.cohort.revealed_sum) == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_one_client_alone_sends_the_bytes_that_it_sends_in_a_chunk(tiny):
     fresh = federation_of(tiny, changes)
     for (asked, _), payload in zip(seen, payloads, strict=True):
         context = fresh.clients._context(asked)
-        (alone,) = answer_chunk(fresh.app, Chunk([asked], [context])).replies
+        (alone,) = answer_chunk(fresh.transport.app, Chunk([asked], [context])).replies
         assert payload.dtype == np.uint8 and np.array_equal(wire.vector_of(alone), payload)
 
 
@@ -162,8 +162,8 @@ def test_a_node_that_hosts_many_clients_sends_a_row_of_bytes_for_each():
 def test_attacks_see_what_the_server_decoded(tiny):
     experiment, federation = load_experiment(tiny, LOCAL | TOP), federation_of(tiny, LOCAL | TOP)
     watch = Watch(view="client_update", first_round=1, rounds=1, clients=5, repeats=False)
-    recorder = Recorder(experiment, federation.app.half.site, federation, [watch])
-    recorder.play_round()
+    recorder = Recorder(experiment, federation.transport.app.half.site, [watch])
+    federation.run(recorder, until=lambda: federation.round == 1)
     seen = recorder.transcripts[watch].sightings
     assert [np.count_nonzero(sighting.update) for sighting in seen] == [785] * 5
 

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -14,8 +15,6 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 import fedpriv
-from fedpriv.aggregation.two_server import RowServerRules
-from fedpriv.engine import summing_grid
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.privacy import exact_noise
 from fedpriv.privacy.accountant import Accountant
@@ -160,15 +159,15 @@ def test_the_noise_allows_for_rounding_in_every_coordinate(monkeypatch):
 def test_secure_gaussian_noise_is_exact_and_costs_what_seeded_noise_does(tiny, name, monkeypatch):
     experiment = tiny | (RATINGS if name == "two servers" else {})
     plans = [load_experiment(experiment, EXACT[name] | more).plan for more in ({}, SECURE)]
-    assert [plan.noise_is_exact for plan in plans] == [name == "distributed", True]
+    assert [plan.mechanism.noise_is_exact for plan in plans] == [name == "distributed", True]
     seeded, secure = (state_claims(plan.guarantee, plan.forecast()) for plan in plans)
-    assert secure == seeded
+    assert secure == [replace(claim, simulated=False) for claim in seeded]
 
     federation = federation_of(experiment, EXACT[name] | SECURE)
     before = federation.weights
     for floating in ("normal", "fine_normal"):
         monkeypatch.delattr(Stream, floating)
-    assert not federation.play_round().diverged
+    assert not federation.run_round().diverged
     assert (federation.weights != before).mean() > 0.99
 
 
@@ -195,7 +194,7 @@ def test_a_trusted_server_adds_whole_steps_to_a_sum_of_whole_steps(tiny, monkeyp
         sums.append((total, add(total, **how)))
         return sums[-1][1]
 
-    monkeypatch.setattr(summing_grid.exact, "with_noise", record)
+    monkeypatch.setattr(exact_noise, "with_noise", record)
     played(tiny, CENTRAL | SECURE)
     ((total, noisy),) = sums
     assert total.any() and not (np.ldexp([total, noisy], 26) % 1).any()
@@ -204,9 +203,9 @@ def test_a_trusted_server_adds_whole_steps_to_a_sum_of_whole_steps(tiny, monkeyp
 
 def test_each_of_two_servers_adds_its_full_noise(tiny):
     federation = federation_of(tiny | RATINGS, EXACT["two servers"] | SECURE)
-    guarantee: RowServerRules = federation.grid._guarantee
-    encoding = federation.app.policy.encoding
-    noise = guarantee.with_noise(np.zeros(20_000, dtype=np.uint32), server=0, round=1)
+    rules = federation.aggregator._row_rules
+    encoding = federation.transport.app.policy.encoding
+    noise = rules.with_noise(np.zeros(20_000, dtype=np.uint32), server=0, round=1)
     assert has_normal_spread(noise.view(np.int32), encoding.sensitivity)
 
 

@@ -67,7 +67,7 @@ def noise_of_rounds(federation, rounds):
     """Returns each round's noise in units of the declared deviation. The updates must be zero."""
     models = [federation.weights]
     for _ in range(rounds):
-        federation.play_round()
+        federation.run_round()
         models.append(federation.weights)
     return np.diff(np.array(models, dtype=np.float64), axis=0) * 3 / 0.5
 
@@ -164,11 +164,10 @@ def test_clients_keep_the_cap_and_the_separation(tiny, cap, gap, size):
     assert warned == bool(cap)
 
 
-def test_rounds_that_a_strategy_leaves_out_are_still_charged(tiny):
+def test_the_rounds_charges_add_up_to_the_forecast(tiny):
     ledger = Ledger("test")
     federation = federation_of(tiny, ROOT, ledger)
-    for round in (1, 5, 12):
-        federation.grid.open_round(round)
+    federation.run()
     plan = federation.strategy.facts.plan
     spent, promised = (
         state_claims(plan.guarantee, s)[0] for s in (ledger.spending, plan.forecast())
@@ -181,7 +180,7 @@ def test_a_seeded_run_goes_on_from_a_snapshot_with_the_same_noise(tiny):
     resumed = federation_of(tiny, ROOT)
     resumed.restore(whole.snapshot())
     for federation in (whole, resumed):
-        federation.play_round()
+        federation.run_round()
     assert np.array_equal(whole.weights, resumed.weights)
 
 

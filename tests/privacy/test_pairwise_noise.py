@@ -23,6 +23,7 @@ from support import (
     charges_in,
     federation_of,
     has_normal_spread,
+    next_grid,
     reference_cases,
     weights_of,
 )
@@ -102,7 +103,7 @@ def test_a_chunk_gets_the_simulated_masks_that_the_whole_cohort_would():
 
 def first_uploads(experiment, changes):
     federation = federation_of(experiment, ONLY_NOISE | {"strategy.rule": "median"} | changes)
-    arrays, grid = wire.pack(federation.weights), federation.grid
+    arrays, grid = wire.pack(federation.weights), next_grid(federation)
     asked = federation.strategy.configure_train(1, arrays, ConfigRecord(), grid)
     return received_updates(grid.send_and_receive(asked))[1]
 
@@ -122,8 +123,8 @@ def test_private_keys_are_in_no_checkpoint_and_secure_ones_do_not_follow_the_see
     keys = []
     for _ in range(2):
         federation = federation_of(tiny, CORRELATED | {"privacy.randomness": "secure"})
-        federation.play_round()
-        keys.append(federation.clients.states[wire.node_of(0)]["secrets"]["key"])
+        federation.run_round()
+        keys.append(federation.transport.states[wire.node_of(0)]["secrets"]["key"])
         assert keys[-1] not in b"".join(value.tobytes() for value in federation.snapshot().values())
     assert keys[0] != keys[1]
 
@@ -135,7 +136,9 @@ def test_a_client_declines_a_cohort_that_would_not_hide_it(tiny, cohort):
     def reply(cohort):
         config = ConfigRecord({wire.ROUND: 1} | ({wire.COHORT: cohort} if cohort else {}))
         content = RecordDict({"arrays": wire.pack(federation.weights), "config": config})
-        return federation.clients.send_and_receive([Message(content, wire.node_of(0), "train")])[0]
+        return federation.transport.send_and_receive([Message(content, wire.node_of(0), "train")])[
+            0
+        ]
 
     assert reply(cohort).has_error()
     assert reply([0, 1, 2, 3, 4]).has_content()
@@ -234,7 +237,7 @@ class TestCafCor:
         self, tiny, changes, on_clients
     ):
         federation = federation_of(tiny, changes | {"strategy.name": "cafcor"})
-        federation.play_round()
+        federation.run_round()
         state = federation.snapshot()
         assert ("client/0/momentum/train" in state, "strategy/momentum" in state) == (
             on_clients,

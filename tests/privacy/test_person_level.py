@@ -84,10 +84,10 @@ def by_library(*parts):
 
 
 def guard_of(experiment, client=0):
-    app = federation_of(experiment).app
+    app = federation_of(experiment).transport.app
     site = app.half.site
     rows, persons = site.partition.rows_of(client), site.data.persons
-    return app.policy.guard(
+    return app.policy.dp_sgd(
         rows, client=client, round=1, phase="train", persons=persons[rows]
     ), site
 
@@ -136,8 +136,8 @@ def test_a_person_moves_the_sum_by_one_clip_norm_at_each_client(unit, clip_norms
         experiment = clinic("central", 1, 1000, {"unit": unit}, roams=3, value=value)
         federation = federation_of(experiment)
         federation.weights = np.zeros_like(federation.weights)
-        federation.play_round()
-        return federation.grid.revealed_sum / (0.5 * federation.strategy.facts.plan.update_scale)
+        federation.run_round()
+        return federation.cohort.revealed_sum / (0.5 * federation.strategy.facts.plan.update_scale)
 
     # A gradient that is not a number counts as zero.
     moved = np.linalg.norm(total(value) - total("nan"))
@@ -149,7 +149,7 @@ def test_every_step_has_the_noise_that_is_charged(randomness):
     privacy = {"noise_multiplier": 1000.0, "randomness": randomness}
     federation = federation_of(clinic(privacy=privacy, persons=[40]))
     start = federation.weights
-    federation.play_round()
+    federation.run_round()
     assert has_normal_spread(federation.weights - start, 1000 * 0.5 * math.sqrt(5) / 4)
 
 

@@ -157,8 +157,8 @@ def test_a_target_is_met_by_the_worst_client_whoever_is_drawn(tiny):
 
 
 def test_batches_are_poisson_samples(tiny):
-    policy = federation_of(tiny, RECORD | {"training.batch_size": 15}).app.policy
-    guard = policy.guard(np.arange(60), client=0, round=1, phase="train")
+    policy = federation_of(tiny, RECORD | {"training.batch_size": 15}).transport.app.policy
+    guard = policy.dp_sgd(np.arange(60), client=0, round=1, phase="train")
     sizes = np.array([len(guard.next_batch()) for _ in range(4000)])
     assert stats.binomtest(int(sizes.sum()), 240_000, 0.25).pvalue > FALSE_ALARM
     assert has_normal_spread(sizes - 15, math.sqrt(60 * 0.25 * 0.75))
@@ -199,7 +199,7 @@ def test_central_noise_takes_one_step_at_one_public_rate(tiny, tmp_path):
         sampling="poisson", rate=0.1, noise_multiplier=1, rounds=2, delta=1e-5
     )
     assert set(charges_in(tmp_path / "run")[0]) == {"clip_norm", "release"}
-    policy = federation_of(tiny, changes).app.policy
+    policy = federation_of(tiny, changes).transport.app.policy
     assert {policy.records.rate(rows) for rows in (0, 1, 500)} == {0.1}
 
 

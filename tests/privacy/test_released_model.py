@@ -83,7 +83,7 @@ def test_the_count_of_clipped_updates_carries_its_declared_noise(tiny, sample_pl
     changes = CENTRAL | {"privacy": privacy | {"clip_norm": 1.0}, "strategy.name": "spread-norms"}
     # Half of the ten norms stay on either side of the clip norm, so only noise moves it.
     federation = federation_of(tiny, changes | {"rounds": 400, "data.clients": 10})
-    clip_norms = [federation.play_round().clip_norm for _ in range(400)]
+    clip_norms = [federation.run_round().clip_norm for _ in range(400)]
     count_noise = np.diff(np.log(clip_norms)) / 1e-4 * 10
     assert has_normal_spread(count_noise, 0.5)
     assert not has_normal_spread(count_noise, 0.75)
@@ -107,7 +107,7 @@ def test_all_of_a_models_tensors_share_one_clip_norm(tiny, randomizer, order):
     changes = {"model.name": "mlp", "data.clients": 1, "privacy.randomizer": randomizer}
     federation = federation_of(tiny, changes | {"privacy.clip_norm": 0.05})
     before = federation.weights
-    federation.play_round()
+    federation.run_round()
     assert np.linalg.norm(federation.weights - before, order) == pytest.approx(0.05, rel=1e-3)
 
 

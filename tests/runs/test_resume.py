@@ -23,7 +23,7 @@ from fedpriv.randomness import Randomness
 from fedpriv.runs import runner, training
 from fedpriv.runs.folder import RunFolder
 from fedpriv.settings.plugin_code import fingerprint
-from fedpriv.simulation.transport import SimulationGrid
+from fedpriv.simulation.transport import SimulatedTransport
 from support import CENTRAL, LOCAL, ROOT, read_lines, weights_of, write_idx
 
 SIX_ROUNDS = CENTRAL | {"rounds": 6}
@@ -66,15 +66,15 @@ def killed(tiny, folder):
 @pytest.fixture
 def rounds_sent(monkeypatch):
     """Holds the number of each exchange's round, and its cohort."""
-    sent, carry = [], SimulationGrid.replies_by_chunk
+    sent, carry = [], SimulatedTransport.deliver
 
-    def carry_and_note(grid, messages):
+    def carry_and_note(grid, messages, spec=None):
         if messages and messages[0].metadata.message_type.startswith("train"):
             round = messages[0].content["config"]["server-round"]
             sent.append((round, [message.metadata.dst_node_id for message in messages]))
-        return carry(grid, messages)
+        return carry(grid, messages, spec)
 
-    monkeypatch.setattr(SimulationGrid, "replies_by_chunk", carry_and_note)
+    monkeypatch.setattr(SimulatedTransport, "deliver", carry_and_note)
     return sent
 
 

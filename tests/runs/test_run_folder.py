@@ -136,7 +136,7 @@ def test_a_killed_run_opens_with_the_epsilon_of_its_ledger(
 ):
     # Without its last step, the folder is as a kill in round 3 would leave it.
     monkeypatch.setattr(runner.Runner, "_finish", lambda *_: None)
-    monkeypatch.setattr("fedpriv.runs.training._SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("fedpriv.runs.checkpointer._SECONDS_BETWEEN_CHECKPOINTS", 0)
     changes = CENTRAL | {"strategy.name": "interrupting"}
     with pytest.raises(KeyboardInterrupt):
         fedpriv.run(tiny, overrides=changes | {"rounds": 9}, out="killed")

@@ -139,7 +139,7 @@ def test_a_killed_run_finishes_within_its_epsilon(name, differs, monkeypatch):
     if differs:
         # Rounding differs between machines too, so only this case is certain to be met.
         monkeypatch.setattr(
-            "fedpriv.engine.guarded_round._checked", lambda model, _: np.float32(1.001) * model
+            "fedpriv.engine.server._checked", lambda model, _: np.float32(1.001) * model
         )
     run = fedpriv.run(out=folder, overrides=moved(name), resume=True)
     lost = [line["round"] for line in run.metrics if line.get("lost")]

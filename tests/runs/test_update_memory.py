@@ -29,7 +29,7 @@ def peak_of_rounds(federation, rounds):
     tracemalloc.start()
     with single_thread():
         for _ in range(rounds):
-            federation.play_round()
+            federation.run_round()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     gc.enable()
@@ -59,7 +59,7 @@ def poisoned(name):
 def test_a_sum_takes_no_more_memory_for_a_larger_cohort(changes):
     small, large = (federation_of(experiment(n, 1000, 400), changes) for n in (12, 24))
     # Both cohorts are several whole chunks.
-    assert large.app.half.chunk_size in (1, 2, 3, 4)
+    assert large.transport.app.half.chunk_size in (1, 2, 3, 4)
     # Simulated masks take a copy or two more whenever the cohort doubles.
     assert peak_of_rounds(large, 1) < peak_of_rounds(small, 1) + 3 * large.weights.nbytes
     loaded = load_experiment(experiment(24, 1000, 400), changes)
@@ -110,7 +110,7 @@ def test_what_cannot_fit_is_refused_before_any_work(monkeypatch, tmp_path, chang
 
 
 def test_a_notable_need_is_told_before_the_first_round(monkeypatch, caplog):
-    monkeypatch.setattr("fedpriv.runs.training.Training.play", lambda *_: 1 / 0)
+    monkeypatch.setattr("fedpriv.engine.server.Server.run", lambda *_: 1 / 0)
     monkeypatch.setattr("fedpriv.runs.runner.render_page", lambda *_: "report")
     with pytest.raises(ZeroDivisionError):
         fedpriv.run(experiment(100, 1000, 400), overrides=reading(rule="median"), out="run")

@@ -21,7 +21,7 @@ def test_each_client_gets_its_own_state_back(tiny):
     changes = NO_NOISE | {"strategy.name": "counting", "rounds": 6, "sampling.rate": 0.5}
     federation = federation_of(tiny, changes)
     for _ in range(6):
-        federation.play_round()
+        federation.run_round()
     snapshot = federation.snapshot()
     turns = np.array([snapshot.get(f"client/{client}/half/turns", 0) for client in range(5)])
     assert len(set(turns)) > 1
@@ -87,12 +87,12 @@ def test_a_checkpoint_holds_all_the_state(tiny, tmp_path, changes):
     changes = changes | {"rounds": 6, "sampling.rate": 0.7}
     unbroken, restored = federation_of(tiny, changes), federation_of(tiny, changes)
     for _ in range(3):
-        unbroken.play_round()
+        unbroken.run_round()
     RunFolder(tmp_path).write_checkpoint(unbroken.snapshot())
     restored.restore(load_file(tmp_path / "checkpoint.safetensors"))
     for _ in range(3):
-        unbroken.play_round()
-        restored.play_round()
+        unbroken.run_round()
+        restored.run_round()
     expected, found = unbroken.snapshot(), restored.snapshot()
     assert set(found) == set(expected)
     assert all(np.array_equal(found[key], expected[key]) for key in expected)

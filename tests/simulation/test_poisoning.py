@@ -9,7 +9,7 @@ from fedpriv.engine.strategy import received_updates
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.robustness import Scene
 from fedpriv.strategies import caf
-from support import CENTRAL, LOCAL, federation_of, reference_cases, weights_of
+from support import CENTRAL, LOCAL, federation_of, next_grid, reference_cases, weights_of
 
 HONEST = np.random.default_rng(0).standard_normal((18, 6)) + 1
 READING = ["alie", "foe", "sign-flip", "mimic", "hidden-ascent"]
@@ -21,7 +21,7 @@ def scene(honest=HONEST, rule=None, descent=None):
 
 def uploads(experiment, changes):
     federation = federation_of(experiment, changes | {"strategy.rule": "median"})
-    arrays, grid = wire.pack(federation.weights), federation.grid
+    arrays, grid = wire.pack(federation.weights), next_grid(federation)
     asked = federation.strategy.configure_train(1, arrays, ConfigRecord(), grid)
     return received_updates(grid.send_and_receive(asked))[1]
 

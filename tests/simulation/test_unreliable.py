@@ -80,7 +80,7 @@ def test_a_secure_sum_leaves_stragglers_out_exactly_or_is_never_unmasked(tiny):
     assert tolerant.weights == pytest.approx(clear.weights, abs=1e-5)
     assert np.abs(clear.weights).max() > 1e-3
     strict, _ = played(tiny, masked | {"privacy.dropout_share": 0})
-    assert (strict.grid.sums_lost, strict.weights.any()) == (1, False)
+    assert (strict.sums_lost, strict.weights.any()) == (1, False)
 
 
 @pytest.mark.parametrize("failure", FAILURES)

@@ -9,7 +9,7 @@ from fedpriv.engine import wire
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.strategies.fedavg import FedAvg
-from support import federation_of, weights_of
+from support import federation_of, next_grid, weights_of
 
 FIRST, SECOND = (0.3, -0.2), (0.01, 0.4)
 
@@ -93,8 +93,9 @@ def test_clipped_fedprox_matches_numpy(tiny):
 def test_the_strategy_cannot_see_the_cohort(tiny):
     federation = federation_of(tiny)
     arrays = wire.pack(federation.weights)
-    asked = federation.strategy.configure_train(1, arrays, ConfigRecord(), federation.grid)
-    (reply,) = federation.grid.send_and_receive(asked)
+    grid = next_grid(federation)
+    asked = federation.strategy.configure_train(1, arrays, ConfigRecord(), grid)
+    (reply,) = grid.send_and_receive(asked)
     assert (len(asked), list(reply.content)) == (1, ["arrays"])
 
 

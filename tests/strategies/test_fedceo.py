@@ -7,7 +7,7 @@ from flwr.app import ConfigRecord
 import fedpriv
 from fedpriv.engine import wire
 from fedpriv.strategies import shrink_stack
-from support import CENTRAL, federation_of, has_normal_spread, weights_of
+from support import CENTRAL, federation_of, has_normal_spread, next_grid, weights_of
 
 CLIPPED = {"privacy.clip_norm": 0.5, "model.name": "cnn"}
 
@@ -46,21 +46,21 @@ def test_only_the_shrunken_cohort_starts_from_its_own_model_and_only_once(tiny):
     federation = federation_of(tiny, changes | fedceo(interval=2, threshold=0.01, personalize=True))
 
     def starts(round):
-        arrays, grid = wire.pack(federation.weights), federation.grid
+        arrays, grid = wire.pack(federation.weights), next_grid(federation)
         asked = federation.strategy.configure_train(round, arrays, ConfigRecord(), grid)
         return {wire.client_of(m.metadata.dst_node_id): wire.vector_of(m) for m in asked}
 
     def personal(round):
         return {c for c, start in starts(round).items() if (start != federation.weights).any()}
 
-    federation.play_round()
+    federation.run_round()
     shrunken = set(starts(2))
-    federation.play_round()
+    federation.run_round()
     assert federation.snapshot()["strategy/starts"].mean(axis=0) == pytest.approx(
         federation.weights
     )
     assert set() < personal(3) == shrunken & set(starts(3)) < set(starts(3))
-    federation.play_round()
+    federation.run_round()
     assert personal(4) == set()
 
 
@@ -98,12 +98,14 @@ def test_personal_models_are_calibrated_to_the_cap_and_refuse_add_remove(tiny):
 def test_the_warning_comes_before_a_layer_is_zeroed(tiny):
     changes = {"model.name": "mlp", "rounds": 6} | fedceo(interval=2, threshold=0.01, growth=10)
     federation = federation_of(tiny, changes)
-    results = [federation.play_round() for _ in range(6)]
-    assert 'on course to zero the layer "hidden1.weight"' in results[0].warnings[0]
+    raised = [
+        federation.run_round() and federation.strategy.take_raised_warnings() for _ in range(6)
+    ]
+    assert 'on course to zero the layer "hidden1.weight"' in raised[0][0]
     ranks = [result.strategy_metrics["Kept rank/hidden1.weight"] for result in results[1::2]]
     assert ranks[0] == 64
     assert ranks[-1] == 0
-    assert any("zeroed" in warning for warning in results[-1].warnings)
+    assert any("zeroed" in warning for warning in raised[-1])
 
 
 def test_a_mild_threshold_warns_of_nothing_and_its_ranks_are_plotted(tiny):

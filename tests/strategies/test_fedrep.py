@@ -14,6 +14,7 @@ import fedpriv
 from fedpriv import InputError
 from fedpriv.clients.personal import pair_moments
 from fedpriv.engine import wire
+from fedpriv.engine.grids import SummingGrid
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.models.heads import packed, unpacked
 from support import (
@@ -38,14 +39,14 @@ def mse_of(changes):
 
 def means_given_to(federation, monkeypatch):
     """Records what the strategy gets, which is the noisy mean."""
-    exchange, means = federation.grid.exchange, []
+    exchange, means = SummingGrid.exchange, []
 
     def recording(messages, timeout):
         replies = exchange(messages, timeout)
         means.append(wire.vector_of(replies[0]))
         return replies
 
-    monkeypatch.setattr(federation.grid, "exchange", recording)
+    monkeypatch.setattr(SummingGrid, "exchange", recording)
     return means
 
 
@@ -101,9 +102,9 @@ def test_without_noise_the_start_alone_finds_the_subspace():
 
 def test_an_upload_is_minus_autograds_gradient_and_holds_nothing_else():
     federation = federation_of(READY, FEW | NO_PRIVACY | RANDOM_START)
-    data, seen = federation.app.half.site.data, tapped(federation)
+    data, seen = federation.transport.app.half.site.data, tapped(federation)
     basis = torch.tensor(federation.weights.reshape(2, 50), dtype=torch.float64, requires_grad=True)
-    federation.play_round()
+    federation.run_round()
     inputs, labels = (torch.tensor(part[70:75]).double() for part in (data.inputs, data.labels))
     head = torch.linalg.lstsq((inputs @ basis.T).detach(), labels[:, None]).solution[:, 0]
     (inputs @ basis.T @ head - labels).square().mean().backward()
@@ -124,7 +125,7 @@ def test_a_private_reply_holds_one_clipped_row_for_each_user_and_no_head():
 def test_the_basis_is_orthonormal_after_each_round():
     federation = federation_of(READY, FEW)
     for _ in range(5):
-        federation.play_round()
+        federation.run_round()
         basis = federation.weights.reshape(2, 50)
         assert basis @ basis.T == pytest.approx(np.eye(2), abs=1e-6)
 
@@ -136,21 +137,21 @@ def test_one_user_moves_a_mean_by_twice_the_clip_over_n_at_most(changes, bound, 
     for is_changed in (False, True):
         federation = federation_of(READY, FEW | changes)
         if is_changed:
-            half = federation.app.half
+            half = federation.transport.app.half
             labels = np.where(half.site.data.owners == 7, label, half.site.data.labels)
             half.site = replace(half.site, data=replace(half.site.data, labels=labels))
         given = means_given_to(federation, monkeypatch)
-        federation.play_round()
+        federation.run_round()
         means.append(given[0])
     assert 0 < np.linalg.norm(means[0] - means[1]) <= 2 * bound / 30 + 1e-4
 
 
 def test_the_added_noise_has_the_planned_spread(monkeypatch):
     federation = federation_of(READY, FEW | {"data.dimensions": 400})
-    federation.app.half.site.data.labels[:] = 0
+    federation.transport.app.half.site.data.labels[:] = 0
     given = means_given_to(federation, monkeypatch)
     for _ in range(5):
-        federation.play_round()
+        federation.run_round()
     assert has_normal_spread(given[0], 1.54263e-3 * 20_000 / 30)
     assert has_normal_spread(np.concatenate(given[1:]), 5.64546e-4 * 20_000 / 30)
 
@@ -193,12 +194,12 @@ def test_altmin_without_noise_or_clipping_solves_the_normal_equations():
     strategy = {"name": "priv-altmin", "feature_clip": 1e3, "label_clip": 1e3, "start_share": 0}
     changes = NO_PRIVACY | {"data.clients": 300, "strategy": strategy}
     federation = federation_of(READY, changes)
-    data, start = federation.app.half.site.data, federation.weights.reshape(2, 50)
+    data, start = federation.transport.app.half.site.data, federation.weights.reshape(2, 50)
     inputs, labels = data.inputs.reshape(300, 10, 50)[:, :5], data.labels.reshape(300, 10)[:, :5]
     heads = np.linalg.pinv(inputs @ start.T) @ labels[..., None]
     design = np.einsum("uk,umd->umkd", heads[..., 0], inputs).reshape(1500, 100)
     expected = np.linalg.qr(np.linalg.lstsq(design, labels.reshape(-1))[0].reshape(2, 50).T).Q
-    federation.play_round()
+    federation.run_round()
     basis = federation.weights.reshape(2, 50)
     assert basis.T @ basis == pytest.approx(expected @ expected.T, abs=5e-3)
 

@@ -43,7 +43,7 @@ def test_a_server_optimiser_follows_its_formula(tiny, formula, options):
     federation, seen = played(tiny, {"rounds": 3, "strategy": strategy}, rounds=0)
     weights, m, v = federation.weights.astype(float), 0, options.get("tau", 0) ** 2
     for _ in range(3):
-        federation.play_round()
+        federation.run_round()
         # The clients have equally many rows.
         mean_update = np.mean(list(uploads_in(seen).values()), axis=0)
         step, m, v = formula(mean_update, m, v, **options)

@@ -43,7 +43,7 @@ def test_a_candidate_is_picked_in_proportion_to_exp_of_epsilon_n_score_over_2():
 
 def test_a_score_is_the_least_margin_loss_of_the_two_heads():
     federation, seen = played(JL, {"data.clients": 3, "strategy.candidates": 20})
-    data, sent = federation.app.half.site.data, wire.vector_of(seen[0][0])
+    data, sent = federation.transport.app.half.site.data, wire.vector_of(seen[0][0])
     projection, candidates = sent[:400].reshape(8, 50), sent[400:].reshape(20, 8)
     assert np.abs(projection) == pytest.approx(1 / math.sqrt(8))
     margins = (2 * data.labels[:10, None] - 1) * (data.inputs[:10] @ projection.T @ candidates.T)

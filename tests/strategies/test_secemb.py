@@ -71,10 +71,10 @@ def test_the_three_layouts_give_the_same_bits(changes):
 @pytest.mark.parametrize("layout", ["flat", "bucketed"])
 def test_a_client_trains_on_the_exact_bits_of_its_own_rows(layout, monkeypatch):
     federation, turns = federation_of(SMALL, {"strategy.layout": layout}), []
-    half, table = federation.app.half, federation.weights.reshape(300, 8)
+    half, table = federation.transport.app.half, federation.weights.reshape(300, 8)
     train = half.updates
     monkeypatch.setattr(half, "updates", lambda turn: turns.append(turn) or train(turn))
-    federation.play_round()
+    federation.run_round()
     (turn,) = turns
     for client, model, rows in zip(turn.clients, turn.models, turn.table_rows, strict=True):
         assert set(rows) <= set(half.table_rows(client))
@@ -85,7 +85,10 @@ def test_a_client_trains_on_the_exact_bits_of_its_own_rows(layout, monkeypatch):
 @pytest.mark.parametrize("model", ["matrix-factorisation", "neural-recommender"])
 def test_an_update_is_minus_the_gradient_at_the_users_fitted_vector(model):
     federation = federation_of(SMALL, {"model.name": model, "strategy.slots": 300})
-    half, module = federation.app.half, federation.app.half.site.network.module()
+    half, module = (
+        federation.transport.app.half,
+        federation.transport.app.half.site.network.module(),
+    )
     own = half.site.partition.rows_of(0)
     items, ratings = half.site.data.inputs[own], half.site.data.labels[own]
     vectors = module(torch.from_numpy(items)).double()
@@ -101,7 +104,7 @@ def test_an_update_is_minus_the_gradient_at_the_users_fitted_vector(model):
 @pytest.mark.parametrize(("layout", "keys", "depth"), [("flat", 50, 9), ("bucketed", 75, 4)])
 def test_messages_have_one_length_whatever_a_user_rated(layout, keys, depth):
     federation, seen = played(SMALL, NEURAL | {"strategy.layout": layout})
-    rated = federation.app.half.site.partition.sizes
+    rated = federation.transport.app.half.site.partition.sizes
     assert rated.min() < 50 < rated.max()
     up, down = np.zeros((2, USERS), dtype=int)
     for asked, reply in (pair for pair in seen if pair[1].metadata.src_node_id != HELPER):
@@ -161,7 +164,7 @@ def test_the_ready_experiment_has_the_error_of_training_in_the_clear_and_no_guar
 def test_rows_that_nobody_touched_get_the_noise_of_both_servers():
     changes = NOISY | {"data.items": 3000, "strategy.server_learning_rate": USERS}
     federation, _ = played(SMALL, changes)
-    site = federation.app.half.site
+    site = federation.transport.app.half.site
     moved = (federation.weights - site.network.first_weights()).reshape(3000, 8)
     untouched = np.delete(moved, site.data.inputs[site.data.train_rows], axis=0)
     assert has_normal_spread(untouched, math.sqrt(2) * 2.0)
@@ -225,7 +228,7 @@ def test_no_party_answers_a_step_twice(action):
     asked, answered = to_helper(seen, action)[0]
     again = Message(asked.content, asked.metadata.dst_node_id, asked.metadata.message_type)
     assert answered.has_content()
-    assert federation.clients.send_and_receive([again])[0].has_error()
+    assert federation.transport.send_and_receive([again])[0].has_error()
 
 
 @pytest.mark.parametrize("clients", [[0], [0, 0, 1], [0, 1, 99]], ids=str)
@@ -246,7 +249,7 @@ def test_no_secret_goes_into_a_checkpoint():
 
 
 def test_a_user_with_no_rows_sends_a_zero_update():
-    half = federation_of(SMALL).app.half
+    half = federation_of(SMALL).transport.app.half
     nothing = dict.fromkeys(("configs", "states", "guards"), ())
     model, rows = np.ones(400, np.float32), np.arange(0)
     turn = Turn(

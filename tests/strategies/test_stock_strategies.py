@@ -80,7 +80,7 @@ def test_its_state_is_in_the_snapshot(tiny, name):
     first, _ = played(tiny | named(name))
     second = federation_of(tiny | named(name))
     second.restore(first.snapshot())
-    second.play_round()
+    second.run_round()
     assert np.array_equal(second.weights, whole.weights)
 
 
@@ -123,7 +123,8 @@ def test_a_median_suffers_less_from_a_poisoner_than_the_mean(tiny):
 def test_a_round_without_replies_keeps_the_model_and_says_so(tiny):
     federation = federation_of(tiny | named("Krum"))
     tapped(federation, to_server=lambda reply: False)
-    assert "too few clients" in federation.play_round().warnings[0]
+    federation.run_round()
+    assert "too few clients" in federation.strategy.take_raised_warnings()[0]
     assert not federation.weights.any()
 
 

@@ -180,7 +180,7 @@ def canary_audit(
         "format": FORMAT,
         "privacy": [asdict(claim) for claim in state_claims(plan.guarantee, plan.forecast())],
         "mode": plan.guarantee.mode,
-        "exact_noise": plan.noise_is_exact,
+        "exact_noise": plan.mechanism.noise_is_exact,
         "observer": observer_words(plan),
         "unit": plan.guarantee.unit,
         "adjacency": plan.guarantee.adjacency,

@@ -17,13 +17,13 @@ from torch import nn
 from fedpriv.aggregation.pairwise import private_key_in
 from fedpriv.aggregation.two_server import RowServerRules
 from fedpriv.arrays import Doubles, Flags, Floats, Indices
+from fedpriv.assembly import row_table_of, server_for
 from fedpriv.crypto import sealing
 from fedpriv.data.dataset import Dataset
 from fedpriv.data.partitions import Partition
 from fedpriv.engine import wire
-from fedpriv.engine.assembly import row_table_of
 from fedpriv.engine.client_half import ClientHalf, Site, Turn
-from fedpriv.engine.federation import Federation
+from fedpriv.engine.server import Server
 from fedpriv.engine.strategy import Strategy, received_mean
 from fedpriv.experiment.schema import Experiment
 from fedpriv.experiment.sections import Named
@@ -38,7 +38,6 @@ from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.samplers import Everyone
 from fedpriv.privacy.settings import MOST_ROUNDS
 from fedpriv.randomness import Randomness
-from fedpriv.simulation.chunks import LocalBackend
 from fedpriv.tasks.supervised import SupervisedTask
 from fedpriv.tasks.task import ModelFreeTask
 
@@ -116,8 +115,8 @@ def readings(plan: PrivacyPlan) -> list[str]:
 class Observer:
     """Of the bench's clients, the first `honest` ones are those whose secrets it lacks."""
 
-    def __init__(self, experiment: Experiment, site: Site, federation: Federation) -> None:
-        self._plan, self._site, self._federation = experiment.plan, site, federation
+    def __init__(self, experiment: Experiment, site: Site, server: Server) -> None:
+        self._plan, self._site, self._server = experiment.plan, site, server
         self._table = row_table_of(experiment, site)
         self._clients = self.honest = len(site.partition)
         if self._plan.guarantee.mode == "correlated":
@@ -125,7 +124,7 @@ class Observer:
         elif self._plan.guarantee.mode == "distributed" and self._plan.secure_sum:
             self.honest = self._plan.secure_sum.tolerance.honest_survivors(self._clients)
         self._uploads: dict[int, Message] = {}
-        federation.grid.listener = self._hear
+        server.listener = self._hear
 
     def blocks(self, handed_over: list[Message]) -> list[Doubles]:
         """Returns each honest client's block in clip norms, as each of `readings` estimates it."""
@@ -153,15 +152,17 @@ class Observer:
             total = received_mean(handed_over).astype(np.float64) * plan.facts.cohort_size
             return (total - self._own_noise())[None]
         uploads = np.stack([wire.vector_of(self._uploads[c]) for c in range(self.honest)])
-        if encoding := self._federation.app.policy.encoding:
+        if encoding := self._server.transport.app.policy.encoding:
             decoded = encoding.decode(uploads.view(encoding.word))
-            return decoded.sum(axis=0, keepdims=True) if plan.distributed_multiplier else decoded
+            return (
+                decoded.sum(axis=0, keepdims=True) if plan.mechanism.shared_multiplier else decoded
+            )
         if plan.guarantee.mode == "correlated":
             return self._past_the_masks(uploads.astype(np.float64))
         return uploads.astype(np.float64)
 
     def _own_noise(self) -> Doubles | float:
-        encoding = self._federation.app.policy.encoding
+        encoding = self._server.transport.app.policy.encoding
         if self._table is None or encoding is None:
             return 0.0
         randomness = self._site.randomness
@@ -169,17 +170,15 @@ class Observer:
             table=self._table, plan=self._plan, randomness=randomness, run_id=""
         )
         nothing = np.zeros(self._table.model_size, dtype=np.uint32)
-        return encoding.decode(
-            row_rules.with_noise(nothing, server=0, round=self._federation.round)
-        )
+        return encoding.decode(row_rules.with_noise(nothing, server=0, round=self._server.round))
 
     def _past_the_masks(self, uploads: Doubles) -> Doubles:
         """Takes off the masks that colluders share."""
-        plan, masking = self._plan, self._federation.app.policy.masking
+        plan, masking = self._plan, self._server.transport.app.policy.masking
         assert masking is not None and plan.clip_norm is not None
-        states = self._federation.clients.states
+        states = self._server.transport.states
         keys = [private_key_in(states[wire.node_of(c)]) for c in range(self._clients)]
-        label = masking.label(self._federation.round, wire.DEFAULT_PHASE)
+        label = masking.label(self._server.round, wire.DEFAULT_PHASE)
         for client, upload in enumerate(uploads):
             theirs = {client: sealing.public_key(keys[client])}
             for colluder in range(self.honest, self._clients):
@@ -256,8 +255,8 @@ class MechanismAudit:
         is the opposite canary; otherwise it is zero.
         """
         plan, inputs = self.plan, self._site.data.inputs
-        federation = Federation(self._experiment, self._site, Ledger("audit"), LocalBackend())
-        observer = Observer(self._experiment, self._site, federation)
+        server = server_for(self._experiment, self._site, Ledger("audit"))
+        observer = Observer(self._experiment, self._site, server)
         out = -1.0 if plan.guarantee.adjacency == "replace" else 0.0
         canary = CANARY_NORM * (plan.clip_norm or 0) * self._shape
         own, scores, coins = np.arange(self.clients), [], []
@@ -266,9 +265,9 @@ class MechanismAudit:
             blocks = inputs.reshape(self.clients, self.clients, -1)
             blocks[own, own] = np.where(is_in, 1.0, out)[:, None] * canary
             # Adaptive clipping would move it.
-            federation.grid.clip_norm = plan.clip_norm
-            federation.play_round()
-            seen = np.array(observer.blocks(cast(_Asking, federation.strategy).replies))
+            server.noise.clip_norm = plan.clip_norm
+            server.run_round()
+            seen = np.array(observer.blocks(cast(_Asking, server.strategy).replies))
             scores.append((seen @ self._shape / (self._shape @ self._shape) - out) / (1 - out))
             coins.append(is_in[: observer.honest])
         return np.concatenate(scores, axis=1), np.concatenate(coins)
@@ -343,7 +342,7 @@ class NoiseAudit:
         reading = _best_reading(turns, weights)
         for round, (turn, share) in enumerate(zip(turns, reading, strict=True), start=1):
             drawn = noise.unit_noise(count, round=round, phase="audit")
-            seen += share * (turn * canaries + plan.server_multiplier * drawn)
+            seen += share * (turn * canaries + plan.mechanism.server_multiplier * drawn)
         return ((seen - out) / (1 - out))[None], is_in
 
     def _turns(self) -> Doubles:

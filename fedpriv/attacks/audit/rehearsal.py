@@ -12,8 +12,9 @@ import numpy as np
 from pydantic import PrivateAttr
 
 from fedpriv.arrays import Doubles, Floats, Indices
+from fedpriv.assembly import server_for
 from fedpriv.engine.client_half import Site
-from fedpriv.engine.federation import Federation
+from fedpriv.engine.server import AfterRound, Server
 from fedpriv.experiment.schema import Experiment
 from fedpriv.experiment.sections import Named
 from fedpriv.ledger.entries import Ledger
@@ -22,7 +23,6 @@ from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.privacy.samplers import Sampler
 from fedpriv.randomness import Stream
-from fedpriv.simulation.chunks import LocalBackend
 
 # The second round shows what a client's state carries over.
 _ROUNDS = 2
@@ -64,14 +64,16 @@ def rehearse(
     """Every round has that cohort. The noise follows the seed, and is the same on both inputs."""
     found, ledger = Rehearsal(watched), Ledger("neighbours")
     site = replace(site, randomness=replace(site.randomness, secure=False))
-    federation = Federation(_staged(experiment, cohort), site, ledger, LocalBackend())
-    federation.app.policy = _tapped(federation.app.policy, found)
-    while federation.round < _ROUNDS and federation.goes_on():
-        if federation.round and experiment.plan.adaptive and federation.grid.clip_norm:
-            federation.grid.clip_norm *= _TIGHT_CLIP
-        federation.play_round()
-        found.counts.append(federation.grid.revealed_count)
-        found.models.append(federation.weights - site.network.first_weights())
+    server = server_for(_staged(experiment, cohort), site, ledger)
+    server.transport.app.policy = _tapped(server.transport.app.policy, found)
+
+    def note(server: Server) -> None:
+        found.counts.append(server.cohort.revealed_count)
+        found.models.append(server.weights - site.task.first_weights())
+        if experiment.plan.adaptive and server.noise.clip_norm:
+            server.noise.clip_norm *= _TIGHT_CLIP
+
+    server.run(AfterRound(note), until=lambda: server.round >= _ROUNDS)
     found.charges = [ledger.spending.events, ledger.spending.opening]
     return found
 
@@ -122,9 +124,9 @@ class _TappedPolicy(ClientPolicy):
     def only_clips_l2(self) -> bool:
         return False
 
-    def guard(self, rows: Indices, *, client: int, **turn: Any) -> DpSgdSampler | None:
-        sampler = super().guard(rows, client=client, **turn)
-        return sampler and _TappedGuard(
+    def dp_sgd(self, rows: Indices, *, client: int, **turn: Any) -> DpSgdSampler | None:
+        sampler = super().dp_sgd(rows, client=client, **turn)
+        return sampler and _TappedSampler(
             sampler, self.rehearsal, client, turn["round"], turn["phase"]
         )
 
@@ -144,7 +146,7 @@ def _tapped(policy: ClientPolicy, rehearsal: Rehearsal) -> ClientPolicy:
     return replace(_TappedPolicy(**vars(policy), rehearsal=rehearsal), opening=opening)
 
 
-class _TappedGuard(DpSgdSampler):
+class _TappedSampler(DpSgdSampler):
     def __init__(
         self, sampler: DpSgdSampler, rehearsal: Rehearsal, client: int, round: int, phase: str
     ) -> None:

@@ -15,10 +15,11 @@ import numpy as np
 from flwr.app import Message
 
 from fedpriv.arrays import Doubles, Floats, Indices
+from fedpriv.assembly import server_for
 from fedpriv.attacks.audit.mechanism import CANARY_NORM
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Site, Turn
-from fedpriv.engine.federation import Federation
+from fedpriv.engine.server import AfterRound, Server
 from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.claims import Spending
@@ -81,28 +82,28 @@ class Planting:
 
 
 class _BeforeGuard:
-    """Stands before a real guard. A canary that it draws joins the sum that it then noises.
+    """Stands before a real sampler. A canary that it draws joins the sum that it then noises.
 
     The canary's gradient has the clip norm already. The trials of one step test the clip.
     """
 
     def __init__(self, sampler: DpSgdSampler, planting: Planting, client: int, round: int) -> None:
-        self._guard, self._planting, self._client, self._round = sampler, planting, client, round
+        self._sampler, self._planting, self._client, self._round = sampler, planting, client, round
         self._drawn: list[int] = []
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._guard, name)
+        return getattr(self._sampler, name)
 
     def next_batch(self) -> Indices:
-        return np.array(self._others(self._guard.next_batch().tolist()), dtype=np.int64)
+        return np.array(self._others(self._sampler.next_batch().tolist()), dtype=np.int64)
 
     def next_persons(self) -> dict[int, Indices]:
-        drawn = self._guard.next_persons()
+        drawn = self._sampler.next_persons()
         return {person: drawn[person] for person in self._others(drawn)}
 
     def add_noise(self, clipped_sum: Floats) -> None:
         """A step goes against the gradient, hence the signs."""
-        sampler, planting = self._guard, self._planting
+        sampler, planting = self._sampler, self._planting
         for canary in self._drawn:
             clipped_sum -= sampler.clip_norm * planting.direction(canary, self._round)
             planting.weights[canary] += sampler.clip_norm / sampler.expected_batch
@@ -139,14 +140,14 @@ def canary_scores(experiment: Experiment, site: Site, watcher: Watcher) -> tuple
     homes, ledger = _chosen(plan, site), Ledger("audit")
     planting = Planting(homes, site)
     half = planting.half(experiment.client_half, plan)
-    federation = Federation(
+    server = server_for(
         replace(experiment, client_half=half, poisoning=None), site, ledger, LocalBackend()
     )
     hosts = {client for clients in homes.values() for client in clients}
     sent: dict[int, Doubles] = {}
 
     def hear(asked: Message, reply: Message) -> None:
-        if wire.has_vector(reply) and federation.grid.round != OPENING_ROUND:
+        if wire.has_vector(reply) and server.cohort.round > 0:
             clients = wire.hosted_in(reply) or [wire.sender_of(reply)]
             updates = wire.vector_of(reply).reshape(-1, size)
             for client, update in zip(clients, updates, strict=True):
@@ -154,15 +155,12 @@ def canary_scores(experiment: Experiment, site: Site, watcher: Watcher) -> tuple
                     sent[client] = sent.get(client, 0) + update.astype(np.float64)
 
     sees_each = _sees_each(plan)
-    federation.grid.listener = hear if sees_each else None
+    server.listener = hear if sees_each else None
     along, squares = np.zeros((2, len(homes)))
-    watcher.stage_began(f"Training with canary {plan.guarantee.unit}s", experiment.top.rounds)
-    while federation.goes_on():
-        sent.clear()
-        planting.begin_round()
-        before = federation.weights.astype(np.float64)
-        federation.play_round()
-        change = federation.weights - before
+    before = server.weights.astype(np.float64)
+
+    def score(server: Server) -> None:
+        change = server.weights - before
         of_all = planting.sum_at(range(len(site.partition)))
         for place, (canary, clients) in enumerate(homes.items()):
             seen, summed = change, of_all
@@ -170,11 +168,18 @@ def canary_scores(experiment: Experiment, site: Site, watcher: Watcher) -> tuple
                 if not (heard := [client for client in clients if client in sent]):
                     continue
                 seen, summed = sum((sent[c] for c in heard), np.zeros(size)), planting.sum_at(heard)
-            direction = planting.direction(canary, federation.round)
+            direction = planting.direction(canary, server.round)
             seen = _across(summed - planting.weights[canary] * direction, seen)
             along[place] += direction @ seen
             squares[place] += seen @ seen
-        watcher.round_ended({"round": federation.round})
+        watcher.round_ended({"round": server.round})
+        before[:] = server.weights
+        sent.clear()
+        planting.begin_round()
+
+    watcher.stage_began(f"Training with canary {plan.guarantee.unit}s", experiment.top.rounds)
+    planting.begin_round()
+    server.run(AfterRound(score))
     return along * np.sqrt(size / np.where(squares > 0, squares, 1)), ledger.spending
 
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 from flwr.app import ConfigRecord, Message, RecordDict
 
+from fedpriv.aggregation.pairwise import PairwiseUplink
 from fedpriv.arrays import Floats, Indices
+from fedpriv.assembly import client_policy
 from fedpriv.attacks.findings import Finding
 from fedpriv.attacks.harness.recorder import why_hidden
 from fedpriv.attacks.harness.target_run import TargetRun
@@ -21,19 +23,20 @@ from fedpriv.attacks.interface import (
 )
 from fedpriv.data.partitions import Partition
 from fedpriv.engine import wire
-from fedpriv.engine.assembly import client_policy
 from fedpriv.engine.client import BatchedClientApp
 from fedpriv.engine.client_half import Site
+from fedpriv.engine.uplink import Uplink
 from fedpriv.engine.wire import updates_in
 from fedpriv.errors import RunError
 from fedpriv.experiment.settings import TrainingSettings
 from fedpriv.models.network import Network
 from fedpriv.privacy.accountant import Ceiling
 from fedpriv.privacy.input_randomizer import SymbolRandomizer, nearest_symbols
+from fedpriv.privacy.mechanisms import PairwiseNoise
 from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.settings import plugins
 from fedpriv.simulation.chunks import LocalBackend
-from fedpriv.simulation.transport import SimulationGrid
+from fedpriv.simulation.transport import SimulatedTransport
 from fedpriv.tasks.supervised import SupervisedTask
 
 _MOST_ROWS = 10_000
@@ -98,7 +101,7 @@ def try_in_games(attack: GameAttack, target_run: TargetRun, ceiling: Ceiling | N
         raise NotApplicableError(reason)
     if as_in_run and experiment.client_half.shares != "model":
         raise NotApplicableError("Clients fit heads of their own, and would not train the trap's.")
-    is_noisy = as_in_run and experiment.plan.client_multiplier > 0
+    is_noisy = as_in_run and experiment.plan.mechanism.client_multiplier > 0
     game_data, pool, labels = game_data_for(rules, target_run.site, is_noisy=is_noisy)
     trap = attack.trap(game_data)
     games = rules.games + (0 if trap.threshold is not None else max(rules.games // 2, 100))
@@ -136,9 +139,9 @@ class _Copies:
         self._network = None if trap.module is None else Network(trap.module)
         fitting = _WEIGHTS_AT_ONCE // (self._network.size if self._network else 1)
         self.block = min(max(fitting, 1), _MOST_GAMES_AT_ONCE, game_data.rules.games)
-        guarantee = target_run.experiment.plan.guarantee
-        if as_in_run and guarantee.mode == "correlated":
-            self.block = guarantee.min_cohort or 1
+        plan = target_run.experiment.plan
+        if as_in_run and isinstance(plan.mechanism, PairwiseNoise):
+            self.block = plan.guarantee.min_cohort or 1
 
     def answer(self, records: Floats, labels: Indices, targets: Floats, round: int) -> list[Floats]:
         """`records` is [games, records, size]. Each `round` has randomness of its own."""
@@ -159,7 +162,7 @@ class _Copies:
             )
             for client, t in enumerate(targets)
         ]
-        grid = SimulationGrid(app, len(records), LocalBackend())
+        grid = SimulatedTransport(app, len(records), LocalBackend())
         replies = grid.send_and_receive(messages)
         if grid.failures:
             raise RunError(f"A copy of a client failed on an attack's model. {grid.failures[0]}")
@@ -192,7 +195,8 @@ class _Copies:
             policy = client_policy(experiment, site, "copies")
             # One message's masks have the same law either way, and these need no keys.
             masking = policy.masking and replace(policy.masking, pairwise=False)
-            return BatchedClientApp(experiment.client_half(site), replace(policy, masking=masking))
+            half, uplink = experiment.client_half(site), PairwiseUplink if masking else Uplink
+            return BatchedClientApp(half, replace(policy, masking=masking), uplink)
         bare = ClientPolicy(
             randomizer=experiment.randomizer,
             randomness=site.randomness,

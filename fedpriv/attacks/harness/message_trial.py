@@ -22,7 +22,7 @@ from fedpriv.attacks.interface import (
 from fedpriv.data.partitions import Partition
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Site, Turn
-from fedpriv.engine.federation import Federation
+from fedpriv.engine.server import Server
 from fedpriv.errors import InputError
 from fedpriv.models.network import Network
 from fedpriv.privacy.accountant import Ceiling
@@ -186,8 +186,8 @@ def _trapped(
         training=target_run.site.training.model_copy(update=one_step),
     )
 
-    def reset(federation: Federation) -> None:
-        federation.weights = site.network.first_weights()
+    def reset(server: Server) -> None:
+        server.weights = site.network.first_weights()
 
     try:
         return site, target_run.record(site, [attack.watch()], reset).transcripts[attack.watch()]

@@ -11,16 +11,15 @@ from flwr.app import Message
 from fedpriv.aggregation.rows import ASK, RETRIEVE, RowTable
 from fedpriv.aggregation.two_server import seeds_in
 from fedpriv.arrays import Doubles, Floats, Indices, Octets, Words
+from fedpriv.assembly import row_table_of
 from fedpriv.attacks.interface import SHARE_VIEWS, Sighting, Watch
 from fedpriv.crypto.table_shares import ServerKeys
 from fedpriv.engine import wire
-from fedpriv.engine.assembly import row_table_of
 from fedpriv.engine.client_half import ClientHalf, Site
-from fedpriv.engine.federation import Federation, RoundResult
+from fedpriv.engine.server import Callback, RoundResult, Server
+from fedpriv.engine.transport import Transport
 from fedpriv.experiment.schema import Experiment
-from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.simulation.transport import ClientGrid
 
 _SERVERS = {"first_server": (0,), "second_server": (1,), "both_servers": (0, 1)}
 
@@ -36,7 +35,7 @@ def whole_update(reply: Message, table: RowTable) -> Floats:
 class ShareReader:
     """Follows one round of the two-server protocol, with the seeds that each server holds."""
 
-    def __init__(self, table: RowTable, plan: PrivacyPlan, nodes: ClientGrid) -> None:
+    def __init__(self, table: RowTable, plan: PrivacyPlan, nodes: Transport) -> None:
         encoding = plan.encoding(table.update_size)
         assert encoding is not None
         self._table, self._encoding, self._nodes = table, encoding, nodes
@@ -95,13 +94,11 @@ class Transcript:
         return {client for sighting in self.sightings for client in sighting.clients}
 
 
-class Recorder:
-    """Plays a federation's rounds, and listens. It changes no message and draws no randomness."""
+class Recorder(Callback):
+    """Listens to the rounds that are watched. It changes no message and draws no randomness."""
 
-    def __init__(
-        self, experiment: Experiment, site: Site, federation: Federation, watches: Iterable[Watch]
-    ) -> None:
-        self._experiment, self._site, self._federation = experiment, site, federation
+    def __init__(self, experiment: Experiment, site: Site, watches: Iterable[Watch]) -> None:
+        self._experiment, self._site = experiment, site
         self.transcripts = {
             watch: Transcript() for watch in watches if not why_hidden(watch.view, experiment.plan)
         }
@@ -114,47 +111,43 @@ class Recorder:
         # By their hashes, so that each is kept once.
         self._models: dict[bytes, Floats] = {}
 
-    @property
-    def is_done(self) -> bool:
-        return not any(self._wants(watch, self._federation.round + 1) for watch in self.transcripts)
+    def is_done(self, played: int) -> bool:
+        return not any(self._wants(watch, played + 1) for watch in self.transcripts)
 
-    def restore(self, transcripts: Mapping[Watch, Transcript], cut: Iterable[Watch]) -> None:
-        """Takes up what was recorded until the federation's present round."""
+    def restore(
+        self, played: int, transcripts: Mapping[Watch, Transcript], cut: Iterable[Watch]
+    ) -> None:
+        """Takes up what was recorded in the rounds that count as played."""
         for watch in self.transcripts.keys() & transcripts.keys():
             for seen in transcripts[watch].sightings:
-                if seen.round <= self._federation.round:
+                if seen.round <= played:
                     self._add(watch, seen)
         for watch in self.transcripts.keys() & cut:
             self.transcripts[watch].is_cut = True
 
-    def play_round(self) -> RoundResult:
-        federation, round = self._federation, self._federation.round + 1
+    def before_round(self, server: Server) -> None:
+        round = server.round + 1
         self._open = [
             w for w in self.transcripts if w.first_round <= round and self._wants(w, round)
         ]
-        if not self._open:
-            return federation.play_round()
-        self._round, self._model = round, federation.weights
+        server.listener = self._hear if self._open else None
+        self._server, self._round, self._model = server, round, server.weights
         self._senders: list[int] = []
         self._sum = np.zeros(0)
         self._config: Mapping[str, Any] = {}
         self._shares = None
         if self._table and any(watch.view in SHARE_VIEWS for watch in self._open):
-            self._shares = ShareReader(self._table, self._experiment.plan, federation.clients)
-        federation.grid.listener = self._hear
-        try:
-            result = federation.play_round()
-        finally:
-            federation.grid.listener = None
+            self._shares = ShareReader(self._table, self._experiment.plan, server.transport)
+
+    def after_round(self, server: Server, result: RoundResult) -> None:
         for watch in () if result.is_lost else self._open:
             if watch.view == "all_models":
-                self._keep(watch, [], self._model, federation.weights - self._model)
+                self._keep(watch, [], self._model, server.weights - self._model)
             elif watch.view == "aggregate":
                 hidden = self._experiment.plan.hides_updates
-                total = federation.grid.revealed_sum if hidden else self._sum
+                total = server.cohort.revealed_sum if hidden else self._sum
                 if senders := list(filter(self._is_target, self._senders)):
                     self._keep(watch, senders, self._model, total)
-        return result
 
     def _wants(self, watch: Watch, round: int) -> bool:
         is_full = len(self._seen[watch]) >= min(watch.clients, len(self._site.partition))
@@ -162,13 +155,11 @@ class Recorder:
         return not is_over and (watch.repeats or not is_full)
 
     def _hear(self, asked: Message, reply: Message) -> None:
-        if self._federation.grid.round == OPENING_ROUND:
-            return
         if wire.is_query(asked):
             if self._shares:
                 self._shares.hear(asked, reply)
             return
-        if wire.phase_of(asked) != self._federation.strategy.phases[-1]:
+        if wire.phase_of(asked) != self._server.strategy.phases[-1]:
             return
         hosts = wire.HOSTED in reply.content
         clients = wire.hosted_in(reply) if hosts else [wire.sender_of(reply)]
@@ -217,7 +208,7 @@ class Recorder:
         if size > self.bytes_left:
             self.transcripts[watch].is_cut = True
             return
-        app, config = self._federation.app, self._config
+        app, config = self._server.transport.app, self._config
         work = [work_of(self._experiment, app.half, client, self._round) for client in clients]
         damping = 1 - config.get(wire.MOMENTUM, 0) if app.policy.allows_momentum else 1
         with np.errstate(over="ignore"):

@@ -12,10 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors import numpy as safetensors_numpy
 
 from fedpriv.arrays import Floats, State
+from fedpriv.assembly import server_for
 from fedpriv.attacks.harness.recorder import Recorder, Transcript
 from fedpriv.attacks.interface import OBSERVERS, Sighting, Unit, Watch
 from fedpriv.engine.client_half import Site
-from fedpriv.engine.federation import Federation
+from fedpriv.engine.server import AfterRound, Server
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.guard.rules import GuardRule, GuardSettings
@@ -140,12 +141,10 @@ class TargetRun:
         return self.weights
 
     def train(self, site: Site, stage: str) -> Floats:
-        federation, rounds = self._federation(site), self.experiment.top.rounds
-        self.watcher.stage_began(stage, rounds)
-        while federation.goes_on():
-            federation.play_round()
-            self.watcher.round_ended({"round": federation.round})
-        return federation.weights
+        server = self._server(site)
+        self.watcher.stage_began(stage, self.experiment.top.rounds)
+        server.run(AfterRound(lambda server: self.watcher.round_ended({"round": server.round})))
+        return server.weights
 
     def transcript(self, watch: Watch) -> Transcript:
         if watch in self.kept.transcripts:
@@ -159,15 +158,11 @@ class TargetRun:
         self,
         site: Site,
         watches: list[Watch],
-        after_round: Callable[[Federation], None] = lambda federation: None,
+        after_round: Callable[[Server], None] = lambda server: None,
     ) -> Recorder:
         """Plays from the start, until the watches have what they ask for."""
-        federation = self._federation(site)
-        recorder = Recorder(self.experiment, site, federation, watches)
-        while not recorder.is_done and federation.goes_on():
-            if recorder.play_round().diverged:
-                break
-            after_round(federation)
+        server, recorder = self._server(site), Recorder(self.experiment, site, watches)
+        server.run(recorder, AfterRound(after_round), until=lambda: recorder.is_done(server.round))
         return recorder
 
     def ceiling(self, view: str, secret: Unit) -> tuple[Ceiling | None, dict[str, Any] | None]:
@@ -195,8 +190,8 @@ class TargetRun:
         curve = privacy_curve(guarantee, self.spending or plan.forecast())
         return Ceiling.of(curve) if curve else None
 
-    def _federation(self, site: Site) -> Federation:
-        return Federation(self.experiment, site, Ledger(self.run_id), self.backend)
+    def _server(self, site: Site) -> Server:
+        return server_for(self.experiment, site, Ledger(self.run_id), self.backend)
 
 
 def views_bytes(kept: Recorded, run_id: str, room: int) -> bytes | None:

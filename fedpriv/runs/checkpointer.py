@@ -5,43 +5,65 @@ of it, and never behind.
 """
 
 import logging
+import math
+import time
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from fedpriv.attacks.harness.recorder import Transcript
+from fedpriv.attacks.harness.recorder import Recorder, Transcript
 from fedpriv.attacks.harness.target_run import Recorded, read_views, views_bytes
 from fedpriv.attacks.interface import Watch
 from fedpriv.engine.client_half import Site
+from fedpriv.engine.server import Callback, Server
+from fedpriv.engine.transport import Traffic
 from fedpriv.errors import InputError
-from fedpriv.ledger.entries import Ledger
+from fedpriv.ledger.entries import ReplayDiffersError
 from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.runs import folder as files
 from fedpriv.runs.checkpoint import ClientLog, Progress, UnusableCheckpointError, read_checkpoint
 from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.metrics import MetricsLog, Reporter
 from fedpriv.runs.resume_checks import require_same_start, start_of
-from fedpriv.runs.training import Training
-from fedpriv.simulation.transport import Traffic
 from fedpriv.watcher import Watcher
 
-_log = logging.getLogger("fedpriv")
+# A checkpoint costs as much as a small round, so a seeded run does not write one in every round.
+_SECONDS_BETWEEN_CHECKPOINTS = 30.0
 
 
-class Checkpointer:
-    def __init__(self, folder: RunFolder, site: Site, training: Training, ledger: Ledger) -> None:
-        self._folder, self._training, self._ledger = folder, training, ledger
+class Checkpointer(Callback):
+    """`saved` is called after each checkpoint."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        site: Site,
+        server: Server,
+        log: MetricsLog,
+        recorder: Recorder,
+        saved: Callable[[], None],
+    ) -> None:
+        self._folder, self._server, self._ledger = folder, server, server.ledger
+        self._log, self._recorder, self._saved = log, recorder, saved
         self._start = start_of(site)
         self._is_secure = site.randomness.secure
         self._sightings_stored = -1
+        self._next_save = -math.inf
         self._clients = ClientLog(
-            folder.path / files.CHECKPOINT,
-            training.federation.clients.states,
-            appends=self._is_secure,
+            folder.path / files.CHECKPOINT, server.transport.states, appends=self._is_secure
         )
+
+    def before_round(self, server: Server) -> None:
+        # A secure round cannot be played again, so its budget is lost unless it is saved at once.
+        if (now := time.perf_counter()) > self._next_save or self._is_secure:
+            self.save()
+            # Saving much client state is slow, and must stay a small share of the time.
+            took = time.perf_counter() - now
+            self._next_save = now + took + _SECONDS_BETWEEN_CHECKPOINTS * max(1, took)
 
     def save(self) -> None:
         """Call it between rounds."""
-        training, transcripts = self._training, self._training.recorder.transcripts
-        federation = training.federation
+        server, transcripts = self._server, self._recorder.transcripts
         sightings = sum(len(transcript.sightings) for transcript in transcripts.values())
         if sightings != self._sightings_stored:
             self._folder.write_views(views_bytes(Recorded(transcripts), self._ledger.run_id, 0))
@@ -51,16 +73,17 @@ class Checkpointer:
         progress = Progress(
             start=self._start,
             ledger_place=self._ledger.place,
-            traffic=asdict(federation.clients.traffic),
-            rounds_skipped=federation.grid.rounds_skipped,
-            sums_lost=federation.grid.sums_lost,
-            standing=training.rule_weights.snapshot(),
-            warnings=training.raised,
+            traffic=asdict(server.transport.traffic),
+            rounds_skipped=server.rounds_skipped,
+            sums_lost=server.sums_lost,
+            standing=self._log.rule_weights.snapshot(),
+            warnings=self._log.raised,
             cut_watches=[asdict(watch) for watch in transcripts if transcripts[watch].is_cut],
-            clients=self._clients.write(federation.round),
+            clients=self._clients.write(max(server.round, 0)),
         )
-        self._folder.write_checkpoint(federation.server_state() | progress.as_state())
+        self._folder.write_checkpoint(server.own_state() | progress.as_state())
         self._clients.drop_unused()
+        self._saved()
 
     def replay(self, watcher: Watcher) -> None:
         """Brings a seeded run to the end of its ledger, as if it had not stopped.
@@ -71,8 +94,15 @@ class Checkpointer:
             self._restore(may_forget=False)
         except UnusableCheckpointError as reason:
             if self._ledger.is_ahead:
-                _log.warning("The run is played again from its start, because %s.", reason)
-        self._training.replay(watcher)
+                logging.getLogger("fedpriv").warning(
+                    "The run is played again from its start, because %s.", reason
+                )
+        if self._ledger.is_ahead:
+            watcher.stage_began("Playing again", self._server.plan.facts.rounds)
+        callbacks = self._recorder, self._log, Reporter(self._log, watcher)
+        self._server.run(*callbacks, until=lambda: not self._ledger.is_ahead)
+        if self._ledger.is_ahead:
+            raise ReplayDiffersError
 
     def pass_over_sent_rounds(self) -> None:
         """Goes on from the checkpoint, and gives up each later round that the ledger holds.
@@ -93,17 +123,17 @@ class Checkpointer:
                     f"that right, or start {anew}, whose epsilon adds to what this one's ledger "
                     "shows."
                 ) from reason
-        training, federation = self._training, self._training.federation
-        settled = max(federation.round, federation.grid.last_lost)
+        server = self._server
+        settled = server.last_settled
         self._ledger.skip()
-        if self._ledger.last_round >= OPENING_ROUND and federation.awaits_opening:
-            training.warn(
+        if settled < OPENING_ROUND <= self._ledger.last_round:
+            self._log.warn(
                 "The run's private start was lost when it stopped. It stays charged and cannot be "
                 "repeated, so the run went on from the first weights, and may learn much less."
             )
-        federation.give_up_rounds(self._ledger.last_round)
-        if federation.grid.last_lost > settled:
-            training.warn(self._loss_of(settled + 1, federation.grid.last_lost))
+        server.give_up_rounds(self._ledger.last_round)
+        if server.last_settled >= (first := max(settled + 1, 1)):
+            self._log.warn(self._loss_of(first, server.last_settled))
 
     def _loss_of(self, first: int, last: int) -> str:
         if self._is_secure:
@@ -121,7 +151,7 @@ class Checkpointer:
 
     def _restore(self, *, may_forget: bool) -> None:
         """`may_forget` lets a strategy go on without the state that no checkpoint holds."""
-        training, federation, path = self._training, self._training.federation, self._folder.path
+        server, path = self._server, self._folder.path
         state, progress = read_checkpoint(path / files.CHECKPOINT)
         require_same_start(path, progress.start, self._start)
         if not self._ledger.reaches(*progress.ledger_place):
@@ -130,26 +160,26 @@ class Checkpointer:
                 "little privacy as spent. Restore the ledger that belongs to this checkpoint."
             )
         rounds = int(state["round"])
-        forgets = rounds and not federation.strategy.state_is_complete
+        forgets = rounds and not server.strategy.state_is_complete
         if forgets and not may_forget:
             raise UnusableCheckpointError("the strategy keeps state that no checkpoint holds")
         metrics, transcripts = self._metrics(rounds), self._transcripts(rounds)
         self._clients.read(progress.clients)
 
         self._ledger.skip(progress.ledger_place[0])
-        federation.restore(state)
-        federation.clients.traffic = Traffic(**progress.traffic)
-        federation.grid.rounds_skipped = progress.rounds_skipped
-        federation.grid.sums_lost = progress.sums_lost
-        training.metrics += metrics
-        training.rule_weights.restore(progress.standing)
-        training.warn(*progress.warnings)
+        server.restore(state)
+        server.transport.traffic = Traffic(**progress.traffic)
+        server.rounds_skipped = progress.rounds_skipped
+        server.sums_lost = progress.sums_lost
+        self._log.lines += metrics
+        self._log.rule_weights.restore(progress.standing)
+        self._log.warn(*progress.warnings)
         if forgets:
-            training.warn(
+            self._log.warn(
                 f"The strategy keeps state that no checkpoint holds, and lost it when the run "
                 f"stopped after round {rounds}. Keep it in the strategy's `state` to avoid that."
             )
-        training.recorder.restore(transcripts, [Watch(**cut) for cut in progress.cut_watches])
+        self._recorder.restore(rounds, transcripts, [Watch(**cut) for cut in progress.cut_watches])
 
     def _metrics(self, rounds: int) -> list[dict[str, Any]]:
         path = self._folder.path / files.METRICS
@@ -163,7 +193,7 @@ class Checkpointer:
 
     def _transcripts(self, rounds: int) -> dict[Watch, Transcript]:
         path = self._folder.path / files.VIEWS
-        begun = {w for w in self._training.recorder.transcripts if w.first_round <= rounds}
+        begun = {w for w in self._recorder.transcripts if w.first_round <= rounds}
         try:
             stored = read_views(path, self._ledger.run_id).transcripts if begun else {}
         except InputError:

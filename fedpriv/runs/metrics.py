@@ -1,21 +1,17 @@
-"""The round loop, with the scores, prices and checkpoints that go with it."""
+"""A run's metrics: a line for each round, with its scores, its price and its diagnostics."""
 
 import math
-import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from fedpriv.arrays import Floats
-from fedpriv.attacks.harness.measuring import watches_of
-from fedpriv.attacks.harness.recorder import Recorder
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import Site
-from fedpriv.engine.federation import Federation, RoundResult
+from fedpriv.engine.server import Callback, RoundResult, Server
 from fedpriv.experiment.schema import Experiment
-from fedpriv.ledger.entries import Ledger, ReplayDiffersError
 from fedpriv.privacy.claims import state_claims
 from fedpriv.report.figures import guard_warnings
 from fedpriv.runs.folder import RunFolder
@@ -25,9 +21,8 @@ from fedpriv.watcher import Warnings, Watcher
 # A clip norm this many times off the median norm is unlikely to be meant.
 _FAR = 100
 
-# Pricing and checkpoints cost as much as a small round, so neither happens in every round.
+# Pricing costs as much as a small round, so it does not happen in every round.
 _PRICES_PER_RUN = 10
-_SECONDS_BETWEEN_CHECKPOINTS = 30.0
 
 
 def round_diagnostics(result: RoundResult, *, clips_updates: bool) -> dict[str, Any]:
@@ -120,115 +115,61 @@ def describe_poisoning(experiment: Experiment, rule_weights: RuleWeights) -> dic
     return described
 
 
-class Training:
-    """Keeps what the rounds have yielded so far, also if one of them raises."""
+def round_warnings(experiment: Experiment, server: Server) -> Iterator[str]:
+    """Yields a sentence for each way in which rounds came to nothing."""
+    if skipped := server.rounds_skipped:
+        yield (
+            f"{skipped} of the rounds drew fewer clients than privacy.min_cohort = "
+            f"{experiment.privacy.min_cohort}, and were skipped."
+        )
+    if lost := server.sums_lost:
+        limit = "privacy.dropout_share" if experiment.plan.secure_sum else "strategy.min_cohort"
+        yield (
+            f"{lost} of the sums were never unmasked, because fewer clients were left than "
+            f"{limit} allows. They were charged, and taught the model nothing."
+        )
+    charged, planned = server.ledger.spending.events, experiment.plan.noise_multiplier
+    if lost and planned and not all(event.noise_multiplier for event in charged):
+        yield (
+            "One client more or fewer can decide whether a secure sum is lost, which this "
+            "run's analysis does not cover, so it has no guarantee. Where sites can fail, "
+            'sample all of them and set privacy.adjacency to "zero-out".'
+        )
+    yield from guard_warnings(server.guard.describe())
+
+
+class MetricsLog(Callback):
+    """Scores and prices the rounds. It keeps what they have yielded, also if one of them raises."""
 
     def __init__(
         self,
         experiment: Experiment,
         site: Site,
-        federation: Federation,
-        ledger: Ledger,
         warnings: Warnings,
         score: Callable[[Floats], Utility],
     ) -> None:
-        self.recorder = Recorder(experiment, site, federation, watches_of(experiment.attacks))
         self._experiment = experiment
         self._score = score
         self._estimate = estimator_for(experiment, site)
         self._scored: tuple[Floats, Utility] | None = None
-        self._ledger = ledger
         self._warnings = warnings
-        self.federation = federation
         self.rule_weights = RuleWeights()
-        self.metrics: list[dict[str, Any]] = []
+        self.lines: list[dict[str, Any]] = []
         # The warnings that the rounds have given.
         self.raised: list[str] = []
-        self.seconds = 0.0
-
-    @property
-    def status(self) -> str:
-        """How the rounds ended, once they have."""
-        return self.federation.guard.status
-
-    @property
-    def is_aborted(self) -> bool:
-        return self.federation.guard.is_aborted
-
-    def replay(self, watcher: Watcher) -> None:
-        """Plays again the rounds that the ledger holds past the checkpoint, and writes nothing.
-
-        Raises ReplayDiffersError at the first entry that does not come out the same.
-        """
-        started = time.perf_counter()
-        if self._ledger.is_ahead:
-            watcher.stage_began("Playing again", self._experiment.top.rounds)
-        while self._ledger.is_ahead and self.federation.goes_on():
-            self.metrics.append(self._play_round())
-            watcher.round_ended(self.metrics[-1])
-        if self._ledger.is_ahead:
-            raise ReplayDiffersError
-        self.seconds += time.perf_counter() - started
-
-    def play(self, folder: RunFolder | None, watcher: Watcher, save: Callable[[], None]) -> None:
-        """Plays the rounds that are left. `save` writes a checkpoint."""
-        rounds = self._experiment.top.rounds
-        watcher.stage_began("Training", rounds)
-        # A secure round cannot be played again, so its budget is lost unless it is saved at once.
-        is_secure = self._experiment.privacy.is_secure
-        if is_secure and self.federation.awaits_opening:
-            save()
-            self.federation.play_opening()
-        started, next_save = time.perf_counter() - self.seconds, -math.inf
-        while self.federation.goes_on():
-            if (now := time.perf_counter()) > next_save or is_secure:
-                save()
-                # Saving much client state is slow, and must stay a small share of the time.
-                took = time.perf_counter() - now
-                next_save = now + took + _SECONDS_BETWEEN_CHECKPOINTS * max(1, took)
-            self.metrics.append(self._play_round())
-            if folder:
-                folder.append_metrics(self.metrics[-1])
-            self.seconds = time.perf_counter() - started
-            watcher.round_ended(self.metrics[-1])
-        if skipped := self.federation.grid.rounds_skipped:
-            self._warnings.tell(
-                f"{skipped} of the rounds drew fewer clients than privacy.min_cohort = "
-                f"{self._experiment.privacy.min_cohort}, and were skipped."
-            )
-        if lost := self.federation.grid.sums_lost:
-            rules = self._experiment.plan.secure_sum
-            limit = "privacy.dropout_share" if rules else "strategy.min_cohort"
-            self._warnings.tell(
-                f"{lost} of the sums were never unmasked, because fewer clients were left than "
-                f"{limit} allows. They were charged, and taught the model nothing."
-            )
-        charged, planned = self._ledger.spending.events, self._experiment.plan.noise_multiplier
-        if lost and planned and not all(event.noise_multiplier for event in charged):
-            self._warnings.tell(
-                "One client more or fewer can decide whether a secure sum is lost, which this "
-                "run's analysis does not cover, so it has no guarantee. Where sites can fail, "
-                'sample all of them and set privacy.adjacency to "zero-out".'
-            )
-        self._warnings.tell(*guard_warnings(self.federation.guard.describe()))
-        if not self.is_aborted:
-            save()
 
     def warn(self, *sentences: str) -> None:
         self.raised = list(dict.fromkeys([*self.raised, *sentences]))
         self._warnings.tell(*sentences)
 
-    def utility(self) -> Utility:
-        """Scores the present model, unless that has been done."""
-        weights = self.federation.weights
+    def utility(self, weights: Floats) -> Utility:
+        """Scores the model, unless that has just been done."""
         if self._scored is None or self._scored[0] is not weights:
             self._scored = weights, self._score(weights)
         return self._scored[1]
 
-    def _play_round(self) -> dict[str, Any]:
-        experiment, round = self._experiment, self.federation.round + 1
-        result = self.recorder.play_round()
-        is_last = not self.federation.goes_on()
+    def after_round(self, server: Server, result: RoundResult) -> None:
+        experiment, round, is_last = self._experiment, server.round, not server.goes_on()
         every = experiment.evaluation.every
         line: dict[str, Any] = {"round": round}
         if result.is_lost:
@@ -237,18 +178,30 @@ class Training:
             line["withheld"] = True
         if not result.diverged and (is_last or (every and round % every == 0)):
             estimate = None if is_last else self._estimate
-            line |= estimate(self.federation.weights) if estimate else self.utility()
+            line |= (estimate or self.utility)(server.weights)
         if is_last or round % math.ceil(experiment.top.rounds / _PRICES_PER_RUN) == 0:
-            claims = state_claims(
-                experiment.plan.guarantee, self._ledger.spending, rough=not is_last
-            )
-            line["epsilon"] = claims[0].epsilon
+            spending = server.ledger.spending
+            line["epsilon"] = state_claims(experiment.plan.guarantee, spending, rough=not is_last)[
+                0
+            ].epsilon
         if result.clip_norm is not None:
             line["clip_norm"] = result.clip_norm
         numbers = dict(result.strategy_metrics)
         self.rule_weights.add(numbers.pop(wire.JUDGED, []), numbers.pop(wire.WEIGHTS, []))
         if kept := {name: value for name, value in numbers.items() if np.isfinite(value).all()}:
             line["strategy"] = kept
-        self.warn(*result.warnings)
+        self.warn(*server.strategy.take_raised_warnings())
         diagnostics = round_diagnostics(result, clips_updates=experiment.privacy.unit == "client")
-        return line | {"not_private": diagnostics}
+        self.lines.append(line | {"not_private": diagnostics})
+
+
+class Reporter(Callback):
+    """Passes each new line of the log to a watcher, and to the run's folder if one is given."""
+
+    def __init__(self, log: MetricsLog, watcher: Watcher, folder: RunFolder | None = None) -> None:
+        self._log, self._watcher, self._folder = log, watcher, folder
+
+    def after_round(self, server: Server, result: RoundResult) -> None:
+        if self._folder:
+            self._folder.append_metrics(self._log.lines[-1])
+        self._watcher.round_ended(self._log.lines[-1])

@@ -7,13 +7,11 @@ It is the same code in both places, and gives the same bytes.
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedpriv.arrays import Doubles, Floats
-from fedpriv.engine import wire
 from fedpriv.privacy import clipping, exact_noise
 from fedpriv.privacy.clipping import Randomizer
 
@@ -34,9 +32,6 @@ class SumSpec:
     bound: float | None = None
     on_grid: bool = False
 
-    def record(self) -> ConfigRecord:
-        return ConfigRecord({key: value for key, value in vars(self).items() if value is not None})
-
     def count_for(self, metric: float | None) -> float:
         if self.by_rows:
             return metric or 0
@@ -46,7 +41,7 @@ class SumSpec:
         """Clips again, in place, what a client should have. Returns False if it is not finite."""
         norm, bound = randomizer.norm(update), self.bound
         if bound is not None and bound < norm < math.inf:
-            update *= bound / norm
+            update *= clipping.clip_factors(np.float64(norm), bound)
         if bound is not None and self.on_grid:
             update[:] = exact_noise.on_grid(update, bound)
         return math.isfinite(norm)
@@ -60,21 +55,6 @@ class PartialSum:
     count: float = 0.0
     added: list[int] = field(default_factory=list)
     rejected: list[int] = field(default_factory=list)
-
-    @classmethod
-    def carried_by(cls, reply: Message) -> "PartialSum":
-        record, clients = wire.config_of(reply, wire.SUMMED), wire.hosted_in(reply)
-        total: Any = wire.vector_of(reply)
-        return cls(total, record["count"], clients[: record["added"]], clients[record["added"] :])
-
-    def content(self) -> RecordDict:
-        return RecordDict(
-            {
-                wire.ARRAYS: wire.pack(self.total),
-                wire.HOSTED: ConfigRecord({wire.CLIENTS: self.added + self.rejected}),
-                wire.SUMMED: ConfigRecord({"count": self.count, "added": len(self.added)}),
-            }
-        )
 
     def add(self, entries: list[Entry], spec: SumSpec, randomizer: Randomizer) -> "PartialSum":
         row = self._row

@@ -1,0 +1,185 @@
+"""Chooses the parts that an experiment needs, and puts its server and its clients together."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from fedpriv.aggregation.pairwise import PairwiseAggregator
+from fedpriv.aggregation.rows import RowTable
+from fedpriv.aggregation.secure import SecureAggregator
+from fedpriv.aggregation.two_server import RowAggregator, RowServerRules, TwoServerAggregator
+from fedpriv.engine import wire
+from fedpriv.engine.aggregator import Aggregator
+from fedpriv.engine.client import BatchedClientApp
+from fedpriv.engine.client_half import Site
+from fedpriv.engine.cohort import Stage
+from fedpriv.engine.server import Server
+from fedpriv.engine.strategy import Facts, Strategy
+from fedpriv.engine.transport import Transport
+from fedpriv.experiment.schema import Experiment
+from fedpriv.ledger.entries import Ledger
+from fedpriv.privacy.encoder import require_round_trip
+from fedpriv.privacy.events import OPENING_ROUND
+from fedpriv.privacy.mechanisms import NoiseState, PairwiseNoise
+from fedpriv.privacy.policy import ClientPolicy, Masking
+from fedpriv.privacy.samplers import CohortSampler
+from fedpriv.simulation.chunks import Backend, LocalBackend
+from fedpriv.simulation.poisoning import PoisonedTransport, with_poisoned_labels
+from fedpriv.simulation.transport import Dropouts, SimulatedTransport
+
+
+def server_for(
+    experiment: Experiment,
+    site: Site,
+    ledger: Ledger,
+    backend: Backend | None = None,
+    transport: Transport | None = None,
+) -> Server:
+    """Without a `transport` to real nodes, the clients are simulated on the `backend`."""
+    plan, randomness = experiment.plan, site.randomness
+    facts = Facts(
+        plan=plan,
+        shapes=site.task.shapes(),
+        learning_rate=site.training.learning_rate,
+        randomness=randomness.detached("strategy"),
+    )
+    strategy = experiment.strategy.plugin.started(facts)
+    aggregator = aggregator_for(experiment, site, ledger.run_id)
+    if transport:
+        transport.app = node_app(experiment, site, ledger.run_id)
+    else:
+        on = backend or LocalBackend()
+        transport = _simulated(experiment, site, ledger.run_id, strategy, aggregator, on)
+    records = plan.facts.records
+    persons = np.array(records.persons_at) if records and records.persons_at else None
+    sizes = site.partition.roll.sizes if persons is None else persons
+    return Server(
+        strategy,
+        site.task.first_weights(),
+        stages=_stages(experiment, site, aggregator),
+        sampler=CohortSampler(experiment.sampling.plugin, plan.facts, randomness, sizes),
+        noise=NoiseState(
+            randomizer=experiment.randomizer, randomness=randomness, clip_norm=plan.clip_norm
+        ),
+        aggregator=aggregator,
+        transport=transport,
+        rulebook=experiment.rulebook,
+        ledger=ledger,
+    )
+
+
+def node_app(experiment: Experiment, site: Site, run_id: str) -> BatchedClientApp:
+    """Returns the app of a real node, which is one client."""
+    policy, uplink = (
+        client_policy(experiment, site, run_id),
+        aggregator_for(experiment, site, run_id).uplink,
+    )
+    return BatchedClientApp(experiment.client_half(site), policy, uplink)
+
+
+def aggregator_for(experiment: Experiment, site: Site, run_id: str) -> Aggregator:
+    plan = experiment.plan
+    if table := row_table_of(experiment, site):
+        rules = RowServerRules(table=table, plan=plan, randomness=site.randomness, run_id=run_id)
+        if table.exchange.has_two_servers:
+            return TwoServerAggregator(rules, len(site.partition))
+        return RowAggregator(rules)
+    if plan.secure_sum:
+        return SecureAggregator(plan.secure_sum, run_id)
+    if isinstance(plan.mechanism, PairwiseNoise):
+        has_keys = experiment.privacy.uses_pairwise_masks
+        return PairwiseAggregator(min_cohort=plan.guarantee.min_cohort or 0, has_keys=has_keys)
+    return Aggregator()
+
+
+def row_table_of(experiment: Experiment, site: Site) -> RowTable | None:
+    rows = experiment.plan.facts.rows
+    return RowTable.of(rows, site.task.shapes()) if rows else None
+
+
+def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPolicy:
+    """Raises InputError if the model's updates cannot be encoded."""
+    policy = None
+    for stage in _stages(experiment, site, aggregator_for(experiment, site, run_id)).values():
+        plan, size, masking = stage.plan, stage.update_size, None
+        mechanism, records = plan.mechanism, plan.facts.records
+        if isinstance(mechanism, PairwiseNoise):
+            masking = Masking(
+                multiplier=plan.correlated_multiplier,
+                min_cohort=plan.guarantee.min_cohort or 1,
+                pairwise=experiment.privacy.uses_pairwise_masks,
+                run_id=run_id,
+            )
+        if plan.encoder:
+            require_round_trip(plan.encoder, size, experiment.privacy.encoder or "")
+        policy = ClientPolicy(
+            randomizer=experiment.randomizer,
+            randomness=site.randomness,
+            phases=stage.phases,
+            update_size=size,
+            clip_norm=plan.clip_norm,
+            noise_multiplier=mechanism.client_multiplier,
+            exact_noise=plan.draws_exactly,
+            max_participations=experiment.plan.guarantee.max_participations,
+            server_sets_clip_norm=plan.adaptive is not None,
+            allows_momentum=mechanism.allows_client_momentum,
+            masking=masking,
+            records=records.schedule if records and plan.clip_norm else None,
+            encoding=plan.encoding(size),
+            shared_multiplier=mechanism.shared_multiplier if plan.secure_sum else 0.0,
+            encoder=plan.encoder,
+            opening=policy,
+        )
+    assert policy is not None
+    return policy
+
+
+def _stages(experiment: Experiment, site: Site, aggregator: Aggregator) -> dict[int, Stage]:
+    plan, strategy, shapes = experiment.plan, experiment.strategy.plugin, site.task.shapes()
+    size = aggregator.update_size(strategy.update_size(shapes, wire.DEFAULT_PHASE))
+    training = {1: Stage(plan=plan, phases=strategy.phases, update_size=size)}
+    if plan.opening is None:
+        return training
+    opening = Stage(
+        plan=replace(plan.opening, encoder=plan.encoder),
+        phases=(wire.OPENING_PHASE,),
+        update_size=strategy.update_size(shapes, wire.OPENING_PHASE),
+        method="play_opening",
+    )
+    return {OPENING_ROUND: opening} | training
+
+
+def _simulated(
+    experiment: Experiment,
+    site: Site,
+    run_id: str,
+    strategy: Strategy,
+    aggregator: Aggregator,
+    backend: Backend,
+) -> Transport:
+    poisoner, sampler = (
+        experiment.poisoning and experiment.poisoning.plugin,
+        experiment.sampling.plugin,
+    )
+    half = experiment.client_half(with_poisoned_labels(site, poisoner) if poisoner else site)
+    dropouts = Dropouts.of(sampler, site.randomness) if sampler.loses_updates else None
+    # In each of these cases every client needs a message of its own.
+    is_apart = dropouts or poisoner or experiment.plan.facts.reads_each_update
+    shares_nodes = half.shares_nodes and aggregator.can_share_nodes and not is_apart
+    per_node = half.chunk_size if shares_nodes else 1
+    policy = client_policy(experiment, site, run_id)
+    make: Callable[..., Transport] = SimulatedTransport
+    # One that only changes labels needs no replies, so they can still be summed as they come.
+    if poisoner and poisoner.forges:
+        make = partial(PoisonedTransport, poisoner, site, strategy.preview)
+    return make(
+        BatchedClientApp(half, policy, aggregator.uplink, per_node),
+        math.ceil(len(site.partition) / per_node),
+        backend,
+        helper=aggregator.helper,
+        dropouts=dropouts,
+        state_megabytes=experiment.engine.state_megabytes,
+    )
