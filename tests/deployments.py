@@ -23,7 +23,7 @@ from fedpriv.deploy.holdings import SERVER, load_party
 from fedpriv.deploy.node_app import NodeApp
 from fedpriv.deploy.party_settings import read_server_settings, read_site_settings
 from fedpriv.deploy.project import write_next_run
-from fedpriv.deploy.server import DeployedConductor, DeployedTransport
+from fedpriv.deploy.server import DeployedTransport, runner_for
 from fedpriv.engine import wire
 from fedpriv.runs.folder import RunFolder
 from fedpriv.watcher import Watcher
@@ -171,8 +171,7 @@ class DirectLink(wire.SynchronousGrid):
         sites.call_roll()
         folder = RunFolder(run_folder(server), resume=True)
         with ExitStack() as resources:
-            conductor = DeployedConductor(experiment, folder, resources, sites, self.bundle)
-            return conductor.run(Watcher())
+            return runner_for(experiment, folder, resources, sites, self.bundle).run(Watcher())
 
 
 def fedpriv_command(*arguments, timeout=900):

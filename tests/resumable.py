@@ -9,7 +9,7 @@ import pytest
 
 import fedpriv
 from fedpriv.ledger.entries import Ledger
-from fedpriv.runs import training
+from fedpriv.runs import checkpointer
 from fedpriv.runs.folder import RunFolder
 from support import CENTRAL, LOCAL
 
@@ -83,7 +83,7 @@ def differences(folder, expected):
 
 def run_in_child(experiment, changes, folder, seconds_between_checkpoints):
     logging.disable()
-    training._SECONDS_BETWEEN_CHECKPOINTS = seconds_between_checkpoints
+    checkpointer._SECONDS_BETWEEN_CHECKPOINTS = seconds_between_checkpoints
     fedpriv.run(experiment, overrides=changes, out=folder, resume=True)
 
 
@@ -106,7 +106,7 @@ def stopped(after, round, *, by=Killed, saves_until=math.inf):
             write(folder, state)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(by):
-        patch.setattr(training, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+        patch.setattr(checkpointer, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
         patch.setattr(Ledger, "append", append_and_stop)
         patch.setattr(RunFolder, "write_checkpoint", write_or_not)
         yield

@@ -212,20 +212,30 @@ def serve_run(party: Path, settings: ServerSettings, address: str, watcher: Watc
             sites.call_roll()
             (party / layout.ONLINE).touch()
             resources.callback((party / layout.ONLINE).unlink, missing_ok=True)
-            return Runner(
-                experiment,
-                folder,
-                resources,
-                transport=sites,
-                run_id=federation_file.run_id,
-                scorer=server_scorer,
-                annex=_DeploymentAnnex(experiment, sites, agreement),
-            ).run(watcher)
+            return runner_for(experiment, folder, resources, sites, agreement).run(watcher)
     except flower_runtime.UNREACHABLE as error:
         raise RunError(
             f"The SuperLink at {address} did not answer: {error} Start it, or correct superlink "
             f"in {layout.SERVER_SETTINGS}."
         ) from error
+
+
+def runner_for(
+    experiment: Experiment,
+    folder: RunFolder,
+    resources: ExitStack,
+    sites: DeployedTransport,
+    agreement: Agreement,
+) -> Runner:
+    return Runner(
+        experiment,
+        folder,
+        resources,
+        transport=sites,
+        run_id=agreement.federation_file.run_id,
+        scorer=server_scorer,
+        annex=_DeploymentAnnex(experiment, sites, agreement),
+    )
 
 
 def _register(

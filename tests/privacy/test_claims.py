@@ -116,7 +116,7 @@ def test_a_client_budget_caps_the_rounds_that_fit_in_it():
 @pytest.mark.parametrize("target", [0.1, 1, 8, 50])
 @pytest.mark.parametrize("law", ["gaussian", "laplace"])
 @pytest.mark.parametrize(
-    ("mode", "protocol"),
+    ("mode", "facts"),
     [("central", {}), ("central", {"sampling": "fixed"}), ("central", EVERYONE), ("local", {})],
 )
 def test_a_calibrated_run_promises_99_to_100_percent_of_its_target(mode, facts, law, target):

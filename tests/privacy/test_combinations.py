@@ -178,17 +178,17 @@ def test_a_speed_setting_changes_no_claim_cohort_or_noise(case, setting):
     assert changed["cost"]["client_updates"] == usual["cost"]["client_updates"]
 
 
-def _with_terms(**changes):
-    decide = analysis.Terms
-    return analysis, "Terms", lambda **given: decide(**given | changes)
+def _with_guarantee(**changes):
+    decide = analysis.Guarantee
+    return analysis, "Guarantee", lambda **given: decide(**given | changes)
 
 
 @pytest.mark.parametrize(
     ("fault", "case"),
     [
-        (_with_terms(voided_by_poisoners=False), Case(mode="central", poisoner="mimic")),
-        (_with_terms(clients_per_person=1), Case(mode="local", unit="person")),
-        (_with_terms(adjacency="zero-out"), Case(mode="local")),
+        (_with_guarantee(voided_by_poisoners=False), Case(mode="central", poisoner="mimic")),
+        (_with_guarantee(clients_per_person=1), Case(mode="local", unit="person")),
+        (_with_guarantee(adjacency="zero-out"), Case(mode="local")),
         ((analysis, "_cap", lambda *_: 2), Case(mode="local")),
         (
             (analysis, "_why_sampling_shows", lambda _: None),

@@ -20,7 +20,7 @@ from fedpriv.data.images.named import read
 from fedpriv.engine import wire
 from fedpriv.ledger.entries import read_ledger
 from fedpriv.randomness import Randomness
-from fedpriv.runs import runner, training
+from fedpriv.runs import checkpointer, runner
 from fedpriv.runs.folder import RunFolder
 from fedpriv.settings.plugin_code import fingerprint
 from fedpriv.simulation.transport import SimulatedTransport
@@ -147,7 +147,7 @@ def test_a_kill_at_every_write_to_the_folder_resumes(tiny, unbroken, tmp_path, m
         sync(descriptor)
 
     with monkeypatch.context() as patch:
-        patch.setattr(training, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+        patch.setattr(checkpointer, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
         patch.setattr(os, "fsync", copy_and_sync)
         fedpriv.run(tiny, overrides=changes, out="run")
     assert len(copies) > 15
@@ -298,7 +298,7 @@ def test_a_replay_that_differs_is_thrown_away_and_its_rounds_are_lost(
     before, saved, write = killed(changes), [], RunFolder.write_checkpoint
     at_the_checkpoint = weights_of(fedpriv.load(folder))
     other_arithmetic()
-    monkeypatch.setattr(training, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(checkpointer, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(
         RunFolder, "write_checkpoint", lambda *given: (saved.append(given[1]), write(*given))
     )

@@ -22,7 +22,7 @@ from fedpriv.flower import PrivateStrategy
 from fedpriv.forgetting import forget
 from fedpriv.ledger.entries import canonical, leaf_hash
 from fedpriv.ledger.signatures import MerkleTree, Signer, leaf_of, write_new_key
-from fedpriv.runs import runner, training
+from fedpriv.runs import checkpointer, runner
 from fedpriv.runs.folder import digests_in
 from fedpriv.watcher import Watcher
 from support import CENTRAL, read_lines
@@ -240,7 +240,7 @@ def test_a_kill_at_every_sync_never_passes_and_resumes_to_a_pass(tiny, monkeypat
         fedpriv.run(tiny, overrides=CENTRAL, out="run")
     copies = []
     with monkeypatch.context() as patch:
-        patch.setattr(training, "_SECONDS_BETWEEN_CHECKPOINTS", 10**6)
+        patch.setattr(checkpointer, "_SECONDS_BETWEEN_CHECKPOINTS", 10**6)
         patch.setattr(
             os, "fsync", lambda _: copies.append(shutil.copytree("run", f"{len(copies)}"))
         )

@@ -43,11 +43,14 @@ def test_the_threshold_grows_geometrically_from_the_noise_level(tiny):
 
 def test_only_the_shrunken_cohort_starts_from_its_own_model_and_only_once(tiny):
     changes = {"rounds": 4, "data.clients": 8, "sampling.clients_per_round": 5}
-    federation = federation_of(tiny, changes | fedceo(interval=2, threshold=0.01, personalize=True))
+    changes |= fedceo(interval=2, threshold=0.01, personalize=True)
+    federation = federation_of(tiny, changes)
 
     def starts(round):
-        arrays, grid = wire.pack(federation.weights), next_grid(federation)
-        asked = federation.strategy.configure_train(round, arrays, ConfigRecord(), grid)
+        twin = federation_of(tiny, changes)
+        twin.restore(federation.snapshot())
+        arrays, grid = wire.pack(twin.weights), next_grid(twin)
+        asked = twin.strategy.configure_train(round, arrays, ConfigRecord(), grid)
         return {wire.client_of(m.metadata.dst_node_id): wire.vector_of(m) for m in asked}
 
     def personal(round):
@@ -98,14 +101,13 @@ def test_personal_models_are_calibrated_to_the_cap_and_refuse_add_remove(tiny):
 def test_the_warning_comes_before_a_layer_is_zeroed(tiny):
     changes = {"model.name": "mlp", "rounds": 6} | fedceo(interval=2, threshold=0.01, growth=10)
     federation = federation_of(tiny, changes)
-    raised = [
-        federation.run_round() and federation.strategy.take_raised_warnings() for _ in range(6)
-    ]
-    assert 'on course to zero the layer "hidden1.weight"' in raised[0][0]
+    results = [federation.run_round() for _ in range(6)]
+    raised = federation.strategy.take_raised_warnings()
+    assert 'on course to zero the layer "hidden1.weight"' in raised[0]
     ranks = [result.strategy_metrics["Kept rank/hidden1.weight"] for result in results[1::2]]
     assert ranks[0] == 64
     assert ranks[-1] == 0
-    assert any("zeroed" in warning for warning in raised[-1])
+    assert any("zeroed" in warning for warning in raised[1:])
 
 
 def test_a_mild_threshold_warns_of_nothing_and_its_ranks_are_plotted(tiny):

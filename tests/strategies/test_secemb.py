@@ -250,7 +250,7 @@ def test_no_secret_goes_into_a_checkpoint():
 
 def test_a_user_with_no_rows_sends_a_zero_update():
     half = federation_of(SMALL).transport.app.half
-    nothing = dict.fromkeys(("configs", "states", "guards"), ())
+    nothing = dict.fromkeys(("configs", "states", "samplers"), ())
     model, rows = np.ones(400, np.float32), np.arange(0)
     turn = Turn(
         phase="train",
