@@ -10,6 +10,7 @@ from torch import Tensor
 from fedpriv.arrays import Floats, Indices
 from fedpriv.engine.client_half import ClientHalf, Site, Turn
 from fedpriv.experiment.settings import TrainingSettings
+from fedpriv.privacy.clipping import clip_factors
 from fedpriv.privacy.dp_sgd import DpSgdSampler
 from fedpriv.randomness import Randomness, Stream
 
@@ -43,7 +44,8 @@ def clipped_sum(
         )
         for descent in kernel.train(one_step).astype(np.float64):
             if np.isfinite(norm := np.sqrt(np.einsum("i,i->", descent, descent))):
-                total -= descent * (_ROUNDING_MARGIN * clip_norm / max(norm, clip_norm))
+                longest = np.float64(max(norm, clip_norm))
+                total -= descent * clip_factors(longest, clip_norm, _ROUNDING_MARGIN)
     return total.astype(np.float32)
 
 

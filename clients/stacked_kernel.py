@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.data.dataset import Dataset
+from fedpriv.models.network import full_precision
 from fedpriv.randomness import Stream
-from fedpriv.simulation.backends import full_precision
 from fedpriv.tasks.supervised import SupervisedTask
 
 from .kernel import TrainingJob, pad, side_by_side

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpriv.models.network import has_hooks
+from fedpriv.privacy import clipping
 
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
@@ -210,7 +211,7 @@ class FactoredFirst(FactoredLinear):
 
 def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:
     """An example whose gradient is not finite gets 0, so that it cannot spoil the others."""
-    factors = (_ROUNDING_MARGIN * clip_norm / squared_norms.sqrt()).clamp(max=1)
+    factors = clipping.clip_factors(squared_norms.sqrt(), clip_norm, _ROUNDING_MARGIN)
     return torch.where(squared_norms.isfinite(), factors, 0).float()
 
 

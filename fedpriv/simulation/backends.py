@@ -6,7 +6,6 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -48,33 +47,6 @@ def check_device(device: str) -> None:
             f"engine.device = {show(device)} cannot be used: torch sees {count} GPUs here{why}. "
             'Set it to "cpu", or run where torch sees that GPU.'
         )
-
-
-@contextmanager
-def full_precision(device: str) -> Iterator[None]:
-    """Keeps a GPU to float32 and to repeatable algorithms.
-
-    By default it may multiply with ten bits, and a record's clipped gradient could then pass the
-    clip norm by a part in a thousand.
-    """
-    if device == "cpu":
-        yield
-        return
-    backends = torch.backends
-    wanted = [
-        (backends.cuda.matmul, "allow_tf32", False),
-        (backends.cudnn, "allow_tf32", False),
-        (backends.cudnn, "benchmark", False),
-        (backends.cudnn, "deterministic", True),
-    ]
-    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
-    try:
-        for switch in wanted:
-            setattr(*switch)
-        yield
-    finally:
-        for switch in before:
-            setattr(*switch)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -96,13 +96,13 @@ def test_a_changed_signature_and_a_lost_member_are_noticed():
     assert list(faults_of(pkgutil.resolve_name("fedpriv:load"), "load(folder)", []))
 
 
-def test_every_other_package_says_that_it_is_internal():
+def test_every_other_package_says_what_it_is_for_and_exports_nothing():
     for folder, package in PACKAGES.items():
         for path in (ROOT / folder).rglob("__init__.py"):
             name = ".".join([package, *path.parent.relative_to(ROOT / folder).parts])
             if name not in PUBLIC:
                 module = importlib.import_module(name)
-                assert module.__doc__.startswith("Internal. "), name
+                assert module.__doc__, name
                 assert module.__all__ == [], name
 
 

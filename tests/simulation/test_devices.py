@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 import fedpriv
 from fedpriv.clients.stacked_kernel import StackedKernel
 from fedpriv.engine import client
+from fedpriv.models.network import full_precision
 from fedpriv.simulation import backends
-from fedpriv.simulation.backends import full_precision
 from fedpriv.tasks.losses import Loss
 from training_jobs import MODELS, make_job
 
