@@ -258,13 +258,11 @@ def test_a_study_gives_the_cells_of_one_process_also_if_a_node_is_lost(cluster, 
     assert "on 2 workers" in printed and f"The node {first} was lost" in printed
 
     def cells(out):
-        found = {
-            p.name: json.loads(p.read_text())["summary"]
-            for p in tmp_path.glob(f"{out}/cells/*.json")
-        }
-        for summary in found.values():
+        """Their files' names follow each study's own secret, so only the contents can agree."""
+        found = [json.loads(p.read_text())["summary"] for p in tmp_path.glob(f"{out}/cells/*.json")]
+        for summary in found:
             del summary["cost"]["seconds"], summary["cost"]["training_seconds"]
-        return found
+        return sorted(map(json.dumps, found))
 
     assert len(cells("here")) == 6 and cells("there") == cells("here")
 
