@@ -23,7 +23,7 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.encoder import require_round_trip
 from fedpriv.privacy.events import OPENING_ROUND
-from fedpriv.privacy.mechanisms import NoiseState, PairwiseNoise
+from fedpriv.privacy.mechanisms import NoiseState
 from fedpriv.privacy.policy import ClientPolicy, Masking
 from fedpriv.privacy.samplers import CohortSampler
 from fedpriv.simulation.chunks import Backend, LocalBackend
@@ -89,7 +89,7 @@ def aggregator_for(experiment: Experiment, site: Site, run_id: str) -> Aggregato
         return RowAggregator(rules)
     if plan.secure_sum:
         return SecureAggregator(plan.secure_sum, run_id)
-    if isinstance(plan.mechanism, PairwiseNoise):
+    if plan.mechanism.has_masks:
         has_keys = experiment.privacy.uses_pairwise_masks
         return PairwiseAggregator(min_cohort=plan.guarantee.min_cohort or 0, has_keys=has_keys)
     return Aggregator()
@@ -106,7 +106,7 @@ def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPoli
     for stage in _stages(experiment, site, aggregator_for(experiment, site, run_id)).values():
         plan, size, masking = stage.plan, stage.update_size, None
         mechanism, records = plan.mechanism, plan.facts.records
-        if isinstance(mechanism, PairwiseNoise):
+        if mechanism.has_masks:
             masking = Masking(
                 multiplier=plan.correlated_multiplier,
                 min_cohort=plan.guarantee.min_cohort or 1,

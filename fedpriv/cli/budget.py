@@ -87,9 +87,9 @@ def _rows(plan: PrivacyPlan, answer: Mapping[str, Any]) -> Iterator[Row]:
     facts = plan.facts
     rounds = counted(facts.rounds, "round")
     yield Row("Run", "Schedule", f"{rounds}, sampling {facts.sampling} at rate {facts.rate:g}")
-    if plan.guarantee.mode != "none":
+    if plan.guarantee.is_charged:
         each = "each step" if facts.records else "each message"
-        where = "the sum" if plan.guarantee.mode in ("central", "distributed") else each
+        where = "the sum" if plan.mechanism.noise_is_on_the_sum else each
         law = "discrete-gaussian" if plan.mechanism.noise_is_exact else plan.events[0].law
         noise = f"{plan.noise_multiplier:.6g} ({law} noise on {where})"
         yield Row("Run", "Noise multiplier", noise)

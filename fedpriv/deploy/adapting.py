@@ -178,7 +178,7 @@ def _refuse_impossible(experiment: Experiment, own: SitesOwnFiles | None) -> Non
             f'strategy.name = "{experiment.strategy.name}" sends nothing, so there is nothing to '
             "deploy. Choose another."
         )
-    is_amplified = not plan.guarantee.holds_against_server and plan.guarantee.mode == "central"
+    is_amplified = plan.guarantee.trusts_server
     if is_amplified and plan.secure_sum and plan.events[0].rate < 1:
         raise InputError(
             "This epsilon counts on sampling, which real dropouts would give away by losing a "

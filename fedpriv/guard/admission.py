@@ -234,7 +234,7 @@ def _built_in(
     guarantee, is_secret = plan.guarantee, cohort_is_secret(plan)
     yield rule(DIVERGENCE, "non_finite_weights", ">", 0, "ABORT")
     yield rule(DRIFT, "drifted_settings", ">", 0, "ABORT")
-    if guarantee.mode != "none" and (caps := list(filter(None, (settings.max_epsilon, target)))):
+    if guarantee.is_charged and (caps := list(filter(None, (settings.max_epsilon, target)))):
         yield rule(BUDGET, "epsilon", ">", min(caps), "STOP", "next")
         yield rule(OVERSPENT, "epsilon", ">", min(caps), "ABORT")
     if guarantee.max_participations is not None:
@@ -288,7 +288,7 @@ def _objection(rule: GuardRule, plan: PrivacyPlan, declared: Sequence[str]) -> s
         )
     if rule.action in _ON_CLIENTS and not metric.of_each_client:
         return f"{reads}, which names no client to {rule.action}. Choose another action."
-    return _harm_to_the_claim(rule, plan) if plan.guarantee.mode != "none" else None
+    return _harm_to_the_claim(rule, plan) if plan.guarantee.is_charged else None
 
 
 def _harm_to_the_claim(rule: GuardRule, plan: PrivacyPlan) -> str | None:

@@ -120,13 +120,13 @@ def metric_named(name: str) -> Metric:
 
 def cohort_is_secret(plan: PrivacyPlan) -> bool:
     """Where the server adds the noise, the claim is against those who see the models alone."""
-    return plan.guarantee.mode != "none" and not plan.guarantee.holds_against_server
+    return plan.guarantee.trusts_server
 
 
 def why_lacking(name: str, plan: PrivacyPlan) -> str | None:
     """Returns why a run has no value for one of `METRICS`, as a clause."""
     guarantee = plan.guarantee
-    if name == "epsilon" and guarantee.mode == "none" and not guarantee.sends_nothing:
+    if name == "epsilon" and not guarantee.is_charged and not guarantee.sends_nothing:
         return 'privacy.mode = "none" has no epsilon'
     if name == "participations" and not guarantee.holds_against_server:
         return "they are counted only where clients add the noise"

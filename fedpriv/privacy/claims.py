@@ -36,6 +36,15 @@ class Guarantee:
     simulated: bool = False
 
     @property
+    def is_charged(self) -> bool:
+        """Tells whether the run has a mechanism with noise, whose rounds enter the ledger."""
+        return self.mode != "none"
+
+    @property
+    def trusts_server(self) -> bool:
+        return self.is_charged and not self.holds_against_server
+
+    @property
     def holds_against_server(self) -> bool:
         return self.max_participations is not None
 

@@ -39,8 +39,10 @@ class NoiseState:
 class Mechanism:
     """Clips if the plan has a clip norm, and adds no noise. Its subclasses add some."""
 
-    # Momentum carries an update into later rounds, which noise on the sum does not cover.
-    allows_client_momentum = True
+    # Whether the noise is sized to hide a client in the sum, and not in its own message.
+    noise_is_on_the_sum = False
+    # Whether clients add masks that cancel in the sum.
+    has_masks = False
 
     def __init__(self, plan: "PrivacyPlan") -> None:
         self.plan = plan
@@ -64,6 +66,11 @@ class Mechanism:
     def priced_multiplier(self) -> float:
         """That of the one release which an exchange is charged as."""
         return self.client_multiplier + self.server_multiplier + self.shared_multiplier
+
+    @property
+    def allows_client_momentum(self) -> bool:
+        """Momentum carries an update into later rounds, which noise on the sum does not cover."""
+        return not self.noise_is_on_the_sum
 
     @property
     def noise_is_exact(self) -> bool:
@@ -108,7 +115,7 @@ class Mechanism:
 class CentralNoise(Mechanism):
     """Central DP: a trusted server adds the noise to the sum."""
 
-    allows_client_momentum = False
+    noise_is_on_the_sum = True
 
     @property
     def server_multiplier(self) -> float:
@@ -178,7 +185,7 @@ class LocalNoise(Mechanism):
 class SplitNoise(LocalNoise):
     """Central DP for a strategy that reads each update: every client adds a share of the noise."""
 
-    allows_client_momentum = False
+    noise_is_on_the_sum = True
 
     @property
     def client_multiplier(self) -> float:
@@ -187,6 +194,8 @@ class SplitNoise(LocalNoise):
 
 class PairwiseNoise(LocalNoise):
     """Correlated noise: clients add a little of their own, and masks that cancel in the sum."""
+
+    has_masks = True
 
     @property
     def priced_multiplier(self) -> float:
@@ -206,7 +215,7 @@ class PairwiseNoise(LocalNoise):
 class DistributedNoise(LocalNoise):
     """Distributed DP: the noise is added in shares, inside a sum that hides each of them."""
 
-    allows_client_momentum = False
+    noise_is_on_the_sum = True
 
     @property
     def client_multiplier(self) -> float:

@@ -45,7 +45,7 @@ def _plan(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
         secure_sum = plan_secure_sum(privacy, facts, guarantee.delta or 0)
         guarantee = _with_secure_sum(guarantee, secure_sum, facts)
     is_encoded = bool(secure_sum or (facts.rows and facts.rows.is_encoded))
-    if guarantee.mode != "none" or facts.rows:
+    if guarantee.is_charged or facts.rows:
         clip_norm = clip_norm or facts.usual_clip_norm or _USUAL_CLIP_NORM
 
     def with_noise(noise: float) -> PrivacyPlan:
@@ -198,7 +198,7 @@ def plan_warnings(plan: PrivacyPlan) -> list[str]:
 
 def _of_the_budget(plan: PrivacyPlan) -> Iterator[str]:
     guarantee, units = plan.guarantee, plan.facts.units
-    if guarantee.mode != "none" and plan.noise_multiplier == 0:
+    if guarantee.is_charged and plan.noise_multiplier == 0:
         yield "privacy.noise_multiplier = 0 adds no noise: there is no DP guarantee."
     if guarantee.delta and units and guarantee.delta >= 1 / units:
         yield (
@@ -244,7 +244,7 @@ def _of_the_cohorts(plan: PrivacyPlan) -> Iterator[str]:
 
 def _of_the_claim(plan: PrivacyPlan) -> Iterator[str]:
     guarantee = plan.guarantee
-    if guarantee.mode != "none" and plan.facts.records and plan.facts.records.splits_persons:
+    if guarantee.is_charged and plan.facts.records and plan.facts.records.splits_persons:
         yield (
             'privacy.unit = "record" protects one row, and some persons have several, which may '
             'lie among both the training and the test rows. Set it to "person" to protect them.'

@@ -90,7 +90,7 @@ def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
             "clip_norm": plan.clip_norm,
             "clipping": experiment.privacy.clipping,
             "noise_multiplier": plan.noise_multiplier,
-            "accounted_as": None if plan.guarantee.mode == "none" else asdict(plan.events[0]),
+            "accounted_as": asdict(plan.events[0]) if plan.guarantee.is_charged else None,
             "max_participations": plan.guarantee.max_participations,
             "randomness": "secure" if experiment.privacy.is_secure else "seeded",
             "simulated_because": simulated_because(experiment.privacy, plan.facts),
@@ -175,7 +175,7 @@ def _client_epsilon(
 
 def _masks(experiment: Experiment) -> dict[str, Any]:
     plan = experiment.plan
-    if plan.guarantee.mode != "correlated":
+    if not plan.mechanism.has_masks:
         return {}
     return {
         "correlated_multiplier": plan.correlated_multiplier,

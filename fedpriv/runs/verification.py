@@ -280,7 +280,7 @@ def forgetting(run: Evidence) -> str:
 
 def _require_charges(run: Evidence) -> None:
     """The transitions alone allow a free round, which only a run without privacy may have."""
-    if run.ledger.guarantee.mode == "none":
+    if not run.ledger.guarantee.is_charged:
         return
     charged = {entry["round"] for entry in run.entries if entry["type"] == "charge"}
     if free := run.ledger.models.keys() - charged:
@@ -311,7 +311,7 @@ def statements_on(run: Evidence, key: Path | None) -> list[str]:
 def _has_seeded_noise(run: Evidence) -> bool:
     match run.ledger.manifest:
         case {"experiment": {"privacy": {"randomness": "seeded"}}}:
-            return run.ledger.guarantee.mode != "none"
+            return run.ledger.guarantee.is_charged
     return False
 
 

@@ -179,7 +179,8 @@ def test_canary_clients_measure_a_whole_run(tiny, sample_plugins, mode):
 @pytest.mark.slow
 def test_a_private_start_and_a_selection_are_audited_too():
     start = fedpriv.audit("private-fedrep", overrides={"data.clients": 100}, trials=200, **SURE)
-    assert {check["subject"] for check in start["checks"]} == {"one exchange", "the private start"}
+    subjects = {"one exchange", "the private start", "the whole run"}
+    assert {check["subject"] for check in start["checks"]} == subjects
     selection = {
         "rounds": 1,
         "data": {"name": "synthetic-margin"},
@@ -202,7 +203,7 @@ def test_the_command_exits_1_when_refuted_and_2_without_a_claim(command, sample_
     done = command(*small, "--json")
     assert (done.status, json.loads(done.out)["refuted"]) == (0, False)
     done = command(*small, "--set", "privacy.randomizer=no-clip")
-    assert (done.status, "REFUTED" in done.out, "exceeds" in done.err) == (1, True, True)
+    assert (done.status, "REFUTED" in done.out, "Do not rely on" in done.err) == (1, True, True)
     for bad, named in (("--set=privacy.mode=none", "no noise"), ("--confidence=1", "confidence")):
         done = command("audit", bad)
         assert (done.status, named in done.err) == (2, True)

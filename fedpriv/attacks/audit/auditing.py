@@ -194,7 +194,7 @@ def canary_audit(
 
 def _is_slow(plan: PrivacyPlan) -> bool:
     two_servers = plan.facts.has_two_servers
-    return two_servers or plan.guarantee.mode == "correlated" or plan.facts.law == "gumbel"
+    return two_servers or plan.mechanism.has_masks or plan.facts.law == "gumbel"
 
 
 def _audits(experiment: Experiment) -> Iterator[tuple[str, MechanismAudit | NoiseAudit]]:

@@ -98,18 +98,18 @@ def _classifier(size: int) -> SupervisedTask:
 def observer_words(plan: PrivacyPlan) -> str:
     if not plan.guarantee.holds_against_server:
         return "the public, which sees the noisy sum"
-    if plan.guarantee.mode == "correlated":
+    if plan.mechanism.has_masks:
         return f"the server, with the secrets of {plan.facts.malicious} colluders"
     if plan.facts.rows:
         return "one server, which knows its own noise"
-    if plan.guarantee.mode == "distributed":
+    if plan.mechanism.shared_multiplier:
         return "the server, which knows the noise of every colluder and dropout allowed for"
     return "the server, which sees each message"
 
 
 def readings(plan: PrivacyPlan) -> list[str]:
     """The best reading of correct masks leans on the mean, and would miss masks that are absent."""
-    return ["", ", each upload alone"] if plan.guarantee.mode == "correlated" else [""]
+    return ["", ", each upload alone"] if plan.mechanism.has_masks else [""]
 
 
 class Observer:
@@ -119,9 +119,9 @@ class Observer:
         self._plan, self._site, self._server = experiment.plan, site, server
         self._table = row_table_of(experiment, site)
         self._clients = self.honest = len(site.partition)
-        if self._plan.guarantee.mode == "correlated":
+        if self._plan.mechanism.has_masks:
             self.honest -= self._plan.facts.malicious
-        elif self._plan.guarantee.mode == "distributed" and self._plan.secure_sum:
+        elif self._plan.mechanism.shared_multiplier and self._plan.secure_sum:
             self.honest = self._plan.secure_sum.tolerance.honest_survivors(self._clients)
         self._uploads: dict[int, Message] = {}
         server.listener = self._hear
@@ -129,7 +129,7 @@ class Observer:
     def blocks(self, handed_over: list[Message]) -> list[Doubles]:
         """Returns each honest client's block in clip norms, as each of `readings` estimates it."""
         estimates = [self._estimates(handed_over) / (self._plan.clip_norm or 1)]
-        if self._plan.guarantee.mode == "correlated":
+        if self._plan.mechanism.has_masks:
             estimates.insert(0, self._by_least_squares(estimates[0]))
         return list(map(self._own_blocks, estimates))
 
@@ -157,7 +157,7 @@ class Observer:
             return (
                 decoded.sum(axis=0, keepdims=True) if plan.mechanism.shared_multiplier else decoded
             )
-        if plan.guarantee.mode == "correlated":
+        if plan.mechanism.has_masks:
             return self._past_the_masks(uploads.astype(np.float64))
         return uploads.astype(np.float64)
 
@@ -302,7 +302,7 @@ def _cohort(plan: PrivacyPlan) -> int:
     least = max(
         plan.guarantee.min_cohort or 1, plan.facts.rows.min_cohort if plan.facts.rows else 1
     )
-    if plan.facts.law == "gumbel" or plan.guarantee.mode == "correlated":
+    if plan.facts.law == "gumbel" or plan.mechanism.has_masks:
         # A selection has one winner, and masks hide least in the smallest cohort.
         return least
     return max(

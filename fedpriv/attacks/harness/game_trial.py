@@ -32,7 +32,6 @@ from fedpriv.experiment.settings import TrainingSettings
 from fedpriv.models.network import Network
 from fedpriv.privacy.accountant import Ceiling
 from fedpriv.privacy.input_randomizer import SymbolRandomizer, nearest_symbols
-from fedpriv.privacy.mechanisms import PairwiseNoise
 from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.settings import plugins
 from fedpriv.simulation.chunks import LocalBackend
@@ -140,7 +139,7 @@ class _Copies:
         fitting = _WEIGHTS_AT_ONCE // (self._network.size if self._network else 1)
         self.block = min(max(fitting, 1), _MOST_GAMES_AT_ONCE, game_data.rules.games)
         plan = target_run.experiment.plan
-        if as_in_run and isinstance(plan.mechanism, PairwiseNoise):
+        if as_in_run and plan.mechanism.has_masks:
             self.block = plan.guarantee.min_cohort or 1
 
     def answer(self, records: Floats, labels: Indices, targets: Floats, round: int) -> list[Floats]:

@@ -37,7 +37,7 @@ def undefended(experiment: Experiment, *, keeps_clip: bool) -> Experiment:
     plan, privacy = experiment.plan, experiment.privacy
     # A table's rows are always clipped.
     keeps_clip = keeps_clip or plan.facts.rows is not None
-    is_bare = privacy.mode == "none" and not (plan.hides_updates or plan.encoder)
+    is_bare = not plan.guarantee.is_charged and not (plan.hides_updates or plan.encoder)
     if is_bare and (keeps_clip or not plan.clip_norm):
         return experiment
     bare = PrivacySettings(
@@ -66,7 +66,9 @@ def with_noise(experiment: Experiment, multiplier: float, observer: str) -> Expe
         "client_budget": None,
         "noise_multiplier": multiplier,
     }
-    if privacy.mode == "none" or not (observer == "public" or plan.guarantee.holds_against_server):
+    if not plan.guarantee.is_charged or not (
+        observer == "public" or plan.guarantee.holds_against_server
+    ):
         mode = "distributed" if plan.hides_updates else "local"
         noise |= {"mode": "central" if observer == "public" else mode}
         noise |= {"adjacency": None, "clipping": "fixed", "min_cohort": None}
