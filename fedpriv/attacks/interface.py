@@ -217,7 +217,7 @@ class Trap(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Play:
-    """The scores of `arena.rules.games` games, and then of any that are for the threshold."""
+    """The scores of `game_data.rules.games` games, and then of any that are for the threshold."""
 
     game_data: GameData
     scores: Doubles

@@ -113,7 +113,7 @@ def readings(plan: PrivacyPlan) -> list[str]:
 
 
 class Observer:
-    """Of the bench's clients, the first `honest` ones are those whose secrets it lacks."""
+    """Of the audit's clients, the first `honest` ones are those whose secrets it lacks."""
 
     def __init__(self, experiment: Experiment, site: Site, server: Server) -> None:
         self._plan, self._site, self._server = experiment.plan, site, server
