@@ -34,6 +34,7 @@ DELTA = 1e-5
 _GRIDS = {"gaussian": 2e-3, "laplace": 2e-4}
 _START_SHARE = 0.3
 _WITH_START = ("private-fedrep", "priv-altmin")
+_ON_MADE_UP_CLIENTS = ("secemb", "private-fedrep", "priv-altmin", "jl-classifier")
 _WITHOUT_ONE_CLASSIFIER = (*FEDREP, "priv-altmin", "jl-classifier", "local-only", "secemb")
 
 
@@ -146,7 +147,7 @@ def epsilon(case, noise, rounds):
     if start:
         # The start has no count of clipped updates, and is sized by the multiplier asked for.
         events += (((joint if case.calibrated else noise) / math.sqrt(start), 1),)
-    if _allows_add_remove(case):
+    if _is_amplified(case):
         return _sampled(case.law, case.sampler, _rate(case), relation, events)
     return _sampled(case.law, "all", 1.0, relation, events)
 
@@ -160,7 +161,11 @@ def _server_adds_noise(case):
 
 
 def _allows_add_remove(case):
-    """The same runs earn credit for sampling clients."""
+    """The number of units must be a setting. It is one where fedpriv makes up the clients."""
+    return _is_amplified(case) and (case.population or case.strategy in _ON_MADE_UP_CLIENTS)
+
+
+def _is_amplified(case):
     displaces_state = case.sampler == "fixed" and case.strategy == "neural private-fedrep"
     return _server_adds_noise(case) and not displaces_state and not case.server_noise
 
@@ -190,7 +195,7 @@ def _concentrated(rho):
 
 @cache
 def _sampled(law, sampler, rate, relation, events):
-    """`releases` holds pairs of a noise multiplier and a count."""
+    """`events` holds pairs of a noise multiplier and a count."""
     radii = 2 if relation == "replace" or sampler == "fixed" else 1
     if law == "exponential":
         ((noise, count),) = events

@@ -62,6 +62,7 @@ class Case:
     server_noise: bool = False
     steps: int = 1
     calibrated: bool = False
+    population: bool = False
 
     @property
     def law(self):
@@ -120,6 +121,9 @@ class Case:
 
     def _privacy(self):
         table = {"mode": self.mode, "unit": self.unit, "clip_norm": 1.0, "randomizer": self.law}
+        table["randomness"] = "seeded"
+        if self.population:
+            table["population"] = CLIENTS
         if self.mode != "none":
             table |= {"epsilon": TARGET} if self.calibrated else {"noise_multiplier": NOISE}
         if self.mode == "correlated":

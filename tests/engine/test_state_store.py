@@ -161,10 +161,10 @@ def test_a_shared_node_is_handed_only_the_cohorts_state(tiny):
     federation = federation_of(tiny, changes | {"sampling": {"name": "poisson", "rate": 0.3}})
     answer, handed = federation.transport.app.answer, []
 
-    def noting(messages, contexts):
+    def noting(messages, contexts, spec):
         names = {int(name.split()[-1]) for name in contexts[0].state}
         handed.append((names, set(wire.hosted_in(messages[0]))))
-        return answer(messages, contexts)
+        return answer(messages, contexts, spec)
 
     federation.transport.app.answer = noting
     for _ in range(4):

@@ -22,6 +22,7 @@ from fedpriv.ledger.forgetting import Account, accounts_in, joint_claims
 from fedpriv.privacy.claims import Guarantee
 from fedpriv.privacy.events import DpEvent
 from fedpriv.runs import runner
+from fedpriv.runs.checkpointer import Checkpointer
 from support import CENTRAL, LOCAL, ROOT, are_uncorrelated, has_normal_spread, weights_of
 
 RIDGE = {"training.weight_decay": 0.05}
@@ -354,7 +355,7 @@ def test_bad_input_and_damage_get_a_clear_error_and_change_nothing():
 
 def test_an_interrupted_retraining_leaves_no_folder(monkeypatch):
     trained()
-    monkeypatch.setattr(forget._Retraining, "_save", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(Checkpointer, "save", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         fedpriv.forget("run", 0, out="new")
     assert not Path("new").exists()

@@ -22,6 +22,7 @@ from fedpriv.settings import plugins
 ROWS = [
     Case(secure_aggregation=True),
     Case(mode="central", calibrated=True),
+    Case(mode="central", calibrated=True, population=True),
     Case(mode="central", sampler="fixed", adaptive=True),
     Case(mode="central", poisoner="mimic"),
     Case(mode="central", server_noise=True),
