@@ -113,8 +113,10 @@ class SummingGrid(CohortGrid):
         except SumLostError:
             self._lose_sum(cohort)
             summed = self._aggregator.nothing(cohort)
-        cohort.revealed_sum, cohort.revealed_count = summed.total, summed.count
+        cohort.revealed_sum = summed.total
         noisy = mechanism.add_noise(summed.total, noise, self.round, phase)
-        mechanism.adapt(summed.count, noise, self.round, phase)
+        if cohort.stage.plan.adaptive:
+            cohort.revealed_count = summed.count
+            mechanism.adapt(summed.count, noise, self.round, phase)
         # Equal weights and a public divisor, so one client moves the mean by a known amount.
         return noisy / cohort.stage.plan.facts.cohort_size

@@ -146,7 +146,7 @@ def test_one_client_alone_sends_the_bytes_that_it_sends_in_a_chunk(tiny):
     _, seen = played(tiny, changes, to_server=lambda r: payloads.append(wire.vector_of(r)))
     fresh = federation_of(tiny, changes)
     for (asked, _), payload in zip(seen, payloads, strict=True):
-        context = fresh.clients._context(asked)
+        context = fresh.transport._context(asked)
         (alone,) = answer_chunk(fresh.transport.app, Chunk([asked], [context])).replies
         assert payload.dtype == np.uint8 and np.array_equal(wire.vector_of(alone), payload)
 
