@@ -322,7 +322,7 @@ def test_with_docker_the_commands_drive_compose(deployed, command, tmp_path, mon
     monkeypatch.setenv("PATH", str(docker.parent))
     assert command("deploy", "up", deployed).status == 2
     calls = (
-        (tmp_path / "calls").read_text().replace("compose --file services.yaml ", "").splitlines()
+        (tmp_path / "calls").read_text().replace("compose --file compose.yaml ", "").splitlines()
     )
     assert [call.split()[0] for call in calls] == ["compose", "info", "up", "logs", "ps", "down"]
     docker.write_text("#!/bin/sh\nexit 1\n")

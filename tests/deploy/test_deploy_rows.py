@@ -151,7 +151,7 @@ def test_every_party_derives_the_terms_that_init_did(
     experiment = trial(patients(), data, mode="central", **privacy)
     assert ("only simulated" in init(experiment).err) == simulated
     planned = adapt(experiment, {}, None).experiment.plan
-    assert (planned.federation_file.simulated, planned.federation_file.adjacency) == (
+    assert (planned.guarantee.simulated, planned.guarantee.adjacency) == (
         simulated,
         adjacency,
     )
@@ -160,7 +160,7 @@ def test_every_party_derives_the_terms_that_init_did(
     for name, client in (("server", SERVER), ("site-0", 0), ("site-1", 1)):
         party = tmp_path / "d" / name
         plan = load_party(party, federation_file, party / "data.safetensors", client=client).plan
-        assert (plan.guarantee, plan.events) == (planned.federation_file, planned.events)
+        assert (plan.guarantee, plan.events) == (planned.guarantee, planned.events)
         assert plan.noise_std_on_sum == planned.noise_std_on_sum
     claim = DirectLink(tmp_path / "d").run().summary["privacy"][0]
     assert (claim["simulated"], claim["adjacency"]) == (simulated, adjacency)
