@@ -75,7 +75,7 @@ def test_the_exact_advantage_under_grr_lies_between_the_papers_bounds(epsilon, l
     assert ours == sorted(ours)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_under_grr_the_measured_advantage_is_the_exact_one():
     found = leakage_of(IMAGES, against("grr", 1.0, games=20_000, epsilon_sweep=[4.0, 6.0]))
     assert found["value"] < 0.02

@@ -98,7 +98,10 @@ def test_the_counts_of_a_batchs_labels_are_recovered(strategy):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model", "least"),
-    [("idlg", "sigmoid_cnn", 35), ("inverting-gradients", "relu_cnn", 20)],
+    [
+        pytest.param("idlg", "sigmoid_cnn", 35, marks=pytest.mark.long),
+        ("inverting-gradients", "relu_cnn", 20),
+    ],
 )
 def test_a_search_recovers_images_through_convolutions_until_there_is_noise(name, model, least):
     experiment = ONE_IMAGE_EACH | {"model": {"name": f"sample_plugins:{model}"}}

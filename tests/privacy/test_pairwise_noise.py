@@ -244,7 +244,7 @@ class TestCafCor:
             not on_clients,
         )
 
-    @pytest.mark.slow
+    @pytest.mark.long
     def test_under_alie_it_lies_between_local_and_central_dp(self):
         def accuracy(rate, changes):
             changes = changes | {"training.learning_rate": rate, "evaluation.every": 0}

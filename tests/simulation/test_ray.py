@@ -131,6 +131,7 @@ class DiesOnce(Gaussian):
 """
 
 
+@pytest.mark.long
 def test_a_killed_worker_is_replaced_even_with_64_mb_of_shared_memory(
     tiny, tmp_path, caplog, monkeypatch
 ):
@@ -172,7 +173,11 @@ def test_a_callers_ray_listens_on_loopback_outlives_failures_and_is_left_running
 
 @pytest.mark.parametrize(
     ("moment", "number"),
-    [("starting", signal.SIGINT), ("training", signal.SIGINT), ("training", signal.SIGTERM)],
+    [
+        ("starting", signal.SIGINT),
+        ("training", signal.SIGINT),
+        pytest.param("training", signal.SIGTERM, marks=pytest.mark.long),
+    ],
 )
 def test_an_interrupt_leaves_a_run_folder_and_no_process(tiny, tmp_path, moment, number):
     endless = tiny | {"rounds": 100_000, "engine": {"backend": "ray"}}

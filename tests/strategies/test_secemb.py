@@ -128,7 +128,7 @@ def test_the_ideal_layout_reports_the_bytes_that_the_bucketed_one_sends():
     assert "nothing was really hidden" not in bucketed._repr_html_()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_at_93386_items_a_flat_upload_is_80_times_smaller_than_dense_sharing():
     changes = {
         "rounds": 1,
