@@ -191,7 +191,7 @@ class LocalDpMod:
         self._policy.protect(
             update, clip_norm=self._plan.clip_norm, client=-1, round=len(turns), phase=f"at {node}"
         )
-        content = wire.trained_content(name, layout.record(layout.first() + update))
+        content = wire.trained_content(name, layout.record(layout.first_weights() + update))
         return Message(content, reply_to=message)
 
     def _ledger_for(self, context: Context) -> Path | None:
@@ -228,7 +228,7 @@ def _update(layout: WeightLayout, train: _Handler, message: Message, context: Co
         if weights is None:
             raise ValueError("The reply does not hold the weights, by the names and shapes sent.")
         with np.errstate(over="ignore", invalid="ignore"):
-            return weights - layout.first()
+            return weights - layout.first_weights()
     except (Exception, SystemExit):
         _LOG.exception("Training failed, so this client sends noise alone.")
         return np.zeros(layout.size, dtype=np.float32)

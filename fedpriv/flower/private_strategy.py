@@ -285,7 +285,7 @@ class PrivateStrategy(FlowerStrategy):
         settings, plan, randomness = self._settings, book.plan, self._settings.randomness
         facts = Facts(
             plan=plan,
-            shapes=layout.shapes,
+            shapes=layout.shapes(),
             learning_rate=TrainingSettings().learning_rate,
             randomness=randomness.detached("strategy"),
         )
@@ -293,7 +293,7 @@ class PrivateStrategy(FlowerStrategy):
         sizes = np.ones(self._options.num_nodes, dtype=np.int64)
         return Server(
             strategy,
-            layout.first(),
+            layout.first_weights(),
             stages={1: Stage(plan=plan, phases=strategy.phases, update_size=layout.size)},
             sampler=CohortSampler(settings.sampling.plugin, plan.facts, randomness, sizes),
             noise=NoiseState(

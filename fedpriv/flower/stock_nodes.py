@@ -16,25 +16,27 @@ from fedpriv.errors import InputError, RunError
 from fedpriv.privacy import clipping
 from fedpriv.privacy.clipping import Randomizer
 from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.tasks.task import Task
 
 _LOG = logging.getLogger("flwr")
 _SECONDS_BETWEEN_LOOKS = 1.0
 
 
-class WeightLayout:
-    """Only real numbers are in the vector. Other arrays, such as counters, never change."""
+class WeightLayout(Task):
+    """A stock app's arrays. Only real numbers are in the vector: counters and such never change."""
 
     def __init__(self, record: ArrayRecord) -> None:
         self._first = {name: array.numpy() for name, array in record.items()}
-        self.shapes = {name: a.shape for name, a in self._first.items() if a.dtype.kind == "f"}
-        self.size = sum(map(math.prod, self.shapes.values()))
 
-    def first(self) -> Floats:
-        return _flat([self._first[name] for name in self.shapes])
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape for name, array in self._first.items() if array.dtype.kind == "f"}
+
+    def first_weights(self) -> Floats:
+        return _flat([self._first[name] for name in self.shapes()])
 
     def record(self, vector: Floats) -> ArrayRecord:
         arrays, start = dict(self._first), 0
-        for name, shape in self.shapes.items():
+        for name, shape in self.shapes().items():
             part = vector[start : start + math.prod(shape)]
             if name.endswith("running_var"):
                 # Noise can take BatchNorm's variance below zero, where every output is NaN.
@@ -47,9 +49,9 @@ class WeightLayout:
         """Returns None unless the reply has one record of arrays, with these names and shapes."""
         try:
             (record,) = reply.content.array_records.values()
-            parts = [record[name].numpy() for name in self.shapes]
-            fits = [part.shape for part in parts] == list(self.shapes.values())
-            return _flat(parts) if fits else None
+            parts = {name: record[name].numpy() for name in self.shapes()}
+            fits = {name: part.shape for name, part in parts.items()} == self.shapes()
+            return _flat(list(parts.values())) if fits else None
         except (ValueError, KeyError, TypeError, EOFError):
             return None
 
