@@ -60,7 +60,7 @@ _Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A deployment, or o
 def overrides_of(
     assignments: list[str] | None, removals: list[str] | None = None
 ) -> dict[str, Any]:
-    from fedpriv.experiment.overrides import parse_overrides
+    from fedpriv.experiment.reading import parse_overrides
 
     return parse_overrides(assignments or [], removals or [])
 

@@ -20,7 +20,7 @@ from fedpriv.engine.server import Callback, RoundResult, Server
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment import sections
 from fedpriv.experiment.matching import strategy_with
-from fedpriv.experiment.overrides import apply_overrides
+from fedpriv.experiment.reading import apply_overrides
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.guard.admission import NO_PROGRESS
 from fedpriv.ledger.entries import Ledger

@@ -13,10 +13,9 @@ from fedpriv.data.tables.table import listed
 from fedpriv.deploy.agreement import PLUGINS, DataFacts
 from fedpriv.deploy.holdings import facts_of, holds_rows, party_population, rows_bytes
 from fedpriv.errors import InputError
-from fedpriv.experiment import plugin_code
-from fedpriv.experiment.overrides import apply_overrides
-from fedpriv.experiment.reading import Source, read_document
+from fedpriv.experiment.reading import Source, apply_overrides, read_document
 from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.experiment.sections import slots
 from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site
 
@@ -116,9 +115,9 @@ def adapt(
     _refuse_impossible(experiment, own)
     prepare_site(experiment)
 
-    files = plugin_code.plugin_files(experiment)
+    files = plugin_files(experiment)
     moved = {path: f"{PLUGINS}/{number}/{path.name}" for number, path in enumerate(files)}
-    content = plugin_code.content_with_files(experiment, moved) | {"engine": {"backend": "local"}}
+    content = content_with_files(experiment, moved) | {"engine": {"backend": "local"}}
     if own or not experiment.data.plugin.is_public:
         # A file's name can be a person's, and a list of files counts them.
         content["data"] |= {key: place for key, place in _PLACES.items() if key in content["data"]}
@@ -225,3 +224,25 @@ def _absent_population(
         raise InputError("The number of sites is unknown. Set data.clients, or give --rows.")
     facts = facts_of(source.read_part(None), sizes=rows)
     return party_population(source, randomness, facts=facts, sites=sites)
+
+
+def plugin_files(experiment: Experiment) -> list[Path]:
+    """Returns the files that no package provides. Raises InputError for a notebook's class."""
+    for key, code in experiment.code.items():
+        if code.path is None:
+            raise InputError(
+                f"{key} is {code.qualname}, which exists only in this notebook or script, so no "
+                "other program can load it. Put it at the top level of a file, and name it as "
+                f'"file.py:{code.qualname.rpartition(".")[2]}".'
+            )
+    return sorted({c.path for c in experiment.code.values() if c.path and c.stands_alone})
+
+
+def content_with_files(experiment: Experiment, moved: Mapping[Path, str]) -> dict[str, Any]:
+    """Returns the experiment's tables, with each of `plugin_files` named by its path in `moved`."""
+    content = experiment.content()
+    for slot in slots(content):
+        code = experiment.code.get(slot.key)
+        if code and code.path and code.stands_alone:
+            slot.table[slot.field] = f"{moved[code.path]}:{code.qualname}"
+    return content

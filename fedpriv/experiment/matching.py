@@ -14,7 +14,7 @@ from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.settings import plugins
 from fedpriv.settings.base import one_of
-from fedpriv.settings.plugin_code import package_of
+from fedpriv.settings.plugin_code import Code, package_of
 
 if TYPE_CHECKING:
     from fedpriv.engine.client_half import ClientHalf
@@ -96,6 +96,21 @@ def idle_limits(privacy: PrivacySettings, plan: PrivacyPlan) -> list[str]:
         if getattr(privacy, key)
         and not plan.guarantee.holds_against_server
         and not (key == "max_participations" and plan.facts.correlation)
+    ]
+
+
+def taken_on_trust(code: Mapping[str, Code], plan: PrivacyPlan) -> list[str]:
+    """Returns a warning for each plugin on whose own word a privacy claim rests."""
+    if not plan.noise_multiplier:
+        return []
+    words = {"privacy.randomizer": f"that its bound and noise are {plan.facts.law}"}
+    if any(event.sampling != "all" for event in plan.events) and not plan.facts.records:
+        words["sampling.name"] = f"that it draws by the {plan.facts.sampling} scheme"
+    return [
+        f"The epsilon rests on the word of the plugin {code[key].qualname} ({key}) {promise}. "
+        "`fedpriv check` tests that."
+        for key, promise in words.items()
+        if key in code
     ]
 
 

@@ -1,9 +1,12 @@
-"""Finds and reads an experiment: a ready one, a TOML file or a dict."""
+"""An experiment as it was written: reading it from a name, a file or a dict, and overriding keys.
+
+An override also drops the keys that it leaves without meaning.
+"""
 
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -11,8 +14,10 @@ from typing import Any
 
 from fedpriv.data.files import anchor_paths
 from fedpriv.errors import InputError
-from fedpriv.experiment.sections import anchor_files
+from fedpriv.experiment import sections
+from fedpriv.experiment.sections import Slot, anchor_files, expand_bare_classes, slots
 from fedpriv.paths import user_path
+from fedpriv.settings import plugins
 from fedpriv.settings.base import did_you_mean, one_of, plain, show
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -83,3 +88,112 @@ def read_toml(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}{line}. Use plain spaces and straight quotes, "
             "write numbers like 0.5, and put a Windows path in single quotes."
         ) from None
+
+
+def parse_overrides(assignments: list[str], removals: list[str]) -> dict[str, Any]:
+    """Reads the command line's --set and --unset."""
+    return dict.fromkeys(removals) | dict(map(_parse_assignment, assignments))
+
+
+def _parse_assignment(text: str) -> tuple[str, Any]:
+    """Reads KEY=VALUE. The value is TOML, or else a bare string."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise InputError(f"--set {show(text)} is not KEY=VALUE. Write it like privacy.epsilon=2.")
+    try:
+        parsed = tomllib.loads(f"value = {value}")
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return key, value
+    return key, parsed["value"] if len(parsed) == 1 else value
+
+
+def apply_overrides(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a changed copy. Keys are dotted paths, and the value None removes a key."""
+    if not isinstance(overrides, Mapping):
+        raise InputError(
+            f"overrides = {show(overrides)} is not a dict. Write it like {{'privacy.epsilon': 2}}."
+        )
+    content = plain(content)
+    expand_bare_classes(content)
+    changed = plain(content)
+    assignments = dict(dotted(overrides))
+    for key, value in assignments.items():
+        _assign(changed, key, plain(value))
+        expand_bare_classes(changed)
+    for slot in slots(changed):
+        if slot.key in assignments:
+            _drop_outdated_options(slot, assignments)
+    for section in sections.NAMES:
+        before, after = content.get(section), changed.get(section)
+        given = {key.partition(".")[2] for key in assignments if key.startswith(f"{section}.")}
+        if isinstance(before, dict) and isinstance(after, dict) and given:
+            _drop_outdated(section, before, after, given)
+    return changed
+
+
+def dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in overrides.items():
+        if isinstance(value, Mapping):
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _assign(content: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    table: Any = content
+    for part in parents:
+        if isinstance(table, list) and part.isdecimal() and int(part) < len(table):
+            table = table[int(part)]
+        elif isinstance(table, dict):
+            table = table.setdefault(part, [] if part == "attacks" else {})
+        else:
+            break
+    else:
+        if isinstance(table, dict) and value is not None:
+            table[last] = value
+            return
+        if isinstance(table, dict) and last in table:
+            del table[last]
+            return
+    if value is None:
+        raise InputError(f"{key} is not in the experiment, so it cannot be removed. Check the key.")
+    raise InputError(
+        f"{key} = {show(value)} does not name a setting in a table. Write keys like "
+        "privacy.epsilon, or like attacks.0.references for the first attack in the list."
+    )
+
+
+def _drop_outdated_options(slot: Slot, given: Collection[str]) -> None:
+    """Drops from `<kind>_options` what the newly named part lacks."""
+    options = slot.table.get(f"{slot.field}_options")
+    if isinstance(options, dict):
+        kind = plugins.find(slot.kind, slot.name, key=slot.key)
+        for key in options.keys() - kind.model_fields.keys():
+            if f"{slot.key}_options.{key}" not in given:
+                del options[key]
+        if not options:
+            del slot.table[f"{slot.field}_options"]
+
+
+def _drop_outdated(
+    section: str, before: dict[str, Any], after: dict[str, Any], given: set[str]
+) -> None:
+    """Keys that were just given stay, as do faults that were there before, to be reported."""
+    new = sections.settings_class(section, after)
+    try:
+        old = sections.settings_class(section, before)
+    except InputError:
+        old = new
+    displaced = {
+        key
+        for pair in new.alternatives
+        for key, other in (pair, pair[::-1])
+        if other in given and other in after
+    }
+    settled = dict(after)
+    for key in set(settled) - given:
+        was_valid = key in old.model_fields and not old.unmet_condition(key, before)
+        is_valid = key in new.model_fields and not new.unmet_condition(key, settled)
+        if key in displaced or (was_valid and not is_valid):
+            del after[key]

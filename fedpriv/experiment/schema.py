@@ -23,10 +23,9 @@ from fedpriv.experiment.matching import (
     idle_settings,
     refuse_mismatches,
     strategy_defaults,
+    taken_on_trust,
 )
-from fedpriv.experiment.overrides import apply_overrides
-from fedpriv.experiment.plugin_code import Code, code_in, taken_on_trust
-from fedpriv.experiment.reading import Source, read_document
+from fedpriv.experiment.reading import Source, apply_overrides, read_document
 from fedpriv.experiment.sections import (
     Named,
     anchor_files,
@@ -57,6 +56,7 @@ from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.randomness import Randomness
 from fedpriv.robustness import Poisoner
 from fedpriv.settings import plugins
+from fedpriv.settings.plugin_code import Code, code_of
 from fedpriv.tracking.settings import TrackingSettings
 
 if TYPE_CHECKING:
@@ -110,6 +110,11 @@ class Experiment:
     @property
     def poisoners(self) -> list[int]:
         return self.poisoning.plugin.ids(self.population.clients) if self.poisoning else []
+
+    @property
+    def code_digests(self) -> dict[str, str]:
+        """A digest for each setting whose plugin can change the model. It may be empty."""
+        return {k: code.digest for k, code in self.code.items() if not k.startswith("attacks.")}
 
     @cached_property
     def rulebook(self) -> Rulebook:
@@ -256,7 +261,8 @@ def _foreign_code(
     named, half = named_parts(content), half_of(strategy)
     if half.__module__ != type(strategy).__module__:
         named["strategy.client"] = half, half
-    return code_in(named, folder)
+    found = {key: code_of(name, part, folder) for key, (name, part) in named.items()}
+    return {key: code for key, code in found.items() if code}
 
 
 def _resolved_training(

@@ -18,7 +18,7 @@ from flwr.serverapp import ServerApp
 from fedpriv import resources
 from fedpriv.engine import wire
 from fedpriv.errors import InputError
-from fedpriv.experiment.overrides import dotted
+from fedpriv.experiment.reading import dotted
 from fedpriv.flower.mod import SimulatedContext
 from fedpriv.settings.base import Count, Settings, plain, validate
 from fedpriv.simulation.chunks import Backend, Chunk, LocalBackend

@@ -13,7 +13,7 @@ from torch import nn
 
 from fedpriv.arrays import Doubles, Floats
 from fedpriv.engine.client_half import Site
-from fedpriv.experiment.overrides import apply_overrides
+from fedpriv.experiment.reading import apply_overrides
 from fedpriv.forgetting import newton
 from fedpriv.forgetting.newton import ConvexLoss
 from fedpriv.forgetting.request import Mode, Request

@@ -15,7 +15,7 @@ from fedpriv.data.tables.table import listed
 from fedpriv.deploy.layout import site_name
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
-from fedpriv.experiment.overrides import apply_overrides
+from fedpriv.experiment.reading import apply_overrides
 from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.forgetting import accounts_in, joint_claims
 from fedpriv.ledger.signatures import require_sealed

@@ -14,7 +14,7 @@ from fedpriv.attacks.harness.target_run import Recorded, TargetRun, read_views
 from fedpriv.attacks.interface import ModelAttack, Watch
 from fedpriv.engine.server import Server
 from fedpriv.errors import InputError, RunError
-from fedpriv.experiment.overrides import apply_overrides
+from fedpriv.experiment.reading import apply_overrides
 from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.entries import StoredLedger
 from fedpriv.models.network import flat_weights, single_thread

@@ -13,7 +13,7 @@ import numpy as np
 
 from fedpriv.arrays import Flags, Indices
 from fedpriv.data.splits import Holders, Splitter
-from fedpriv.experiment.reading import Source, read_document
+from fedpriv.experiment.reading import Source, apply_overrides, read_document
 from fedpriv.randomness import Randomness, Stream
 from fedpriv.runs import folder as files
 
@@ -112,7 +112,6 @@ def experiment_of(
 
     An older run keeps its split, and the defaults that it got for keys which `source` leaves out.
     """
-    from fedpriv.experiment.overrides import apply_overrides
     from fedpriv.experiment.schema import load_experiment
 
     if ledger is None or LINEAGE not in ledger.manifest:

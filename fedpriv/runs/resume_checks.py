@@ -9,9 +9,7 @@ from typing import Any
 from fedpriv.data.dataset import digest_of
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
-from fedpriv.experiment.overrides import dotted
-from fedpriv.experiment.plugin_code import code_digests
-from fedpriv.experiment.reading import read_toml
+from fedpriv.experiment.reading import dotted, read_toml
 from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.entries import StoredLedger, canonical
 from fedpriv.runs import data_digest, migrations
@@ -59,7 +57,7 @@ def manifest_of(experiment: Experiment) -> dict[str, Any]:
     """Returns all that the updates depend on but seed and data, for the ledger's first entry."""
     manifest = {"experiment": _in_the_manifest(experiment.content())}
     manifest |= migrations.lineage_of(experiment)
-    return manifest | ({"code": code} if (code := code_digests(experiment)) else {})
+    return manifest | ({"code": code} if (code := experiment.code_digests) else {})
 
 
 def start_of(site: Site) -> str:

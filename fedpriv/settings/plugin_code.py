@@ -1,6 +1,6 @@
-"""A plugin's code: loading its file, pointing at its lines in a message, and digests of it.
+"""A plugin's code: loading its file, taking it elsewhere, digests of it, and its lines in messages.
 
-The module's name follows from those bytes. So an edited file is loaded anew, and a worker that is
+A file's module is named after its bytes. So an edited file is loaded anew, and a worker that is
 given the same bytes knows the classes that are sent to it.
 """
 
@@ -13,12 +13,14 @@ import sys
 import traceback
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
 from importlib import import_module
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+# Starts the name of a class that no other process could import.
+NOTEBOOK = "<notebook>:"
 _NAME = re.compile(r"(.+\.py):([^\W\d][\w.]*)", re.DOTALL)
 
 # A class's bookkeeping, which says where it stands and not what it does.
@@ -37,6 +39,20 @@ class SourceFile:
     def module_name(self) -> str:
         digest = hashlib.sha256(bytes(self.path) + b"\0" + self.content).hexdigest()
         return self.imported_as or f"_fedpriv_file_{digest[:16]}"
+
+
+@dataclass(frozen=True)
+class Code:
+    """The source of one class or function. One from a notebook has no `path`."""
+
+    qualname: str
+    path: Path | None
+    # "sha256:" and its file's digest, or "bytecode:" and one of its compiled code.
+    digest: str
+    # No package provides it, so its file must go wherever the experiment does.
+    stands_alone: bool = False
+    # The name by which its file is imported, unless the experiment names the file itself.
+    module: str | None = None
 
 
 _LOADED: dict[str, SourceFile] = {}
@@ -85,6 +101,54 @@ def receive(sources: Iterable[SourceFile]) -> None:
     for source in sources:
         _RECEIVED[source.path] = source.content
         load(source)
+
+
+def code_of(name: Any, part: Any, folder: Path) -> Code | None:
+    """Takes a setting's value and what it stands for. Returns None for fedpriv's own parts."""
+    if file := split(name):
+        source = source_of(part.__module__)
+        # The file may only import what it names.
+        is_own = source and source.path == Path(file[0])
+        content = source.content if source and is_own else read(Path(file[0]))
+        return Code(file[1], Path(file[0]), _digest(content), stands_alone=True)
+    module = part.__module__ or "__main__"
+    qualname = getattr(part, "__qualname__", type(part).__qualname__)
+    if package_of(module) == "fedpriv":
+        return None
+    if isinstance(name, str) and ":" in name and not name.startswith(NOTEBOOK):
+        module, _, qualname = name.partition(":")
+    elif not is_importable(part):
+        return Code(qualname, None, f"bytecode:{fingerprint(part)}")
+    if source := source_of(module):
+        return Code(qualname, source.path, _digest(source.content), stands_alone=True)
+    if module == "__main__" or not (given := getattr(sys.modules.get(module), "__file__", None)):
+        return Code(qualname, None, f"bytecode:{fingerprint(part)}")
+    path = Path(given).absolute()
+    is_beside = path.parent in (folder, Path.cwd()) and path.stem == module
+    return Code(qualname, path, _digest(path.read_bytes()), is_beside, module)
+
+
+def travelling_files(code: Iterable[Code]) -> list[SourceFile]:
+    """Returns the files that no package provides, with modules before what may import them."""
+    alone = {(part.path, part.digest): part.module for part in code if part.stands_alone}
+    imported = {path: name for (path, _), name in alone.items() if path and name}
+    return [
+        *(SourceFile(path, path.read_bytes(), name) for path, name in imported.items()),
+        *(source for source in loaded() if (source.path, _digest(source.content)) in alone),
+    ]
+
+
+def installed_modules(code: Iterable[Code]) -> list[str]:
+    return sorted({part.module for part in code if part.module and not part.stands_alone})
+
+
+def is_importable(part: Any) -> bool:
+    """Tells whether a class or function stands, under its own name, in a module with a file."""
+    path = getattr(part, "__qualname__", "").split(".")
+    found = reduce(
+        lambda home, name: getattr(home, name, None), path, sys.modules.get(part.__module__)
+    )
+    return found is part and part.__module__ != "__main__" and file_of(part) is not None
 
 
 def file_of(part: Any) -> str | None:
@@ -172,6 +236,10 @@ def own_code() -> str:
             if parts[1] not in _WITHOUT_CODE:
                 sources[parts] = path.read_bytes()
     return hashlib.sha256(b"".join(sources[parts] for parts in sorted(sources))).hexdigest()
+
+
+def _digest(content: bytes) -> str:
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
 
 
 def _pieces(thing: Any, home: str, seen: set[int]) -> Iterator[Any]:

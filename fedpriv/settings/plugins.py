@@ -7,7 +7,6 @@ such as a notebook's, gets a name that holds in this process alone.
 import inspect
 import os
 import pkgutil
-import sys
 from collections.abc import Mapping
 from functools import cache, reduce
 from importlib.metadata import EntryPoint, entry_points
@@ -18,7 +17,7 @@ from fedpriv.errors import InputError
 from fedpriv.paths import user_path
 from fedpriv.settings import plugin_code
 from fedpriv.settings.base import did_you_mean, one_of, show, validate
-from fedpriv.settings.plugin_code import file_of, place_of, with_place
+from fedpriv.settings.plugin_code import NOTEBOOK, is_importable, place_of, with_place
 
 # What each kind must subclass. They are imported late, since some need torch.
 INTERFACES = {
@@ -37,7 +36,6 @@ INTERFACES = {
 }
 KINDS = tuple(INTERFACES)
 
-NOTEBOOK = "<notebook>:"
 # Starts the recorded name of something that was given from Python and cannot be imported.
 OBJECT_PREFIX = "object:"
 _IN_MEMORY: dict[str, type] = {}
@@ -115,15 +113,6 @@ def name_of(kind: type) -> str:
         number += 1
         name = f"{NOTEBOOK}{kind.__name__}#{number}"
     return name
-
-
-def is_importable(part: Any) -> bool:
-    """Tells whether a class or function stands, under its own name, in a module with a file."""
-    path = getattr(part, "__qualname__", "").split(".")
-    found = reduce(
-        lambda home, name: getattr(home, name, None), path, sys.modules.get(part.__module__)
-    )
-    return found is part and part.__module__ != "__main__" and file_of(part) is not None
 
 
 def anchored(name: Any, folder: Path) -> Any:

@@ -14,10 +14,10 @@ from flwr.clientapp import ClientApp
 
 from fedpriv import resources
 from fedpriv.errors import InputError, RunError
-from fedpriv.experiment.plugin_code import Code
 from fedpriv.experiment.settings import EngineSettings
 from fedpriv.resources import RaySize
 from fedpriv.settings.base import show
+from fedpriv.settings.plugin_code import Code
 from fedpriv.simulation.chunks import Backend, Chunk, ChunkResult, LocalBackend, answer_chunk
 from fedpriv.simulation.ray_backend import RayBackend
 from fedpriv.simulation.worker_pool import cluster, this_machine

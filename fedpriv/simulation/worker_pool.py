@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fedpriv.errors import RunError
-from fedpriv.experiment.plugin_code import Code, installed_modules, travelling_files
 from fedpriv.resources import RaySize
 from fedpriv.settings import plugin_code
+from fedpriv.settings.plugin_code import Code, installed_modules, travelling_files
 from fedpriv.simulation.ray_cluster import Node, connected, usable_nodes
 from fedpriv.simulation.ray_runtime import ray_runtime, set_home
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
-from fedpriv.experiment.overrides import apply_overrides, dotted
+from fedpriv.experiment.reading import apply_overrides, dotted
 from fedpriv.experiment.sections import anchor_files
 from fedpriv.privacy.settings import USUAL_DELTA
 from fedpriv.randomness import Randomness

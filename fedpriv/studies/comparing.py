@@ -12,12 +12,12 @@ from fedpriv.data.dataset import digest_of
 from fedpriv.data.population import Population
 from fedpriv.data.splits import Splitter
 from fedpriv.errors import InputError
-from fedpriv.experiment.plugin_code import Code
 from fedpriv.experiment.reading import Source
 from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.entries import canonical
 from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site, require_room
+from fedpriv.settings.plugin_code import Code
 from fedpriv.studies.arms import Arm, arms_of, naming
 from fedpriv.studies.cells import CellJob, CellLogs, cell_key, estimate_seconds
 from fedpriv.studies.comparison import Comparison

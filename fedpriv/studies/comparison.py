@@ -12,7 +12,7 @@ import pandas as pd
 import tomli_w
 
 from fedpriv.errors import InputError
-from fedpriv.experiment.overrides import apply_overrides, dotted
+from fedpriv.experiment.reading import apply_overrides, dotted
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.report.page import templates
 from fedpriv.report.plots import Plot, data_url, drawn

@@ -7,9 +7,9 @@ from typing import Any
 
 from fedpriv import resources
 from fedpriv.errors import InputError
-from fedpriv.experiment.plugin_code import Code
 from fedpriv.experiment.sections import read_fixed
 from fedpriv.experiment.settings import EngineSettings
+from fedpriv.settings.plugin_code import Code
 from fedpriv.simulation.worker_pool import (
     SharingPickler,
     WorkerError,

@@ -11,8 +11,15 @@ from pydantic import Field
 
 from fedpriv.data.files import anchor_paths
 from fedpriv.errors import InputError
-from fedpriv.experiment.overrides import apply_overrides, dotted
-from fedpriv.experiment.reading import Document, Source, read_document, read_toml, ready_experiments
+from fedpriv.experiment.reading import (
+    Document,
+    Source,
+    apply_overrides,
+    dotted,
+    read_document,
+    read_toml,
+    ready_experiments,
+)
 from fedpriv.experiment.sections import anchor_files
 from fedpriv.paths import user_path
 from fedpriv.privacy.events import Adjacency

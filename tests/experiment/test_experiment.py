@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import fedpriv
 from fedpriv import InputError
-from fedpriv.experiment.overrides import parse_overrides
-from fedpriv.experiment.reading import ready_experiments
+from fedpriv.experiment.reading import parse_overrides, ready_experiments
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.settings.base import show
 

@@ -11,7 +11,7 @@ import tomli_w
 
 import fedpriv
 from fedpriv import resources
-from fedpriv.experiment.plugin_code import code_digests, content_with_files, plugin_files
+from fedpriv.deploy.adapting import content_with_files, plugin_files
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.plugins import Positive, Rule, StepStrategy, Verdict
 from fedpriv.settings import plugins
@@ -118,10 +118,10 @@ def test_a_runs_record_names_the_file_its_digest_and_its_defaults(study):
 
 
 def test_an_edited_file_is_loaded_anew(study):
-    before, digests = weights_of(fedpriv.run(study)), code_digests(load_experiment(study))
+    before, digests = weights_of(fedpriv.run(study)), load_experiment(study).code_digests
     (study.parent / "rules.py").write_text(RULE.replace("2.0", "4.0"))
     assert weights_of(fedpriv.run(study)) == pytest.approx(2 * before, abs=1e-6)
-    assert code_digests(load_experiment(study)) != digests
+    assert load_experiment(study).code_digests != digests
 
 
 def test_files_can_be_moved_with_their_experiment(study, tmp_path, monkeypatch):
@@ -159,7 +159,7 @@ def test_a_cell_that_is_run_again_gives_a_class_of_its_own(tiny):
 def test_a_change_to_a_notebooks_client_half_changes_the_digest(tiny):
     sources = (CELL_FOR_WORKERS, CELL_FOR_WORKERS.replace("+ self.train", "- self.train"))
     loaded = [load_experiment(tiny | {"strategy": cell(source)["Summing"]}) for source in sources]
-    assert code_digests(loaded[0]) != code_digests(loaded[1])
+    assert loaded[0].code_digests != loaded[1].code_digests
 
 
 def test_an_installed_class_goes_by_its_entry_point(tiny):
