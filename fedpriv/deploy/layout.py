@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from fedpriv.paths import replace_file
+from fedpriv.paths import PRIVATE_FILE, replace_file
 
 # The versions of what a deployment stores: of what `init` hands to a party, which is its `app`
 # folder and its rows, and of all else. Each file repeats its own.
@@ -53,11 +53,15 @@ def nodes_in(folder: Path) -> list[Path]:
 def write_privately(path: Path, content: bytes) -> None:
     """Replaces a file in one step, and returns once it is on the disk. Only its owner reads it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(path, content, mode=0o600)
+    replace_file(path, content, mode=PRIVATE_FILE)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Otherwise a power cut could bring back a replaced file, and a budget that has been spent."""
     if os.name == "posix":
-        # Otherwise a power cut could bring back the old file, and a budget that has been spent.
-        parent = os.open(path.parent, os.O_RDONLY)
+        handle = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(parent)
+            os.fsync(handle)
         finally:
-            os.close(parent)
+            os.close(handle)

@@ -2,14 +2,13 @@
 
 import json
 import logging
+import math
 from pathlib import Path
 from typing import cast
 
 import numpy as np
-import safetensors
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from safetensors import numpy as safetensors_numpy
 
 from fedpriv.aggregation import pairwise, two_server
 from fedpriv.arrays import Floats
@@ -22,24 +21,35 @@ from fedpriv.deploy.party_settings import SiteSettings, read_party_file
 from fedpriv.deploy.site_budget import SiteBudget
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Turn
-from fedpriv.engine.state import arrays_in, state_from
+from fedpriv.engine.state import StateStore, states_among
 from fedpriv.errors import InputError
 from fedpriv.privacy.events import OPENING_ROUND
+from fedpriv.runs import migrations
 from fedpriv.runs.preparation import prepare_site
 
 ROLL_CALL = wire.query_type("roll_call")
+# The record of a site's last turn, in its file
+_TURN = "last turn"
 _log = logging.getLogger("fedpriv.deploy")
 
 
-class SiteStore:
-    """A site's state and its last turn, in one file. As in a simulation, no secret is saved."""
+class SiteState:
+    """A site's state and its last turn, which a `StateStore` of that one client saves together."""
 
-    def __init__(self, party: Path, run_id: str) -> None:
-        self._path = party / layout.STATE / f"{run_id}.safetensors"
-        self.state = RecordDict()
+    def __init__(self, party: Path, run_id: str, client: int) -> None:
+        self._path = party / layout.STATE / f"{run_id}.msgpack"
+        self._node, self._store = wire.node_of(client), StateStore(math.inf)
+        self.records = RecordDict()
         self._round, self._steps = -1, list[str]()
-        if self._path.exists():
-            self._read()
+        path = self._path if self._path.exists() else migrations.site_file_of_0_1_0(self._path)
+        try:
+            if path.exists():
+                self._round, self._steps = json.loads(self._load(path, client))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{path} cannot be read: {error}. Restore it from a copy: without it the site "
+                "could answer a round twice."
+            ) from None
 
     def take_turn(self, round: int, step: str) -> None:
         """Returns once the turn is on the disk, so that not even a crash lets it come again."""
@@ -50,23 +60,21 @@ class SiteStore:
         self.save()
 
     def save(self) -> None:
-        arrays = arrays_in(self.state)
-        notes = {"format": str(layout.FORMAT), "turn": json.dumps([self._round, self._steps])}
-        layout.write_privately(self._path, safetensors_numpy.save(arrays, metadata=notes))
+        turn = wire.pack(wire.octets(json.dumps([self._round, self._steps]).encode()))
+        self._store[self._node] = RecordDict({**self.records, _TURN: turn})
+        self._path.parent.mkdir(exist_ok=True)
+        self._store.save(self._path)
+        layout.sync_folder(self._path.parent)
 
-    def _read(self) -> None:
-        try:
-            with safetensors.safe_open(self._path, "numpy") as file:
-                notes, arrays = file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            if notes["format"] != str(layout.FORMAT):
-                raise ValueError(f"it has format {notes['format']}, not {layout.FORMAT}")
-            self._round, self._steps = json.loads(notes["turn"])
-        except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-            raise InputError(
-                f"{self._path} cannot be read: {error}. Restore it from a copy: without it the "
-                "site could answer a round twice."
-            ) from None
-        self.state = state_from(arrays)
+    def _load(self, path: Path, client: int) -> str | bytes:
+        """Fills `records`, and returns the last turn as JSON."""
+        if path != self._path:
+            arrays, turn = migrations.site_state_of_0_1_0(path, client)
+            self.records = states_among(arrays).get(self._node, self.records)
+            return turn
+        self._store.load(path)
+        self.records = self._store.pop(self._node)
+        return wire.unpack(self.records.array_records.pop(_TURN)).tobytes()
 
 
 class NodeApp:
@@ -87,7 +95,7 @@ class NodeApp:
         own = None if self._is_helper else party / settings.data
         experiment = load_party(party, federation_file, own, client=self._number)
         site, self._plan = prepare_site(experiment), experiment.plan
-        self._store = SiteStore(party, federation_file.run_id)
+        self._state = SiteState(party, federation_file.run_id, self._number)
         self._peers = Peers(federation_file, identity, self._number)
         self._budget = SiteBudget(
             settings,
@@ -104,10 +112,10 @@ class NodeApp:
         self._app: ClientApp = app
         if self._is_helper and helper:
             self._app = helper
-            two_server.give_key(self._store.state, identity.exchange_key)
+            two_server.give_key(self._state.records, identity.exchange_key)
         else:
             _keep_from_failing(app.half)
-            pairwise.give_key(self._store.state, identity.exchange_key)
+            pairwise.give_key(self._state.records, identity.exchange_key)
 
     def answer(self, message: Message, bundle: Agreement) -> Message:
         """Never raises, since Flower would send the error's text to the server."""
@@ -137,13 +145,13 @@ class NodeApp:
         # A secure sum asks the same questions for each of a round's phases.
         repeats = self._plan.secure_sum and not carries_data
         phase = wire.config_of(message).get(wire.PHASE, "") if repeats else ""
-        self._store.take_turn(round, f"{wire.phase_of(message)} {phase}".strip())
+        self._state.take_turn(round, f"{wire.phase_of(message)} {phase}".strip())
         reply = self._reply(message)
         self._peers.sign(message, round, reply)
         if carries_data:
             self._budget.charge(round)
             _log.info("Answered round %d.", round)
-        self._store.save()
+        self._state.save()
         return reply
 
     def _round_of(self, message: Message) -> int:
@@ -160,7 +168,7 @@ class NodeApp:
             run_id=message.metadata.run_id,
             node_id=message.metadata.dst_node_id,
             node_config={"partition-id": self._number},
-            state=self._store.state,
+            state=self._state.records,
             run_config={},
         )
         reply = self._app(message, context)

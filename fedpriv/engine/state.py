@@ -1,7 +1,7 @@
 """What clients keep between rounds: where it is held, and how it is stored.
 
-Only a state's arrays are ever saved. Its other records hold the passing secrets of protocols, which
-end with the process.
+A simulation's checkpoint and a deployed site write the same file. Only a state's arrays are ever
+saved. Its other records hold the passing secrets of protocols, which end with the process.
 """
 
 import heapq
@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgpack
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
@@ -40,57 +40,35 @@ _MOST_USUAL_BYTES = 400 * 10**6
 _BYTES_AN_OBJECT = 450
 
 
-def arrays_in(state: RecordDict) -> State:
-    """Returns the arrays of one client's state, each named "record/key"."""
+def named_arrays(states: Mapping[int, RecordDict]) -> State:
+    """Returns every client's arrays at once, so it is for few clients."""
     return {
-        f"{name}/{key}": values
+        f"{_CLIENT}/{wire.client_of(node)}/{name}/{key}": values
+        for node, state in states.items()
         for name, record in state.array_records.items()
         for key, values in wire.unpack_state(record).items()
     }
 
 
-def state_from(arrays: State) -> RecordDict:
-    """Undoes `arrays_in`."""
-    records = _by_first_part(arrays)
-    return RecordDict({name: wire.pack_state(record) for name, record in records.items()})
-
-
-def named_arrays(states: Mapping[int, RecordDict]) -> State:
-    """Returns every client's arrays at once, so it is for few clients."""
-    return {
-        f"{_CLIENT}/{wire.client_of(node)}/{path}": values
-        for node, state in states.items()
-        for path, values in arrays_in(state).items()
-    }
-
-
 def states_among(arrays: State) -> dict[int, RecordDict]:
     """Undoes `named_arrays`, and passes over any other arrays."""
-    clients = _by_first_part(_by_first_part(arrays)[_CLIENT])
-    return {wire.node_of(int(client)): state_from(own) for client, own in clients.items()}
-
-
-def _by_first_part(arrays: State) -> defaultdict[str, State]:
-    groups: defaultdict[str, State] = defaultdict(dict)
+    states: defaultdict[int, RecordDict] = defaultdict(RecordDict)
     for path, values in arrays.items():
-        first, slash, rest = path.partition("/")
-        if slash:
-            groups[first][rest] = values
-    return groups
+        if path.startswith(f"{_CLIENT}/"):
+            _, client, name, key = path.split("/", 3)
+            record: Any = states[wire.node_of(int(client))].setdefault(name, ArrayRecord())
+            record.update(wire.pack_state({key: values}))
+    return dict(states)
 
 
 def by_hosted_client(state: RecordDict, node: int) -> dict[int, RecordDict]:
     """Splits a shared node's state. Each part is keyed by the node that its client would have."""
     parts: defaultdict[int, RecordDict] = defaultdict(RecordDict)
     for name, record in state.items():
-        parts[_owner_of(name, node)][name] = record
+        # On a shared node, the name of each record ends with its client's id.
+        suffix = name.rpartition(" ")[2]
+        parts[wire.node_of(int(suffix)) if suffix.isdigit() else node][name] = record
     return parts
-
-
-def _owner_of(name: str, node: int) -> int:
-    """On a shared node, the name of each record ends with its client's id."""
-    suffix = name.rpartition(" ")[2]
-    return wire.node_of(int(suffix)) if suffix.isdigit() else node
 
 
 class Extent(NamedTuple):
@@ -185,21 +163,25 @@ class StateStore(MutableMapping[int, RecordDict]):
             replace_file(path, counted(parts), mode=PRIVATE_FILE)
         return Extent(size, crc32) if size else None
 
-    def load(self, path: Path, extent: Extent) -> None:
-        """Sets the states that `save` wrote. A damaged file raises ValueError, and sets none."""
+    def load(self, path: Path, extent: Extent | None = None) -> None:
+        """Sets the states that `save` wrote. A damaged file raises ValueError.
+
+        With `extent` it is checked before any state is set. Without, all of it counts.
+        """
         with path.open("rb") as file:
-            crc32 = 0
-            while part := file.read(min(extent.size - file.tell(), _BYTES_AT_ONCE)):
-                crc32 = zlib.crc32(part, crc32)
-            if crc32 != extent.crc32:
+            if extent and _crc32_of(file, extent.size) != extent.crc32:
                 raise ValueError("it is not as it was written")
+            size = extent.size if extent else path.stat().st_size
             file.seek(0)
             entries = msgpack.Unpacker(file, max_buffer_size=0)
-            if (version := entries.unpack()) != _FORMAT:
-                raise ValueError(f"it has format {version}, not {_FORMAT}")
-            while entries.tell() < extent.size:
-                client, arrays = entries.unpack()
-                self[wire.node_of(client)] = _unpacked(arrays)
+            try:
+                if (version := entries.unpack()) != _FORMAT:
+                    raise ValueError(f"it has format {version}, not {_FORMAT}")
+                while entries.tell() < size:
+                    client, arrays = entries.unpack()
+                    self[wire.node_of(client)] = _unpacked(arrays)
+            except (msgpack.UnpackException, TypeError, AttributeError) as error:
+                raise ValueError("it is cut short or damaged") from error
 
     def _entries(self, nodes: Iterable[int]) -> Iterator[bytes]:
         for node in nodes:
@@ -275,6 +257,13 @@ class _Spilled:
             ) from error
 
 
+def _crc32_of(file: BinaryIO, size: int) -> int:
+    crc32 = 0
+    while part := file.read(min(size - file.tell(), _BYTES_AT_ONCE)):
+        crc32 = zlib.crc32(part, crc32)
+    return crc32
+
+
 def _packed_arrays(state: RecordDict) -> bytes:
     """Returns what a checkpoint may hold, or no bytes if there is nothing of the kind."""
     records = {
@@ -297,17 +286,13 @@ def _packed_secrets(state: RecordDict) -> bytes:
 
 def _unpacked(arrays: bytes, secrets: bytes = b"") -> RecordDict:
     state = RecordDict()
-    for name, record in _records_in(arrays).items():
+    for name, record in msgpack.unpackb(arrays).items() if arrays else ():
         state[name] = held = ArrayRecord()
         for key, (dtype, shape, stype, data) in record.items():
             held[key] = Array(dtype, tuple(shape), stype, data)
-    for name, (is_metric, record) in _records_in(secrets).items():
+    for name, (is_metric, record) in msgpack.unpackb(secrets).items() if secrets else ():
         state[name] = MetricRecord(record) if is_metric else ConfigRecord(record)
     return state
-
-
-def _records_in(packed: bytes) -> dict[str, Any]:
-    return msgpack.unpackb(packed) if packed else {}
 
 
 def _bytes_of(state: RecordDict) -> int:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import safetensors
 
-from fedpriv.arrays import Flags, Indices
+from fedpriv.arrays import Flags, Indices, State
 from fedpriv.data.splits import Holders, Splitter
 from fedpriv.experiment.reading import Source, apply_overrides, read_document
 from fedpriv.randomness import Randomness, Stream
@@ -288,6 +289,24 @@ def _sites_were_dealt(data: Stored) -> bool:
 def splitter_of_bundle(bundle_format: int) -> Splitter | None:
     """The counts in a bundle of format 1 leave out rows that have no label."""
     return SplitByPosition() if bundle_format == 1 else None
+
+
+def site_file_of_0_1_0(path: Path) -> Path:
+    """Returns the file that a site kept in place of `path`. It counts only until `path` exists."""
+    return path.with_suffix(".safetensors")
+
+
+def site_state_of_0_1_0(path: Path, client: int) -> tuple[State, str]:
+    """Returns its arrays, as `named_arrays` names them, and its last turn. Raises ValueError."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            notes, names = file.metadata() or {}, file.keys()
+            arrays = {f"client/{client}/{name}": file.get_tensor(name) for name in names}
+    except safetensors.SafetensorError as error:
+        raise ValueError(error) from error
+    if notes.get("format") != "1":
+        raise ValueError(f"it has format {notes.get('format')}, not 1")
+    return arrays, notes["turn"]
 
 
 def cells_named_by_their_key(folder: Path) -> list[Path]:

@@ -156,7 +156,7 @@ def test_a_site_killed_in_a_round_returns_with_its_id_state_and_ledger(
         process.kill()
     if not with_supernode:
         kill(site)
-    (state,) = site.glob("state/*.safetensors")
+    (state,) = site.glob("state/*.msgpack")
     assert b"momentum" in state.read_bytes()
 
     wait_for(folder, lambda now: now["run"]["rounds"] >= 3)

@@ -5,7 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
+from safetensors.numpy import load_file
 from scipy import stats
 
 import fedpriv
@@ -22,9 +23,11 @@ from deployments import (
 )
 from fedpriv.crypto import sealing
 from fedpriv.deploy import server
-from fedpriv.deploy.agreement import Agreement
+from fedpriv.deploy.agreement import Agreement, RefusedError
 from fedpriv.deploy.drivers import Deployment, status_of
+from fedpriv.deploy.node_app import SiteState
 from fedpriv.engine import wire
+from fedpriv.engine.state import StateStore, named_arrays
 from fedpriv.randomness import Randomness
 from support import ROOT
 
@@ -250,13 +253,44 @@ def test_central_noise_is_charged_for_the_rounds_that_a_site_sits_out(small_data
         DirectLink(folder).run()
 
 
-@pytest.mark.parametrize("name", ["ledger.json", "*.safetensors"])
+@pytest.mark.parametrize("name", ["ledger.json", "*.msgpack"])
 def test_a_site_will_not_start_afresh_from_a_damaged_file(name, private):
     DirectLink(private).ask("site-0", 1)
     (path,) = (private / "site-0/state").glob(name)
     path.write_bytes(path.read_bytes()[:20])
     with pytest.raises(fedpriv.InputError, match="Restore it from a copy"):
         node_app(private / "site-0")
+
+
+def test_a_sites_file_is_a_store_of_one_client_and_is_refused_wherever_it_is_cut(tmp_path):
+    state, path = SiteState(tmp_path, "run", 3), tmp_path / "state/run.msgpack"
+    state.records.update(half=wire.pack(np.ones(2)), keys=ConfigRecord({"key": STRANGERS_KEY}))
+    state.take_turn(1, "train")
+    (store := StateStore()).load(path)
+    assert store[wire.node_of(3)]["half"] == state.records["half"]
+    assert list(SiteState(tmp_path, "run", 3).records) == ["half"]
+    whole = path.read_bytes()
+    assert STRANGERS_KEY not in whole
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(fedpriv.InputError, match=r"run\.msgpack cannot be read"):
+            SiteState(tmp_path, "run", 3)
+
+
+def test_a_stored_sites_arrays_and_turn_pass_into_its_new_file(tmp_path):
+    party = shutil.copytree(ROOT / "tests/stored/0.1.0/deployment-local/site-1", tmp_path / "s")
+    (old,) = party.glob("state/*.safetensors")
+    expected = {f"client/1/{name}": values for name, values in load_file(old).items()}
+    assert expected
+    SiteState(party, old.stem, 1).save()
+    old.write_bytes(old.read_bytes()[:20])
+    state = SiteState(party, old.stem, 1)
+    np.testing.assert_equal(named_arrays({wire.node_of(1): state.records}), expected)
+    with pytest.raises(RefusedError, match="train in round 2"):
+        state.take_turn(2, "train")
+    old.with_suffix(".msgpack").unlink()
+    with pytest.raises(fedpriv.InputError, match=f"{old.name} cannot be read"):
+        SiteState(party, old.stem, 1)
 
 
 @pytest.mark.parametrize("name", ["cafcor", "private-fedrep"])
