@@ -34,10 +34,10 @@ WARM_ROUNDS = 2
 WORKERS = 2
 COHORTS = (workload.COHORT, 500)
 CASES = {
-    "W1": ("W1", {}),
-    "W2": ("W2", {}),
+    "MLP": ("MLP", {}),
+    "CNN": ("CNN", {}),
     # An update that may come late cannot be summed where it was trained.
-    "W1, each update": ("W1", {"privacy.mode": "local", "sampling.straggler_rate": 0.01}),
+    "MLP, each update": ("MLP", {"privacy.mode": "local", "sampling.straggler_rate": 0.01}),
 }
 # What the projection assumes
 CORES_PER_NODE = 8

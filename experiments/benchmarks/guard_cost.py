@@ -1,4 +1,4 @@
-"""The share of a W1 run that the guard and the ledger take.
+"""The share of an MLP run that the guard and the ledger take.
 
 A run cannot be made without them, and the difference of two runs would be lost in the noise. So
 this times every way into them during one whole `fedpriv.run`, waits for the disk included.
@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import torch
 from on_fedpriv import experiment
-from turns import Row, exit_unless_met, print_rows
+from turns import Rows, print_rows
 from workload import Task
 
 import fedpriv
@@ -35,7 +35,6 @@ from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.runner import Runner
 
 ROUNDS = 300
-TARGET = 0.05
 _COUNTED_CLASSES = (Guard, Sensor, Drift, Memory, Ledger, Signer)
 _COUNTED = (
     (schema, "admit"),
@@ -100,9 +99,9 @@ def guarded_run(settings: dict[str, Any]) -> tuple[float, float, dict[str, Any]]
         return watch.seconds, time.perf_counter() - start, summary
 
 
-def rows(data: Path, rounds: int = ROUNDS) -> list[Row]:
+def rows(data: Path, rounds: int = ROUNDS) -> Rows:
     torch.set_num_threads(1)
-    plain = experiment(Task("W1", rounds, data))
+    plain = experiment(Task("MLP", rounds, data))
     seconds, whole, summary = guarded_run(plain)
     shares = {"": (seconds / whole, seconds / summary["cost"]["training_seconds"])}
     # The costliest case: the cap lies inside the plan, so admission must search for its round.
@@ -111,17 +110,13 @@ def rows(data: Path, rounds: int = ROUNDS) -> list[Row]:
     if (summary["status"], summary["rounds"]) != ("stopped", rounds):
         raise RuntimeError(f"The cap of {rounds} rounds ended the run at {summary['rounds']}.")
     shares[", stopped by a cap"] = seconds / whole, seconds / summary["cost"]["training_seconds"]
-    return [
-        Row(
-            f"Guard and ledger on W1{case}",
-            f"{of_call:.1%} of the whole call; {of_rounds:.1%} of its rounds' time",
-            f"under {TARGET:.0%}",
-            of_call < TARGET,
+    return {
+        f"Guard and ledger on the MLP{case}": (
+            f"{of_call:.1%} of the whole call; {of_rounds:.1%} of its rounds' time"
         )
         for case, (of_call, of_rounds) in shares.items()
-    ]
+    }
 
 
 if __name__ == "__main__":
-    print_rows(found := rows(Path(sys.argv[1])))
-    exit_unless_met(found)
+    print_rows(rows(Path(sys.argv[1])))

@@ -9,7 +9,7 @@ import torch
 import workload
 from workload import Outcome, Task
 
-BATCH_SIZES = {"W1": (500, 2000), "W2": (100, 300)}
+BATCH_SIZES = {"MLP": (500, 2000), "CNN": (100, 300)}
 
 
 def train(task: Task, batch_size: int, tensors: tuple[torch.Tensor, ...]) -> Outcome:

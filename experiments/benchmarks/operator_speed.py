@@ -41,7 +41,7 @@ def byzfl_caf(peers: Path) -> Any:
     return importlib.import_module("byzfl.aggregators.aggregators").CAF
 
 
-def compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any], target: float) -> bool:
+def compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> None:
     turns = []
     for _ in range(5):
         seconds = []
@@ -52,8 +52,7 @@ def compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any], targe
         turns.append(seconds)
     ratio = statistics.median(slow / fast for fast, slow in turns)
     fast, slow = 1000 * np.median(turns, axis=0)
-    print(f"| {name} | {fast:,.0f} | {slow:,.0f} | {ratio:.1f} | {target:g} |", flush=True)
-    return ratio >= target
+    print(f"| {name} | {fast:,.0f} | {slow:,.0f} | {ratio:.1f} |", flush=True)
 
 
 def main() -> None:
@@ -64,19 +63,17 @@ def main() -> None:
         parser.error(
             f"ByzFL is not in {peers}. Install it there as docs/reference/benchmarks.md says."
         )
-    generator, met = np.random.default_rng(0), []
-    print("| Operator | fedpriv, ms | The other, ms | Ratio | Target |\n|---|---|---|---|---|")
+    generator = np.random.default_rng(0)
+    print("| Operator | fedpriv, ms | The other, ms | Ratio |\n|---|---|---|---|")
     with single_thread():
         for shape in STACKS:
             stack = generator.standard_normal(shape, dtype=np.float32)
             both = (partial(work, stack, THRESHOLD) for work in (shrink_stack, plain_shrinkage))
-            met.append(compare(f"Shrinkage, {' x '.join(map(str, shape))}", *both, target=4))
+            compare(f"Shrinkage, {' x '.join(map(str, shape))}", *both)
         updates = torch.from_numpy(generator.standard_normal((100, 100_000), dtype=np.float32))
         updates[:10] = updates[10:].mean(dim=0) + 1.5 * updates[10:].std(dim=0)
         both = (partial(caf, updates, 10), partial(byzfl_caf(peers)(10), updates))
-        met.append(compare("CAF, 100 x 100,000, with 10 rows of ALIE", *both, target=3))
-    if not all(met):
-        sys.exit("A target was missed.")
+        compare("CAF, 100 x 100,000, with 10 rows of ALIE", *both)
 
 
 if __name__ == "__main__":

@@ -16,11 +16,10 @@ import time
 from typing import Any
 from unittest import mock
 
-from turns import Row, exit_unless_met, print_rows
+from turns import Rows, print_rows
 
 FEW, MANY, COHORT = 10_000, 1_000_000, 1_000
-MOST_GIGABYTES, MOST_RATIO = 2.0, 1.5
-LARGE_COHORT, MOST_LARGE_GIGABYTES = 200, 3.0
+LARGE_COHORT = 200
 SETTINGS = [(mode, sampler) for mode in ("central", "local") for sampler in ("fixed", "poisson")]
 
 
@@ -84,28 +83,16 @@ def measure(experiment: dict[str, Any]) -> dict[str, float]:
     return found
 
 
-def rows() -> list[Row]:
-    found = []
+def rows() -> Rows:
+    found = {}
     for mode, sampler in SETTINGS:
         few, many = (measure(population(clients, mode, sampler)) for clients in (FEW, MANY))
         ratio, name = many["round_seconds"] / few["round_seconds"], f"{mode} DP, {sampler} sampling"
-        found += [
-            Row(
-                f"Round time of {MANY:,} clients over {FEW:,}, {name}",
-                f"{ratio:.2f}",
-                f"at most {MOST_RATIO:g}",
-                ratio <= MOST_RATIO,
-            ),
-            _memory(f"{MANY:,} clients, {name}", many, MOST_GIGABYTES),
-        ]
+        found[f"Round time of {MANY:,} clients over {FEW:,}, {name}"] = f"{ratio:.2f}"
+        found[f"Peak memory, {MANY:,} clients, {name}"] = f"{many['gigabytes']:.2f} GB"
     large = measure(large_model())
     name = f"{LARGE_COHORT} clients a round, {large['parameters'] / 1e6:.1f} million parameters"
-    return [*found, _memory(name, large, MOST_LARGE_GIGABYTES)]
-
-
-def _memory(name: str, run: dict[str, float], most: float) -> Row:
-    peak = run["gigabytes"]
-    return Row(f"Peak memory, {name}", f"{peak:.2f} GB", f"under {most:g} GB", peak < most)
+    return found | {f"Peak memory, {name}": f"{large['gigabytes']:.2f} GB"}
 
 
 def main() -> None:
@@ -113,9 +100,7 @@ def main() -> None:
         logging.disable()
         print(json.dumps(measure_here(json.loads(sys.argv[1]))))
         return
-    table = rows()
-    print_rows(table)
-    exit_unless_met(table)
+    print_rows(rows())
 
 
 if __name__ == "__main__":

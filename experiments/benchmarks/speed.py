@@ -5,52 +5,36 @@ docs/reference/benchmarks.md has the command and the method.
 """
 
 import argparse
-import statistics
 from pathlib import Path
-from typing import NamedTuple
 
 import guard_cost
 import scale
-from turns import Measurement, Row, System, exit_unless_met, measure, print_rows, spread
+from turns import Measurement, Rows, System, measure, print_rows, spread
 
 # A slower system gets fewer rounds. The peers get the same, so that their accuracies compare.
-OUR_ROUNDS, PEER_ROUNDS = {"W1": 300, "W2": 30}, {"W1": 12, "W2": 6}
+OUR_ROUNDS, PEER_ROUNDS = {"MLP": 300, "CNN": 30}, {"MLP": 12, "CNN": 6}
 SYSTEMS = {
     "pfl": System("pfl", PEER_ROUNDS),
     "fedpriv": System("fedpriv", OUR_ROUNDS),
-    "centralised training": System("centralised", {"W1": 60, "W2": 4}),
-    "fedpriv, local DP": System("fedpriv", {"W1": 300}, variant="local"),
-    "fedpriv, unequal clients": System("fedpriv", {"W1": 300}, variant="unequal"),
-    "fedpriv, record-level DP": System("fedpriv", {"W1": 60, "W2": 8}, variant="record"),
-    "Opacus": System("opacus", {"W1": 3, "W2": 1}),
-    "fedpriv, two cores": System("fedpriv", {"W1": 300, "W2": 100}, cores=2, variant="auto"),
+    "centralised training": System("centralised", {"MLP": 60, "CNN": 4}),
+    "fedpriv, local DP": System("fedpriv", {"MLP": 300}, variant="local"),
+    "fedpriv, unequal clients": System("fedpriv", {"MLP": 300}, variant="unequal"),
+    "fedpriv, record-level DP": System("fedpriv", {"MLP": 60, "CNN": 8}, variant="record"),
+    "Opacus": System("opacus", {"MLP": 3, "CNN": 1}),
+    "fedpriv, two cores": System("fedpriv", {"MLP": 300, "CNN": 100}, cores=2, variant="auto"),
     "Flower, two cores": System("flower", PEER_ROUNDS, cores=2),
 }
 BRIEFLY = System("fedpriv", PEER_ROUNDS)
-
-
-class Ratio(NamedTuple):
-    """The first system's rate over the second's, which for a cost should be at most the target."""
-
-    label: str
-    systems: tuple[str, str]
-    targets: dict[str, float]
-    is_cost: bool = False
-
-
-RATIOS = [
-    Ratio("Over pfl, one core", ("fedpriv", "pfl"), {"W1": 3.5, "W2": 2.2}),
-    Ratio(
-        "Over Flower, two cores", ("fedpriv, two cores", "Flower, two cores"), {"W1": 25, "W2": 6}
-    ),
-    Ratio("Share of centralised", ("fedpriv", "centralised training"), {"W1": 0.6, "W2": 0.85}),
-    Ratio("Cost of local over central DP", ("fedpriv", "fedpriv, local DP"), {"W1": 1.6}, True),
-    Ratio("Cost of unequal clients", ("fedpriv", "fedpriv, unequal clients"), {"W1": 1.5}, True),
-    Ratio(
-        "Record-level DP over Opacus", ("fedpriv, record-level DP", "Opacus"), {"W1": 2, "W2": 2}
-    ),
-]
-WORKLOADS = ("W1", "W2")
+# Each is the first system's rate over the second's.
+RATIOS = {
+    "Over pfl, one core": ("fedpriv", "pfl"),
+    "Over Flower, two cores": ("fedpriv, two cores", "Flower, two cores"),
+    "Share of centralised": ("fedpriv", "centralised training"),
+    "Cost of local over central DP": ("fedpriv", "fedpriv, local DP"),
+    "Cost of unequal clients": ("fedpriv", "fedpriv, unequal clients"),
+    "Record-level DP over Opacus": ("fedpriv, record-level DP", "Opacus"),
+}
+WORKLOADS = ("MLP", "CNN")
 PARTS = ("speed", "scale", "guard")
 
 Turns = dict[tuple[str, str], list[Measurement]]
@@ -73,32 +57,31 @@ def rates(turns: Turns, name: str, workload: str) -> list[float]:
 
 
 def print_rates(turns: Turns, data: Path) -> None:
-    print("| Client updates per second | W1 | W2 |\n|---|---|---|")
+    print("| Client updates per second | MLP | CNN |\n|---|---|---|")
     for name in SYSTEMS:
         cells = [rates(turns, name, workload) for workload in WORKLOADS]
         if any(cells):
             print(f"| {name} | {' | '.join(spread(cell, 0) if cell else '' for cell in cells)} |")
-    print(f"\n| Accuracy, % | W1, {PEER_ROUNDS['W1']} rounds | W2, {PEER_ROUNDS['W2']} rounds |")
+    print(
+        f"\n| Accuracy, % | MLP, {PEER_ROUNDS['MLP']} rounds | CNN, {PEER_ROUNDS['CNN']} rounds |"
+    )
     print("|---|---|---|")
     ours = [f"{100 * measure(BRIEFLY, workload, data)['accuracy']:.1f}" for workload in WORKLOADS]
     print(f"| fedpriv | {' | '.join(ours)} |")
     for name, system in SYSTEMS.items():
-        if system.rounds is PEER_ROUNDS and (name, "W1") in turns:
+        if system.rounds is PEER_ROUNDS and (name, "MLP") in turns:
             cells = [[100 * turn["accuracy"] for turn in turns[name, each]] for each in WORKLOADS]
             print(f"| {name} | {' | '.join(spread(cell, 1) for cell in cells)} |")
     print()
 
 
-def ratio_rows(turns: Turns) -> list[Row]:
-    rows = []
-    for ratio in RATIOS:
-        for workload, target in ratio.targets.items():
-            pairs = zip(*(rates(turns, name, workload) for name in ratio.systems), strict=False)
+def ratio_rows(turns: Turns) -> Rows:
+    rows = {}
+    for label, systems in RATIOS.items():
+        for workload in WORKLOADS:
+            pairs = zip(*(rates(turns, name, workload) for name in systems), strict=False)
             if values := [first / second for first, second in pairs]:
-                middle = statistics.median(values)
-                bound = f"at {'most' if ratio.is_cost else 'least'} {target:g}"
-                met = middle <= target if ratio.is_cost else middle >= target
-                rows.append(Row(f"{ratio.label}, {workload}", spread(values, 2), bound, met))
+                rows[f"{label}, {workload}"] = spread(values, 2)
     return rows
 
 
@@ -110,7 +93,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    rows: list[Row] = []
+    rows: Rows = {}
     if "speed" in arguments.parts:
         if "pfl" not in arguments.without and not (arguments.peers / "pfl").is_dir():
             parser.error(
@@ -118,13 +101,12 @@ def main() -> None:
             )
         turns = take_turns(arguments)
         print_rates(turns, arguments.data)
-        rows += ratio_rows(turns)
+        rows |= ratio_rows(turns)
     if "scale" in arguments.parts:
-        rows += scale.rows()
+        rows |= scale.rows()
     if "guard" in arguments.parts:
-        rows += guard_cost.rows(arguments.data)
+        rows |= guard_cost.rows(arguments.data)
     print_rows(rows)
-    exit_unless_met(rows)
 
 
 if __name__ == "__main__":

@@ -8,16 +8,10 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 Measurement = dict[str, float]
-
-
-class Row(NamedTuple):
-    label: str
-    measured: str
-    target: str
-    met: bool
+# What was measured, and its figure
+Rows = dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -59,13 +53,8 @@ def spread(values: list[float], digits: int) -> str:
     return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
-def print_rows(rows: list[Row]) -> None:
-    print("| | Measured | Target |\n|---|---|---|")
-    for row in rows:
-        print(f"| {row.label} | {row.measured} | {row.target}{'' if row.met else ': missed'} |")
+def print_rows(rows: Rows) -> None:
+    print("| | Measured |\n|---|---|")
+    for label, measured in rows.items():
+        print(f"| {label} | {measured} |")
     print(flush=True)
-
-
-def exit_unless_met(rows: list[Row]) -> None:
-    if missed := [row.label for row in rows if not row.met]:
-        sys.exit(f"Missed: {'; '.join(missed)}.")

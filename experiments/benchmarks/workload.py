@@ -19,7 +19,7 @@ BATCH_SIZE = 20
 LEARNING_RATE = 0.1
 CLIP_NORM = 0.3
 NOISE_MULTIPLIER = 1.0
-MODELS = {"W1": "mlp", "W2": "cnn"}
+MODELS = {"MLP": "mlp", "CNN": "cnn"}
 
 
 @dataclass(frozen=True)
