@@ -1,7 +1,7 @@
 """The two servers' sides of updates that touch some rows of a table."""
 
 import secrets
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +25,7 @@ from fedpriv.aggregation.rows import (
     answer_context,
     box_context,
 )
-from fedpriv.arrays import Octets, State, Words
+from fedpriv.arrays import Doubles, Octets, State, Words
 from fedpriv.crypto import sealing
 from fedpriv.crypto.sealing import RefusalError
 from fedpriv.crypto.table_shares import ServerKeys
@@ -160,12 +160,6 @@ def give_key(state: RecordDict, private_key: bytes) -> None:
     state[_MEMORY] = ConfigRecord({"key": private_key})
 
 
-def seeds_in(state: RecordDict) -> dict[int, bytes]:
-    """Returns each client's seed, from the helper's own state between a retrieval and its sum."""
-    memory: _Memory = state[_MEMORY]
-    return dict(zip(memory["clients"], memory["seeds"], strict=True))
-
-
 def _round_of(message: Message) -> int:
     return int(wire.part(message, "round", np.int32))
 
@@ -208,6 +202,21 @@ class RowAggregator(Aggregator):
         noisy = self._row_rules.with_noise(words, server=0, round=cohort.round)
         return PartialSum(encoding.decode(noisy))
 
+    def seen_in(self, reply: Message, cohort: Cohort, servers: Collection[int]) -> NDArray[Any]:
+        table = self._table
+        named, values = wire.part(reply, "rows", np.int32, None), wire.vector_of(reply)
+        sent, dense = np.split(values, [len(named) * table.width])
+        rows = np.zeros((table.rows, table.width), dtype=np.float32)
+        rows[named] = sent.reshape(-1, table.width)
+        return np.concatenate([rows.reshape(-1), dense])
+
+    def own_noise(self, cohort: Cohort) -> Doubles | float:
+        encoding = cohort.stage.plan.encoding(self._table.update_size)
+        if encoding is None:
+            return 0.0
+        nothing = np.zeros(self._table.model_size, dtype=np.uint32)
+        return encoding.decode(self._row_rules.with_noise(nothing, server=0, round=cohort.round))
+
     def _sum_of_words(self, cohort: Cohort, content: RecordDict, phase: str) -> Words | None:
         """Returns the sum with the second server's noise, or None if it would refuse."""
         total, senders = np.zeros(self._table.model_size, dtype=np.uint32), 0
@@ -247,6 +256,25 @@ class TwoServerAggregator(RowAggregator):
         self.uplink = partial(TwoServerUplink, table=self._table, run_id=row_rules.run_id)
         self.helper, self._helpers_place = HelperApp(row_rules), clients
         self._key: bytes | None = None
+        # Those of the newest round, by client.
+        self._asked: dict[int, _Request] = {}
+
+    def seen_in(self, reply: Message, cohort: Cohort, servers: Collection[int]) -> Doubles:
+        table, client = self._table, wire.sender_of(reply)
+        encoding = cohort.stage.plan.encoding(table.update_size)
+        assert encoding is not None
+        common, own_seed, _ = self._asked[client]
+        # The second server's seeds came sealed, so they are taken from its own memory.
+        helper: _Memory = cohort.transport.states[wire.node_of(self._helpers_place)][_MEMORY]
+        seeds = own_seed.tobytes(), helper["seeds"][helper["clients"].index(client)]
+        final, dense = np.split(wire.vector_of(reply).view(np.uint32), [table.answer_words])
+        total = np.zeros(table.model_size, dtype=np.uint32)
+        for server in servers:
+            keys = ServerKeys(table.bins, server, common[None], [seeds[server]])
+            rows = keys.share_of_sum(final.reshape(1, table.bins.keys, table.width))
+            rest = table.dense_share(seeds[server]) if server else dense
+            total += np.concatenate([rows.reshape(-1), rest])
+        return encoding.decode(total)
 
     def _sum_of_words(self, cohort: Cohort, content: RecordDict, phase: str) -> Words | None:
         table, config = self._table, content.config_records[wire.CONFIG]
@@ -255,7 +283,7 @@ class TwoServerAggregator(RowAggregator):
         weights = whole.view(np.uint32).reshape(table.rows, table.width)
 
         config[HELPER_KEY] = self._helper_key(cohort)
-        requests = self._requests(cohort, RecordDict({wire.CONFIG: config}))
+        self._asked = requests = self._requests(cohort, RecordDict({wire.CONFIG: config}))
         if not requests:
             return None
         common, _, boxes = map(np.stack, zip(*requests.values(), strict=True))

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from numpy.typing import NDArray
 
+from fedpriv.arrays import Doubles
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf
 from fedpriv.engine.cohort import Cohort
@@ -65,6 +67,17 @@ class Aggregator:
                 summed.add(entries, spec, randomizer)
         cohort.reject(summed.rejected)
         return summed
+
+    def seen_in(self, reply: Message, cohort: Cohort, servers: Collection[int]) -> NDArray[Any]:
+        """Returns what these servers together read as a reply's updates, laid out as the sum is.
+
+        It is for attacks in a simulation, which call it as the reply arrives.
+        """
+        return wire.vector_of(reply)
+
+    def own_noise(self, cohort: Cohort) -> Doubles | float:
+        """Returns the noise in `total` that this server has added itself, and so can take off."""
+        return 0.0
 
 
 def _metric(reply: Message, key: str) -> list[float]:

@@ -1,8 +1,8 @@
 """The facts about a run, beyond its `[privacy]` table, on which a claim depends."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from fedpriv.errors import InputError
 from fedpriv.privacy.dp_sgd import RecordSchedule
@@ -119,6 +119,30 @@ class RunFacts(Traits):
     @property
     def has_two_servers(self) -> bool:
         return bool(self.rows and self.rows.has_two_servers)
+
+    @property
+    def updates_are_sparse(self) -> bool:
+        """Tells whether an update is only some blocks of the model. It is then always clipped."""
+        return self.rows is not None
+
+    @property
+    def least_summed(self) -> int:
+        """The fewest updates whose sum the strategy's own protocol reveals."""
+        return self.rows.min_cohort if self.rows else 1
+
+    def in_the_clear(self) -> Self:
+        """Returns them for a copy of the run in which that protocol hides nothing."""
+        return replace(self, rows=self.rows and replace(self.rows, layout="plain"))
+
+    def without_shares(self) -> Self:
+        """Returns them for a copy that gets the same sums, and skips the two servers' work."""
+        if not (self.rows and self.has_two_servers):
+            return self
+        return replace(self, rows=replace(self.rows, layout="ideal"))
+
+    def with_one_block(self) -> Self:
+        """Returns them for a copy in which a sparse update has a single block."""
+        return replace(self, rows=self.rows and replace(self.rows, slots=1))
 
     @property
     def sums(self) -> int:

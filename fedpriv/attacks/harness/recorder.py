@@ -1,67 +1,30 @@
 """Records messages that reach the server, for attacks to read, within a limit on their size."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 from flwr.app import Message
+from numpy.typing import NDArray
 
-from fedpriv.aggregation.rows import ASK, RETRIEVE, RowTable
-from fedpriv.aggregation.two_server import seeds_in
-from fedpriv.arrays import Doubles, Floats, Indices, Octets, Words
-from fedpriv.assembly import row_table_of
+from fedpriv.arrays import Floats, Indices
 from fedpriv.attacks.interface import SHARE_VIEWS, Sighting, Watch
-from fedpriv.crypto.table_shares import ServerKeys
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Site
 from fedpriv.engine.server import Callback, RoundResult, Server
-from fedpriv.engine.transport import Transport
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.plan import PrivacyPlan
 
-_SERVERS = {"first_server": (0,), "second_server": (1,), "both_servers": (0, 1)}
-
-
-def whole_update(reply: Message, table: RowTable) -> Floats:
-    """Returns a plain upload with its rows in their places."""
-    named, values = wire.part(reply, "rows", np.int32, None), wire.vector_of(reply)
-    rows = np.zeros((table.rows, table.width), dtype=np.float32)
-    rows[named] = values[: len(named) * table.width].reshape(-1, table.width)
-    return np.concatenate([rows.reshape(-1), values[len(named) * table.width :]])
-
-
-class ShareReader:
-    """Follows one round of the two-server protocol, with the seeds that each server holds."""
-
-    def __init__(self, table: RowTable, plan: PrivacyPlan, nodes: Transport) -> None:
-        encoding = plan.encoding(table.update_size)
-        assert encoding is not None
-        self._table, self._encoding, self._nodes = table, encoding, nodes
-        self._common: dict[int, Octets] = {}
-        self._seeds: tuple[dict[int, bytes], dict[int, bytes]] = ({}, {})
-
-    def hear(self, asked: Message, reply: Message) -> None:
-        if wire.phase_of(asked) == ASK:
-            client = wire.sender_of(reply)
-            self._common[client] = wire.part(reply, "common", np.uint8, *self._table.common_shape)
-            self._seeds[0][client] = wire.part(reply, "seed", np.uint8, None).tobytes()
-        elif wire.phase_of(asked) == RETRIEVE:
-            # The second server's seeds came sealed, so they are taken from its own memory.
-            self._seeds[1].update(seeds_in(self._nodes.states[reply.metadata.src_node_id]))
-
-    def update(self, view: str, reply: Message) -> Doubles:
-        shares = [self._share(server, reply) for server in _SERVERS[view]]
-        return self._encoding.decode(np.sum(shares, axis=0, dtype=np.uint32))
-
-    def _share(self, server: int, reply: Message) -> Words:
-        table, client = self._table, wire.sender_of(reply)
-        final, dense = np.split(wire.vector_of(reply).view(np.uint32), [table.answer_words])
-        seed = self._seeds[server][client]
-        keys = ServerKeys(table.bins, server, self._common[client][None], [seed])
-        rows = keys.share_of_sum(final.reshape(1, table.bins.keys, table.width))
-        return np.concatenate([rows.reshape(-1), table.dense_share(seed) if server else dense])
+# The views of single updates, each with the servers that hold it.
+_SERVERS = {
+    "client_update": (0,),
+    "first_server": (0,),
+    "second_server": (1,),
+    "both_servers": (0, 1),
+}
 
 
 def why_hidden(view: str, plan: PrivacyPlan) -> str | None:
@@ -106,7 +69,6 @@ class Recorder(Callback):
         # One of each round's instructions, in the rounds that are watched.
         self.instructions: dict[int, Message] = {}
         self._seen: dict[Watch, set[int]] = {watch: set() for watch in self.transcripts}
-        self._table = row_table_of(experiment, site)
         self._poisoners = set(experiment.poisoners)
         # By their hashes, so that each is kept once.
         self._models: dict[bytes, Floats] = {}
@@ -135,9 +97,6 @@ class Recorder(Callback):
         self._senders: list[int] = []
         self._sum = np.zeros(0)
         self._config: Mapping[str, Any] = {}
-        self._shares = None
-        if self._table and any(watch.view in SHARE_VIEWS for watch in self._open):
-            self._shares = ShareReader(self._table, self._experiment.plan, server.transport)
 
     def after_round(self, server: Server, result: RoundResult) -> None:
         for watch in () if result.is_lost else self._open:
@@ -155,11 +114,7 @@ class Recorder(Callback):
         return not is_over and (watch.repeats or not is_full)
 
     def _hear(self, asked: Message, reply: Message) -> None:
-        if wire.is_query(asked):
-            if self._shares:
-                self._shares.hear(asked, reply)
-            return
-        if wire.phase_of(asked) != self._server.strategy.phases[-1]:
+        if wire.is_query(asked) or wire.phase_of(asked) != self._server.strategy.phases[-1]:
             return
         hosts = wire.HOSTED in reply.content
         clients = wire.hosted_in(reply) if hosts else [wire.sender_of(reply)]
@@ -167,24 +122,22 @@ class Recorder(Callback):
         self._config = wire.config_of(asked)
         self.instructions.setdefault(self._round, asked)
         self._senders += clients
-        updates = self._updates_in(reply, len(clients))
-        for watch in self._open:
-            for client, update in zip(clients, updates, strict=True):
-                if watch.view == "client_update" and self._takes(watch, client):
-                    self._keep(watch, [client], model, update)
-                elif self._shares and watch.view in SHARE_VIEWS and self._takes(watch, client):
-                    self._keep(watch, [client], model, self._shares.update(watch.view, reply))
 
-    def _updates_in(self, reply: Message, clients: int) -> Sequence[Floats | None]:
-        """Also adds them to the round's sum. Each is None where the server cannot see it."""
-        if self._experiment.plan.hides_updates:
-            return [None] * clients
-        flat = whole_update(reply, self._table) if self._table else wire.vector_of(reply)
-        rows = flat.reshape(clients, -1)
-        if any(watch.view == "aggregate" for watch in self._open):
+        @cache
+        def read(view: str) -> NDArray[Any]:
+            seen = self._server.aggregator.seen_in(reply, self._server.cohort, _SERVERS[view])
+            return seen.reshape(len(clients), -1)
+
+        for watch in self._open:
+            if watch.view in _SERVERS:
+                for place, client in enumerate(clients):
+                    if self._takes(watch, client):
+                        self._keep(watch, [client], model, read(watch.view)[place])
+        wants_sum = any(watch.view == "aggregate" for watch in self._open)
+        if wants_sum and not self._experiment.plan.hides_updates:
+            rows = read("client_update")
             total = rows[np.isfinite(rows).all(axis=1)].sum(axis=0, dtype=np.float64)
             self._sum = self._sum + total if self._sum.size else total
-        return list(rows)
 
     def _model_in(self, asked: Message) -> Floats:
         """A strategy may send each client a model of its own. Most send one, which is kept once."""

@@ -35,8 +35,7 @@ FORMAT = 1
 def undefended(experiment: Experiment, *, keeps_clip: bool) -> Experiment:
     """Returns it with no noise and nothing hidden, or the very object if it is so already."""
     plan, privacy = experiment.plan, experiment.privacy
-    # A table's rows are always clipped.
-    keeps_clip = keeps_clip or plan.facts.rows is not None
+    keeps_clip = keeps_clip or plan.facts.updates_are_sparse
     is_bare = not plan.guarantee.is_charged and not (plan.hides_updates or plan.encoder)
     if is_bare and (keeps_clip or not plan.clip_norm):
         return experiment
@@ -47,11 +46,7 @@ def undefended(experiment: Experiment, *, keeps_clip: bool) -> Experiment:
         randomizer_options=privacy.randomizer_options,
         clip_norm=plan.clip_norm if keeps_clip else None,
     )
-    facts = replace(
-        plan.facts,
-        records=plan.facts.records if keeps_clip else None,
-        rows=plan.facts.rows and replace(plan.facts.rows, layout="plain"),
-    )
+    facts = replace(plan.facts.in_the_clear(), records=plan.facts.records if keeps_clip else None)
     return _under(experiment, bare, facts)
 
 
