@@ -11,7 +11,7 @@ import typer
 
 import fedpriv
 from fedpriv.errors import InputError, RunError
-from fedpriv.paths import user_path
+from fedpriv.paths import unused_path, user_path
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 data_app = typer.Typer(no_args_is_help=True, help="Look at data before a run.")
@@ -322,7 +322,7 @@ def _forget(
         client_gone=client_gone,
     )
     beside = request.origin.path.resolve()
-    usual = files.unused_path(beside.parent, f"{beside.name}-without-{request.client}")
+    usual = unused_path(beside.parent, f"{beside.name}-without-{request.client}")
     folder = files.RunFolder(out or usual, key=key)
     with watching(simulated=request.origin.claims[0].simulated) as watcher:
         summary = fulfil(request, folder, watcher).summary

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedpriv.cli.terminal import print_groups, require_unused, write_new
+from fedpriv.cli.terminal import print_groups
 from fedpriv.data.inspection import ColumnFacts, Inspection, inspect
 from fedpriv.data.tables.cells import date_of
 from fedpriv.data.tables.reading import Reading
 from fedpriv.data.tables.table import listed
 from fedpriv.experiment.drafts import draft_experiment
-from fedpriv.paths import user_path
+from fedpriv.paths import require_unused, user_path, write_new
 from fedpriv.report.text import counted, csv_text
 from fedpriv.runs.prediction import predict
 from fedpriv.runs.result import load

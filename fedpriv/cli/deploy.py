@@ -48,14 +48,9 @@ def write_project(
     elif Deployment.at(folder).driver().running():
         raise InputError(f"{folder} is running. Stop it first with fedpriv deploy down.")
     run = adapt(source, overrides, own, test and user_path(test))
-    try:
-        written = (
-            write_next_run(folder, run) if further else project.write_deployment(folder, run, reach)
-        )
-    except OSError as error:
-        raise InputError(
-            f"{error.filename or folder} cannot be written: {error.strerror}. Choose another --out."
-        ) from error
+    written = (
+        write_next_run(folder, run) if further else project.write_deployment(folder, run, reach)
+    )
     for sentence in (*run.skipped, *_warnings(run)):
         logging.getLogger("fedpriv").warning("%s", sentence)
     nodes, place = list(written.federation_file.members), shlex.quote(str(folder))

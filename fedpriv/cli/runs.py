@@ -20,10 +20,11 @@ from fedpriv.cli.terminal import (
 )
 from fedpriv.errors import RunError
 from fedpriv.experiment.schema import load_experiment
+from fedpriv.paths import unused_path, user_path
 from fedpriv.report.figures import claim_row, fault_sentence, figure_rows
 from fedpriv.report.text import counted, rounded_up
 from fedpriv.runs import folder as files
-from fedpriv.runs.later_attacks import attack_run, usual_folder
+from fedpriv.runs.later_attacks import attack_run
 from fedpriv.runs.runner import locate
 from fedpriv.studies import store
 from fedpriv.studies.comparing import StudyWatcher, carry_out_study
@@ -64,8 +65,8 @@ def run_experiment(
 def attack_folder(
     run_dir: Path, names: list[str], overrides: Mapping[str, Any], out: Path | None, *, replay: bool
 ) -> None:
-    folder = files.AttackFolder(out or usual_folder(run_dir))
-    with watching() as watcher:
+    folder = files.RunFolder(out or unused_path(user_path(run_dir), "attack"))
+    with ending_tidily(), watching() as watcher:
         summary = attack_run(run_dir, names, overrides, folder, watcher, replay=replay).summary
     print()
     print_groups(row for row in figure_rows(summary) if row.group in ("Privacy", "Leakage"))

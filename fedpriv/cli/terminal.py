@@ -11,7 +11,6 @@ from rich import progress
 from rich.console import Console
 from rich.table import Table
 
-from fedpriv.errors import InputError
 from fedpriv.report.figures import figure_rows
 from fedpriv.report.text import SIMULATED, epsilon_text, headline_score, score_text
 from fedpriv.report.trust import randomness_sentence
@@ -67,19 +66,6 @@ def print_report_path(folder: Path) -> None:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
-
-
-def require_unused(out: Path | None) -> None:
-    if out and out.exists():
-        raise InputError(f"{out} exists, and is never overwritten. Choose another --out.")
-
-
-def write_new(out: Path, text: str) -> None:
-    try:
-        with out.open("x", encoding="utf-8", newline="") as file:
-            file.write(text)
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}. Change --out.") from error
 
 
 @contextmanager

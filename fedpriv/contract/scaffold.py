@@ -1,7 +1,6 @@
 """Fills in the templates of one kind, and writes them into a new folder."""
 
 import keyword
-import os
 import re
 from importlib import resources
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from fedpriv.errors import InputError
-from fedpriv.paths import user_path
+from fedpriv.paths import settle, user_path, whole
 from fedpriv.settings import plugins
 from fedpriv.settings.base import did_you_mean, one_of, show
 
@@ -29,16 +28,13 @@ def write_package(kind: str, name: str, out: Path | None = None) -> tuple[Path, 
     kind = _checked_kind(kind)
     _check_name(kind, name)
     folder, files = user_path(out or name), _files(kind, name)
-    try:
-        if os.path.lexists(folder) and any(folder.iterdir()):
-            raise InputError(f"{folder} is not empty. Choose another folder with --out.")
+    settle(folder)
+    if folder.is_dir() and any(folder.iterdir()):
+        raise InputError(f"{folder} is not empty. Choose another folder with --out.")
+    with whole(folder) as new:
         for path, text in files.items():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(
-            f"{folder} cannot be written: {error.strerror}. Choose another folder with --out."
-        ) from None
+            (new / path).parent.mkdir(parents=True, exist_ok=True)
+            (new / path).write_text(text, encoding="utf-8")
     return folder, folder / next(iter(files))
 
 

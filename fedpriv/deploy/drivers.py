@@ -20,6 +20,7 @@ from fedpriv.deploy.agreement import Agreement
 from fedpriv.deploy.party_settings import read_server_settings, read_site_settings
 from fedpriv.deploy.site_budget import SiteLedger
 from fedpriv.errors import InputError, RunError
+from fedpriv.paths import settle
 from fedpriv.runs import folder as files
 
 _SECONDS_TO_ANSWER = 20
@@ -248,6 +249,7 @@ class Deployment:
 
     @classmethod
     def at(cls, folder: Path) -> "Deployment":
+        settle(folder)
         if (folder / layout.SITE_SETTINGS).is_file():
             return cls(folder, {read_site_settings(folder).name: folder})
         if not (folder / layout.SERVER / layout.SERVER_SETTINGS).is_file():

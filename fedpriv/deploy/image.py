@@ -45,8 +45,6 @@ def plugin_distributions(experiment: Experiment) -> dict[str, set[str]]:
 def write_image(folder: Path, plugins: dict[str, set[str]]) -> None:
     wheels = folder / "wheels"
     wheels.mkdir(parents=True, exist_ok=True)
-    for earlier in wheels.glob("*.whl"):
-        earlier.unlink()
     own = dict(_files_of("fedpriv"))
     for package in _OWN_PACKAGES:
         # In a clone, their subfolders hold benchmarks and runs.

@@ -27,9 +27,9 @@ from fedpriv.deploy.party_settings import (
 )
 from fedpriv.deploy.services import proxy_config
 from fedpriv.errors import InputError
+from fedpriv.paths import settle, unused_path, whole
 from fedpriv.privacy.claims import privacy_curve
 from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.runs.folder import unused_path
 from fedpriv.settings.base import Settings
 
 _DIGITS = 4
@@ -123,6 +123,7 @@ class Reach:
 
 
 def holds_deployment(folder: Path) -> bool:
+    settle(folder)
     return (folder / layout.SERVER / layout.SERVER_SETTINGS).exists()
 
 
@@ -139,6 +140,14 @@ def require_empty(folder: Path) -> None:
 
 
 def write_deployment(folder: Path, run: Adapted, reach: Reach) -> Agreement:
+    with whole(folder) as new:
+        agreement = _write_parties(new, run, reach, home=folder)
+    services.hand_over(folder)
+    return agreement
+
+
+def _write_parties(folder: Path, run: Adapted, reach: Reach, *, home: Path) -> Agreement:
+    """`home` is where the folder is going to be."""
     experiment = run.experiment
     plugins = image.plugin_distributions(experiment)
     names = list(map(layout.site_name, range(experiment.population.clients)))
@@ -157,11 +166,10 @@ def write_deployment(folder: Path, run: Adapted, reach: Reach) -> Agreement:
         agreement.write(folder / name)
         (folder / name / layout.SITE_SETTINGS).write_bytes(site_text(settings))
     _write_link(folder, authority, reach)
-    write_images(folder, plugins, for_nodes=bool(reach.host))
-    _write_compose(folder, list(members), reach)
+    write_images(folder, plugins, list(members) if reach.host else [])
+    _write_compose(folder, list(members), reach, title=home.absolute().name)
     where = {"address": reach.address, "superlink": reach.superlink, "hosts_sites": not reach.host}
-    write_server(folder, run, agreement, where)
-    services.hand_over(folder)
+    write_server(folder, run, agreement, where, home=home)
     return agreement
 
 
@@ -182,23 +190,21 @@ def agreement_for(run: Adapted, sites: list[Node], helper: Node | None) -> Agree
 
 
 def write_server(
-    folder: Path, run: Adapted, agreement: Agreement, where: dict[str, object]
+    folder: Path, run: Adapted, agreement: Agreement, where: dict[str, object], *, home: Path
 ) -> None:
-    """Its settings come last, since they mark the deployment as whole."""
-    server, runs = folder / layout.SERVER, folder / layout.RUNS
-    runs.mkdir(exist_ok=True)
+    server, runs = folder / layout.SERVER, home / layout.RUNS
+    (folder / layout.RUNS).mkdir()
     agreement.write(server)
     layout.write_privately(server / layout.ROWS, rows_bytes(run.tests, run.tests.test_rows))
     settings = where | {"run": f"../{layout.RUNS}/{unused_path(runs, run.experiment.title).name}"}
     (server / layout.SERVER_SETTINGS).write_bytes(server_text(settings))
 
 
-def write_images(folder: Path, plugins: dict[str, set[str]], *, for_nodes: bool) -> None:
+def write_images(folder: Path, plugins: dict[str, set[str]], nodes: list[str]) -> None:
     """A bundle that goes to another machine takes the image's sources with it."""
     image.write_image(folder / layout.IMAGE, plugins)
-    for node in layout.nodes_in(folder) if for_nodes else ():
-        shutil.rmtree(node / layout.IMAGE, ignore_errors=True)
-        shutil.copytree(folder / layout.IMAGE, node / layout.IMAGE)
+    for node in nodes:
+        shutil.copytree(folder / layout.IMAGE, folder / node / layout.IMAGE)
 
 
 def _make_party(party: Path, authority: Authority) -> None:
@@ -236,9 +242,9 @@ def _write_link(folder: Path, authority: Authority, reach: Reach) -> None:
         (folder / layout.PROXY / name).write_text(config, encoding="utf-8")
 
 
-def _write_compose(folder: Path, nodes: list[str], reach: Reach) -> None:
+def _write_compose(folder: Path, nodes: list[str], reach: Reach, *, title: str) -> None:
     # Compose takes only these characters, and tells projects apart by their names alone.
-    stem = re.sub(r"[^a-z0-9]+", "-", folder.absolute().name.lower()).strip("-")
+    stem = re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-")
     name = "-".join(filter(None, ("fedpriv", stem, secrets.token_hex(3))))
     content = services.project(
         name=name,
@@ -282,16 +288,21 @@ def write_next_run(folder: Path, run: Adapted) -> Agreement:
     pins = {node: read_site_settings(node).pinned for node in nodes if settings.hosts_sites}
     plugins = image.plugin_distributions(run.experiment)
     agreement = agreement_for(run, federation_file.sites, federation_file.helper)
-    for party in (server, *nodes):
-        shutil.rmtree(party / layout.APP, ignore_errors=True)
-        agreement.write(party)
-    for node, pinned in pins.items():
-        path = node / layout.SITE_SETTINGS
-        if pinned == earlier.digest:
-            path.write_bytes(path.read_bytes().replace(pinned.encode(), agreement.digest.encode()))
-    write_images(folder, plugins, for_nodes=not settings.hosts_sites)
+    moved = [node / layout.SITE_SETTINGS for node, pin in pins.items() if pin == earlier.digest]
+    imaged = [] if settings.hosts_sites else nodes
+    renewed = [party / layout.APP for party in (server, *nodes)]
+    renewed += [party / layout.IMAGE for party in (folder, *imaged)]
+    old = [*moved, server / layout.ROWS, server / layout.SERVER_SETTINGS]
+    old += [path for part in renewed for path in part.rglob("*") if path.is_file()]
     kept = {key: value for key, value in settings.table().items() if key != "format"}
-    write_server(folder, run, agreement, kept)
+    with whole(folder, replacing=old) as new:
+        for node in nodes:
+            agreement.write(new / node.name)
+        for path in moved:
+            text = path.read_bytes().replace(earlier.digest.encode(), agreement.digest.encode())
+            (new / path.relative_to(folder)).write_bytes(text)
+        write_images(new, plugins, [node.name for node in imaged])
+        write_server(new, run, agreement, kept, home=folder)
     services.hand_over(folder)
     return agreement
 

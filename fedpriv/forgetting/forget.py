@@ -3,11 +3,9 @@
 import hashlib
 import os
 import secrets
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from fedpriv.errors import InputError, RunError
@@ -99,33 +97,6 @@ def _what_adds_up(alone: Mapping[str, Any], joint: Mapping[str, Any]) -> str:
     )
 
 
-@contextmanager
-def staged(out: RunFolder | None) -> Iterator[RunFolder | None]:
-    """Yields a folder whose files then move to `out`.
-
-    A half-made folder could be resumed as a plain run, which would leave out the earlier charges.
-    """
-    if out is None:
-        yield None
-        return
-    is_new = not out.path.exists()
-    try:
-        with out._made():
-            stage = tempfile.TemporaryDirectory(prefix=".unfinished-", dir=out.path)
-        with stage as path:
-            yield RunFolder(path, key=out.key)
-            out._require_unused()
-            for file in sorted(Path(path).iterdir(), key=lambda file: file.name == files.SUMMARY):
-                file.replace(out.path / file.name)
-    except OSError as error:
-        raise RunError(f"{out.path} could not be written: {error}") from error
-    finally:
-        if is_new:
-            # This succeeds only if nothing has arrived.
-            with suppress(OSError):
-                out.path.rmdir()
-
-
 def recorded(amended: Amended, folder: RunFolder | None) -> Run:
     """Completes the run's summary, and writes its files if there is a folder."""
     run, outcome, origin = amended.run, amended.outcome, amended.outcome.request.origin
@@ -213,7 +184,8 @@ def request_for(
 def fulfil(request: Request, out: RunFolder | None, watcher: Watcher) -> Run:
     asked = request.options.mode
     passed_over: dict[Mode, str] = {}
-    with single_thread(), staged(out) as folder:
+    # A half-made folder could be resumed as a plain run, which would leave out the earlier charges.
+    with single_thread(), out.staged() if out else nullcontext() as folder:
         for mode in _CHEAPEST_FIRST if asked == "auto" else (asked,):
             if reason := why_not(mode, request):
                 passed_over[mode] = reason

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from pydantic import BaseModel, ValidationError
 
 from fedpriv.errors import InputError
-from fedpriv.paths import PRIVATE_FILE, user_path
+from fedpriv.paths import PRIVATE_FILE, replace_file, require_unused, user_path, whole
 
 KeyPath = str | os.PathLike[str]
 
@@ -70,17 +70,13 @@ def public_path(private: Path) -> Path:
 def write_new_key(path: Path) -> Ed25519PublicKey:
     """Writes a private key that only its owner can read, and beside it the public one."""
     key = Ed25519PrivateKey.generate()
-    for taken in filter(os.path.lexists, (path, public_path(path))):
-        raise InputError(f"{taken} exists, and a key never overwrites a file. Give a new name.")
+    require_unused(path)
+    require_unused(public_path(path))
     private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption())
     public = key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o600, exist_ok=False)
-        path.write_bytes(private)
-        public_path(path).write_bytes(public)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Give another.") from None
+    with whole(path) as file:
+        replace_file(file, private, mode=PRIVATE_FILE)
+        public_path(file).write_bytes(public)
     return key.public_key()
 
 

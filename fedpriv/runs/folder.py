@@ -1,7 +1,5 @@
 """The run folder: its files' names, and how each is written."""
 
-import errno
-import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +8,6 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-import filelock
 import numpy as np
 import tomli_w
 from safetensors import numpy as safetensors_numpy
@@ -18,7 +15,16 @@ from safetensors import numpy as safetensors_numpy
 from fedpriv.arrays import State
 from fedpriv.errors import InputError, RunError
 from fedpriv.ledger.signatures import SUFFIX, KeyPath, Signer, read_private_key, text_digest
-from fedpriv.paths import PRIVATE_FILE, PRIVATE_FOLDER, replace_file, user_path
+from fedpriv.paths import (
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    is_full_disk,
+    locked,
+    replace_file,
+    settle,
+    user_path,
+    whole,
+)
 from fedpriv.settings.base import show
 
 if TYPE_CHECKING:
@@ -47,12 +53,6 @@ ENDINGS = ("completed", "stopped", "diverged", "aborted")
 # Those of them in which a rule found the run broken
 BAD_ENDINGS = ("diverged", "aborted")
 _LOCK = "run.lock"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def unused_path(parent: Path, title: str) -> Path:
-    names = itertools.chain([title], (f"{title}-{number}" for number in itertools.count(2)))
-    return next(parent / name for name in names if not os.path.lexists(parent / name))
 
 
 def read_metrics(path: Path, most: int | None = None) -> list[dict[str, Any]]:
@@ -75,39 +75,47 @@ def digests_in(folder: Path) -> dict[str, str]:
     return {path.name: text_digest(path.read_bytes()) for path in paths if path.exists()}
 
 
-class _Folder:
-    """Nothing is written before `create`."""
+class RunFolder:
+    """Where a run, or the result of attacking or amending one, is written.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    With `resume` it may hold a run already; None is for a result that cannot be resumed. `key` is
+    the file of the private key that is to sign the run. The ledger is a run's first file.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        resume: bool | None = None,
+        key: KeyPath | None = None,
+    ) -> None:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"out = {show(path)} is not a path. Give a folder's path, or None.")
-        self.path = user_path(path)
-
-    def write(self, name: str, content: bytes) -> None:
-        replace_file(self.path / name, content, mode=PRIVATE_FILE)
-
-    def write_summary(self, summary: Mapping[str, Any]) -> None:
-        self.write(SUMMARY, _summary_bytes(summary))
-
-    def _require_unused(self, other_way: str = "") -> None:
-        for name in _FILES:
-            if os.path.lexists(self.path / name):
-                raise InputError(
-                    f"{self.path} already holds {name}, and a run never overwrites a file. "
-                    f"Choose another folder with --out, or with `out` in Python.{other_way}"
-                )
+        self.path, self._key, self._resumes = user_path(path), key, resume
+        self.signer = Signer(self.path / LEDGER, None if key is None else read_private_key(key))
+        if key is not None and user_path(key).resolve().is_relative_to(self.path.resolve()):
+            raise InputError(
+                f"The key {key} is inside {self.path}, and whoever is given the run would get it "
+                "too. Move the key, or choose another folder."
+            )
+        settle(self.path)
+        taken = [name for name in _FILES if os.path.lexists(self.path / name)]
+        if taken and not (resume and LEDGER in taken):
+            may_resume = resume is False and LEDGER in taken
+            raise InputError(
+                f"{self.path} already holds {taken[0]}, and a run never overwrites a file. Choose "
+                "another folder with --out, or with `out` in Python."
+                + " To go on with that run, add --resume, or resume=True."
+                * may_resume
+            )
 
     @contextmanager
-    def _made(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-            self._keep_others_out()
-            yield
-        except OSError as error:
-            raise InputError(
-                f"{self.path} cannot be used as the run's folder: {error.strerror}. "
-                "Choose another with --out, or with `out` in Python."
-            ) from error
+    def staged(self) -> Iterator["RunFolder"]:
+        """Yields a stand-in, whose files arrive here together or not at all."""
+        with whole(self.path) as path:
+            path.mkdir(PRIVATE_FOLDER, exist_ok=True)
+            yield RunFolder(path, key=self._key)
+        self._keep_others_out()
 
     def _keep_others_out(self) -> None:
         """A folder that also holds the user's other files keeps its mode."""
@@ -120,52 +128,26 @@ class _Folder:
             if own == found:
                 self.path.chmod(PRIVATE_FOLDER)
 
-
-class AttackFolder(_Folder):
-    """For the summary and the report of attacks on a run that has ended."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(path)
-        self._require_unused()
-
-    def create(self) -> None:
-        with self._made():
-            (self.path / REPORT).touch(PRIVATE_FILE, exist_ok=False)
-
-
-class RunFolder(_Folder):
-    """With `resume`, it may hold a run already. The ledger is a run's first file.
-
-    `key` is the file of the private key that is to sign the run.
-    """
-
-    def __init__(
-        self, path: str | os.PathLike[str], *, resume: bool = False, key: KeyPath | None = None
-    ) -> None:
-        super().__init__(path)
-        self.key = key
-        self.signer = Signer(self.path / LEDGER, None if key is None else read_private_key(key))
-        if key is not None and user_path(key).resolve().is_relative_to(self.path.resolve()):
-            raise InputError(
-                f"The key {key} is inside {self.path}, and whoever is given the run would get it "
-                "too. Move the key, or choose another folder."
-            )
-        self._resumes = resume
-        if not os.path.lexists(self.path / LEDGER):
-            self._require_unused()
-        elif not resume:
-            self._require_unused(" To go on with that run, add --resume, or resume=True.")
-
     @contextmanager
     def create(self) -> Iterator[BinaryIO]:
         """Yields the open ledger, and keeps every other run out of the folder meanwhile."""
-        path = self.path / LEDGER
+        path, elsewhere = self.path / LEDGER, "another folder with --out, or with `out` in Python."
+        busy = f"Another run is writing to {self.path} now. Wait for it or stop it, or choose "
         with ExitStack() as stack:
-            with self._made():
-                stack.enter_context(self._locked())
+            try:
+                self.path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+                self._keep_others_out()
+                stack.enter_context(locked(self.path / _LOCK, busy + elsewhere))
                 if is_new := not (self._resumes and path.exists()):
                     path.touch(PRIVATE_FILE, exist_ok=False)
                 ledger = path.open("wb" if is_new else "r+b")
+            except OSError as error:
+                if is_full_disk(error):
+                    raise
+                raise InputError(
+                    f"{self.path} cannot be used as the run's folder: {error.strerror}. Choose "
+                    f"{elsewhere}"
+                ) from error
             # Each line is flushed at once, so closing can only repeat an error that was raised.
             stack.callback(_close_quietly, ledger)
             yield ledger
@@ -191,7 +173,7 @@ class RunFolder(_Folder):
         try:
             yield
         except OSError as error:
-            if not is_full_disk(error):
+            if self._resumes is None or not is_full_disk(error):
                 raise
             raise RunError(
                 f"There is no room to write the run in {self.path}: {error.strerror}. Free some "
@@ -208,6 +190,12 @@ class RunFolder(_Folder):
         for path in filter(_is_a_runs, self.path.glob("*")):
             path.chmod(0o644)
             self.path.chmod(0o755)
+
+    def write(self, name: str, content: bytes) -> None:
+        replace_file(self.path / name, content, mode=PRIVATE_FILE)
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        self.write(SUMMARY, _summary_bytes(summary))
 
     def write_experiment(self, content: Mapping[str, Any]) -> None:
         self.write(EXPERIMENT, tomli_w.dumps(content).encode())
@@ -236,26 +224,9 @@ class RunFolder(_Folder):
         with (self.path / METRICS).open("ab") as file:
             os.fsync(file.fileno())
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The operating system holds the lock, so it ends with the process, however that ends."""
-        try:
-            with filelock.FileLock(self.path / _LOCK, mode=PRIVATE_FILE, blocking=False):
-                try:
-                    yield
-                finally:
-                    # Windows cannot remove an open file, and there the library does it afterwards.
-                    with suppress(OSError):
-                        (self.path / _LOCK).unlink()
-        except filelock.Timeout:
-            raise InputError(
-                f"Another run is writing to {self.path} now. Wait for it or stop it, or choose "
-                "another folder with --out, or with `out` in Python."
-            ) from None
-
 
 def folder_at(
-    out: str | os.PathLike[str] | None, *, resume: bool = False, key: KeyPath | None = None
+    out: str | os.PathLike[str] | None, *, resume: bool | None = None, key: KeyPath | None = None
 ) -> RunFolder | None:
     if out is None and key is not None:
         raise InputError("A key signs a run's folder, and there is none. Give `out` as well.")
@@ -274,10 +245,6 @@ def _line_bytes(line: Mapping[str, Any]) -> bytes:
 
 def _summary_bytes(summary: Mapping[str, Any]) -> bytes:
     return f"{json.dumps(summary, indent=2, allow_nan=False)}\n".encode()
-
-
-def is_full_disk(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in _NO_ROOM
 
 
 def _close_quietly(file: BinaryIO) -> None:

@@ -3,9 +3,8 @@
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from fedpriv.attacks.harness.measuring import AttackHarness, alarms, cautions, watches_of
@@ -23,7 +22,7 @@ from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
 from fedpriv.runs.data_digest import is_its_data
-from fedpriv.runs.folder import AttackFolder
+from fedpriv.runs.folder import RunFolder, folder_at
 from fedpriv.runs.preparation import backend_for, prepare_site
 from fedpriv.runs.result import Run, load
 from fedpriv.runs.resume_checks import added_table, changed_table
@@ -52,8 +51,9 @@ def attack(
     such a result has `on_a_copy`. `overrides` gives data or code again that was in memory or has
     moved. Raises RunError if an attack disproves the run's claim.
     """
-    folder = None if out is None else AttackFolder(out)
-    measured = attack_run(run_dir, attacks, overrides or {}, folder, Watcher(), replay=replay)
+    measured = attack_run(
+        run_dir, attacks, overrides or {}, folder_at(out), Watcher(), replay=replay
+    )
     for alarm in alarms(measured.summary["leakage"]):
         raise RunError(alarm)
     return measured
@@ -63,7 +63,7 @@ def attack_run(
     run_dir: str | os.PathLike[str],
     attacks: Sequence[str | Mapping[str, Any]] | None,
     overrides: Mapping[str, Any],
-    folder: AttackFolder | None,
+    out: RunFolder | None,
     watcher: Watcher,
     *,
     replay: bool,
@@ -83,38 +83,35 @@ def attack_run(
     kept = read_views(path / files.VIEWS, ledger.run_id) if is_recorded else Recorded()
     _require_references(experiment, kept)
     missing = _take_recorded(experiment, kept)
-    with single_thread():
+    with single_thread(), ExitStack() as resources:
         site = prepare_site(experiment)
         if not is_its_data(path, ledger.manifest, site.data.sha256):
             raise InputError(f"The data is no longer that of the run in {path}. Restore it.")
-        weights = flat_weights(run.model).numpy()
+        folder = resources.enter_context(out.staged()) if out else None
+        target_run = TargetRun(
+            experiment=experiment,
+            site=site,
+            backend=resources.enter_context(closing(backend_for(experiment, site, warnings.tell))),
+            watcher=watcher,
+            run_id=ledger.run_id,
+            spending=ledger.spending,
+            weights=flat_weights(run.model).numpy(),
+            kept=kept,
+        )
+        if missing and not site.randomness.secure:
+            _replay(target_run, missing, ledger, warnings)
+        leakage = list(AttackHarness(target_run).measure(experiment.attacks))
+        warnings.tell(*alarms(leakage), *cautions(leakage))
+        played = "copied" if site.randomness.secure else "replayed"
+        summary = run.summary | {
+            "leakage": leakage,
+            "warnings": list(dict.fromkeys(warnings.told + run.summary["warnings"])),
+            "views": played if missing or not is_recorded else "recorded",
+        }
+        content = experiment.content()
         if folder:
-            folder.create()
-        with closing(backend_for(experiment, site, warnings.tell)) as backend:
-            target_run = TargetRun(
-                experiment=experiment,
-                site=site,
-                backend=backend,
-                watcher=watcher,
-                run_id=ledger.run_id,
-                spending=ledger.spending,
-                weights=weights,
-                kept=kept,
-            )
-            if missing and not site.randomness.secure:
-                _replay(target_run, missing, ledger, warnings)
-            leakage = list(AttackHarness(target_run).measure(experiment.attacks))
-    warnings.tell(*alarms(leakage), *cautions(leakage))
-    played = "copied" if site.randomness.secure else "replayed"
-    summary = run.summary | {
-        "leakage": leakage,
-        "warnings": list(dict.fromkeys(warnings.told + run.summary["warnings"])),
-        "views": played if missing or not is_recorded else "recorded",
-    }
-    content = experiment.content()
-    if folder:
-        folder.write_summary(summary)
-        folder.write(files.REPORT, render_page(summary, run.metrics, content).encode())
+            folder.write_summary(summary)
+            folder.write(files.REPORT, render_page(summary, run.metrics, content).encode())
     return Run(summary, run.metrics, content, lambda: run.model)
 
 
@@ -192,7 +189,3 @@ def _replay(
             )
 
     target_run.kept.transcripts |= target_run.record(target_run.site, watches, compare).transcripts
-
-
-def usual_folder(run_dir: Path) -> Path:
-    return files.unused_path(user_path(run_dir), "attack")

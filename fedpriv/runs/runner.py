@@ -25,13 +25,13 @@ from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.ledger.entries import Ledger, ReplayDiffersError, StoredLedger, canonical
 from fedpriv.ledger.signatures import KeyPath
 from fedpriv.models.network import single_thread
-from fedpriv.paths import PRIVATE_FILE, user_path
+from fedpriv.paths import PRIVATE_FILE, is_full_disk, unused_path, user_path
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
 from fedpriv.runs.checkpointer import Checkpointer
 from fedpriv.runs.data_digest import DataDigest
-from fedpriv.runs.folder import RunFolder, folder_at, unused_path
+from fedpriv.runs.folder import RunFolder, folder_at
 from fedpriv.runs.metrics import (
     MetricsLog,
     Reporter,
@@ -284,7 +284,7 @@ class Runner:
                 self._measure(watcher)
         except Exception as error:
             # On a full disk the run stays "incomplete", as after a kill.
-            if not files.is_full_disk(error):
+            if not is_full_disk(error):
                 self._finish("failed")
             raise
         except (KeyboardInterrupt, SystemExit):
@@ -413,7 +413,7 @@ class Runner:
                 folder.write(files.REPORT, render_page(summary, self._log.lines, content).encode())
             except Exception as error:
                 # A report that cannot be drawn must not cost the results.
-                if not files.is_full_disk(error):
+                if not is_full_disk(error):
                     folder.conclude(summary, self._ledger)
                 raise
             folder.conclude(summary, self._ledger)
