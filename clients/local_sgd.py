@@ -1,5 +1,6 @@
 """The client halves that train by SGD, and DP-SGD for k clients at once."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from fedpriv.privacy.clipping import clip_factors
 from fedpriv.privacy.dp_sgd import DpSgdSampler
 from fedpriv.randomness import Randomness, Stream
 
-from .kernel import Kernel, LoopKernel, TrainingJob, client_batches
+from .kernel import Kernel, LoopKernel, TrainingJob
 from .stacked_kernel import StackedKernel
 from .stacked_layers import NotStackableError
 
@@ -22,6 +23,25 @@ _WEIGHTS_AT_ONCE = 750_000
 _ROWS_AT_ONCE = 2_000
 # Leaves room for rounding the sum to float32.
 _ROUNDING_MARGIN = 1 - 1e-5
+
+
+def client_batches(
+    rows: Indices, training: TrainingSettings, randomness: Randomness, client: int, round: int
+) -> list[Indices]:
+    """Shuffles for each pass over the rows. A pass's last batch may be short."""
+    size = training.batch_size
+    per_pass = math.ceil(len(rows) / size)
+    if per_pass == 0:
+        return []
+    steps = training.steps or per_pass * (training.epochs or 1)
+    if per_pass == 1:
+        return [rows] * steps
+    stream = randomness.public("batches", client=client, round=round)
+    batches: list[Indices] = []
+    while len(batches) < steps:
+        shuffled = rows[stream.permutation(len(rows))]
+        batches += [shuffled[start : start + size] for start in range(0, len(rows), size)]
+    return batches[:steps]
 
 
 def clipped_sum(
@@ -137,6 +157,7 @@ class LocalSgd(ClientHalf):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         task, self._data = site.supervised.behind_front(site.data, site.partition.rows)
+        self._step_size = self.step_size(site.training)
         self._kernel: Kernel
         try:
             stacked = StackedKernel(task, self._data.input_shape, site.device)
@@ -156,7 +177,7 @@ class LocalSgd(ClientHalf):
 
     def work(self, client: int, round: int) -> tuple[Indices, float]:
         batches = self._batches(client, round)
-        return np.unique(np.concatenate(batches)), self.step_size(self.site.training) * len(batches)
+        return np.unique(np.concatenate(batches)), self._step_size * len(batches)
 
     def updates(self, turn: Turn) -> Floats:
         return self.train(turn)
@@ -184,7 +205,7 @@ class LocalSgd(ClientHalf):
             data=self._data,
             starts=turn.models,
             batches=batches,
-            learning_rate=self.step_size(site.training),
+            learning_rate=self._step_size,
             weight_decay=site.training.weight_decay,
             corrections=None if corrections is None else np.asarray(corrections, np.float32),
             proximal_mu=[float(config.get("proximal-mu", 0)) for config in turn.configs],

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor, func, nn
 
 from fedpriv.arrays import Doubles, Floats, Indices
-from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Site, Turn
 from fedpriv.errors import InputError
 from fedpriv.models.heads import as_targets, packed, ridge_heads
@@ -145,7 +144,7 @@ class _Regression(SplitHalf):
 
     def group_updates(self, turn: Turn, places: Indices, rows: Indices) -> Doubles | Floats:
         data, rows = self.site.data, self.shared_rows(rows)
-        if turn.phase == wire.OPENING_PHASE:
+        if turn.phase == "start":
             return pair_moments(data.inputs[rows], data.labels[rows])
         return self.round_updates(turn, rows)
 

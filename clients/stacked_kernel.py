@@ -1,6 +1,7 @@
 """Trains many clients at once, with batched matrix products and grouped convolutions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,10 @@ from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.data.dataset import Dataset
-from fedpriv.models.network import full_precision
 from fedpriv.randomness import Stream
 from fedpriv.tasks.supervised import SupervisedTask
 
-from .kernel import TrainingJob, pad, side_by_side
+from .kernel import TrainingJob
 from .stacked_layers import (
     ExampleConv,
     ExampleLinear,
@@ -39,6 +39,33 @@ _LARGEST_CHUNK = 64
 # A GPU needs more work in each call.
 _LARGER_ON_A_GPU = 8
 _FLOATS_IN_A_LINE = 16
+
+
+@contextmanager
+def full_precision(device: str) -> Iterator[None]:
+    """Keeps a GPU to float32 and to repeatable algorithms.
+
+    By default it may multiply with ten bits, and a record's clipped gradient could then pass the
+    clip norm by a part in a thousand.
+    """
+    if device == "cpu":
+        yield
+        return
+    backends = torch.backends
+    wanted = [
+        (backends.cuda.matmul, "allow_tf32", False),
+        (backends.cudnn, "allow_tf32", False),
+        (backends.cudnn, "benchmark", False),
+        (backends.cudnn, "deterministic", True),
+    ]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
+    try:
+        for switch in wanted:
+            setattr(*switch)
+        yield
+    finally:
+        for switch in before:
+            setattr(*switch)
 
 
 class StackedKernel:
@@ -73,7 +100,7 @@ class StackedKernel:
         # With the longest schedules first, the clients still at work are always a prefix.
         order = sorted(range(len(job.starts)), key=lambda position: -len(job.batches[position]))
         steps = [
-            pad([job.batches[i][step] for i in order if step < len(job.batches[i])])
+            _padded([job.batches[i][step] for i in order if step < len(job.batches[i])])
             for step in range(len(job.batches[order[0]]))
         ]
         weights = self._matrix(len(order))
@@ -98,7 +125,7 @@ class StackedKernel:
             _stacked(layer, parameters, ExampleLinear, ExampleConv)
             for layer, parameters in zip(self._layers, self._split(own), strict=True)
         ]
-        rows, lengths = pad([batches[position] for position in filled])
+        rows, lengths = _padded([batches[position] for position in filled])
         sums = self._matrix(len(filled))
         trained = [
             (layer, parts)
@@ -176,7 +203,7 @@ class StackedKernel:
                 copied += [(part.copy_(start), start) for part, start in pairs]
                 layers.append(_stacked(layer, own, StackedLinear, StackedConv))
             elif all(isinstance(earlier, nn.Flatten) for earlier in layers):
-                inputs = self._inputs(data, side_by_side(schedule)).flatten(2)
+                inputs = self._inputs(data, _side_by_side(schedule)).flatten(2)
                 layers = [FactoredFirst(common, own, inputs, widths)]
             else:
                 layers.append(FactoredLinear(common, own))
@@ -236,6 +263,29 @@ def _stacked(
     if isinstance(layer, nn.Linear):
         return linear(parameters)
     return conv(layer, parameters) if isinstance(layer, nn.Conv2d) else layer
+
+
+def _padded(batches: list[Indices]) -> tuple[Indices, Indices]:
+    """Returns the batches as one [k, longest] matrix, and their true lengths.
+
+    A short batch repeats its own first row, so no client's arithmetic sees another's data.
+    """
+    lengths = np.array([len(batch) for batch in batches])
+    if (longest := lengths.max()) == lengths.min():
+        return np.array(batches, dtype=np.int64), lengths
+    matrix = np.empty((len(batches), longest), dtype=np.int64)
+    for padded, batch in zip(matrix, batches, strict=True):
+        padded[: len(batch)] = batch
+        padded[len(batch) :] = batch[0]
+    return matrix, lengths
+
+
+def _side_by_side(steps: list[Indices]) -> Indices:
+    """Joins each step's padded batches. A client whose steps have ended repeats its first row."""
+    filler = steps[0][:, :1]
+    return np.hstack(
+        [np.vstack([rows, filler[len(rows) :].repeat(rows.shape[1], axis=1)]) for rows in steps]
+    )
 
 
 def _is_real(rows: Indices, lengths: Indices) -> Doubles:

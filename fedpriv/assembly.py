@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from flwr.clientapp import ClientApp
 
 from fedpriv.aggregation.pairwise import PairwiseAggregator
 from fedpriv.aggregation.rows import RowTable
@@ -22,13 +22,12 @@ from fedpriv.engine.transport import Transport
 from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.encoder import require_round_trip
-from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.privacy.mechanisms import NoiseState
+from fedpriv.privacy.plan import ByStage
 from fedpriv.privacy.policy import ClientPolicy, Masking
 from fedpriv.privacy.samplers import CohortSampler
-from fedpriv.simulation.chunks import Backend, LocalBackend
 from fedpriv.simulation.poisoning import PoisonedTransport, with_poisoned_labels
-from fedpriv.simulation.transport import Dropouts, SimulatedTransport
+from fedpriv.simulation.transport import Backend, Dropouts, LocalBackend, SimulatedTransport
 
 
 def server_for(
@@ -39,7 +38,7 @@ def server_for(
     transport: Transport | None = None,
 ) -> Server:
     """Without a `transport` to real nodes, the clients are simulated on the `backend`."""
-    plan, randomness = experiment.plan, site.randomness
+    plan, randomness, run_id = experiment.plan, site.randomness, ledger.run_id
     facts = Facts(
         plan=plan,
         shapes=site.task.shapes(),
@@ -47,19 +46,21 @@ def server_for(
         randomness=randomness.detached("strategy"),
     )
     strategy = experiment.strategy.plugin.started(facts)
-    aggregator = aggregator_for(experiment, site, ledger.run_id)
+    aggregator = aggregator_for(experiment, site, run_id)
+    stages = _stages(experiment, site, aggregator)
+    policies = _policies(experiment, site, run_id, stages)
     if transport:
-        transport.app = node_app(experiment, site, ledger.run_id)
+        transport.app = BatchedClientApp(experiment.client_half(site), policies, aggregator.uplink)
     else:
         on = backend or LocalBackend()
-        transport = _simulated(experiment, site, ledger.run_id, strategy, aggregator, on)
+        transport = _simulated(experiment, site, policies, strategy, aggregator, on)
     records = plan.facts.records
     persons = np.array(records.persons_at) if records and records.persons_at else None
     sizes = site.partition.roll.sizes if persons is None else persons
     return Server(
         strategy,
         site.task.first_weights(),
-        stages=_stages(experiment, site, aggregator),
+        stages=stages,
         sampler=CohortSampler(experiment.sampling.plugin, plan.facts, randomness, sizes),
         noise=NoiseState(
             randomizer=experiment.randomizer, randomness=randomness, clip_norm=plan.clip_norm
@@ -71,13 +72,14 @@ def server_for(
     )
 
 
-def node_app(experiment: Experiment, site: Site, run_id: str) -> BatchedClientApp:
-    """Returns the app of a real node, which is one client."""
-    policy, uplink = (
-        client_policy(experiment, site, run_id),
-        aggregator_for(experiment, site, run_id).uplink,
-    )
-    return BatchedClientApp(experiment.client_half(site), policy, uplink)
+def node_apps(
+    experiment: Experiment, site: Site, run_id: str
+) -> tuple[BatchedClientApp, ClientApp | None]:
+    """Returns the app of a real node, which is one client, and that of any second server."""
+    aggregator = aggregator_for(experiment, site, run_id)
+    policies = _policies(experiment, site, run_id, _stages(experiment, site, aggregator))
+    app = BatchedClientApp(experiment.client_half(site), policies, aggregator.uplink)
+    return app, aggregator.helper
 
 
 def aggregator_for(experiment: Experiment, site: Site, run_id: str) -> Aggregator:
@@ -100,10 +102,17 @@ def row_table_of(experiment: Experiment, site: Site) -> RowTable | None:
     return RowTable.of(rows, site.task.shapes()) if rows else None
 
 
-def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPolicy:
-    """Raises InputError if the model's updates cannot be encoded."""
-    policy = None
-    for stage in _stages(experiment, site, aggregator_for(experiment, site, run_id)).values():
+def client_policies(experiment: Experiment, site: Site, run_id: str) -> dict[int, ClientPolicy]:
+    """Returns each stage's. Raises InputError if the model's updates cannot be encoded."""
+    stages = _stages(experiment, site, aggregator_for(experiment, site, run_id))
+    return _policies(experiment, site, run_id, stages)
+
+
+def _policies(
+    experiment: Experiment, site: Site, run_id: str, stages: ByStage[Stage]
+) -> dict[int, ClientPolicy]:
+    policies = {}
+    for first_round, stage in stages.items():
         plan, size, masking = stage.plan, stage.update_size, None
         mechanism, records = plan.mechanism, plan.facts.records
         if mechanism.has_masks:
@@ -115,7 +124,8 @@ def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPoli
             )
         if plan.encoder:
             require_round_trip(plan.encoder, size, experiment.privacy.encoder or "")
-        policy = ClientPolicy(
+        policies[first_round] = ClientPolicy(
+            first_round=first_round,
             randomizer=experiment.randomizer,
             randomness=site.randomness,
             phases=stage.phases,
@@ -131,31 +141,26 @@ def client_policy(experiment: Experiment, site: Site, run_id: str) -> ClientPoli
             encoding=plan.encoding(size),
             shared_multiplier=mechanism.shared_multiplier if plan.secure_sum else 0.0,
             encoder=plan.encoder,
-            opening=policy,
         )
-    assert policy is not None
-    return policy
+    return policies
 
 
-def _stages(experiment: Experiment, site: Site, aggregator: Aggregator) -> dict[int, Stage]:
-    plan, strategy, shapes = experiment.plan, experiment.strategy.plugin, site.task.shapes()
-    size = aggregator.update_size(strategy.update_size(shapes, wire.DEFAULT_PHASE))
-    training = {1: Stage(plan=plan, phases=strategy.phases, update_size=size)}
-    if plan.opening is None:
-        return training
-    opening = Stage(
-        plan=replace(plan.opening, encoder=plan.encoder),
-        phases=(wire.OPENING_PHASE,),
-        update_size=strategy.update_size(shapes, wire.OPENING_PHASE),
-        method="play_opening",
-    )
-    return {OPENING_ROUND: opening} | training
+def _stages(experiment: Experiment, site: Site, aggregator: Aggregator) -> ByStage[Stage]:
+    strategy, stages = experiment.strategy.plugin, ByStage[Stage]()
+    for first_round, plan in experiment.plan.stages.items():
+        own = plan.phase
+        size = strategy.update_size(site.task.shapes(), own or wire.DEFAULT_PHASE)
+        phases = (own,) if own else strategy.phases
+        stages[first_round] = Stage(
+            plan=plan, phases=phases, update_size=aggregator.update_size(size)
+        )
+    return stages
 
 
 def _simulated(
     experiment: Experiment,
     site: Site,
-    run_id: str,
+    policies: dict[int, ClientPolicy],
     strategy: Strategy,
     aggregator: Aggregator,
     backend: Backend,
@@ -170,13 +175,12 @@ def _simulated(
     is_apart = dropouts or poisoner or experiment.plan.facts.reads_each_update
     shares_nodes = half.shares_nodes and aggregator.can_share_nodes and not is_apart
     per_node = half.chunk_size if shares_nodes else 1
-    policy = client_policy(experiment, site, run_id)
     make: Callable[..., Transport] = SimulatedTransport
     # One that only changes labels needs no replies, so they can still be summed as they come.
     if poisoner and poisoner.forges:
         make = partial(PoisonedTransport, poisoner, site, strategy.preview)
     return make(
-        BatchedClientApp(half, policy, aggregator.uplink, per_node),
+        BatchedClientApp(half, policies, aggregator.uplink, per_node),
         math.ceil(len(site.partition) / per_node),
         backend,
         helper=aggregator.helper,

@@ -17,7 +17,7 @@ from fedpriv.privacy.facts import Traits
 from fedpriv.privacy.settings import ClipNorm
 from fedpriv.settings.base import NonNegative
 
-from .private_fedrep import SpectralStart, orthonormal_rows
+from .private_fedrep import START, SpectralStart, orthonormal_rows
 
 _LEAST_RIDGE = 1e-9
 
@@ -58,7 +58,7 @@ class PrivAltMin(SpectralStart):
 
     def update_size(self, shapes: Mapping[str, tuple[int, ...]], phase: str) -> int:
         size = super().update_size(shapes, phase)
-        return size if phase == wire.OPENING_PHASE else packed_size(size) + size
+        return size if phase == START else packed_size(size) + size
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

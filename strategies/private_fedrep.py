@@ -18,6 +18,7 @@ from fedpriv.privacy.facts import Opening, Traits
 from fedpriv.privacy.settings import ClipNorm
 from fedpriv.settings.base import Decay, OnlyWith, Positive, default_by
 
+START = "start"
 _LINEAR = OnlyWith("form", "linear")
 
 
@@ -32,18 +33,20 @@ class SpectralStart(Strategy):
     def opening(self) -> Opening | None:
         """With no share of the budget there is no opening, and the basis starts at random."""
         share = self.start_share
-        return Opening(share=share, clip_norm=self.start_clip_norm) if share else None
+        return Opening(phase=START, share=share, clip_norm=self.start_clip_norm) if share else None
 
     def update_size(self, shapes: Mapping[str, tuple[int, ...]], phase: str) -> int:
-        if phase != wire.OPENING_PHASE:
+        if phase != START:
             return super().update_size(shapes, phase)
         ((_, dimensions),) = shapes.values()
         return packed_size(dimensions)
 
-    def play_opening(
+    def play_round(
         self, server_round: int, arrays: ArrayRecord, grid: Grid
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        asked = self.instructions(server_round, arrays, ConfigRecord(), grid, wire.OPENING_PHASE)
+        if server_round > 0:
+            return super().play_round(server_round, arrays, grid)
+        asked = self.instructions(server_round, arrays, ConfigRecord(), grid, START)
         moment = received_mean(grid.send_and_receive(asked))
         if not (moment.any() and np.isfinite(moment).all()):
             return None, None

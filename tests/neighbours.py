@@ -16,7 +16,7 @@ from torch import nn
 
 import fedpriv
 from fedpriv.engine import wire
-from fedpriv.engine.grids import CohortGrid, SummingGrid
+from fedpriv.engine.cohort import CohortGrid, SummingGrid
 from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.dp_sgd import DpSgdSampler
 from fedpriv.privacy.mechanisms import Mechanism

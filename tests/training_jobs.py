@@ -3,7 +3,8 @@
 import numpy as np
 from torch import nn
 
-from fedpriv.clients.kernel import TrainingJob, client_batches
+from fedpriv.clients.kernel import TrainingJob
+from fedpriv.clients.local_sgd import client_batches
 from fedpriv.data.dataset import Dataset
 from fedpriv.experiment.settings import TrainingSettings
 from fedpriv.models.architectures import Cnn, Linear, Mlp

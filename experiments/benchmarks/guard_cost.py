@@ -23,7 +23,6 @@ from workload import Task
 
 import fedpriv
 from fedpriv.engine.cohort import Cohort
-from fedpriv.engine.sensor import Sensor
 from fedpriv.engine.server import Server
 from fedpriv.engine.strategy import Strategy
 from fedpriv.experiment import schema
@@ -35,7 +34,7 @@ from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.runner import Runner
 
 ROUNDS = 300
-_COUNTED_CLASSES = (Guard, Sensor, Drift, Memory, Ledger, Signer)
+_COUNTED_CLASSES = (Guard, Drift, Memory, Ledger, Signer)
 _COUNTED = (
     (schema, "admit"),
     (Runner, "_new_ledger"),

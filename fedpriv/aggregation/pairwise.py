@@ -10,10 +10,9 @@ from fedpriv.arrays import Floats
 from fedpriv.crypto import sealing
 from fedpriv.data.partitions import Partition
 from fedpriv.engine import wire
-from fedpriv.engine.aggregator import Aggregator
+from fedpriv.engine.aggregator import Aggregator, ClientRequest, Query, Uplink
 from fedpriv.engine.client_half import Turn
 from fedpriv.engine.transport import Transport
-from fedpriv.engine.uplink import ClientRequest, Query, Uplink
 from fedpriv.privacy import pairwise_noise
 from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.randomness import Randomness
@@ -59,12 +58,12 @@ class PairwiseUplink(Uplink):
         return {_KEY: self._public_keys}
 
     def admits(self, request: ClientRequest) -> bool:
-        masking = self.policy.in_round(request.round).masking
+        masking = self.policy.masking
         assert masking is not None
         return masking.accepts(request.client, request.config.get(wire.COHORT, []))
 
     def masks(self, turn: Turn, requests: list[ClientRequest]) -> Floats | None:
-        policy = self.policy.in_round(turn.round)
+        policy = self.policy
         if not (policy.masking and policy.masking.multiplier and policy.clip_norm):
             return None
         masks = unit_masks(turn, requests, policy, self.half.site.partition)

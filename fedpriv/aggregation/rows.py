@@ -14,8 +14,8 @@ from fedpriv.arrays import Floats, Indices, Octets, Words
 from fedpriv.crypto import point_functions, sealing, table_shares
 from fedpriv.crypto.table_shares import WORD_BYTES, Bins, cuckoo_bins, flat_bins
 from fedpriv.engine import wire
+from fedpriv.engine.aggregator import ClientRequest, Query, Uplink, Upload
 from fedpriv.engine.client_half import ClientHalf
-from fedpriv.engine.uplink import ClientRequest, Query, Uplink, Upload
 from fedpriv.privacy.facts import RowExchange
 from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.randomness import Stream

@@ -12,11 +12,19 @@ from fedpriv.crypto import secure_sum
 from fedpriv.crypto.neighbours import Graph
 from fedpriv.crypto.sealing import RefusalError
 from fedpriv.engine import wire
-from fedpriv.engine.aggregator import Aggregator, SumLostError
+from fedpriv.engine.aggregator import (
+    Aggregator,
+    ClientRequest,
+    PartialSum,
+    Query,
+    SumLostError,
+    SumSpec,
+    Uplink,
+    Upload,
+    carrying,
+)
 from fedpriv.engine.client_half import ClientHalf
 from fedpriv.engine.cohort import Cohort, addressed
-from fedpriv.engine.sums import PartialSum, SumSpec
-from fedpriv.engine.uplink import ClientRequest, Query, Uplink, Upload, carrying
 from fedpriv.privacy.fixed_point import Encoding
 from fedpriv.privacy.hidden_sums import SecureSum
 from fedpriv.privacy.policy import ClientPolicy
@@ -79,7 +87,7 @@ class SecureUplink(Uplink):
         vectors = []
         for upload in uploads:
             request = upload.request
-            words = self.policy.in_round(request.round).encode(
+            words = self.policy.encode(
                 upload.update,
                 honest=self._members(request).honest,
                 client=request.client,

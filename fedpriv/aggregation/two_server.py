@@ -30,10 +30,8 @@ from fedpriv.crypto import sealing
 from fedpriv.crypto.sealing import RefusalError
 from fedpriv.crypto.table_shares import ServerKeys
 from fedpriv.engine import wire
-from fedpriv.engine.aggregator import Aggregator, SumLostError
+from fedpriv.engine.aggregator import Aggregator, PartialSum, SumLostError, SumSpec, secrets_of
 from fedpriv.engine.cohort import Cohort, addressed
-from fedpriv.engine.sums import PartialSum, SumSpec
-from fedpriv.engine.uplink import secrets_of
 from fedpriv.engine.wire import HELPER_KEY
 from fedpriv.errors import RunError
 from fedpriv.privacy.exact_noise import whole_noise

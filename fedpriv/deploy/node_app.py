@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 
 from fedpriv.aggregation import pairwise, two_server
 from fedpriv.arrays import Floats
-from fedpriv.assembly import aggregator_for, node_app
+from fedpriv.assembly import node_apps
 from fedpriv.deploy import layout
 from fedpriv.deploy.agreement import Agreement, Refusal, RefusedError
 from fedpriv.deploy.holdings import PartyPopulation, load_party
@@ -23,7 +23,6 @@ from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Turn
 from fedpriv.engine.state import StateStore, states_among
 from fedpriv.errors import InputError
-from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.runs import migrations
 from fedpriv.runs.preparation import prepare_site
 
@@ -107,8 +106,7 @@ class NodeApp:
         )
         if objection := self._budget.objection():
             _log.warning("%s This site will refuse the run.", objection)
-        app = node_app(experiment, site, federation_file.run_id)
-        helper = aggregator_for(experiment, site, federation_file.run_id).helper
+        app, helper = node_apps(experiment, site, federation_file.run_id)
         self._app: ClientApp = app
         if self._is_helper and helper:
             self._app = helper
@@ -158,7 +156,7 @@ class NodeApp:
         round = wire.config_of(message).get(wire.ROUND)
         if self._is_helper:
             round = int(wire.part(message, "round", np.int32))
-        first = OPENING_ROUND if self._plan.opening else 1
+        first = min(self._plan.stages)
         if not (isinstance(round, int) and first <= round <= self._plan.facts.rounds):
             raise RefusedError(Refusal.REPEATED, "The round is not in the plan.")
         return round

@@ -140,7 +140,7 @@ class SiteBudget:
         with self._entry() as run:
             if run.holds_against == ["public"] and not run.releases:
                 whole = self._plan.forecast()
-                run.add(whole.events + whole.opening)
+                run.add(whole.events + whole.uncapped)
 
     def charge(self, round: int, *, only_check: bool = False) -> None:
         """Returns once the round is on the disk, or refuses it. A round is charged once."""
@@ -149,7 +149,7 @@ class SiteBudget:
                 run.rounds.append(round)
                 has_units = self._units or run.unit == "client"
                 if "server" in run.holds_against and has_units:
-                    run.add(Counter([self._plan.in_round(round).event_for(self._units)]))
+                    run.add(Counter([self._plan.stages[round].event_for(self._units)]))
 
     @contextmanager
     def _entry(self, *, keep: bool = True) -> Iterator[RunEntry]:

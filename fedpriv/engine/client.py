@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +15,20 @@ from torch import Tensor
 from fedpriv.arrays import Doubles, Floats
 from fedpriv.data.partitions import persons_on
 from fedpriv.engine import wire
+from fedpriv.engine.aggregator import (
+    ClientRequest,
+    Entry,
+    PartialSum,
+    SumSpec,
+    Uplink,
+    Upload,
+    read_once,
+    requests_in,
+)
 from fedpriv.engine.client_half import ClientHalf, Turn
-from fedpriv.engine.sums import Entry, PartialSum, SumSpec
-from fedpriv.engine.uplink import ClientRequest, Uplink, Upload, read_once, requests_in
 from fedpriv.privacy import clipping
 from fedpriv.privacy.dp_sgd import DpSgdSampler
+from fedpriv.privacy.plan import ByStage
 from fedpriv.privacy.policy import ClientPolicy
 
 _HALF_STATE = "half"
@@ -60,25 +69,28 @@ class BatchedClientApp(ClientApp):
     def __init__(
         self,
         half: ClientHalf,
-        policy: ClientPolicy,
+        policies: Mapping[int, ClientPolicy],
         make_uplink: Callable[[ClientHalf, ClientPolicy], Uplink] = Uplink,
         clients_per_node: int = 1,
     ) -> None:
+        """`policies` has one for each stage of the run, under the stage's first round."""
         super().__init__()
-        self.half = half
-        self.policy = policy
-        self.clients_per_node = clients_per_node
-        self._make_uplink = make_uplink
-        self._uplink = make_uplink(half, policy)
-        self._queries = self._uplink.queries()
-        for action in self._queries:
+        self.half, self.clients_per_node, self._make_uplink = half, clients_per_node, make_uplink
+        self.uplinks = ByStage({first: make_uplink(half, one) for first, one in policies.items()})
+        for action in self.uplinks[1].queries():
             self.query(action)(self._answer_one)
-        for phase in (*policy.phases, *(policy.opening.phases if policy.opening else ())):
+        for phase in {phase for policy in policies.values() for phase in policy.phases}:
             register = self.train() if phase == wire.DEFAULT_PHASE else self.train(phase)
             register(self._answer_one)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.half, self.policy, self._make_uplink, self.clients_per_node)
+        policies = {first: uplink.policy for first, uplink in self.uplinks.items()}
+        return type(self), (self.half, policies, self._make_uplink, self.clients_per_node)
+
+    @property
+    def policy(self) -> ClientPolicy:
+        """That of the rounds of training."""
+        return self.uplinks[1].policy
 
     def chunks(self, nodes: list[int]) -> list[list[int]]:
         """Groups clients of like size. The groups follow from model, data and cohort alone."""
@@ -97,46 +109,36 @@ class BatchedClientApp(ClientApp):
             request for pair in asked for request in requests_in(*pair, self.clients_per_node)
         ]
         action, norms = wire.phase_of(messages[0]), []
+        uplink = self.uplinks[requests[0].round if requests else 1]
         if wire.is_query(messages[0]):
-            contents = self._queries[action](requests)
+            contents = uplink.queries()[action](requests)
         else:
-            willing = [request for request in requests if self._takes_turn(request, action)]
-            if spec and self._may_sum(willing):
-                return self._summed(willing, action, spec)
+            willing = [request for request in requests if _takes_turn(uplink, request, action)]
+            if spec and self._may_sum(uplink, willing):
+                return self._summed(uplink, willing, action, spec)
             uploads: defaultdict[int, list[Upload]] = defaultdict(list)
-            for upload, norm in self._train(willing, action) if willing else ():
+            for upload, norm in self._train(uplink, willing, action) if willing else ():
                 uploads[id(upload.request.message)].append(upload)
                 norms.append(norm)
             carried = (uploads[id(message)] for message in messages)
-            contents = [self._uplink.content(some) if some else None for some in carried]
+            contents = [uplink.content(some) if some else None for some in carried]
         return Answers(list(map(_reply, messages, contents)), norms)
 
     def _answer_one(self, message: Message, context: Context) -> Message:
         return self.answer([message], [context]).replies[0]
 
-    def _takes_turn(self, request: ClientRequest, phase: str) -> bool:
-        policy = self.policy.in_round(request.round)
-        if phase not in policy.phases:
-            return False
-        if not self._uplink.admits(request):
-            return False
-        if policy.max_participations is None:
-            return True
-        record = request.read(_POLICY_STATE)
-        takes = self.policy.take_turn(record, request.round, phase)
-        request.write(_POLICY_STATE, record)
-        return takes
-
-    def _may_sum(self, requests: list[ClientRequest]) -> bool:
+    def _may_sum(self, uplink: Uplink, requests: list[ClientRequest]) -> bool:
         """Tells whether to sum the updates here, which must skip no protocol."""
         is_worth_it = len(requests) > (1 if self.half.device == "cpu" else 0)
-        return is_worth_it and type(self._uplink) is Uplink
+        return is_worth_it and type(uplink) is Uplink
 
-    def _summed(self, requests: list[ClientRequest], phase: str, spec: SumSpec) -> Answers:
-        policy = self.policy.in_round(requests[0].round)
-        partial_sum, norms = self._summed_on_device(requests, phase, spec) or (None, [])
+    def _summed(
+        self, uplink: Uplink, requests: list[ClientRequest], phase: str, spec: SumSpec
+    ) -> Answers:
+        policy = uplink.policy
+        partial_sum, norms = self._summed_on_device(uplink, requests, phase, spec) or (None, [])
         if partial_sum is None:
-            trained, metric = self._train(requests, phase), self._uplink.metric
+            trained, metric = self._train(uplink, requests, phase), uplink.metric
             entries = [
                 Entry(u.request.client, u.update, metric(u.request, u.vote)) for u, _ in trained
             ]
@@ -147,27 +149,29 @@ class BatchedClientApp(ClientApp):
         return Answers([], norms, partial_sum)
 
     def _summed_on_device(
-        self, requests: list[ClientRequest], phase: str, spec: SumSpec
+        self, uplink: Uplink, requests: list[ClientRequest], phase: str, spec: SumSpec
     ) -> tuple[PartialSum, list[float]] | None:
         """Returns None where more than an L2 clip must happen to each update."""
-        policy, config = self.policy.in_round(requests[0].round), requests[0].config
+        policy, config = uplink.policy, requests[0].config
         if not self.half.leaves_updates_on_device or spec.on_grid or config.get(wire.MOMENTUM):
             return None
         if not policy.only_clips_l2:
             return None
-        updates = self.half.updates_on_device(self._turn(requests, phase, policy))
-        clip_norm, metric = _clip_norm(policy, requests[0]), self._uplink.metric
+        updates = self.half.updates_on_device(self._turn(uplink, requests, phase))
+        clip_norm, metric = _clip_norm(policy, requests[0]), uplink.metric
         weights = [(metric(request, 1) or 0) if spec.by_rows else 1.0 for request in requests]
         total, norms = clipped_sum(updates, clip_norm, weights)
         votes = (clipping.vote(norm, clip_norm or math.inf) for norm in norms)
         count = sum(map(spec.count_for, map(metric, requests, votes)))
         return PartialSum(total, count, [request.client for request in requests]), norms
 
-    def _train(self, requests: list[ClientRequest], phase: str) -> list[tuple[Upload, float]]:
-        policy = self.policy.in_round(requests[0].round)
-        turn = self._turn(requests, phase, policy)
+    def _train(
+        self, uplink: Uplink, requests: list[ClientRequest], phase: str
+    ) -> list[tuple[Upload, float]]:
+        policy = uplink.policy
+        turn = self._turn(uplink, requests, phase)
         updates = self._updates(turn, policy)
-        masks = self._uplink.masks(turn, requests)
+        masks = uplink.masks(turn, requests)
         trained = []
         for row, (request, update) in enumerate(zip(requests, updates, strict=True)):
             clip_norm = _clip_norm(policy, request)
@@ -185,12 +189,13 @@ class BatchedClientApp(ClientApp):
             )
         return trained
 
-    def _turn(self, requests: list[ClientRequest], phase: str, policy: ClientPolicy) -> Turn:
+    def _turn(self, uplink: Uplink, requests: list[ClientRequest], phase: str) -> Turn:
+        policy = uplink.policy
         round, clients = requests[0].round, [request.client for request in requests]
         samplers = (
             self._sampler(policy, c, round, phase) for c in (clients if policy.records else ())
         )
-        models, table_rows = self._uplink.downloads(requests)
+        models, table_rows = uplink.downloads(requests)
         return Turn(
             phase=phase,
             round=round,
@@ -224,6 +229,18 @@ class BatchedClientApp(ClientApp):
         # Clipping works in place, and a half may have put its rows in the states.
         shared = self.half.keeps_state or not updates.flags.writeable
         return updates.copy() if shared else updates
+
+
+def _takes_turn(uplink: Uplink, request: ClientRequest, phase: str) -> bool:
+    policy = uplink.policy
+    if phase not in policy.phases or not uplink.admits(request):
+        return False
+    if policy.max_participations is None:
+        return True
+    record = request.read(_POLICY_STATE)
+    takes = policy.take_turn(record, request.round, phase)
+    request.write(_POLICY_STATE, record)
+    return takes
 
 
 def _clip_norm(policy: ClientPolicy, request: ClientRequest) -> float | None:

@@ -1,5 +1,9 @@
-"""A round's clients, and the checked way to them: only a reply that was asked for comes back."""
+"""A round's clients, and the Grids through which a strategy reaches them.
 
+Each Grid serves one round, whose cost has been charged. Only a reply that was asked for comes back.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,11 +16,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from fedpriv.arrays import Doubles
 from fedpriv.engine import wire
-from fedpriv.engine.sums import PartialSum, SumSpec
+from fedpriv.engine.aggregator import Aggregator, PartialSum, SumLostError, SumSpec
 from fedpriv.engine.transport import Transport
-from fedpriv.guard.guard import Guard
+from fedpriv.errors import RunError
+from fedpriv.guard.guard import Drift, Guard
 from fedpriv.privacy.mechanisms import Mechanism, NoiseState
 from fedpriv.privacy.plan import PrivacyPlan
+
+COHORT_NODE = 0
 
 # Is shown each instruction that was answered, with its reply, to record what a server sees.
 Listener = Callable[[Message, Message], None]
@@ -29,8 +36,6 @@ class Stage:
     plan: PrivacyPlan
     phases: tuple[str, ...]
     update_size: int
-    # The strategy's method that plays such a round.
-    method: str = "play_round"
 
 
 @dataclass
@@ -39,6 +44,7 @@ class Cohort:
     stage: Stage
     transport: Transport
     guard: Guard
+    drift: Drift
     noise: NoiseState
     # The run's clip norm as the round began.
     first_clip_norm: float | None
@@ -64,6 +70,10 @@ class Cohort:
     @property
     def clip_norm(self) -> float | None:
         return self.mechanism.clip_norm(self.noise)
+
+    def drifted_settings(self) -> int:
+        """Returns how many settings have so far been seen to differ from those admitted."""
+        return self.drift.look(self.noise.clip_norm)
 
     def stamped(self, content: RecordDict) -> RecordDict:
         """Returns a strategy's content, with what the server itself tells the clients."""
@@ -170,3 +180,104 @@ def addressed(
         Message(RecordDict({**content, wire.PROTOCOL: part}), wire.node_of(client), message_type)
         for client, part in parts.items()
     ]
+
+
+class CohortGrid(wire.SynchronousGrid):
+    """Shows a strategy the round's cohort as the nodes, and gives it each checked reply.
+
+    A malformed update reaches it as an error, and a client that declined or failed not at all.
+    """
+
+    def __init__(self, cohort: Cohort) -> None:
+        super().__init__()
+        self.round = cohort.round
+        self._cohort = cohort
+        self._phases_left = cohort.stage.phases
+
+    def get_node_ids(self) -> Iterable[int]:
+        return [wire.node_of(c) for c in sorted(self._cohort.clients + self._cohort.barred)]
+
+    def exchange(self, messages: list[Message]) -> list[Message]:
+        cohort = self._cohort
+        if not {message.metadata.dst_node_id for message in messages} <= set(self.get_node_ids()):
+            raise RunError("The strategy wrote to a client that is not in this round's cohort.")
+        self._use_phase(messages)
+        for message in messages:
+            message.content = cohort.stamped(message.content)
+        unsent = {message.metadata.dst_node_id: message for message in messages}
+        # A robust rule counts an isolated client as one of the malicious that it allows for.
+        replies = {
+            node: wire.error_reply(unsent.pop(node), wire.SERVER_REJECTED, "It is isolated.")
+            for node in unsent.keys() & map(wire.node_of, cohort.barred)
+        }
+        bound = cohort.mechanism.bound_on_replies(cohort.noise)
+        for asked, reply in cohort.replies(list(unsent.values())):
+            update = wire.checked_vector(reply, np.float32, cohort.stage.update_size)
+            checked = None if update is None else update.copy()
+            if checked is None or not math.isfinite(cohort.noise.randomizer.clip(checked, bound)):
+                cohort.reject([wire.sender_of(reply)])
+                reply = wire.error_reply(asked, wire.SERVER_REJECTED, "It is malformed.")
+            elif bound is not None:
+                reply.content[wire.ARRAYS] = wire.pack(checked)
+            replies[asked.metadata.dst_node_id] = reply
+        return [replies[node] for node in sorted(replies)]
+
+    def _use_phase(self, messages: list[Message]) -> str:
+        """Refuses an exchange that the round's charge does not cover."""
+        phase, *others = {wire.phase_of(message) for message in messages}
+        if others or phase not in self._phases_left:
+            raise RunError(
+                f'The strategy sent "{phase}" in round {self.round}, but the round was charged '
+                f"for the phases {list(self._cohort.stage.phases)}, each once and in order. "
+                "Declare every exchange in the strategy's `phases`."
+            )
+        self._phases_left = self._phases_left[self._phases_left.index(phase) + 1 :]
+        self._cohort.arrivals.append(0)
+        self._cohort.drifted_settings()
+        return phase
+
+
+class SummingGrid(CohortGrid):
+    """Shows one node that stands for the whole cohort, and replies with the noisy mean update.
+
+    It is the only path to a central guarantee: the strategy learns neither who took part nor how
+    many did.
+    """
+
+    def __init__(
+        self, cohort: Cohort, aggregator: Aggregator, lose_sum: Callable[[Cohort], None]
+    ) -> None:
+        super().__init__(cohort)
+        self._aggregator, self._lose_sum = aggregator, lose_sum
+
+    def get_node_ids(self) -> Iterable[int]:
+        return [COHORT_NODE]
+
+    def exchange(self, messages: list[Message]) -> list[Message]:
+        if [message.metadata.dst_node_id for message in messages] != [COHORT_NODE]:
+            raise RunError("A strategy that needs the sum must send one message to the cohort.")
+        phase = self._use_phase(messages)
+        mean = self._mean(self._cohort.stamped(messages[0].content), phase)
+        with np.errstate(over="ignore"):
+            record = wire.pack(mean.astype(np.float32))
+        return [Message(RecordDict({wire.ARRAYS: record}), reply_to=messages[0])]
+
+    def _mean(self, content: RecordDict, phase: str) -> Doubles:
+        cohort = self._cohort
+        mechanism, noise = cohort.mechanism, cohort.noise
+        if cohort.clip_norm is None:
+            summed = self._aggregator.total(cohort, content, phase, SumSpec(by_rows=True))
+            return summed.total / (summed.count or 1)
+        spec = SumSpec(bound=mechanism.bound_on_replies(noise), on_grid=mechanism.noise_is_exact)
+        try:
+            summed = self._aggregator.total(cohort, content, phase, spec)
+        except SumLostError:
+            self._lose_sum(cohort)
+            summed = self._aggregator.nothing(cohort)
+        cohort.revealed_sum = summed.total
+        noisy = mechanism.add_noise(summed.total, noise, self.round, phase)
+        if cohort.stage.plan.adaptive:
+            cohort.revealed_count = summed.count
+            mechanism.adapt(summed.count, noise, self.round, phase)
+        # Equal weights and a public divisor, so one client moves the mean by a known amount.
+        return noisy / cohort.stage.plan.facts.cohort_size

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,18 +11,17 @@ import numpy as np
 from fedpriv.arrays import Doubles, Floats, State
 from fedpriv.engine import wire
 from fedpriv.engine.aggregator import Aggregator
-from fedpriv.engine.cohort import Cohort, Listener, Stage
-from fedpriv.engine.grids import CohortGrid, SummingGrid
-from fedpriv.engine.sensor import Sensor
+from fedpriv.engine.cohort import Cohort, CohortGrid, Listener, Stage, SummingGrid
 from fedpriv.engine.state import named_arrays, states_among
 from fedpriv.engine.strategy import Strategy
 from fedpriv.engine.transport import Transport
 from fedpriv.errors import RunError
-from fedpriv.guard.admission import Rulebook
-from fedpriv.guard.guard import Drift, Guard, Memory
-from fedpriv.guard.rules import cohort_is_secret
+from fedpriv.guard.admission import SMALL_COHORT, Rulebook
+from fedpriv.guard.guard import Drift, Frame, Guard, Memory
+from fedpriv.guard.rules import STRATEGY_PREFIX, cohort_is_secret
 from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.mechanisms import Cost, NoiseState
+from fedpriv.privacy.plan import ByStage
 from fedpriv.privacy.samplers import CohortSampler
 
 
@@ -61,14 +60,14 @@ class AfterRound(Callback):
 
 
 class Server:
-    """`stages` has what a round consists of, under the number of the first round that does."""
+    """The party that samples, charges, aggregates and releases. It is given all its parts."""
 
     def __init__(
         self,
         strategy: Strategy,
         weights: Floats,
         *,
-        stages: Mapping[int, Stage],
+        stages: ByStage[Stage],
         sampler: CohortSampler,
         noise: NoiseState,
         aggregator: Aggregator,
@@ -81,7 +80,7 @@ class Server:
         self.aggregator, self.transport = aggregator, transport
         self.plan, self.ledger, self.guard = rulebook.plan, ledger, Guard(rulebook, ledger)
         self._stages = stages
-        self._sensor = Sensor(self.guard, Drift(self.plan, sampler.plugin, noise.randomizer), noise)
+        self._drift = Drift(self.plan, sampler.plugin, noise.randomizer)
         # The last round that was played.
         self.round = min(stages) - 1
         self.cohort = self._nobody(min(stages))
@@ -106,7 +105,7 @@ class Server:
         may_withhold = self.guard.book.may_withhold_a_model
         earlier = copy.deepcopy(self.strategy.state) if may_withhold else None
         weights, metrics = self._play(cohort, self.grid_for(cohort))
-        if not self._sensor.accepts(cohort, self.weights, weights, metrics):
+        if not self._guard_accepts(cohort, weights, metrics):
             if earlier is not None:
                 self.strategy.state.clear()
                 self.strategy.state.update(earlier)
@@ -122,10 +121,12 @@ class Server:
         cohort, guard = self._nobody(round), self.guard
         if not guard.allows(round):
             return cohort
-        drawn = self.sampler.draw(round, self._sensor.drift.look_at_draw)
+        drawn = self.sampler.draw(round, self._drift.look_at_draw)
         due, isolated = guard.without_retired(round, drawn), guard.memory.isolated
         peers, announced = self.aggregator.enrol(due, isolated, self.transport)
-        if self._sensor.finds_too_few(round, len(peers), len(due)):
+        frame = {"cohort": len(peers), "drifted_settings": cohort.drifted_settings()}
+        failed = len(peers) < len(due)
+        if SMALL_COHORT in guard.before(round, frame, has_failures=failed, note=self._drift.names):
             self.rounds_skipped += bool(peers)
             return cohort
         return replace(
@@ -145,8 +146,8 @@ class Server:
     def grid_for(self, cohort: Cohort) -> CohortGrid:
         """Returns the Grid that the strategy gets: the cohort's updates, or their noisy mean."""
         if self.plan.facts.reads_each_update:
-            return CohortGrid(cohort, self._sensor)
-        return SummingGrid(cohort, self._sensor, self.aggregator, self._lose_sum)
+            return CohortGrid(cohort)
+        return SummingGrid(cohort, self.aggregator, self._lose_sum)
 
     def goes_on(self) -> bool:
         """Tells whether there is a round left that the guard allows."""
@@ -196,15 +197,14 @@ class Server:
         return RoundResult(clip_norm=self.noise.clip_norm, is_lost=True)
 
     def _nobody(self, round: int) -> Cohort:
-        stage = self._stages[max(first for first in self._stages if first <= round)]
-        return Cohort(round, stage, self.transport, self.guard, self.noise, self.noise.clip_norm)
+        stage, noise = self._stages[round], self.noise
+        return Cohort(round, stage, self.transport, self.guard, self._drift, noise, noise.clip_norm)
 
     def _play(self, cohort: Cohort, grid: CohortGrid) -> tuple[Floats, dict[str, Any]]:
         if self.noise.randomness.secure:
             self.ledger.open(cohort.round)
         with np.errstate(over="ignore", invalid="ignore"):
-            play = getattr(self.strategy, cohort.stage.method)
-            arrays, metrics = play(cohort.round, wire.pack(self.weights), grid)
+            arrays, metrics = self.strategy.play_round(cohort.round, wire.pack(self.weights), grid)
             if self.transport.failures:
                 raise RunError(f"Round {cohort.round} failed. {self.transport.failures[0]}")
             weights = (
@@ -212,6 +212,22 @@ class Server:
             )
         cohort.lacks_quorum |= self.strategy.take_lack_of_quorum()
         return weights, dict(metrics or {})
+
+    def _guard_accepts(self, cohort: Cohort, weights: Floats, metrics: dict[str, Any]) -> bool:
+        replies = min(cohort.arrivals, default=0)
+        frame: Frame = {
+            "non_finite_weights": weights.size - int(np.count_nonzero(np.isfinite(weights))),
+            "model_norm": lambda: float(np.linalg.norm(weights.astype(np.float64))),
+            "model_change": lambda: float(np.linalg.norm(weights.astype(float) - self.weights)),
+            **{STRATEGY_PREFIX + name: value for name, value in metrics.items()},
+            "replies": replies,
+            "without_quorum": cohort.lacks_quorum,
+            "drifted_settings": cohort.drifted_settings(),
+            "clip_norm": self.noise.clip_norm or 0,
+        }
+        # A secure sum can also be lost to clients that fall silent after their upload.
+        failed = replies < cohort.due or bool(cohort.stage.plan.secure_sum)
+        return self.guard.after(cohort.round, frame, has_failures=failed, note=self._drift.names)
 
     def _end(self, cohort: Cohort, **outcome: Any) -> RoundResult:
         self.round = cohort.round

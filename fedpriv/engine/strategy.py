@@ -18,7 +18,7 @@ from fedpriv.arrays import Floats, State
 from fedpriv.data.dataset import TaskKind
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf
-from fedpriv.engine.grids import CohortGrid, SummingGrid
+from fedpriv.engine.cohort import CohortGrid, SummingGrid
 from fedpriv.errors import RunError
 from fedpriv.privacy.facts import RunFacts, Traits
 from fedpriv.privacy.plan import PrivacyPlan
@@ -107,7 +107,7 @@ class Strategy(Settings, flower_strategy.Strategy):
         return Traits()
 
     def update_size(self, shapes: Mapping[str, tuple[int, ...]], phase: str) -> int:
-        """Returns how many numbers a client sends in the opening, or in any other phase."""
+        """Returns how many numbers a client sends. It is the same in all of `phases`."""
         return sum(map(math.prod, shapes.values()))
 
     def reads_each_update(self) -> bool:
@@ -143,12 +143,6 @@ class Strategy(Settings, flower_strategy.Strategy):
         """
         instructions = self.configure_train(server_round, arrays, ConfigRecord(), grid)
         return self.aggregate_train(server_round, grid.send_and_receive(instructions))
-
-    def play_opening(
-        self, server_round: int, arrays: ArrayRecord, grid: Grid
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Like `play_round`, for the one exchange before round 1 that its traits may ask for."""
-        raise NotImplementedError(f"{type(self).__name__} has no opening.")
 
     def preview(self, updates: Floats) -> Floats:
         """Returns how it would combine [n, d] updates, and changes nothing. Poisoners try it."""

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from flwr.app import Message
 
 from fedpriv.engine import wire
+from fedpriv.engine.aggregator import PartialSum, SumSpec
 from fedpriv.engine.state import StateStore
-from fedpriv.engine.sums import PartialSum, SumSpec
 
 if TYPE_CHECKING:
     from fedpriv.engine.client import BatchedClientApp

@@ -61,7 +61,6 @@ JUDGED = "judged"
 WEIGHTS = "weights"
 
 DEFAULT_PHASE = "train"
-OPENING_PHASE = "start"
 _NUMPY = "numpy.ndarray"
 
 

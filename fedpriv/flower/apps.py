@@ -13,7 +13,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from fedpriv.assembly import aggregator_for, node_app
+from fedpriv.assembly import node_apps
 from fedpriv.engine import wire
 from fedpriv.engine.transport import Transport
 from fedpriv.errors import InputError, RunError
@@ -136,8 +136,7 @@ class _NodeApp(ClientApp):
 def _apps_of(recipe: _Recipe, flower_run: int) -> tuple[int, ClientApp, ClientApp | None]:
     experiment = recipe.load()
     site, run_id = prepare_site(experiment), _run_id(flower_run)
-    helper = aggregator_for(experiment, site, run_id).helper
-    return experiment.population.clients, node_app(experiment, site, run_id), helper
+    return experiment.population.clients, *node_apps(experiment, site, run_id)
 
 
 def _serve(

@@ -43,7 +43,7 @@ from fedpriv.paths import user_path
 from fedpriv.privacy.claims import state_claims
 from fedpriv.privacy.clipping import Randomizer
 from fedpriv.privacy.mechanisms import NoiseState
-from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.plan import ByStage, PrivacyPlan
 from fedpriv.privacy.planning import plan_privacy, plan_warnings
 from fedpriv.privacy.samplers import CohortSampler, Sampler
 from fedpriv.privacy.settings import PrivacySettings
@@ -294,7 +294,7 @@ class PrivateStrategy(FlowerStrategy):
         return Server(
             strategy,
             layout.first_weights(),
-            stages={1: Stage(plan=plan, phases=strategy.phases, update_size=layout.size)},
+            stages=ByStage({1: Stage(plan=plan, phases=strategy.phases, update_size=layout.size)}),
             sampler=CohortSampler(settings.sampling.plugin, plan.facts, randomness, sizes),
             noise=NoiseState(
                 randomizer=settings.randomizer, randomness=randomness, clip_norm=plan.clip_norm

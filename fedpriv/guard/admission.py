@@ -54,7 +54,7 @@ _ON_CLIENTS = ("ISOLATE", "RETIRE")
 class Forecast:
     def __init__(self, plan: PrivacyPlan, target: float | None) -> None:
         """`target` is the epsilon under which calibration has put the whole plan."""
-        self._plan = plan
+        self._plan, self._uncapped = plan, list(plan.forecast(0).uncapped)
         self._prices: dict[int, float] = {}
         # For each threshold, the fewest rounds that reach it and the fewest that pass it.
         self._crossings: dict[float, tuple[int, int]] = {}
@@ -62,10 +62,9 @@ class Forecast:
             self._crossings[target] = (plan.facts.rounds + 1,) * 2
 
     def after(self, rounds: int) -> float:
-        """Returns epsilon after that many planned rounds, and the opening if there is one."""
+        """Returns epsilon after that many planned rounds, and all stages before them."""
         if rounds not in self._prices:
-            opening = Spending(opening=self._plan.forecast(1).opening)
-            self._prices[rounds] = self._price(self._plan.forecast(rounds) if rounds else opening)
+            self._prices[rounds] = self._price(self._plan.forecast(rounds))
         return self._prices[rounds]
 
     def side(self, rounds: int, threshold: float) -> int:
@@ -90,9 +89,9 @@ class Forecast:
             shift = _squared_shift(spending.events)
             allowed = _squared_shift(plan.forecast(charged).events) if charged > 0 else 0
             return (ahead or max(charged, 0)) if shift <= allowed * (1 + _ROUNDING) else None
-        opened = _rounds_of(spending.opening, plan.opening.events if plan.opening else ())
+        before = _rounds_of(spending.uncapped, self._uncapped)
         rounds = _rounds_of(spending.events, plan.events)
-        if rounds is None or opened not in (0, 1) or rounds + bool(ahead) > plan.facts.rounds:
+        if rounds is None or before not in (0, 1) or rounds + bool(ahead) > plan.facts.rounds:
             return None
         return rounds + bool(ahead)
 
@@ -103,7 +102,7 @@ class Forecast:
         plan, more = self._plan, Counter(self._plan.events if ahead else ())
         if ahead and plan.facts.correlation:
             more = Counter([plan.correlated_event(max(charged, 0), ahead)])
-        return self._price(Spending(spending.events + more, opening=spending.opening))
+        return self._price(Spending(spending.events + more, uncapped=spending.uncapped))
 
     def _price(self, spending: Spending) -> float:
         curve = privacy_curve(self._plan.guarantee, spending)

@@ -294,12 +294,15 @@ def _settings(
     plan: PrivacyPlan, sampler: Sampler, randomizer: Randomizer, clip_norm: float | None
 ) -> dict[str, Any]:
     count_std = plan.adaptive and plan.adaptive.count_std
-    opening = plan.opening and (plan.opening.noise_multiplier, plan.opening.clip_norm)
+    stages = [(s.noise_multiplier, s.correlated_multiplier) for s in plan.stages.values()]
     return {
-        "noise": (plan.noise_multiplier, plan.correlated_multiplier, count_std, opening),
+        "noise": (stages, count_std),
         "randomizer": (randomizer.law, vars(randomizer).copy()),
         # An adaptive clip norm moves by a noisy count, which is charged.
-        "clip_norm": (plan.clip_norm, clip_norm is None if plan.adaptive else clip_norm),
+        "clip_norm": (
+            [stage.clip_norm for stage in plan.stages.values()],
+            clip_norm is None if plan.adaptive else clip_norm,
+        ),
         "sampling": (
             sampler.scheme,
             vars(sampler).copy(),

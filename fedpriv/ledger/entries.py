@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from fedpriv.errors import InputError
 from fedpriv.ledger.signatures import MerkleTree, Signer, leaf_of
 from fedpriv.privacy.claims import Guarantee, Spending
-from fedpriv.privacy.events import OPENING_ROUND, DpEvent
+from fedpriv.privacy.events import DpEvent
 
 FORMAT = 3
 _FIRST_RELEASED_FORMAT = 2
@@ -116,11 +116,11 @@ def leaf_hash(line: bytes) -> str:
 
 
 def spend(spending: Spending, round: int, charge: Mapping[str, Any]) -> None:
-    is_opening = round == OPENING_ROUND
-    spending.participations.update(() if is_opening else charge.get("clients", ()))
+    is_capped = round > 0
+    spending.participations.update(charge.get("clients", ()) if is_capped else ())
     for group in charge.get("groups", [charge]):
         event = DpEvent(**_with_reals(group["release"], "noise_multiplier", "rate"))
-        (spending.opening if is_opening else spending.events)[event] += 1
+        (spending.events if is_capped else spending.uncapped)[event] += 1
         if "groups" in charge:
             spending.own_event |= dict.fromkeys(group["clients"], event)
 
@@ -152,7 +152,7 @@ class Ledger:
         self.run_id = run_id
         self.spending = Spending()
         # The newest round that may have been sent.
-        self.last_round = OPENING_ROUND - 1
+        self.last_round = -1
         # The guard's entries so far, as they are stored. A run that resumes takes them up.
         self.guard_entries: list[dict[str, Any]] = []
         self._file = file

@@ -18,7 +18,7 @@ ENTRY = "forget"
 _KEYS = {
     "guarantee": "terms",
     "events": "releases",
-    "opening": "opening",
+    "uncapped": "opening",
     "most_rounds": "most_rounds",
 }
 
@@ -29,14 +29,14 @@ class Account:
 
     guarantee: Guarantee
     events: list[tuple[DpEvent, int]]
-    opening: list[tuple[DpEvent, int]]
+    uncapped: list[tuple[DpEvent, int]]
     # The most rounds that any one client took part in.
     most_rounds: int
 
     @classmethod
     def of(cls, guarantee: Guarantee, spending: Spending) -> "Account":
         most = max(spending.participations.values(), default=0)
-        return cls(guarantee, list(spending.events.items()), list(spending.opening.items()), most)
+        return cls(guarantee, list(spending.events.items()), list(spending.uncapped.items()), most)
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> "Account":
@@ -47,8 +47,8 @@ class Account:
 
     @property
     def spending(self) -> Spending:
-        events, opening = Counter(dict(self.events)), Counter(dict(self.opening))
-        return Spending(events, Counter({0: self.most_rounds}), opening=opening)
+        events, uncapped = Counter(dict(self.events)), Counter(dict(self.uncapped))
+        return Spending(events, Counter({0: self.most_rounds}), uncapped=uncapped)
 
 
 def entry_in(ledger: StoredLedger) -> dict[str, Any] | None:
@@ -109,7 +109,7 @@ def _joint_curve(accounts: Sequence[Account], observer: str) -> PrivacyCurve:
     total = Spending()
     for one in accounts:
         total.events += one.spending.events
-        total.opening += one.spending.opening
+        total.uncapped += one.spending.uncapped
         total.participations[0] += max(first.max_participations or 0, one.most_rounds)
     joint: PrivacyCurve = curve(first, total)
     return joint

@@ -45,33 +45,6 @@ def _thread_pools() -> ThreadpoolController:
 
 
 @contextmanager
-def full_precision(device: str) -> Iterator[None]:
-    """Keeps a GPU to float32 and to repeatable algorithms.
-
-    By default it may multiply with ten bits, and a record's clipped gradient could then pass the
-    clip norm by a part in a thousand.
-    """
-    if device == "cpu":
-        yield
-        return
-    backends = torch.backends
-    wanted = [
-        (backends.cuda.matmul, "allow_tf32", False),
-        (backends.cudnn, "allow_tf32", False),
-        (backends.cudnn, "benchmark", False),
-        (backends.cudnn, "deterministic", True),
-    ]
-    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
-    try:
-        for switch in wanted:
-            setattr(*switch)
-        yield
-    finally:
-        for switch in before:
-            setattr(*switch)
-
-
-@contextmanager
 def single_thread() -> Iterator[None]:
     """Puts torch and NumPy on one thread, with gradients on, whatever the caller had set.
 

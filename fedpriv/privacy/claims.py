@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from fedpriv.privacy.accountant import Accountant, PrivacyCurve, SeveralOf, WorstOf
 from fedpriv.privacy.events import Adjacency, DpEvent, costliest
@@ -44,7 +45,7 @@ class Guarantee:
     def trusts_server(self) -> bool:
         return self.is_charged and not self.holds_against_server
 
-    @property
+    @cached_property
     def holds_against_server(self) -> bool:
         return self.max_participations is not None
 
@@ -65,8 +66,8 @@ class Spending:
     participations: Counter[int] = field(default_factory=Counter)
     # Under record-level DP, what a round costs each client that has rows.
     own_event: dict[int, DpEvent] = field(default_factory=dict)
-    # The exchange before the first round. Every client is charged for it, outside its cap.
-    opening: Counter[DpEvent] = field(default_factory=Counter)
+    # Those of rounds before training. Every client is charged for them, outside its cap.
+    uncapped: Counter[DpEvent] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +95,7 @@ def privacy_curve(
         replace(event, noise_multiplier=factor * event.noise_multiplier): int(min(count, most))
         for event, count in spending.events.items()
     }
-    for event in spending.opening.elements():
+    for event in spending.uncapped.elements():
         scaled = replace(event, noise_multiplier=factor * event.noise_multiplier)
         counts[scaled] = counts.get(scaled, 0) + 1
     if guarantee.unit == "client" or not guarantee.holds_against_server:

@@ -9,9 +9,6 @@ Adjacency = Literal["add-remove", "zero-out", "replace"]
 Scheme = Literal["all", "poisson", "fixed"]
 NoiseLaw = Literal["gaussian", "discrete-gaussian", "laplace", "gumbel"]
 
-# The number of the exchange that some strategies make before round 1.
-OPENING_ROUND = 0
-
 
 @dataclass(frozen=True, kw_only=True)
 class DpEvent:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, Self
 
 from fedpriv.errors import InputError
@@ -31,8 +32,9 @@ class Records:
 
 @dataclass(frozen=True, kw_only=True)
 class Opening:
-    """One exchange before the first round, with a clip norm and noise of its own."""
+    """A round 0 that has one phase, with a clip norm and noise of its own."""
 
+    phase: str
     # Its part of mu^2, in which Gaussian releases add up.
     share: float
     clip_norm: float
@@ -100,7 +102,7 @@ class RunFacts(Traits):
     # Set where the server's noise in one round depends on that in earlier ones.
     correlation: Correlation | None = None
 
-    @property
+    @cached_property
     def cohort_size(self) -> float:
         """The expected number of clients in a round."""
         # Twelve digits undo the rounding in a rate such as 29 / 100.

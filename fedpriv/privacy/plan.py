@@ -2,19 +2,33 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from fedpriv.privacy.analysis import charged_event
 from fedpriv.privacy.claims import Guarantee, Spending
 from fedpriv.privacy.clipping import AdaptiveClipping
 from fedpriv.privacy.encoder import Encoder
-from fedpriv.privacy.events import OPENING_ROUND, DpEvent, costliest
+from fedpriv.privacy.events import DpEvent, costliest
 from fedpriv.privacy.facts import RunFacts
 from fedpriv.privacy.fixed_point import Encoding, WordSize
 from fedpriv.privacy.hidden_sums import SecureSum
 from fedpriv.privacy.mechanisms import Mechanism, mechanism_for
 from fedpriv.privacy.settings import PrivacySettings
+
+_Part = TypeVar("_Part")
+
+
+class ByStage(dict[int, _Part]):
+    """Something for each stage of a run, which any round looks up by its number.
+
+    Training is under 1. A stage before it has one round, and is under that round's number.
+    """
+
+    def __missing__(self, round: int) -> _Part:
+        return self[max(self)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +47,10 @@ class PrivacyPlan:
     adaptive: AdaptiveClipping | None = None
     secure_sum: SecureSum | None = None
     words: WordSize | None = None
+    # The plan of the stage before training, if the strategy asks for one.
     opening: "PrivacyPlan | None" = None
+    # The one exchange of such a stage. Those of training are the strategy's `phases`.
+    phase: str | None = None
     # Noise that would be floating-point is drawn by `fedpriv.privacy.exact_noise`.
     draws_exactly: bool = False
     encoder: Encoder | None = None
@@ -42,8 +59,12 @@ class PrivacyPlan:
     def mechanism(self) -> Mechanism:
         return mechanism_for(self)
 
-    def in_round(self, round: int) -> "PrivacyPlan":
-        return self.opening if self.opening and round == OPENING_ROUND else self
+    @property
+    def stages(self) -> ByStage["PrivacyPlan"]:
+        return ByStage({0: self.opening, 1: self} if self.opening else {1: self})
+
+    def in_each_stage(self, change: Callable[["PrivacyPlan"], "PrivacyPlan"]) -> "PrivacyPlan":
+        return replace(change(self), opening=self.opening and change(self.opening))
 
     def encoding(self, size: int) -> Encoding | None:
         """Returns how updates of `size` numbers become whole ones, where they do."""
@@ -51,7 +72,7 @@ class PrivacyPlan:
             return None
         return self.words.encoding(self.clip_norm * self.update_scale, size)
 
-    @property
+    @cached_property
     def hides_updates(self) -> bool:
         """Tells whether the server gets the sum of the updates alone."""
         return self.words is not None
@@ -62,7 +83,7 @@ class PrivacyPlan:
         masked = self.secure_sum and not self.secure_sum.skips_masks
         return self.facts.sums * (5 if masked else 2 if self.facts.has_two_servers else 1)
 
-    @property
+    @cached_property
     def update_scale(self) -> float:
         """How far something of norm 1 that was clipped moves a client's update."""
         records = self.facts.records
@@ -103,12 +124,13 @@ class PrivacyPlan:
 
     def forecast(self, rounds: int | None = None) -> Spending:
         """Returns what the run will have been charged after some rounds, by default all."""
+        uncapped = Counter(self.opening.events if self.opening else ())
+        if rounds == 0:
+            return Spending(uncapped=uncapped)
         if self.facts.correlation:
             return Spending(Counter([self.correlated_event(0, rounds)]))
-        return Spending(
-            Counter(dict.fromkeys(self.events, rounds or self.facts.rounds)),
-            opening=Counter(self.opening.events if self.opening else ()),
-        )
+        events = Counter(dict.fromkeys(self.events, rounds or self.facts.rounds))
+        return Spending(events, uncapped=uncapped)
 
     def resolve(self, privacy: PrivacySettings) -> PrivacySettings:
         """Returns `privacy` with the defaults that this plan chose. They give the same plan."""

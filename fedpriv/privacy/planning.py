@@ -33,7 +33,8 @@ def plan_privacy(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
     if privacy.encoder is None:
         return plan
     options = privacy.encoder_options
-    return replace(plan, encoder=plugins.build("encoder", privacy.encoder, options, key=_ENCODER))
+    encoder = plugins.build("encoder", privacy.encoder, options, key=_ENCODER)
+    return plan.in_each_stage(lambda stage: replace(stage, encoder=encoder))
 
 
 def _plan(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
@@ -70,7 +71,7 @@ def _plan(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
     if privacy.client_budget and guarantee.holds_against_server:
         plan = _within_budget(plan, privacy.client_budget)
     if is_encoded and facts.population:
-        return _with_words(plan, privacy)
+        return plan.in_each_stage(lambda stage: _with_words(stage, privacy))
     if guarantee.mode == "correlated":
         return _with_side_claims(plan, privacy.colluding)
     return _with_adaptive_clipping(plan, privacy) if privacy.clipping == "adaptive" else plan
@@ -97,8 +98,7 @@ def _draws_exactly(privacy: PrivacySettings, facts: RunFacts) -> bool:
 
 def _require_room_for_exact_noise(plan: PrivacyPlan) -> None:
     multipliers = (
-        plan.noise_multiplier,
-        plan.opening.noise_multiplier if plan.opening else 0,
+        *(stage.noise_multiplier for stage in plan.stages.values()),
         2 * plan.adaptive.count_std if plan.adaptive else 0,
     )
     if max(multipliers) > exact_noise.MOST_MULTIPLIER:
@@ -135,6 +135,7 @@ def _with_opening(plan: PrivacyPlan) -> PrivacyPlan:
     opening = replace(
         plan,
         facts=replace(facts, exchanges_per_round=1),
+        phase=facts.opening.phase,
         clip_norm=plan.clip_norm and facts.opening.clip_norm,
         noise_multiplier=factor * plan.noise_multiplier,
         correlated_multiplier=factor * plan.correlated_multiplier,
@@ -144,7 +145,7 @@ def _with_opening(plan: PrivacyPlan) -> PrivacyPlan:
 
 def _with_words(plan: PrivacyPlan, privacy: PrivacySettings) -> PrivacyPlan:
     words = plan_words(privacy, plan.facts, plan.secure_sum, plan.noise_multiplier)
-    return replace(plan, words=words, opening=plan.opening and _with_words(plan.opening, privacy))
+    return replace(plan, words=words)
 
 
 def _within_budget(plan: PrivacyPlan, budget: float) -> PrivacyPlan:

@@ -10,7 +10,6 @@ from fedpriv.arrays import Floats, Indices, State, Words
 from fedpriv.privacy.clipping import Randomizer
 from fedpriv.privacy.dp_sgd import DpSgdSampler, RecordSchedule
 from fedpriv.privacy.encoder import Encoder
-from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.privacy.exact_noise import as_sent, discrete_gaussian, on_grid, with_noise
 from fedpriv.privacy.fixed_point import Encoding
 from fedpriv.randomness import Randomness
@@ -32,13 +31,15 @@ class Masking:
 
 @dataclass(frozen=True, kw_only=True)
 class ClientPolicy:
-    """`noise_multiplier` is the client's own: 0 where a trusted server adds the noise."""
+    """A client's rules in one stage of a run."""
 
     randomizer: Randomizer
     randomness: Randomness
     phases: tuple[str, ...]
     update_size: int
     clip_norm: float | None
+    first_round: int = 1
+    # The client's own: 0 where a trusted server adds the noise.
     noise_multiplier: float = 0.0
     # That noise is then drawn in whole numbers, in place of the randomizer's own.
     exact_noise: bool = False
@@ -55,16 +56,12 @@ class ClientPolicy:
     shared_multiplier: float = 0.0
     # It compresses what is sent in the clear, after all else.
     encoder: Encoder | None = None
-    opening: "ClientPolicy | None" = None
 
     @property
     def only_clips_l2(self) -> bool:
         """Tells whether `protect` does no more than shrink an update to an L2 bound."""
         is_l2 = self.randomizer.law == "gaussian" and type(self.randomizer).clip is Randomizer.clip
         return is_l2 and not (self.noise_multiplier or self.records or self.masking)
-
-    def in_round(self, round: int) -> "ClientPolicy":
-        return self.opening if self.opening and round == OPENING_ROUND else self
 
     def take_turn(self, record: State, round: int, phase: str) -> bool:
         """Enters a turn in the client's own record, or returns False if it must decline.
@@ -73,11 +70,12 @@ class ClientPolicy:
         """
         if self.max_participations is None:
             return True
-        first = OPENING_ROUND if self.opening else 1
         taken, last_round, last_phase = record.get("turns", np.array([0, -1, 0])).tolist()
-        turn = (round, self.in_round(round).phases.index(phase))
-        taken += round not in (last_round, OPENING_ROUND)
-        if round < first or turn <= (last_round, last_phase) or taken > self.max_participations:
+        turn = (round, self.phases.index(phase))
+        # Rounds before training are outside the cap.
+        taken += round > 0 and round != last_round
+        is_behind = round < self.first_round or turn <= (last_round, last_phase)
+        if is_behind or taken > self.max_participations:
             return False
         record["turns"] = np.array([taken, *turn], dtype=np.int64)
         return True

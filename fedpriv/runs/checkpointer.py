@@ -19,7 +19,6 @@ from fedpriv.engine.server import Callback, Server
 from fedpriv.engine.transport import Traffic
 from fedpriv.errors import InputError
 from fedpriv.ledger.entries import ReplayDiffersError
-from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.runs import folder as files
 from fedpriv.runs.checkpoint import ClientLog, Progress, UnusableCheckpointError, read_checkpoint
 from fedpriv.runs.folder import RunFolder
@@ -126,7 +125,7 @@ class Checkpointer(Callback):
         server = self._server
         settled = server.last_settled
         self._ledger.skip()
-        if settled < OPENING_ROUND <= self._ledger.last_round:
+        if settled < 0 <= self._ledger.last_round:
             self._log.warn(
                 "The run's private start was lost when it stopped. It stays charged and cannot be "
                 "repeated, so the run went on from the first weights, and may learn much less."

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fedpriv import resources
-from fedpriv.assembly import client_policy
+from fedpriv.assembly import client_policies
 from fedpriv.attacks.harness.measuring import check_attacks, whole_federations
 from fedpriv.data.dataset import Dataset
 from fedpriv.engine import wire
@@ -21,9 +21,8 @@ from fedpriv.settings import plugins
 from fedpriv.settings.base import did_you_mean, one_of, show
 from fedpriv.settings.plugins import OBJECT_PREFIX
 from fedpriv.simulation.backends import choose_backend
-from fedpriv.simulation.chunks import Backend
-from fedpriv.tasks.losses import Loss
-from fedpriv.tasks.supervised import SupervisedTask
+from fedpriv.simulation.transport import Backend
+from fedpriv.tasks.supervised import Loss, SupervisedTask
 
 _NOTABLE_BYTES = 100 * 10**6
 # Beside the cohort's updates: the model, its message, sums, and the client that is in training.
@@ -185,7 +184,7 @@ def prepare_site(experiment: Experiment) -> Site:
         device=experiment.engine.device,
     )
     experiment.client_half.check(site)
-    client_policy(experiment, site, run_id="")
+    client_policies(experiment, site, run_id="")
     check_attacks(experiment)
     return site
 
@@ -210,7 +209,7 @@ def setting_warnings(experiment: Experiment, site: Site) -> list[str]:
         *site.network.warnings(),
         *experiment.warnings,
     ]
-    words, size = experiment.plan.words, client_policy(experiment, site, run_id="").update_size
+    words, size = experiment.plan.words, client_policies(experiment, site, run_id="")[1].update_size
     if words and (share := words.rounding_share(size)) > _NOTABLE_ROUNDING:
         warnings.append(
             f"Values of {words.value_bits} bits are coarse for an update of {size:,} numbers: "

@@ -18,8 +18,8 @@ from fedpriv.experiment.settings import EngineSettings
 from fedpriv.resources import RaySize
 from fedpriv.settings.base import show
 from fedpriv.settings.plugin_code import Code
-from fedpriv.simulation.chunks import Backend, Chunk, ChunkResult, LocalBackend, answer_chunk
 from fedpriv.simulation.ray_backend import RayBackend
+from fedpriv.simulation.transport import Backend, Chunk, ChunkResult, LocalBackend, answer_chunk
 from fedpriv.simulation.worker_pool import cluster, this_machine
 
 # Measured on two cores: Ray's start with the workers' imports, one call, and moving replies.

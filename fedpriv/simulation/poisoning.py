@@ -10,8 +10,8 @@ from flwr.app import Message
 
 from fedpriv.arrays import Flags, Floats, Indices, Octets, Words
 from fedpriv.engine import wire
+from fedpriv.engine.aggregator import PartialSum, SumSpec
 from fedpriv.engine.client_half import Site
-from fedpriv.engine.sums import PartialSum, SumSpec
 from fedpriv.engine.wire import updates_in
 from fedpriv.privacy.encoder import encoded
 from fedpriv.robustness import Poisoner, Scene

@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from fedpriv.engine.client import BatchedClientApp
 from fedpriv.errors import RunError
 from fedpriv.models.network import single_thread
-from fedpriv.simulation.chunks import Chunk, ChunkResult, answer_chunk
+from fedpriv.simulation.transport import Chunk, ChunkResult, answer_chunk
 from fedpriv.simulation.worker_pool import Pickled, SharingPickler, WorkerError, WorkerPool
 
 # Ray puts a smaller array into the call itself, which is quicker than its store.

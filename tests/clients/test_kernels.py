@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sample_plugins
-from fedpriv.clients.kernel import LoopKernel, client_batches
+from fedpriv.clients.kernel import LoopKernel
+from fedpriv.clients.local_sgd import client_batches
 from fedpriv.clients.stacked_kernel import StackedKernel
 from fedpriv.clients.stacked_layers import FactoredLinear, NotStackableError
 from fedpriv.experiment.settings import TrainingSettings

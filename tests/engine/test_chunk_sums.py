@@ -7,8 +7,8 @@ import pytest
 
 from fedpriv.clients.randomizers import Gaussian
 from fedpriv.engine import wire
+from fedpriv.engine.aggregator import Entry, PartialSum, SumSpec
 from fedpriv.engine.client import BatchedClientApp
-from fedpriv.engine.sums import Entry, PartialSum, SumSpec
 from support import federation_of
 
 NOISY = {"privacy.noise_multiplier": 1.0, "privacy.clip_norm": 0.05}

@@ -12,8 +12,7 @@ from fedpriv import RunError
 from fedpriv.engine import wire
 from fedpriv.engine.server import Callback
 from fedpriv.engine.transport import Transport
-from fedpriv.simulation.chunks import LocalBackend
-from fedpriv.simulation.transport import SimulatedTransport
+from fedpriv.simulation.transport import LocalBackend, SimulatedTransport
 from support import (
     CENTRAL,
     LOCAL,

@@ -11,7 +11,7 @@ from scipy import optimize
 
 from fedpriv.forgetting import newton
 from fedpriv.forgetting.newton import ConvexLoss
-from fedpriv.tasks.losses import Loss
+from fedpriv.tasks.supervised import Loss
 
 
 def problem(seed=0, *, outputs=3, ridge=0.01, **more):

@@ -18,7 +18,7 @@ from fedpriv.experiment.schema import load_experiment
 from fedpriv.models.network import FrozenFront, flat_weights, flatten, trained_parameters
 from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site
-from fedpriv.tasks.losses import Loss
+from fedpriv.tasks.supervised import Loss
 from support import weights_of
 from training_jobs import MODELS, make_job
 

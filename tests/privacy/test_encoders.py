@@ -17,7 +17,7 @@ from fedpriv.engine import wire
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.privacy.encoder import Encoder, decoded, encoded
 from fedpriv.randomness import Randomness
-from fedpriv.simulation.chunks import Chunk, answer_chunk
+from fedpriv.simulation.transport import Chunk, answer_chunk
 from support import CENTRAL, FALSE_ALARM, LOCAL, federation_of, played, uploads_in, weights_of
 
 SIZE = 7850

@@ -474,7 +474,7 @@ def test_a_secure_private_start_is_kept_or_given_up_but_not_repeated(tiny, folde
     with stopped("charge", 3):
         fedpriv.run(out=folder, resume=True)
     warnings = fedpriv.run(out=folder, resume=True).summary["warnings"]
-    assert read_ledger(folder / "ledger.jsonl").spending.opening.total() == 1
+    assert read_ledger(folder / "ledger.jsonl").spending.uncapped.total() == 1
     assert any("private start" in warning for warning in warnings) == (round == 0)
 
 

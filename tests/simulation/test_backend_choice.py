@@ -6,7 +6,7 @@ import fedpriv
 from fedpriv import resources
 from fedpriv.simulation import backends
 from fedpriv.simulation.backends import Timing, repays_start
-from fedpriv.simulation.chunks import LocalBackend
+from fedpriv.simulation.transport import LocalBackend
 from support import CENTRAL, weights_of
 
 pytestmark = pytest.mark.skipif(not resources.ray_is_available(), reason="needs Ray")

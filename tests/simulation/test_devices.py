@@ -12,11 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fedpriv
-from fedpriv.clients.stacked_kernel import StackedKernel
+from fedpriv.clients.stacked_kernel import StackedKernel, full_precision
 from fedpriv.engine import client
-from fedpriv.models.network import full_precision
 from fedpriv.simulation import backends
-from fedpriv.tasks.losses import Loss
+from fedpriv.tasks.supervised import Loss
 from training_jobs import MODELS, make_job
 
 NOISY = {"privacy.noise_multiplier": 1.0, "privacy.clip_norm": 0.05}

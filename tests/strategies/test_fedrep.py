@@ -14,7 +14,7 @@ import fedpriv
 from fedpriv import InputError
 from fedpriv.clients.personal import pair_moments
 from fedpriv.engine import wire
-from fedpriv.engine.grids import SummingGrid
+from fedpriv.engine.cohort import SummingGrid
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.models.heads import packed, unpacked
 from support import (
@@ -115,7 +115,7 @@ def test_a_private_reply_holds_one_clipped_row_for_each_user_and_no_head():
     _, seen = played(READY, {"data.clients": 1200})
     assert len(seen) == 2 * 3
     for asked, reply in seen:
-        size, bound = (1275, 2.0) if wire.phase_of(asked) == wire.OPENING_PHASE else (100, 0.5)
+        size, bound = (1275, 2.0) if wire.phase_of(asked) == "start" else (100, 0.5)
         norms = np.linalg.norm(wire.vector_of(reply).astype(np.float64), axis=1)
         assert sorted(reply.content) == [wire.ARRAYS, wire.HOSTED]
         assert wire.payload_bytes(reply) == 4 * size * len(wire.hosted_in(asked))

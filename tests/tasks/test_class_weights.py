@@ -16,7 +16,7 @@ from fedpriv.experiment.schema import load_experiment
 from fedpriv.models.network import flatten
 from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site
-from fedpriv.tasks.losses import Loss
+from fedpriv.tasks.supervised import Loss
 from training_jobs import MODELS, make_job
 
 WEIGHTS = tuple(np.linspace(0.5, 20, 10).tolist())

@@ -295,6 +295,7 @@ def _for_trials(plan: PrivacyPlan) -> PrivacyPlan:
         # The masks of a secure sum cancel exactly, and the colluders' words must be told apart.
         secure_sum=plan.secure_sum and replace(plan.secure_sum, skips_masks=True),
         opening=None,
+        phase=None,
     )
 
 

@@ -65,7 +65,8 @@ def rehearse(
     found, ledger = Rehearsal(watched), Ledger("neighbours")
     site = replace(site, randomness=replace(site.randomness, secure=False))
     server = server_for(_staged(experiment, cohort), site, ledger)
-    server.transport.app.policy = _tapped(server.transport.app.policy, found)
+    for uplink in server.transport.app.uplinks.values():
+        uplink.policy = _TappedPolicy(**vars(uplink.policy), rehearsal=found)
 
     def note(server: Server) -> None:
         found.counts.append(server.cohort.revealed_count)
@@ -74,7 +75,7 @@ def rehearse(
             server.noise.clip_norm *= _TIGHT_CLIP
 
     server.run(AfterRound(note), until=lambda: server.round >= _ROUNDS)
-    found.charges = [ledger.spending.events, ledger.spending.opening]
+    found.charges = [ledger.spending.events, ledger.spending.uncapped]
     return found
 
 
@@ -93,7 +94,7 @@ def _staged(experiment: Experiment, cohort: list[int]) -> Experiment:
     given._clients = cohort
     return replace(
         experiment,
-        plan=_without_masks(experiment.plan),
+        plan=experiment.plan.in_each_stage(_without_masks),
         privacy=experiment.privacy.model_copy(update=unmasked),
         sampling=Named("given", given),
         poisoning=None,
@@ -112,7 +113,6 @@ def _without_masks(plan: PrivacyPlan) -> PrivacyPlan:
         correlated_multiplier=0.0,
         adaptive=plan.adaptive and replace(plan.adaptive, learning_rate=0.0),
         secure_sum=plan.secure_sum and replace(plan.secure_sum, skips_masks=True),
-        opening=plan.opening and _without_masks(plan.opening),
     )
 
 
@@ -139,11 +139,6 @@ class _TappedPolicy(ClientPolicy):
         self.rehearsal.take(update, client, (turn["round"], turn["phase"], 0), clip_norm)
         super().protect(update, clip_norm=clip_norm, client=client, **turn)
         return norm
-
-
-def _tapped(policy: ClientPolicy, rehearsal: Rehearsal) -> ClientPolicy:
-    opening = policy.opening and _tapped(policy.opening, rehearsal)
-    return replace(_TappedPolicy(**vars(policy), rehearsal=rehearsal), opening=opening)
 
 
 class _TappedSampler(DpSgdSampler):

@@ -24,10 +24,9 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.claims import Spending
 from fedpriv.privacy.dp_sgd import DpSgdSampler
-from fedpriv.privacy.events import OPENING_ROUND
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.randomness import Randomness
-from fedpriv.simulation.chunks import LocalBackend
+from fedpriv.simulation.transport import LocalBackend
 from fedpriv.watcher import Watcher
 
 # With fewer, only luck or a fault that the trials show anyway could lift the bound above 0.
@@ -66,7 +65,7 @@ class Planting:
             rows = np.array(own.updates(half, turn), dtype=np.float32)
             norm = CANARY_NORM * (plan.clip_norm or 0)
             for row, client in zip(rows, turn.clients, strict=True):
-                if client in self.canaries and turn.round != OPENING_ROUND:
+                if client in self.canaries and turn.round > 0:
                     row[:] = norm * self.direction(client, turn.round)
             return rows
 

@@ -7,7 +7,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedpriv.aggregation.pairwise import PairwiseUplink
 from fedpriv.arrays import Floats, Indices
-from fedpriv.assembly import client_policy
+from fedpriv.assembly import client_policies
 from fedpriv.attacks.findings import Finding
 from fedpriv.attacks.harness.recorder import why_hidden
 from fedpriv.attacks.harness.target_run import TargetRun
@@ -23,9 +23,9 @@ from fedpriv.attacks.interface import (
 )
 from fedpriv.data.partitions import Partition
 from fedpriv.engine import wire
+from fedpriv.engine.aggregator import Uplink
 from fedpriv.engine.client import BatchedClientApp
 from fedpriv.engine.client_half import Site
-from fedpriv.engine.uplink import Uplink
 from fedpriv.engine.wire import updates_in
 from fedpriv.errors import RunError
 from fedpriv.experiment.settings import TrainingSettings
@@ -34,8 +34,7 @@ from fedpriv.privacy.accountant import Ceiling
 from fedpriv.privacy.input_randomizer import SymbolRandomizer, nearest_symbols
 from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.settings import plugins
-from fedpriv.simulation.chunks import LocalBackend
-from fedpriv.simulation.transport import SimulatedTransport
+from fedpriv.simulation.transport import LocalBackend, SimulatedTransport
 from fedpriv.tasks.supervised import SupervisedTask
 
 _MOST_ROWS = 10_000
@@ -191,11 +190,11 @@ class _Copies:
             randomness=self._target_run.site.randomness.detached("copies"),
         )
         if self._as_in_run:
-            policy = client_policy(experiment, site, "copies")
+            policy = client_policies(experiment, site, "copies")[1]
             # One message's masks have the same law either way, and these need no keys.
             masking = policy.masking and replace(policy.masking, pairwise=False)
             half, uplink = experiment.client_half(site), PairwiseUplink if masking else Uplink
-            return BatchedClientApp(half, replace(policy, masking=masking), uplink)
+            return BatchedClientApp(half, {1: replace(policy, masking=masking)}, uplink)
         bare = ClientPolicy(
             randomizer=experiment.randomizer,
             randomness=site.randomness,
@@ -203,4 +202,4 @@ class _Copies:
             update_size=network.size,
             clip_norm=None,
         )
-        return BatchedClientApp(plugins.find("client", "gradient", key="client")(site), bare)
+        return BatchedClientApp(plugins.find("client", "gradient", key="client")(site), {1: bare})

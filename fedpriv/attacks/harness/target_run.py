@@ -26,7 +26,7 @@ from fedpriv.privacy.claims import Claim, Spending, privacy_curve, state_claims
 from fedpriv.privacy.facts import RunFacts
 from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.settings import PrivacySettings
-from fedpriv.simulation.chunks import Backend
+from fedpriv.simulation.transport import Backend
 from fedpriv.watcher import Watcher
 
 FORMAT = 1
