@@ -10,7 +10,7 @@ from typing import Any
 
 from fedpriv.cli.terminal import print_groups
 from fedpriv.data.inspection import ColumnFacts, Inspection, inspect
-from fedpriv.data.tables.cells import date_of
+from fedpriv.data.tables.dates import date_of
 from fedpriv.data.tables.reading import Reading
 from fedpriv.data.tables.table import listed
 from fedpriv.experiment.drafts import draft_experiment

@@ -11,8 +11,9 @@ from fedpriv.data.files import MOST_CATEGORIES
 from fedpriv.data.inspection import ColumnFacts, Inspection
 from fedpriv.data.ratings import holds_ratings, rating_columns
 from fedpriv.data.roles import MOST_GUESSED_CLASSES
-from fedpriv.data.tables.cells import date_of, name_key
+from fedpriv.data.tables.cells import name_key
 from fedpriv.data.tables.columns import toml_key
+from fedpriv.data.tables.dates import date_of
 from fedpriv.errors import InputError
 from fedpriv.experiment.matching import strategy_with
 

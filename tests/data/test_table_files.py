@@ -19,8 +19,9 @@ from visits import COLUMNS, loaded, population_of, rows_of, saved, text_of, visi
 from fedpriv import InputError
 from fedpriv.data import files
 from fedpriv.data.inspection import inspect
-from fedpriv.data.tables.cells import date_readings, number_readings
+from fedpriv.data.tables.cells import number_readings
 from fedpriv.data.tables.columns import Column, numbers_in
+from fedpriv.data.tables.dates import date_readings
 from fedpriv.data.tables.reading import Reading
 
 ROWS = rows_of(visits())
@@ -287,7 +288,7 @@ def test_a_time_reads_as_the_standard_library_counts_it(moment, hours):
         microsecond=0, tzinfo=datetime.timezone(datetime.timedelta(hours=hours))
     )
     for text in (moment.isoformat(), moment.strftime("%d/%m/%Y %I:%M:%S %p %z")):
-        assert date_readings(text)[0] == pytest.approx(moment.timestamp() / 86_400, abs=1e-7)
+        assert date_readings([text])[0, 0] == pytest.approx(moment.timestamp() / 86_400, abs=1e-7)
 
 
 def test_input_past_a_limit_is_refused(monkeypatch):

@@ -151,22 +151,19 @@ def _changed_table(
         rows = np.sort(np.append(rows, marked.argmax()))
     table, marked, (label, *ids) = table.rearranged(rows), marked[rows], source.roles()
     kept, labels = [table.find(name) for name in ids if name], table.find(label)
-    for place, cells in enumerate(table.columns):
+    for cells in table.columns:
         if change == "zero-out" and cells is labels:
-            table.columns[place] = _with(cells, marked, "")
+            _put(table, cells.name, marked, "")
         elif change == "replace" and cells not in kept:
             other = _other_cell(source, cells, marked, may_be_new=cells is not labels)
-            table.columns[place] = _with(cells, marked, other)
+            _put(table, cells.name, marked, other)
     if change == "replace" and table.tensor is not None:
         table.tensor[marked] = distorted(table.tensor[marked])
     return _copy(table)
 
 
-def _with(cells: Cells, marked: Flags, cell: Cell) -> Cells:
-    distinct = cells.distinct if cell in cells.distinct else [*cells.distinct, cell]
-    return replace(
-        cells, codes=np.where(marked, distinct.index(cell), cells.codes), distinct=distinct
-    )
+def _put(table: Table, name: str, marked: Flags, cell: Cell) -> None:
+    table.frame[name] = table.frame[name].astype(object).mask(marked, cell)
 
 
 def _other_cell(source: OwnData, cells: Cells, marked: Flags, *, may_be_new: bool) -> Cell:

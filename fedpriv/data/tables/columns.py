@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -21,10 +22,10 @@ from fedpriv.data.tables.cells import (
     GAPS_AMONG_NUMBERS,
     as_cell,
     category_key,
-    date_readings,
     natural_order,
     spelled,
 )
+from fedpriv.data.tables.dates import date_readings, numbered_dates
 from fedpriv.data.tables.table import Cells, Table, listed
 from fedpriv.errors import InputError
 from fedpriv.settings.base import Settings, did_you_mean, show, validate
@@ -64,7 +65,7 @@ class Column(Settings):
     def limits(self) -> tuple[float, float]:
         """Returns the bounds as numbers, which for dates are days."""
         assert self.bounds
-        low, high = (date_readings(b)[0] if isinstance(b, str) else b for b in self.bounds)
+        low, high = (_day_of(b) if isinstance(b, str) else b for b in self.bounds)
         return low, high
 
     def settled(self, name: str) -> Self:
@@ -107,6 +108,11 @@ class Column(Settings):
             f"{setting_of(name, 'bounds')} = {show(self.bounds)} is not valid. Give the least and "
             'then a greater value, as in [0, 120] or ["2020-01-01", "2025-12-31"].'
         )
+
+
+@lru_cache
+def _day_of(bound: str) -> float:
+    return float(date_readings([bound])[0, 0])
 
 
 def _as_columns(given: Any) -> Any:
@@ -211,7 +217,7 @@ def numbers_in(table: Table, cells: Cells, column: Column, kind: Kind) -> Double
     gaps = gaps_in(cells, column, kind)
     values = _chosen_readings(table, cells, _CONVENTIONS[kind], gaps)
     if kind == "date" and (numbered := ~gaps & ~np.isnan(cells.numbers[:, 0])).any():
-        values[numbered] = list(map(spellings.numbered_date, cells.numbers[numbered, 0].tolist()))
+        values[numbered] = numbered_dates(cells.numbers[numbered, 0])
         table.notes.append(f"{table.origin}: numbers in {show(cells.name)} were read as dates.")
     if (unread := np.isnan(values) & ~gaps).any():
         place, cell = table.place_of(cells, unread)

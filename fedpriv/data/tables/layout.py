@@ -2,56 +2,44 @@
 
 import itertools
 import re
-from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedpriv.data.files import require_shape
-from fedpriv.data.tables.cells import (
-    GAPS,
-    GAPS_AMONG_NUMBERS,
-    Cell,
-    is_gap,
-    is_value,
-    name_key,
-    spelled,
-)
+from fedpriv.data.tables.cells import GAPS, GAPS_AMONG_NUMBERS, Cell, is_gap, name_key, spelled
 from fedpriv.data.tables.table import Cells, Table, distinct_names
 from fedpriv.errors import InputError
 
 # A row's number, as a spreadsheet shows it, and its cells.
-Row = tuple[int, list[Any]]
+Row = tuple[int, list[Cell]]
 
 _MOST_TITLES = 50
+_ROWS_EXAMINED = 100
+_MOST_FOOTNOTES = 20
+_CELLS_AT_ONCE = 250_000
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me|ma)?:?|gesamt|totale?|totaal|average|mean")
 _SKIP = "If the row is not data, add it to data.skip_rows."
 
-_ROWS_EXAMINED = 100
-_MOST_FOOTNOTES = 20
-_CELLS_AT_ONCE = 50_000
-
 
 @dataclass(kw_only=True)
 class RawRows:
-    """A file's rows, with its titles and its header still among them."""
+    """A file's rows, with its titles and its header still among them. The rest is as in `Table`."""
 
     origin: str
     rows: Iterator[Row]
     # None for a workbook, whose rows end at their last value.
     separator: str | None
-    # How it was read; what was left out; and what a run must be told before it starts.
-    # A run stores the notes, so they name a place and never quote a cell.
     guesses: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
 
-    def leave_out(self, row: Row, kind: str) -> None:
-        self.notes.append(f"{self.origin}, row {row[0]} was left out as {kind} (data.skip_rows).")
+    def leave_out(self, number: int, kind: str) -> None:
+        self.notes.append(f"{self.origin}, row {number} was left out as {kind} (data.skip_rows).")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,16 +58,24 @@ def filled_count(cells: list[Cell]) -> int:
     return len(cells) - cells.count("")
 
 
+def values_among(cells: Iterable[Cell]) -> set[Cell]:
+    """Returns those that are numbers or dates."""
+    found = Cells(pd.Series(list(cells), dtype=object))
+    is_value = ~np.isnan(np.hstack([found.numbers, found.dates])).all(axis=1)
+    return set(itertools.compress(found.distinct, np.ravel(is_value)))
+
+
 class Shape:
     """Which columns of the first rows hold numbers or dates. Other rows are judged against it."""
 
     def __init__(self, rows: list[list[Cell]]) -> None:
         self.rows = rows
         self._fullest = max(map(filled_count, rows))
+        self._values = values_among(itertools.chain(*rows))
         balance, typed = Counter[int](), set()
         for cells in filter(self.is_wide, rows):
             for place, cell in enumerate(cells):
-                if is_value(cell):
+                if cell in self._values:
                     balance[place] += 1
                     typed.add(place)
                 elif not is_gap(cell, GAPS_AMONG_NUMBERS):
@@ -144,7 +140,8 @@ class Shape:
     def _under_typed(self, cells: list[Cell]) -> tuple[list[Cell], list[Cell]]:
         under = [cells[place] for place in self._typed if place < len(cells)]
         filled = [cell for cell in under if not is_gap(cell, GAPS_AMONG_NUMBERS)]
-        return list(filter(is_value, filled)), list(itertools.filterfalse(is_value, filled))
+        values = [cell for cell in filled if cell in self._values]
+        return values, [cell for cell in filled if cell not in self._values]
 
 
 def find_header(raw: RawRows, top: list[Row], shape: Shape, layout: TableLayout) -> int | None:
@@ -174,45 +171,46 @@ def _counts_up(values: list[Cell], words: list[Cell]) -> bool:
 
 
 class Body:
-    """Gathers the rows of data a block at a time, and keeps each spelling once."""
+    """The rows under the header, as a DataFrame whose columns are numbered from 0."""
 
-    def __init__(self, raw: RawRows, header: list[Cell] | None, sample: list[list[Cell]]) -> None:
+    def __init__(self, raw: RawRows, header: list[Cell] | None, rows: Iterator[Row]) -> None:
         self._raw, self._header = raw, header
+        top = list(itertools.islice(rows, _ROWS_EXAMINED))
+        sample = [cells for _, cells in top]
         lengths = Counter(map(len, sample or [header or []]))
         usual = lengths.most_common(1)[0][0]
-        ends = Counter(_end_of(cells) for cells in sample if len(cells) == usual)
+        ends = (_end_of(cells) for cells in sample if len(cells) == usual)
         # Every row of a text file must reach this far. Some programs add gaps past it.
         self._needed = _end_of(header) if header else max(ends)
-        self.width = len(header) if header else usual
+        self._width = len(header) if header else usual
         if raw.separator is None:
-            self.width = max(self.width, *lengths)
+            self._width = max(self._width, *lengths)
         self._usual = max(usual, self._needed)
-        self._places: list[dict[Cell, int]] = [{} for _ in range(self.width)]
-        self._codes = [array("i") for _ in range(self.width)]
-        self._numbers = array("q")
+        # The rows that have too many or too few cells, which is a fault if they are data.
+        self._uneven: dict[int, list[Cell]] = {}
+        self._frame = pd.concat(self._blocks(itertools.chain(top, rows)))
 
-    def add(self, rows: list[Row]) -> None:
-        if repeats := [row for row in rows if row[1] == self._header]:
-            self._raw.leave_out(repeats[0], "the header again")
-            rows = [row for row in rows if row[1] != self._header]
-        self._numbers.extend(number for number, _ in rows)
-        require_shape(self._raw.origin, rows=len(self._numbers), columns=self.width)
-        is_usual = self.width == self._usual
-        even = (r[1] if is_usual and len(r[1]) == self.width else self._evened(r) for r in rows)
-        for places, codes, cells in zip(
-            self._places, self._codes, zip(*even, strict=True), strict=False
-        ):
-            codes.extend([places.setdefault(cell, len(places)) for cell in cells])
+    def leave_out_repeated_headers(self) -> None:
+        if self._header:
+            repeats = self._rows_like(self._header)
+            if repeats:
+                self._raw.leave_out(repeats[0], "the header again")
+            self._frame = self._frame.drop(repeats)
 
-    def without_footnotes(self, rows: list[Row]) -> list[Row]:
-        while len(rows) > 1 and (kind := self._footnote_kind(rows)):
-            self._raw.leave_out(rows.pop(), kind)
-        return rows
+    def leave_out_footnotes(self) -> None:
+        for _ in range(_MOST_FOOTNOTES):
+            if len(self._frame) < 2 or not (kind := self._footnote_kind()):
+                break
+            self._raw.leave_out(self._frame.index[-1], kind)
+            self._frame = self._frame.iloc[:-1]
 
     def table(self, ways_to_name: Sequence[Sequence[str]]) -> Table:
-        raw = self._raw
-        header = [*map(spelled, self._header or []), *[""] * self.width]
-        kept = [p for p in range(self.width) if header[p] or set(self._places[p]) - {""}]
+        raw, frame = self._raw, self._frame
+        for number, cells in self._uneven.items():
+            if number in frame.index:
+                raise self._fault_of(number, cells)
+        header = [*map(spelled, self._header or []), *[""] * self._width]
+        kept = [p for p in range(self._width) if header[p] or frame[p].ne("").any()]
         names = [header[p] or f"column_{n}" for n, p in enumerate(kept, start=1)]
         if not (self._header or ways_to_name) and kept and kept[-1] - kept[0] >= len(kept):
             raw.notes.append(
@@ -221,7 +219,7 @@ class Body:
             )
         if ways_to_name and not self._header:
             # A column that is empty at this site still has its name.
-            options = (kept, list(range(self._needed)), list(range(self.width)))
+            options = (kept, list(range(self._needed)), list(range(self._width)))
             fits = [(o, way) for way in ways_to_name for o in options if len(o) == len(way)]
             if not fits:
                 raise InputError(
@@ -229,18 +227,11 @@ class Body:
                     f"{len(ways_to_name[0])}. Give one name for each column."
                 )
             kept, names = fits[0][0], list(fits[0][1])
+        names = distinct_names(names, raw.origin, raw.notes)
         return Table(
             origin=raw.origin,
-            row_numbers=np.array(self._numbers, dtype=np.int64),
-            columns=[
-                Cells(
-                    name,
-                    np.frombuffer(self._codes[p], dtype=np.intc),
-                    list(self._places[p]),
-                    is_unnamed=bool(self._header) and not header[p],
-                )
-                for name, p in zip(distinct_names(names, raw.origin, raw.notes), kept, strict=True)
-            ],
+            frame=frame[kept].set_axis(names, axis="columns"),
+            unnamed={n for n, p in zip(names, kept, strict=True) if self._header and not header[p]},
             has_header=bool(self._header or ways_to_name),
             separator=raw.separator,
             guesses=raw.guesses,
@@ -248,35 +239,67 @@ class Body:
             doubts=raw.doubts,
         )
 
-    def _evened(self, row: Row) -> list[Cell]:
-        (number, cells), is_text = row, self._raw.separator is not None
-        place = f"{self._raw.origin}, row {number}"
-        limit = self._needed if is_text and len(cells) > self._usual else self.width
-        if filled_count(cells[limit:]):
-            raise InputError(
-                f"{place}: it has more columns than the table's {limit}. Put a value that holds "
-                f"the separator, such as a decimal comma, in quotes, or set data.separator. {_SKIP}"
-            )
-        if is_text and len(cells) < self._needed:
-            name = self._header and spelled(self._header[len(cells)])
-            raise InputError(
-                f"{place}: the {name or f'column {len(cells) + 1}'} is missing, for the row has "
-                f"{len(cells)} of {self._needed} cells. Add the missing separators. {_SKIP}"
-            )
-        return cells[: self.width] + [""] * (self.width - len(cells))
+    def _blocks(self, rows: Iterator[Row]) -> Iterator[pd.DataFrame]:
+        """Text is kept by Arrow, which takes a fraction of the memory that Python's strings do."""
+        size, kind = _CELLS_AT_ONCE // self._width + 1, "str" if self._raw.separator else object
+        for done in itertools.count(0, size):
+            block = list(itertools.islice(rows, size))
+            require_shape(self._raw.origin, rows=done + len(block), columns=self._width)
+            numbers = np.array([number for number, _ in block], dtype=np.int64)
+            cells = list(itertools.starmap(self._evened, block))
+            yield pd.DataFrame(cells, numbers, range(self._width), dtype=kind)
+            if len(block) < size:
+                return
 
-    def _footnote_kind(self, rows: list[Row]) -> str | None:
-        *above, (number, cells) = rows
+    def _evened(self, number: int, cells: list[Cell]) -> list[Cell]:
+        if len(cells) == self._width == self._usual:
+            return cells
+        if self._is_short(cells) or filled_count(cells[self._limit_for(cells) :]):
+            self._uneven[number] = cells
+        return cells[: self._width] + [""] * (self._width - len(cells))
+
+    def _is_short(self, cells: list[Cell]) -> bool:
+        return self._raw.separator is not None and len(cells) < self._needed
+
+    def _limit_for(self, cells: list[Cell]) -> int:
+        return self._needed if self._raw.separator and len(cells) > self._usual else self._width
+
+    def _fault_of(self, number: int, cells: list[Cell]) -> InputError:
+        place = f"{self._raw.origin}, row {number}"
+        if not self._is_short(cells):
+            return InputError(
+                f"{place}: it has more columns than the table's {self._limit_for(cells)}. Put a "
+                "value that holds the separator, such as a decimal comma, in quotes, or set "
+                f"data.separator. {_SKIP}"
+            )
+        name = self._header and spelled(self._header[len(cells)])
+        return InputError(
+            f"{place}: the {name or f'column {len(cells) + 1}'} is missing, for the row has "
+            f"{len(cells)} of {self._needed} cells. Add the missing separators. {_SKIP}"
+        )
+
+    def _cells_of(self, number: int) -> list[Cell]:
+        return self._uneven.get(number) or list(self._frame.loc[number])
+
+    def _rows_like(self, cells: list[Cell]) -> list[int]:
+        alike = self._frame
+        for place, cell in enumerate(cells[: self._width]):
+            if len(alike) and not (same := alike[place].eq(cell)).all():
+                alike = alike[same]
+        return alike.index.tolist()
+
+    def _footnote_kind(self) -> str | None:
+        above, number = self._frame.index[-2:]
+        cells = self._cells_of(number)
         (place, first), *others = ((p, cell) for p, cell in enumerate(cells) if cell != "")
-        known = self._places[place] if place < self.width else {}
-        if is_value(first) or first in known or any(first in row for _, row in above):
+        values = values_among(cells)
+        if first in values or (place < self._width and self._frame[place].eq(first).sum() > 1):
             return None
-        if _TOTAL.fullmatch(spelled(first).lower()) and all(is_value(c) for _, c in others):
+        if _TOTAL.fullmatch(spelled(first).lower()) and all(c in values for _, c in others):
             return "totals"
-        is_short = self._raw.separator is not None and len(cells) < self._needed
         # A row of data may hold a name and nothing else.
-        stands_apart = number > above[-1][0] + 1 or len(spelled(first).split()) > 2
-        return "a footnote" if not others and (is_short or stands_apart) else None
+        stands_apart = number > above + 1 or len(spelled(first).split()) > 2
+        return "a footnote" if not others and (self._is_short(cells) or stands_apart) else None
 
 
 def _end_of(cells: list[Cell]) -> int:
@@ -296,7 +319,7 @@ def table_in(raw: RawRows, layout: TableLayout) -> Table:
     titles = shape.title_count() if place is None else place
     start = titles + (header is not None)
     if guesses_rows and header and start + 1 < len(top) and shape.holds_units(top[start][1]):
-        raw.leave_out(top[start], "units")
+        raw.leave_out(top[start][0], "units")
         start += 1
     if titles and start < len(top):
         raw.notes.append(
@@ -308,11 +331,8 @@ def table_in(raw: RawRows, layout: TableLayout) -> Table:
         if header
         else "There is no header (data.header, data.names)."
     )
-    body = Body(raw, header, [cells for _, cells in top[start:]])
-    rest, waiting = itertools.chain(top[start:], rows), list[Row]()
-    while block := list(itertools.islice(rest, _CELLS_AT_ONCE // body.width + _MOST_FOOTNOTES)):
-        waiting += block
-        body.add(waiting[:-_MOST_FOOTNOTES])
-        del waiting[:-_MOST_FOOTNOTES]
-    body.add(body.without_footnotes(waiting) if guesses_rows else waiting)
+    body = Body(raw, header, itertools.chain(top[start:], rows))
+    body.leave_out_repeated_headers()
+    if guesses_rows:
+        body.leave_out_footnotes()
     return body.table(layout.names)

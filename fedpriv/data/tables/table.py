@@ -1,8 +1,8 @@
-"""A table as it was read: named columns of cells that are not yet numbers or categories."""
+"""A DataFrame of cells as they were read, with where it came from and what was guessed about it."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -12,17 +12,8 @@ from numpy.typing import NDArray
 
 from fedpriv.arrays import Doubles, Flags, Indices
 from fedpriv.data.files import require_shape
-from fedpriv.data.tables.cells import (
-    Cell,
-    Readings,
-    as_cell,
-    category_key,
-    date_readings,
-    is_gap,
-    name_key,
-    number_readings,
-    tidy,
-)
+from fedpriv.data.tables.cells import as_cell, category_key, is_gap, name_key, number_readings, tidy
+from fedpriv.data.tables.dates import date_readings
 from fedpriv.errors import InputError
 from fedpriv.settings.base import nearest, show
 
@@ -30,15 +21,16 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-@dataclass(frozen=True, eq=False)
 class Cells:
-    """A column. Row i holds `distinct[codes[i]]`, so each spelling is worked out once."""
+    """What a column's cells can mean. Row i holds `distinct[codes[i]]`, so each is read once."""
 
-    name: str
-    codes: NDArray[np.integer[Any]]
-    distinct: list[Cell]
-    # The header has a gap above it, as above a DataFrame's index or a remark in the margin.
-    is_unnamed: bool = False
+    def __init__(self, series: "pd.Series[Any]", *, is_unnamed: bool = False) -> None:
+        codes, found = series.factorize()
+        self.name = str(series.name)
+        # The header has a gap above it, as above a DataFrame's index or a remark in the margin.
+        self.is_unnamed = is_unnamed
+        self.codes = np.where(codes < 0, len(found), codes).astype(np.int32)
+        self.distinct = list(map(as_cell, found.tolist() + [None] * bool((codes < 0).any())))
 
     @cached_property
     def counts(self) -> Indices:
@@ -51,17 +43,19 @@ class Cells:
     @cached_property
     def numbers(self) -> Doubles:
         """Both readings of each spelling."""
-        return self._readings(number_readings, np.arange(len(self.distinct)))
+        readings = map(number_readings, self.distinct)
+        return np.fromiter(readings, dtype=(float, 2), count=len(self.distinct))
 
     @cached_property
     def dates(self) -> Doubles:
-        return self._readings(date_readings, self._not_numbers)
+        found = np.full_like(self.numbers, np.nan)
+        found[self._not_numbers] = date_readings([self.distinct[p] for p in self._not_numbers])
+        return found
 
     def gaps(self, known: frozenset[str]) -> Flags:
         """Marks the spellings that are among the `known` ones for a missing value."""
         marks = np.zeros(len(self.distinct), dtype=bool)
-        others = self._not_numbers.tolist()
-        marks[others] = [is_gap(self.distinct[place], known) for place in others]
+        marks[self._not_numbers] = [is_gap(self.distinct[p], known) for p in self._not_numbers]
         return marks
 
     @property
@@ -69,21 +63,17 @@ class Cells:
         return all(cell == "" for cell in self.distinct)
 
     @cached_property
-    def _not_numbers(self) -> Indices:
-        return np.flatnonzero(np.isnan(self.numbers).all(axis=1))
-
-    def _readings(self, read: Callable[[Cell], Readings], places: Indices) -> Doubles:
-        found = np.full((len(self.distinct), 2), np.nan)
-        cells = map(self.distinct.__getitem__, places.tolist())
-        found[places] = np.fromiter(map(read, cells), dtype=(float, 2), count=len(places))
-        return found
+    def _not_numbers(self) -> list[int]:
+        return np.flatnonzero(np.isnan(self.numbers).all(axis=1)).tolist()
 
 
 @dataclass(kw_only=True, eq=False)
 class Table:
     origin: str
-    row_numbers: Indices
-    columns: list[Cells]
+    # Its index holds the rows' numbers, as a spreadsheet shows them.
+    frame: "pd.DataFrame"
+    # The columns whose names were made up, since the header has none for them.
+    unnamed: Collection[str] = ()
     has_header: bool = True
     separator: str | None = None
     # The settings that say which reading of numbers and dates is meant.
@@ -95,6 +85,8 @@ class Table:
     tensor: NDArray[Any] | None = None
     # The client that holds the rows, where each has a file.
     site: str = ""
+    # How it was read; what was left out; and what a run must be told before it starts.
+    # A run stores the notes, so they name a place and never quote a cell.
     guesses: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
@@ -104,7 +96,15 @@ class Table:
     guessed: dict[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(self.row_numbers)
+        return len(self.frame)
+
+    @property
+    def row_numbers(self) -> Indices:
+        return self.frame.index.to_numpy()
+
+    @cached_property
+    def columns(self) -> list[Cells]:
+        return [Cells(own, is_unnamed=name in self.unnamed) for name, own in self.frame.items()]
 
     def require_rows(self) -> None:
         """Raises InputError unless there are rows, and no doubt about which they are."""
@@ -115,18 +115,8 @@ class Table:
 
     def rearranged(self, rows: Indices) -> Self:
         """Returns a table of just these rows, in this order, of which nothing is known yet."""
-        columns = []
-        for cells in self.columns:
-            used, codes = np.unique(cells.codes[rows], return_inverse=True)
-            columns.append(replace(cells, codes=codes, distinct=[cells.distinct[n] for n in used]))
-        return replace(
-            self,
-            row_numbers=self.row_numbers[rows],
-            columns=columns,
-            tensor=None if self.tensor is None else self.tensor[rows],
-            notes=[],
-            ways_shown={},
-        )
+        tensor = None if self.tensor is None else self.tensor[rows]
+        return replace(self, frame=self.frame.iloc[rows], tensor=tensor, notes=[], ways_shown={})
 
     def find(self, name: str) -> Cells | None:
         """Letter case, spaces and underscores count only where two columns differ in no more."""
@@ -161,32 +151,33 @@ class Table:
 
 
 def table_of_frame(frame: "pd.DataFrame", origin: str, skip_rows: Collection[int] = ()) -> Table:
-    import pandas as pd
-
     require_shape(origin, rows=len(frame), columns=frame.shape[1])
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
-    numbers = np.arange(1, len(frame) + 1)
-    numbers = numbers[~np.isin(numbers, np.fromiter(skip_rows, dtype=np.int64))]
-    frame = frame.iloc[numbers - 1] if skip_rows else frame
-    table = Table(origin=origin, row_numbers=numbers, columns=[])
-    names = distinct_names([str(name) for name in frame.columns], origin, table.notes)
-    for name, (_, series) in zip(names, frame.items(), strict=True):
-        try:
-            codes, found = pd.factorize(series)
-        except (TypeError, NotImplementedError):
-            table.notes.append(
-                f"{origin}: the column {show(name)} was left out, as its cells hold lists or "
-                "tables, and a cell may hold one value. Spread it over several columns to use it."
-            )
-            continue
-        distinct = [as_cell(v.item() if isinstance(v, np.generic) else v) for v in found.tolist()]
-        if (codes < 0).any():
-            codes, distinct = np.where(codes < 0, len(distinct), codes), [*distinct, ""]
+    notes: list[str] = []
+    names = distinct_names(list(map(str, frame.columns)), origin, notes)
+    frame = frame.set_axis(names, axis="columns").set_axis(range(1, len(frame) + 1))
+    nested = [name for name in names if _is_nested(frame[name])]
+    notes += [
+        f"{origin}: the column {show(name)} was left out, as its cells hold lists or tables, and a "
+        "cell may hold one value. Spread it over several columns to use it."
+        for name in nested
+    ]
+    return Table(
+        origin=origin,
+        frame=frame.drop(index=list(skip_rows), columns=nested, errors="ignore"),
         # This is what pandas calls a column that had no name in its file.
-        is_unnamed = bool(re.fullmatch(r"Unnamed: \d+", name))
-        table.columns.append(Cells(name, codes, distinct, is_unnamed))
-    return table
+        unnamed=[name for name in names if re.fullmatch(r"Unnamed: \d+", name)],
+        notes=notes,
+    )
+
+
+def _is_nested(series: "pd.Series[Any]") -> bool:
+    try:
+        series.factorize()
+    except (TypeError, NotImplementedError):
+        return True
+    return False
 
 
 def distinct_names(names: list[str], origin: str, notes: list[str]) -> list[str]:
