@@ -473,7 +473,7 @@ def _up(
     ] = False,
 ) -> None:
     """Start the services, follow the run to its end, and stop them. It resumes a broken run."""
-    from fedpriv.cli.deploy_control import bring_up
+    from fedpriv.cli.deploy import bring_up
 
     bring_up(folder, local=local, detach=detach)
 
@@ -481,7 +481,7 @@ def _up(
 @deploy_app.command("status")
 def _status(folder: _Folder, as_json: AsJson = False) -> None:
     """Show each service, each site's budget, and how far the run has got."""
-    from fedpriv.cli.deploy_control import show_status
+    from fedpriv.cli.deploy import show_status
 
     show_status(folder, as_json=as_json)
 
@@ -489,7 +489,7 @@ def _status(folder: _Folder, as_json: AsJson = False) -> None:
 @deploy_app.command("down")
 def _down(folder: _Folder) -> None:
     """Stop the services. Ledgers, state and runs stay."""
-    from fedpriv.cli.deploy_control import bring_down
+    from fedpriv.cli.deploy import bring_down
 
     bring_down(folder)
 

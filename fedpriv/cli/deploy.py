@@ -1,4 +1,4 @@
-"""The work of `fedpriv deploy init` and `serve`."""
+"""The work of `fedpriv deploy`. Only `init` and `serve` load torch, so the others start quickly."""
 
 import logging
 import re
@@ -7,23 +7,36 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fedpriv.cli.terminal import ending_tidily, print_results
+from fedpriv.cli.terminal import (
+    ending_tidily,
+    print_groups,
+    print_json,
+    print_report_path,
+    print_results,
+)
 from fedpriv.data.tables.table import listed
-from fedpriv.deploy import layout, party_settings, project
-from fedpriv.deploy.adapting import Adapted, SitesOwnFiles, adapt
-from fedpriv.deploy.drivers import Deployment
-from fedpriv.deploy.party_settings import read_server_settings
-from fedpriv.deploy.project import write_next_run
+from fedpriv.deploy import layout
+from fedpriv.deploy.drivers import Deployment, run_folder, status_of
+from fedpriv.deploy.party_settings import checked_address, read_server_settings, read_site_settings
 from fedpriv.errors import InputError, RunError
 from fedpriv.paths import user_path
+from fedpriv.report.figures import fault_sentence
+from fedpriv.report.text import counted, epsilon_text
+from fedpriv.runs import folder as files
 from fedpriv.watcher import Watcher
+
+if TYPE_CHECKING:
+    from fedpriv.deploy.adapting import Adapted, SitesOwnFiles
+    from fedpriv.deploy.project import Reach
 
 _log = logging.getLogger("fedpriv.deploy")
 
 
-def own_data_of(asked: bool, rows: str | None) -> SitesOwnFiles | None:
+def own_data_of(asked: bool, rows: str | None) -> "SitesOwnFiles | None":
+    from fedpriv.deploy.adapting import SitesOwnFiles
+
     if rows and not asked:
         raise InputError("--rows goes with --own-data. Add that, or leave it out.")
     if rows and not re.fullmatch(r"\s*[1-9]\d{0,8}(\s*,\s*[1-9]\d{0,8})*\s*", rows, re.ASCII):
@@ -36,21 +49,22 @@ def write_project(
     source: str,
     overrides: Mapping[str, Any],
     out: Path,
-    own: SitesOwnFiles | None,
-    reach: project.Reach,
+    own: "SitesOwnFiles | None",
+    reach: "Reach",
     *,
     test: Path | None,
     further: bool,
 ) -> None:
+    from fedpriv.deploy.adapting import adapt
+    from fedpriv.deploy.project import require_empty, write_deployment, write_next_run
+
     folder = user_path(out)
     if not further:
-        project.require_empty(folder)
+        require_empty(folder)
     elif Deployment.at(folder).driver().running():
         raise InputError(f"{folder} is running. Stop it first with fedpriv deploy down.")
     run = adapt(source, overrides, own, test and user_path(test))
-    written = (
-        write_next_run(folder, run) if further else project.write_deployment(folder, run, reach)
-    )
+    written = write_next_run(folder, run) if further else write_deployment(folder, run, reach)
     for sentence in (*run.skipped, *_warnings(run)):
         logging.getLogger("fedpriv").warning("%s", sentence)
     nodes, place = list(written.federation_file.members), shlex.quote(str(folder))
@@ -72,7 +86,7 @@ def write_project(
     print(f"Start with: fedpriv deploy up {place}")
 
 
-def _warnings(run: Adapted) -> Iterator[str]:
+def _warnings(run: "Adapted") -> Iterator[str]:
     """They are for whoever has seen the rows, and go into no bundle."""
     data, source = run.experiment.population.data, run.experiment.data.plugin
     yield from data.warnings
@@ -90,10 +104,68 @@ def _warnings(run: Adapted) -> Iterator[str]:
         yield "The test rows that came with the sites' own files are given to nobody."
 
 
+def bring_up(folder: Path, *, local: bool | None, detach: bool) -> None:
+    deployment = Deployment.at(user_path(folder))
+    with ending_tidily():
+        driver = deployment.start(local=local)
+        print(f"Started with {driver.name}.", flush=True)
+        if detach:
+            place = shlex.quote(str(folder))
+            print(
+                f"Watch with: fedpriv deploy status {place}\nStop with: fedpriv deploy down {place}"
+            )
+            return
+        try:
+            status = driver.follow(deployment.leader)
+        finally:
+            deployment.stop(driver)
+    server = deployment.parties.get(layout.SERVER)
+    if server and (run_folder(server) / files.REPORT).exists():
+        print_report_path(run_folder(server))
+    if status:
+        sys.exit(status if status in (1, 2) else 1)
+
+
+def bring_down(folder: Path) -> None:
+    deployment = Deployment.at(user_path(folder))
+    driver = deployment.driver()
+    running = len(driver.running())
+    deployment.stop(driver)
+    print(f"Stopped {counted(running, 'service')}.")
+
+
+def show_status(folder: Path, *, as_json: bool) -> None:
+    status = status_of(Deployment.at(user_path(folder)))
+    if as_json:
+        print_json(status)
+    else:
+        print_groups(_rows(status))
+
+
+def _rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    if run := status["run"]:
+        yield "run", run["status"], f"round {run['rounds']} of {run['planned']}, in {run['folder']}"
+    for name, service in status["services"].items():
+        notes = [f"node {service['node_id']}"] if "node_id" in service else []
+        if budget := service.get("budget"):
+            notes += [f"answered {counted(service['rounds_answered'], 'round')}", _spent(budget)]
+        yield name, service["state"], "; ".join(notes)
+
+
+def _spent(budget: Mapping[str, Any]) -> str:
+    if budget["epsilon"] is None:
+        return "no guarantee"
+    return (
+        f"epsilon {epsilon_text(budget['epsilon'])} of {budget['max_epsilon']:g} over all runs, at "
+        f"delta {budget['delta']:g}, for a {budget['unit']} under {budget['adjacency']}, against "
+        f"the {budget['observer']}"
+    )
+
+
 def serve(folder: Path, address: str | None) -> None:
     party = user_path(folder).absolute()
     try:
-        address = address and party_settings.checked_address(address)
+        address = address and checked_address(address)
     except ValueError as error:
         raise InputError(f"--address {address} {error}") from None
     handler = logging.StreamHandler(sys.stdout)
@@ -104,8 +176,8 @@ def serve(folder: Path, address: str | None) -> None:
         if (party / layout.SERVER_SETTINGS).exists():
             _serve_run(party, address)
         elif (party / layout.SITE_SETTINGS).exists():
-            settings = party_settings.read_site_settings(party)
-            from fedpriv.deploy.node_service import serve_node
+            settings = read_site_settings(party)
+            from fedpriv.deploy.node_app import serve_node
 
             with suppress(KeyboardInterrupt):
                 serve_node(party, settings, address or settings.server)
@@ -117,9 +189,8 @@ def serve(folder: Path, address: str | None) -> None:
 
 
 def _serve_run(party: Path, address: str | None) -> None:
-    settings = party_settings.read_server_settings(party)
+    settings = read_server_settings(party)
     from fedpriv.deploy.server import serve_run
-    from fedpriv.report.figures import fault_sentence
 
     summary = serve_run(party, settings, address or settings.superlink, _RoundLog()).summary
     print_results(summary, None)

@@ -29,8 +29,8 @@ def split(secret: bytes, holders: Iterable[int], threshold: int) -> dict[int, by
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
     """Interpolates at 0."""
-    guarantee = zip(_weights(tuple(shares)), shares.values(), strict=True)
-    secret = sum(weight * int.from_bytes(share) for weight, share in guarantee)
+    terms = zip(_weights(tuple(shares)), shares.values(), strict=True)
+    secret = sum(weight * int.from_bytes(share) for weight, share in terms)
     return (secret % _PRIME).to_bytes(SECRET_BYTES)
 
 

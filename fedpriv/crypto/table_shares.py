@@ -15,8 +15,6 @@ from fedpriv.crypto import point_functions
 from fedpriv.randomness import Stream
 
 _COPIES = 3
-
-
 WORD_BYTES = 4
 # About 256 kB of seeds, which stay in the processor's cache while they are hashed again and again.
 _LEAVES_PER_TILE = 2**14
@@ -208,9 +206,9 @@ def _halves(words: Words) -> tuple[Doubles, Doubles]:
 
 def _product(left: tuple[Doubles, Doubles], right: tuple[Doubles, Doubles]) -> Words:
     """A matrix product modulo 2^32. BLAS on 16-bit halves is exact, and beats NumPy's integers."""
-    guarantee = left[0].shape[-1]
+    terms = left[0].shape[-1]
     total = np.zeros((*left[0].shape[:-1], right[0].shape[-1]), dtype=np.uint32)
-    for start in range(0, guarantee, 2**20):
+    for start in range(0, terms, 2**20):
         low, high = (half[..., start : start + 2**20] for half in left)
         other_low, other_high = (half[..., start : start + 2**20, :] for half in right)
         total += _wrapped(low @ other_low)

@@ -1,6 +1,6 @@
 """Turns a simulated experiment into one that real sites can run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -95,7 +95,7 @@ def adapt(
     populate = partial(_absent_population, own.rows) if own else _whole_population
     changes = {key: new for key, new in _ALWAYS.items() if new or _is_set(asked, key)}
     experiment = load_experiment(source, {**overrides, **changes}, populate=populate)
-    skipped = list(filter(None, [_skipped_attacks(asked), _skipped_poisoning(experiment)]))
+    skipped = list(_only_simulated(asked, experiment))
     further: dict[str, Any] = {}
     if experiment.poisoning:
         further |= {"poisoning": None, "strategy.malicious": experiment.strategy.plugin.malicious}
@@ -103,10 +103,6 @@ def adapt(
         further["data.test_path"], test = str(test), None
     if further:
         experiment = load_experiment(source, {**overrides, **changes, **further}, populate=populate)
-    if _is_set(asked, "tracking"):
-        skipped.append("[tracking] is left out: a deployment logs to its run folder alone.")
-    if experiment.sampling.plugin.loses_updates:
-        skipped.append("Simulated dropouts and stragglers are left out: the sites have real ones.")
     if own and experiment.privacy.unit == "person" and not _is_set(asked, _SITES_PER_PERSON):
         raise InputError(
             f"{_SITES_PER_PERSON} is missing, and nobody sees all the sites' rows to count it. Set "
@@ -150,19 +146,19 @@ def _is_set(content: Mapping[str, Any], key: str) -> bool:
     return isinstance(holder, Mapping) and field in holder
 
 
-def _skipped_attacks(content: Mapping[str, Any]) -> str | None:
-    if not content.get("attacks"):
-        return None
-    return "The attacks are left out, since scoring them takes the sites' data. Simulate them."
-
-
-def _skipped_poisoning(experiment: Experiment) -> str | None:
-    if not experiment.poisoners:
-        return None
-    return (
-        f"The poisoners are left out, so sites {experiment.poisoners} are honest. The run still "
-        f"allows for {experiment.strategy.plugin.malicious} malicious ones."
-    )
+def _only_simulated(asked: Mapping[str, Any], experiment: Experiment) -> Iterator[str]:
+    """Yields a sentence for each part that a deployment leaves out."""
+    if asked.get("attacks"):
+        yield "The attacks are left out, since scoring them takes the sites' data. Simulate them."
+    if experiment.poisoners:
+        yield (
+            f"The poisoners are left out, so sites {experiment.poisoners} are honest. The run "
+            f"still allows for {experiment.strategy.plugin.malicious} malicious ones."
+        )
+    if "tracking" in asked:
+        yield "[tracking] is left out: a deployment logs to its run folder alone."
+    if experiment.sampling.plugin.loses_updates:
+        yield "Simulated dropouts and stragglers are left out: the sites have real ones."
 
 
 def _refuse_impossible(experiment: Experiment, own: SitesOwnFiles | None) -> None:

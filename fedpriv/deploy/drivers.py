@@ -24,7 +24,6 @@ from fedpriv.paths import settle
 from fedpriv.runs import folder as files
 
 _SECONDS_TO_ANSWER = 20
-
 _RECORD = f"{layout.STATE}/process.json"
 # A site has torch in one process and a SuperNode in another.
 _BYTES_PER_SITE = 600 * 2**20
@@ -202,19 +201,12 @@ class LocalDriver:
                 raise RunError(f"{name} has stopped. {last.removeprefix('Error: ')} See {path}.")
 
 
-def _record_of(party: Path) -> tuple[int, float] | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads((party / _RECORD).read_bytes())
-        return record["pid"], record["started"]
-    return None
-
-
 def _process_of(party: Path) -> psutil.Process | None:
-    if record := _record_of(party):
-        with suppress(psutil.Error):
-            process = psutil.Process(record[0])
-            if abs(process.create_time() - record[1]) < 1 and _is_alive(process):
-                return process
+    with suppress(OSError, ValueError, KeyError, TypeError, psutil.Error):
+        record = json.loads((party / _RECORD).read_bytes())
+        process = psutil.Process(record["pid"])
+        if abs(process.create_time() - record["started"]) < 1 and _is_alive(process):
+            return process
     return None
 
 
@@ -324,10 +316,8 @@ def _node(party: Path, *, is_running: bool) -> dict[str, Any]:
     if settings.name == layout.HELPER:
         return described
     ledger = SiteLedger.read(party / settings.ledger)
-    epsilon, this_run = (
-        ledger.epsilon(settings),
-        ledger.runs.get(Agreement.read(party).federation_file.run_id),
-    )
+    epsilon = ledger.epsilon(settings)
+    this_run = ledger.runs.get(Agreement.read(party).federation_file.run_id)
     return described | {
         "rounds_answered": len(this_run.rounds) if this_run else 0,
         "budget": {

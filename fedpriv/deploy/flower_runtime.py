@@ -1,15 +1,26 @@
-"""Takes the place of Flower's SuperExec, so it needs Flower's internals. They are those of 1.42.
+"""A party's side of Flower's SuperNode and SuperLink. It uses the internals of Flower 1.42.
 
-Flower's own executor unpacks and runs whatever bundle it is handed, in a new process for each
-message. Here a bundle is only ever read, and the party answers with the code that it has installed.
+It takes the place of Flower's SuperExec, which unpacks and runs whatever bundle it is handed, in a
+new process for each message. Here a bundle is only ever read, and the party answers with the code
+that it has installed.
 """
 
 import hashlib
 import io
+import logging
+import re
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
 import time
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
@@ -31,9 +42,12 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 from flwr.supernode.runtime import run_clientapp
 
+from fedpriv.deploy import layout, services, tether
+from fedpriv.deploy.agreement import Agreement
 from fedpriv.errors import RunError
 
 _Client = TypeVar("_Client", bound=ProtobufClient)
+_Answer = Callable[[Message, Agreement], Message]
 
 UNREACHABLE = httpx.HTTPError
 _ACQUIRE = frozenset({"/flwr.proto.Runtime/AcquireTask"})
@@ -41,39 +55,84 @@ _MANIFEST = ".info/CONTENT"
 # Flower packs at most 10 MB. This bounds what a hostile bundle can unpack to.
 _LARGEST_BUNDLE = 10**8
 _SECONDS_TO_START = 30
+_SECONDS_BETWEEN_POLLS = 0.2
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+_log = logging.getLogger("fedpriv.deploy")
 
 
-def pack_bundle(files: Mapping[str, bytes]) -> bytes:
-    return build_fab_from_files(files)[0]
+class SuperNode:
+    """One life of a `flower-supernode` process, whose messages this process answers."""
 
+    def __init__(self, party: Path, address: str, patience: float) -> None:
+        self._online = party / layout.ONLINE
+        self._said: deque[str] = deque(maxlen=12)
+        self._resources = ExitStack()
+        self.has_joined = False
+        secret, port = secrets.token_hex(32).encode(), _free_port()
+        secret_file = Path(self._resources.enter_context(tempfile.TemporaryDirectory()), "secret")
+        secret_file.write_bytes(secret)
+        command = services.supernode(address, port, secret_file, max(patience, 1))
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", tether.__file__, *services.installed(command)],
+            cwd=party,
+            # Flower tells that the node has joined only in a line of this level.
+            env=services.environment() | {"FLWR_LOG_LEVEL": "INFO"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+        self._address = f"127.0.0.1:{port}"
+        self._tasks = self._resources.enter_context(
+            closing(_task_source(self._address, None, secret))
+        )
 
-def unpack_bundle(bundle: bytes) -> dict[str, bytes]:
-    """Returns no files for one that is damaged or too large."""
-    with suppress(Exception), zipfile.ZipFile(io.BytesIO(bundle)) as archive:
-        if sum(entry.file_size for entry in archive.infolist()) <= _LARGEST_BUNDLE:
-            return {name: archive.read(name) for name in archive.namelist() if name != _MANIFEST}
-    return {}
+    @property
+    def last_words(self) -> str:
+        said = " ".join(self._said)
+        cause = re.search(r"initialize the connection to the SuperLink\.(.*?)(For more|$)", said)
+        return (cause[1] if cause else said).strip() or "nothing."
 
+    def serve(self, answer: _Answer) -> None:
+        """Returns when the process ends. `answer` gets each message, and the bundle of its run."""
+        while self._process.poll() is None:
+            with suppress(UNREACHABLE):
+                if self.has_joined and (token := _acquire(self._tasks, TaskType.CLIENT_APP)):
+                    self._answer(token, answer)
+                    continue
+            time.sleep(_SECONDS_BETWEEN_POLLS)
 
-class NodeExecutor:
-    """Answers the messages that a SuperNode on this machine has fetched."""
+    def close(self) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        self._process.wait()
+        self._listener.join()
+        self._online.unlink(missing_ok=True)
+        self._resources.close()
 
-    def __init__(self, address: str, secret: bytes) -> None:
-        self._address = address
-        self._tasks = _task_source(address, None, secret)
-
-    def answer_next(self, answer: Callable[[Message, bytes], Message]) -> bool:
-        """Returns False if none waits. `answer` gets a message and the bundle of its run."""
-        if not (token := _acquire(self._tasks, TaskType.CLIENT_APP)):
-            return False
+    def _answer(self, token: str, answer: _Answer) -> None:
         login = RuntimeTokenHttpInterceptor(token)
         with _connect(RuntimeHttpClient, self._address, None, login) as task, _working_on(task):
             message, context, _, bundle = run_clientapp.pull_task_input(task)
-            run_clientapp.push_message(task, answer(message, bundle.content), context)
-        return True
+            run_clientapp.push_message(task, answer(message, _unpacked(bundle.content)), context)
 
-    def close(self) -> None:
-        self._tasks.close()
+    def _listen(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                level, _, text = _COLOUR.sub("", line).strip().partition(":")
+                if found := re.search(r"SuperNode ID: (\d+)", line):
+                    self._online.write_text(found[1])
+                    self.has_joined = True
+                    _log.info("Joined as node %s.", found[1])
+                elif level.strip() == "WARNING" and "EXPERIMENTAL" not in text:
+                    _log.info("Flower: %s", text.strip())
+                elif level.strip() not in ("INFO", "WARNING", ""):
+                    self._said.append(_COLOUR.sub("", line).strip())
 
 
 class SuperLink:
@@ -96,8 +155,9 @@ class SuperLink:
         ]
 
     @contextmanager
-    def run(self, bundle: bytes, *, patience: float) -> Iterator[Grid]:
+    def run(self, agreement: Agreement, *, patience: float) -> Iterator[Grid]:
         """Starts a Flower run, and yields its Grid, which retries for `patience` seconds."""
+        bundle = build_fab_from_files(agreement.files)[0]
         # A server that was killed leaves its run open, and its messages on their way.
         for earlier in self._control.ListRuns(control_pb2.ListRunsRequest()).run_dict.values():
             if not earlier.finished_at:
@@ -131,6 +191,15 @@ class SuperLink:
         )
 
 
+def _unpacked(bundle: bytes) -> Agreement:
+    """One that is damaged or too large has no files."""
+    with suppress(Exception), zipfile.ZipFile(io.BytesIO(bundle)) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) <= _LARGEST_BUNDLE:
+            names = (name for name in archive.namelist() if name != _MANIFEST)
+            return Agreement({name: archive.read(name) for name in names})
+    return Agreement({})
+
+
 def _connect(kind: type[_Client], address: str, authority: bytes | None, *logins: Any) -> _Client:
     """Without an authority it speaks plain HTTP, which is for loopback alone."""
     return kind.from_server_address(address, authority is None, authority, interceptors=logins)
@@ -158,3 +227,8 @@ def _working_on(task: RuntimeHttpClient) -> Iterator[None]:
             heartbeat.stop()
         with suppress(UNREACHABLE, RunNotRunningException):
             task.PushTaskOutput(runtime_pb2.PushTaskOutputRequest(sub_status=status))
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

@@ -156,88 +156,69 @@ def relayed_by(message: Message) -> dict[int, bytes]:
 
 
 class Peers:
-    def __init__(self, federation_file: FederationFile, identity: Identity, number: int) -> None:
-        self._federation_file = federation_file
-        self._identity = identity
-        self._number = number
+    """The pinned nodes of a run, and the signatures that the server passes between them."""
+
+    def __init__(self, federation_file: FederationFile) -> None:
+        self._run_id = federation_file.run_id
+        self._sites, self._helper = federation_file.sites, federation_file.helper
 
     def check(self, message: Message, round: int) -> None:
-        config, sites, helper = (
-            wire.config_of(message),
-            self._federation_file.sites,
-            self._federation_file.helper,
-        )
+        """Raises RefusedError unless all that an instruction says of the peers is their own."""
+        config, sites = wire.config_of(message), self._sites
         cohort, relayed = config.get(wire.COHORT, []), relayed_by(message)
         if not all(0 <= client < len(sites) for client in (*cohort, *relayed)):
             raise RefusedError(Refusal.UNKNOWN_KEY, "The server named a site that does not exist.")
         pinned = {
             wire.PUBLIC_KEYS: [bytes.fromhex(sites[client].exchange_key) for client in cohort],
-            wire.HELPER_KEY: helper and bytes.fromhex(helper.exchange_key),
+            wire.HELPER_KEY: self._helper and bytes.fromhex(self._helper.exchange_key),
         }
         for name, keys in pinned.items():
             if config.get(name, keys) != keys:
                 raise RefusedError(Refusal.UNKNOWN_KEY, f'The server sent another "{name}".')
         for client, content in relayed.items():
-            statement = _statement(self._federation_file, message, round, content)
-            if not _has_signed(self._federation_file, client, statement, message):
+            if not self._has_signed(client, self._statement(message, round, content), message):
                 raise RefusedError(Refusal.UNKNOWN_KEY, f"Site {client} did not sign it.")
 
-    def sign(self, message: Message, round: int, reply: Message) -> None:
+    def sign(
+        self, message: Message, round: int, reply: Message, client: int, identity: Identity
+    ) -> None:
         """Adds a signature to a reply that the server will pass on."""
-        if (
-            content := _made_for_peers(self._federation_file, message, reply, self._number)
-        ) is not None:
-            statement = _statement(self._federation_file, message, round, content)
-            signature = self._identity.signing_key.sign(statement)
-            reply.content[SIGNATURES] = ConfigRecord({str(self._number): signature})
+        if (content := self._made_for_peers(message, reply, client)) is not None:
+            signature = identity.signing_key.sign(self._statement(message, round, content))
+            reply.content[SIGNATURES] = ConfigRecord({str(client): signature})
 
+    def would_refuse(self, message: Message, reply: Message, client: int) -> bool:
+        """Tells the server whether a site's reply lacks the signature that peers will ask for."""
+        try:
+            content = self._made_for_peers(message, reply, client)
+        except (wire.MalformedError, KeyError, ValueError):
+            return True
+        if content is None:
+            return False
+        statement = self._statement(message, wire.config_of(message)[wire.ROUND], content)
+        return not self._has_signed(client, statement, reply)
 
-def would_be_refused(
-    federation_file: FederationFile, client: int, message: Message, reply: Message
-) -> bool:
-    """Tells the server whether a site's reply lacks the signature that its peers will ask for."""
-    try:
-        content = _made_for_peers(federation_file, message, reply, client)
-    except (wire.MalformedError, KeyError, ValueError):
+    def _made_for_peers(self, message: Message, reply: Message, client: int) -> bytes | None:
+        if message.metadata.message_type == wire.query_type(secure.ADVERTISE):
+            return wire.by_client(reply, secure_sum.PUBLIC_BYTES)[client]
+        if message.metadata.message_type == wire.query_type(rows.ASK):
+            return wire.part(reply, "box", np.uint8, rows.BOX_BYTES).tobytes()
+        if self._helper and not wire.is_query(message):
+            # The final words come first in the upload, and are as many as those of the answer.
+            count = wire.part(message, "answer", np.uint32, None).size
+            return wire.vector_of(reply)[:count].tobytes()
+        return None
+
+    def _has_signed(self, client: int, statement: bytes, carrier: Message) -> bool:
+        key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(self._sites[client].signing_key))
+        try:
+            key.verify(wire.config_of(carrier, SIGNATURES)[str(client)], statement)
+        except (InvalidSignature, KeyError, TypeError):
+            return False
         return True
-    if content is None:
-        return False
-    statement = _statement(federation_file, message, wire.config_of(message)[wire.ROUND], content)
-    return not _has_signed(federation_file, client, statement, reply)
 
-
-def _made_for_peers(
-    federation_file: FederationFile, message: Message, reply: Message, client: int
-) -> bytes | None:
-    if message.metadata.message_type == wire.query_type(secure.ADVERTISE):
-        return wire.by_client(reply, secure_sum.PUBLIC_BYTES)[client]
-    if message.metadata.message_type == wire.query_type(rows.ASK):
-        return wire.part(reply, "box", np.uint8, rows.BOX_BYTES).tobytes()
-    if federation_file.helper and not wire.is_query(message):
-        # The final words come first in the upload, and are as many as those of the answer.
-        return wire.vector_of(reply)[: wire.part(message, "answer", np.uint32, None).size].tobytes()
-    return None
-
-
-def _has_signed(
-    federation_file: FederationFile, client: int, statement: bytes, carrier: Message
-) -> bool:
-    key = Ed25519PublicKey.from_public_bytes(
-        bytes.fromhex(federation_file.sites[client].signing_key)
-    )
-    try:
-        key.verify(wire.config_of(carrier, SIGNATURES)[str(client)], statement)
-    except (InvalidSignature, KeyError, TypeError):
-        return False
-    return True
-
-
-def _statement(
-    federation_file: FederationFile, message: Message, round: int, content: bytes
-) -> bytes:
-    """It names the cohort, so that two neighbours cannot have been told different ones."""
-    config = wire.config_of(message)
-    cohort, phase = config.get(wire.COHORT, []), config.get(wire.PHASE)
-    return canonical(
-        [federation_file.run_id, round, phase, cohort, hashlib.sha256(content).hexdigest()]
-    )
+    def _statement(self, message: Message, round: int, content: bytes) -> bytes:
+        """It names the cohort, so that two neighbours cannot have been told different ones."""
+        config = wire.config_of(message)
+        cohort, phase = config.get(wire.COHORT, []), config.get(wire.PHASE)
+        return canonical([self._run_id, round, phase, cohort, hashlib.sha256(content).hexdigest()])

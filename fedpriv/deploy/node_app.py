@@ -1,12 +1,15 @@
-"""A deployed node's ClientApp: the simulation's, behind the site's own checks and state."""
+"""A deployed node: the simulation's ClientApp, behind the site's own checks and state."""
 
 import json
 import logging
 import math
+import time
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import cast
 
 import numpy as np
+from filelock import FileLock, Timeout
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
@@ -15,6 +18,7 @@ from fedpriv.arrays import Floats
 from fedpriv.assembly import node_apps
 from fedpriv.deploy import layout
 from fedpriv.deploy.agreement import Agreement, Refusal, RefusedError
+from fedpriv.deploy.flower_runtime import SuperNode
 from fedpriv.deploy.holdings import PartyPopulation, load_party
 from fedpriv.deploy.keys import Identity, Peers
 from fedpriv.deploy.party_settings import SiteSettings, read_party_file
@@ -22,13 +26,15 @@ from fedpriv.deploy.site_budget import SiteBudget
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Turn
 from fedpriv.engine.state import StateStore, states_among
-from fedpriv.errors import InputError
+from fedpriv.errors import InputError, RunError
+from fedpriv.models.network import single_thread
 from fedpriv.runs import migrations
 from fedpriv.runs.preparation import prepare_site
 
 ROLL_CALL = wire.query_type("roll_call")
 # The record of a site's last turn, in its file
 _TURN = "last turn"
+_SECONDS_BETWEEN_ATTEMPTS = 3
 _log = logging.getLogger("fedpriv.deploy")
 
 
@@ -80,7 +86,7 @@ class NodeApp:
     """All that it does follows from the pinned folder and `site.toml`, and not from a message."""
 
     def __init__(self, party: Path, settings: SiteSettings) -> None:
-        self._agreement = agreement = pinned_agreement(party, settings)
+        self._agreement = agreement = _pinned_agreement(party, settings)
         federation_file = agreement.federation_file
         identity = Identity(read_party_file(party, layout.IDENTITY_KEY))
         member = federation_file.members.get(settings.name)
@@ -95,7 +101,7 @@ class NodeApp:
         experiment = load_party(party, federation_file, own, client=self._number)
         site, self._plan = prepare_site(experiment), experiment.plan
         self._state = SiteState(party, federation_file.run_id, self._number)
-        self._peers = Peers(federation_file, identity, self._number)
+        self._peers, self._identity = Peers(federation_file), identity
         self._budget = SiteBudget(
             settings,
             party / settings.ledger,
@@ -145,7 +151,7 @@ class NodeApp:
         phase = wire.config_of(message).get(wire.PHASE, "") if repeats else ""
         self._state.take_turn(round, f"{wire.phase_of(message)} {phase}".strip())
         reply = self._reply(message)
-        self._peers.sign(message, round, reply)
+        self._peers.sign(message, round, reply, self._number, self._identity)
         if carries_data:
             self._budget.charge(round)
             _log.info("Answered round %d.", round)
@@ -175,7 +181,45 @@ class NodeApp:
         return reply
 
 
-def pinned_agreement(party: Path, settings: SiteSettings) -> Agreement:
+def serve_node(party: Path, settings: SiteSettings, address: str) -> None:
+    """Serves until it is interrupted, or has had no connection for `connect_seconds`."""
+    for name in (layout.AUTHORITY, layout.NODE_KEY):
+        read_party_file(party, name)
+    with _alone_in(party), single_thread():
+        (party / layout.ONLINE).unlink(missing_ok=True)
+        app = NodeApp(party, settings)
+        deadline = time.monotonic() + settings.connect_seconds
+        while True:
+            _log.info("Connecting to %s.", address)
+            with closing(SuperNode(party, address, deadline - time.monotonic())) as node:
+                node.serve(app.answer)
+            if node.has_joined:
+                deadline = time.monotonic() + settings.connect_seconds
+            elif time.monotonic() + _SECONDS_BETWEEN_ATTEMPTS > deadline:
+                raise RunError(
+                    f"{settings.name} could not join the server at {address} within "
+                    f"{settings.connect_seconds:g} seconds. Check the address, and that this "
+                    f"bundle is from that deployment. Flower said: {node.last_words}"
+                )
+            # The server may not have registered this node yet. After a kill, the SuperLink also
+            # refuses a node until it has missed two heartbeats.
+            time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
+
+
+def _alone_in(party: Path) -> AbstractContextManager[object]:
+    """Two processes would each answer a round once."""
+    try:
+        return FileLock(party / layout.STATE / "lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another process is serving {party}. Stop that one first.") from None
+    except OSError as error:
+        raise InputError(
+            f"{party / layout.STATE} cannot be written: {error.strerror}. Let the user who runs "
+            "the site own it."
+        ) from None
+
+
+def _pinned_agreement(party: Path, settings: SiteSettings) -> Agreement:
     """Raises InputError before any of the folder's code is loaded."""
     agreement = Agreement.read(party)
     if agreement.digest != settings.pinned:

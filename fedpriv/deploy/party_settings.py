@@ -1,9 +1,12 @@
 """`site.toml` and `server.toml`: what each party decides for itself."""
 
 import re
+import textwrap
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
+import tomli_w
 from pydantic import AfterValidator, Field, model_validator
 
 from fedpriv.deploy import layout
@@ -14,6 +17,29 @@ from fedpriv.settings.base import Count, NonNegative, OnlyWith, Positive, Settin
 
 _SettingsT = TypeVar("_SettingsT", bound=Settings)
 _GUARDED = OnlyWith("protect_against", "server", "public")
+_ABOUT_DATA = ("data", "ledger", "protect_against", "min_noise_multiplier")
+_NOTES = {
+    "server": "Where the proxy is, and how long to go on trying to reach it.",
+    "pinned": f"The digest of the folder {layout.APP}. No other code or experiment is run.",
+    "data": "This site's rows: the file that came with the bundle, or one of your own.",
+    "ledger": "Give every deployment on the same data this one file, so that they share a budget.",
+    "protect_against": f"""\
+The budget below is for all runs in the ledger together. What it is kept against:
+"server" allows runs whose guarantee holds against the server, even one that withholds messages
+  or tells sites different stories. It still trusts
+  - whoever wrote this bundle, who saw its keys and chose the peers' keys in {layout.APP};
+  - the installed fedpriv, and any plugin in {layout.APP};
+  - under "distributed", that no more sites collude with the server than
+    privacy.colluding_share of all sites, rounded down, or strategy.malicious if that is more;
+  - under "correlated", that no more collude than strategy.malicious;
+  - with a second server, in place of both, that the two servers do not collude.
+  It hides neither that this site takes part, nor how long it takes to answer.
+"public" also trusts the server to add the noise, and to keep updates and cohorts secret.
+"nobody" allows runs with no guarantee.""",
+    "address": "Where sites find the proxy, and where this server finds the SuperLink.",
+    "run": "The run's folder.",
+    "join_seconds": "How long to wait for sites to connect, and for their replies.",
+}
 
 
 def checked_address(address: str) -> str:
@@ -110,6 +136,16 @@ def read_server_settings(party: Path) -> ServerSettings:
     return _read(ServerSettings, party / layout.SERVER_SETTINGS)
 
 
+def write_site_settings(party: Path, values: Mapping[str, Any]) -> None:
+    settings = SiteSettings(**{"format": 1, **values})
+    left_out = _ABOUT_DATA if settings.name == layout.HELPER else ()
+    _write(party / layout.SITE_SETTINGS, settings, left_out)
+
+
+def write_server_settings(party: Path, values: Mapping[str, Any]) -> None:
+    _write(party / layout.SERVER_SETTINGS, ServerSettings(**{"format": 1, **values}))
+
+
 def read_party_file(party: Path, name: str) -> bytes:
     try:
         return (party / name).read_bytes()
@@ -126,3 +162,13 @@ def _read(kind: type[_SettingsT], path: Path) -> _SettingsT:
         return validate(kind, table)
     except InputError as error:
         raise InputError(f"In {path}, {error}") from None
+
+
+def _write(path: Path, settings: Settings, left_out: tuple[str, ...] = ()) -> None:
+    parts = (
+        (f"\n{textwrap.indent(_NOTES[key], '# ')}\n" if key in _NOTES else "")
+        + tomli_w.dumps({key: value})
+        for key, value in settings.table().items()
+        if key not in left_out
+    )
+    path.write_bytes("".join(parts).encode())

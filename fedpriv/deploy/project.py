@@ -1,17 +1,12 @@
 """Writes a deployment: keys, a folder and a policy for each party, and each further run."""
 
-import math
 import os
 import re
 import secrets
 import shutil
-import textwrap
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import tomli_w
 
 from fedpriv.deploy import image, layout, services
 from fedpriv.deploy.adapting import Adapted
@@ -19,81 +14,18 @@ from fedpriv.deploy.agreement import Agreement, FederationFile, Node
 from fedpriv.deploy.holdings import rows_bytes
 from fedpriv.deploy.keys import Authority, Identity, new_node_key
 from fedpriv.deploy.party_settings import (
-    ServerSettings,
-    SiteSettings,
     checked_address,
     read_server_settings,
     read_site_settings,
+    write_server_settings,
+    write_site_settings,
 )
-from fedpriv.deploy.services import proxy_config
+from fedpriv.deploy.site_budget import policy_for
 from fedpriv.errors import InputError
 from fedpriv.paths import settle, unused_path, whole
-from fedpriv.privacy.claims import privacy_curve
-from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.settings.base import Settings
-
-_DIGITS = 4
-_ABOUT_DATA = ("data", "ledger", "protect_against", "min_noise_multiplier")
-_NOTES = {
-    "server": "Where the proxy is, and how long to go on trying to reach it.",
-    "pinned": f"The digest of the folder {layout.APP}. No other code or experiment is run.",
-    "data": "This site's rows: the file that came with the bundle, or one of your own.",
-    "ledger": "Give every deployment on the same data this one file, so that they share a budget.",
-    "protect_against": f"""\
-The budget below is for all runs in the ledger together. What it is kept against:
-"server" allows runs whose guarantee holds against the server, even one that withholds messages
-  or tells sites different stories. It still trusts
-  - whoever wrote this bundle, who saw its keys and chose the peers' keys in {layout.APP};
-  - the installed fedpriv, and any plugin in {layout.APP};
-  - under "distributed", that no more sites collude with the server than
-    privacy.colluding_share of all sites, rounded down, or strategy.malicious if that is more;
-  - under "correlated", that no more collude than strategy.malicious;
-  - with a second server, in place of both, that the two servers do not collude.
-  It hides neither that this site takes part, nor how long it takes to answer.
-"public" also trusts the server to add the noise, and to keep updates and cohorts secret.
-"nobody" allows runs with no guarantee.""",
-    "address": "Where sites find the proxy, and where this server finds the SuperLink.",
-    "run": "The run's folder.",
-    "join_seconds": "How long to wait for sites to connect, and for their replies.",
-}
 
 _LOOPBACK = "127.0.0.1"
 _OWN_FILE = "data.csv"
-
-
-def policy_for(plan: PrivacyPlan, target: float | None) -> dict[str, Any]:
-    federation_file, curve = plan.guarantee, privacy_curve(plan.guarantee, plan.forecast())
-    epsilon = federation_file.epsilon_of(curve) if curve else math.inf
-    if not math.isfinite(epsilon):
-        return {"protect_against": "nobody"}
-    return {
-        "protect_against": "server" if federation_file.holds_against_server else "public",
-        "max_epsilon": target or math.floor(epsilon * 10**_DIGITS + 1) / 10**_DIGITS,
-        "delta": federation_file.delta,
-        "unit": federation_file.unit,
-        "adjacency": federation_file.adjacency,
-        "min_noise_multiplier": math.floor(plan.noise_multiplier * 10**_DIGITS) / 10**_DIGITS,
-    }
-
-
-def site_text(values: Mapping[str, Any]) -> bytes:
-    settings = SiteSettings(format=1, **values)
-    has_data = settings.name != layout.HELPER
-    return _text(settings, left_out=() if has_data else _ABOUT_DATA)
-
-
-def server_text(values: Mapping[str, Any]) -> bytes:
-    return _text(ServerSettings(format=1, **values))
-
-
-def _text(settings: Settings, left_out: tuple[str, ...] = ()) -> bytes:
-    parts = (
-        (f"\n{textwrap.indent(_NOTES[key], '# ')}\n" if key in _NOTES else "")
-        + tomli_w.dumps({key: value})
-        for key, value in settings.table().items()
-        if key not in left_out
-    )
-    return "".join(parts).encode()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +96,7 @@ def _write_parties(folder: Path, run: Adapted, reach: Reach, *, home: Path) -> A
             if run.is_dealt:
                 layout.write_privately(folder / name / layout.ROWS, run.rows_of(client))
         agreement.write(folder / name)
-        (folder / name / layout.SITE_SETTINGS).write_bytes(site_text(settings))
+        write_site_settings(folder / name, settings)
     _write_link(folder, authority, reach)
     write_images(folder, plugins, list(members) if reach.host else [])
     _write_compose(folder, list(members), reach, title=home.absolute().name)
@@ -197,7 +129,7 @@ def write_server(
     agreement.write(server)
     layout.write_privately(server / layout.ROWS, rows_bytes(run.tests, run.tests.test_rows))
     settings = where | {"run": f"../{layout.RUNS}/{unused_path(runs, run.experiment.title).name}"}
-    (server / layout.SERVER_SETTINGS).write_bytes(server_text(settings))
+    write_server_settings(server, settings)
 
 
 def write_images(folder: Path, plugins: dict[str, set[str]], nodes: list[str]) -> None:
@@ -229,12 +161,12 @@ def _write_link(folder: Path, authority: Authority, reach: Reach) -> None:
     for party in (layout.SUPERLINK, layout.SERVER):
         layout.write_privately(folder / party / layout.EXECUTOR_SECRET, secret)
     configs = {
-        services.PROXY_CONFIG: proxy_config(
+        services.PROXY_CONFIG: services.proxy_config(
             listen=str(services.PROXY_PORT),
             superlink=f"{layout.SUPERLINK}:{services.SUPERLINK_PORT}",
             health=services.PROXY_HEALTH,
         ),
-        services.LOCAL_PROXY_CONFIG: proxy_config(
+        services.LOCAL_PROXY_CONFIG: services.proxy_config(
             listen=str(reach.port) if reach.host else reach.address, superlink=reach.superlink
         ),
     }
@@ -294,7 +226,6 @@ def write_next_run(folder: Path, run: Adapted) -> Agreement:
     renewed += [party / layout.IMAGE for party in (folder, *imaged)]
     old = [*moved, server / layout.ROWS, server / layout.SERVER_SETTINGS]
     old += [path for part in renewed for path in part.rglob("*") if path.is_file()]
-    kept = {key: value for key, value in settings.table().items() if key != "format"}
     with whole(folder, replacing=old) as new:
         for node in nodes:
             agreement.write(new / node.name)
@@ -302,7 +233,7 @@ def write_next_run(folder: Path, run: Adapted) -> Agreement:
             text = path.read_bytes().replace(earlier.digest.encode(), agreement.digest.encode())
             (new / path.relative_to(folder)).write_bytes(text)
         write_images(new, plugins, [node.name for node in imaged])
-        write_server(new, run, agreement, kept, home=folder)
+        write_server(new, run, agreement, settings.table(), home=folder)
     services.hand_over(folder)
     return agreement
 

@@ -62,7 +62,7 @@ class DeployedTransport(Transport):
         self._link = link
         self._names, self._ids = list(nodes), list(nodes.values())
         self._settings = settings
-        self._federation_file = federation_file
+        self._peers = keys.Peers(federation_file)
         self._signatures: dict[str, bytes] = {}
         self.absences: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
@@ -141,7 +141,7 @@ class DeployedTransport(Transport):
             said = (reply.has_error() and reply.error.reason) or ""
             self._note(asked, Refusal.__members__.get(said, _LOST))
             return []
-        if keys.would_be_refused(self._federation_file, number, asked, reply):
+        if self._peers.would_refuse(asked, reply, number):
             self._note(asked, _UNSIGNED)
             # Passed on, it would make the peers refuse. Empty, the guard holds it against the site.
             return [Message(RecordDict(), reply_to=asked)]
@@ -198,16 +198,15 @@ def serve_run(party: Path, settings: ServerSettings, address: str, watcher: Watc
     # Sites that bring their own files may name a public set too, but their rows are not dealt.
     is_public = experiment.data.plugin.is_public and federation_file.data.is_dealt
     is_demo = is_public and services.runs_as_the_images_user()
-    keys = (read_party_file(party, name) for name in (layout.AUTHORITY, layout.EXECUTOR_SECRET))
+    login = (read_party_file(party, name) for name in (layout.AUTHORITY, layout.EXECUTOR_SECRET))
     try:
         with single_thread(), ExitStack() as resources:
             if is_demo:
                 resources.callback(folder.open_to_all)
-            link = resources.enter_context(closing(flower_runtime.SuperLink(address, *keys)))
+            link = resources.enter_context(closing(flower_runtime.SuperLink(address, *login)))
             nodes = _register(link, federation_file, settings.join_seconds)
-            bundle = flower_runtime.pack_bundle(agreement.files)
-            flower_grid = resources.enter_context(link.run(bundle, patience=settings.join_seconds))
-            sites = DeployedTransport(flower_grid, nodes, settings, federation_file)
+            grid = resources.enter_context(link.run(agreement, patience=settings.join_seconds))
+            sites = DeployedTransport(grid, nodes, settings, federation_file)
             _log.info("Waiting for %d nodes.", len(nodes))
             sites.call_roll()
             (party / layout.ONLINE).touch()

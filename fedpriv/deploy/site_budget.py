@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -16,8 +16,12 @@ from fedpriv.deploy.agreement import Refusal, RefusedError
 from fedpriv.deploy.party_settings import SiteSettings
 from fedpriv.errors import InputError
 from fedpriv.privacy.accountant import Accountant
+from fedpriv.privacy.claims import privacy_curve
 from fedpriv.privacy.events import Adjacency, DpEvent
 from fedpriv.privacy.plan import PrivacyPlan
+
+# The decimals to which a new policy rounds its figures
+_DIGITS = 4
 
 
 class RunEntry(BaseModel):
@@ -76,17 +80,33 @@ def _price(events: tuple[tuple[DpEvent, int], ...], adjacency: Adjacency, delta:
     return Accountant(dict(events), adjacency).epsilon(delta)
 
 
-def terms_of(plan: PrivacyPlan, title: str) -> RunEntry:
+def policy_for(plan: PrivacyPlan, target: float | None) -> dict[str, Any]:
+    """Returns the keys of a `site.toml` that allows just this run."""
+    guarantee, curve = plan.guarantee, privacy_curve(plan.guarantee, plan.forecast())
+    epsilon = guarantee.epsilon_of(curve) if curve else math.inf
+    if not math.isfinite(epsilon):
+        return {"protect_against": "nobody"}
+    return {
+        "protect_against": "server" if guarantee.holds_against_server else "public",
+        "max_epsilon": target or math.floor(epsilon * 10**_DIGITS + 1) / 10**_DIGITS,
+        "delta": guarantee.delta,
+        "unit": guarantee.unit,
+        "adjacency": guarantee.adjacency,
+        "min_noise_multiplier": math.floor(plan.noise_multiplier * 10**_DIGITS) / 10**_DIGITS,
+    }
+
+
+def _terms_of(plan: PrivacyPlan, title: str) -> RunEntry:
     """Returns a run's entry, with nothing spent."""
-    federation_file, observers = plan.guarantee, []
-    if federation_file.mode != "none" and plan.noise_multiplier + plan.correlated_multiplier > 0:
-        observers = ["public", "server"] if federation_file.holds_against_server else ["public"]
+    guarantee, observers = plan.guarantee, []
+    if guarantee.is_charged and plan.noise_multiplier + plan.correlated_multiplier > 0:
+        observers = ["public", "server"] if guarantee.holds_against_server else ["public"]
     return RunEntry(
         title=title,
-        unit=federation_file.unit,
+        unit=guarantee.unit,
         holds_against=observers,
-        allows_add_remove=federation_file.adjacency == "add-remove",
-        breach_probability=federation_file.breach_probability,
+        allows_add_remove=guarantee.adjacency == "add-remove",
+        breach_probability=guarantee.breach_probability,
     )
 
 
@@ -107,7 +127,7 @@ class SiteBudget:
         self._path = path
         self._plan = plan
         self._run_id = run_id
-        self._federation_file = terms_of(plan, title)
+        self._terms = _terms_of(plan, title)
         self._units = units
         SiteLedger.read(path)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -117,7 +137,7 @@ class SiteBudget:
         policy, plan = self._policy, self._plan
         if not policy.has_budget:
             return None
-        if not self._federation_file.covers(policy):
+        if not self._terms.covers(policy):
             return (
                 f'The run, with privacy.mode = "{plan.guarantee.mode}", has no guarantee against '
                 f"the {policy.protect_against} for a {policy.unit} under {policy.adjacency}, which "
@@ -156,7 +176,7 @@ class SiteBudget:
         # Deployments that run at the same time may share one ledger.
         with FileLock(f"{self._path}.lock"):
             ledger, policy = SiteLedger.read(self._path), self._policy
-            run = ledger.runs.setdefault(self._run_id, self._federation_file.model_copy(deep=True))
+            run = ledger.runs.setdefault(self._run_id, self._terms.model_copy(deep=True))
             before = run.model_copy(deep=True)
             yield run
             if run == before:

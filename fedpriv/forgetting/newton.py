@@ -19,8 +19,6 @@ from scipy.sparse import linalg
 from fedpriv.arrays import Doubles, Indices
 
 _NUMBERS_AT_ONCE = 2**21
-
-
 # Past this many weights no Hessian is formed or sent.
 MOST_DENSE = 1000
 _REFINEMENTS = 3
