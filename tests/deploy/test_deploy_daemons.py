@@ -1,4 +1,7 @@
-"""Deployments on a real SuperLink, real SuperNodes and nginx, all on loopback."""
+"""Deployments on a real SuperLink, real SuperNodes and nginx, all on loopback.
+
+A new Python takes seconds to import fedpriv, so a command runs in this one where that is the same.
+"""
 
 import http.client
 import json
@@ -35,10 +38,10 @@ LOCAL = {"mode": "local", "noise_multiplier": 1.0}
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, command):
     """Whatever a test starts from this folder is stopped, and no process may be left in it."""
     yield tmp_path / "d"
-    assert fedpriv_command("deploy", "down", tmp_path / "d").returncode == 0
+    assert command("deploy", "down", tmp_path / "d").status == 0
     wait_until(lambda: not processes_in(tmp_path / "d"), seconds=30)
 
 
@@ -56,6 +59,7 @@ def wait_for(folder, condition):
 
 
 def start(folder):
+    """The services must outlive the process that starts them."""
     done = fedpriv_command("deploy", "up", folder, "--local", "--detach")
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -76,7 +80,7 @@ def post(folder, address, path):
 
 
 def test_a_run_through_the_proxy_matches_the_simulation_and_keeps_strangers_out(
-    folder, small_data, tmp_path
+    folder, small_data, tmp_path, command
 ):
     # The model is larger than nginx's buffers, and its file must survive Flower's packing.
     (tmp_path / "my net.py").write_bytes(
@@ -107,27 +111,26 @@ def test_a_run_through_the_proxy_matches_the_simulation_and_keeps_strangers_out(
         assert post(folder, settings.address, path) == 403, path
     assert post(folder, settings.address, "/v1/fleet/pull-messages") == 401
 
-    refused = fedpriv_command("deploy", "serve", stranger)
-    assert refused.returncode == 1
-    assert f"could not join the server at {settings.address}" in refused.stderr
-    assert "Joined" not in refused.stdout
+    refused = command("deploy", "serve", stranger)
+    assert refused.status == 1
+    assert f"could not join the server at {settings.address}" in refused.err
+    assert "Connecting" in refused.out
+    assert "Joined" not in refused.out
 
-    done = fedpriv_command("deploy", "up", folder)
-    assert (done.returncode, "completed after 2 rounds" in done.stdout) == (0, True), logs_of(
-        folder
-    )
+    done = command("deploy", "up", folder)
+    assert (done.status, "completed after 2 rounds" in done.out) == (0, True), logs_of(folder)
     assert largest_difference(folder, experiment) < 1e-5
     assert {service["state"] for service in status(folder)["services"].values()} == {"stopped"}
 
 
-def test_a_wrong_address_gets_bounded_retries_and_is_named(folder, small_data):
+def test_a_wrong_address_gets_bounded_retries_and_is_named(folder, small_data, command):
     write(folder, images(small_data))
     address = f"127.0.0.1:{free_port()}"
     edit(folder / "site-0/site.toml", server=address, connect_seconds=2)
-    done = fedpriv_command("deploy", "up", folder / "site-0")
-    assert done.returncode == 1
-    assert f"site-0 could not join the server at {address} within 2 seconds" in done.stdout
-    assert "refused" in done.stdout
+    done = command("deploy", "up", folder / "site-0")
+    assert done.status == 1
+    assert f"site-0 could not join the server at {address} within 2 seconds" in done.out
+    assert "refused" in done.out
 
 
 @pytest.mark.long
