@@ -4,7 +4,7 @@ import itertools
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -167,20 +167,18 @@ class Outcome:
     mode: Mode
     certificate: dict[str, Any] | None
     statements: list[str]
-    # Why each cheaper mode did not apply.
-    passed_over: dict[Mode, str] = field(default_factory=dict)
 
-    def described(self) -> dict[str, Any]:
-        """Returns the summary's `forgetting`."""
+    def described(self, passed_over: dict[Mode, str]) -> dict[str, Any]:
+        """Returns the summary's `forgetting`. `passed_over` says why no cheaper mode applied."""
         origin = self.request.origin
         statements = [
             *self.statements,
-            *(f'The mode "{mode}" did not apply: {why}.' for mode, why in self.passed_over.items()),
+            *(f'The mode "{mode}" did not apply: {why}.' for mode, why in passed_over.items()),
             *([_PRETRAINED] if ":" in origin.summary["model"]["name"] else []),
             *([_CATALOGUE] if "items" in (origin.run._preprocessing or {}) else []),
             _STILL_THERE,
         ]
-        more = {"name": self.request.name, "passed_over": self.passed_over}
+        more = {"name": self.request.name, "passed_over": passed_over}
         return self._facts() | more | {"statements": statements}
 
     def enter(self, ledger: Ledger) -> None:

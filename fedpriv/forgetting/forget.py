@@ -5,7 +5,7 @@ import os
 import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from fedpriv.errors import InputError, RunError
@@ -44,7 +44,7 @@ _LOSES_DP = (
 )
 
 
-def retrained(
+def _retrained(
     request: Request, passed_over: dict[Mode, str], folder: RunFolder | None, watcher: Watcher
 ) -> Run:
     statements = [
@@ -57,31 +57,30 @@ def retrained(
         mode="retrain",
         certificate={"epsilon": 0.0, "delta": 0.0, "compared_with": "a run without the client"},
         statements=statements + ([_OWN_CLASS] if keeps_a_class(request) else []),
-        passed_over=passed_over,
     )
     with ExitStack() as resources:
-        return Runner(request.experiment, folder, resources, annex=_Retraining(outcome)).run(
-            watcher
-        )
+        annex = _Retraining(outcome, passed_over)
+        return Runner(request.experiment, folder, resources, annex=annex).run(watcher)
 
 
 @dataclass(frozen=True)
 class _Retraining(Annex):
     outcome: Outcome
+    passed_over: dict[Mode, str]
 
     def enter(self, ledger: Ledger) -> None:
         self.outcome.enter(ledger)
 
     def summary(self, usual: dict[str, Any], ledger: Ledger) -> dict[str, Any]:
-        summary, described = usual, self.outcome.described()
+        described = self.outcome.described(self.passed_over)
         own = Account.of(self.outcome.request.experiment.plan.guarantee, ledger.spending)
         joint = joint_claims([*self.outcome.request.origin.accounts, own])
-        described["retraining_alone"] = alone = summary["privacy"]
+        described["retraining_alone"] = alone = usual["privacy"]
         if alone[0]["epsilon"]:
             described["statements"].insert(1, _what_adds_up(alone[0], asdict(joint[0])))
         # Each client's own figure would leave out the earlier runs.
-        summary.pop("participation", None)
-        return summary | {"privacy": list(map(asdict, joint)), "forgetting": described}
+        usual.pop("participation", None)
+        return usual | {"privacy": list(map(asdict, joint)), "forgetting": described}
 
 
 def _what_adds_up(alone: Mapping[str, Any], joint: Mapping[str, Any]) -> str:
@@ -97,15 +96,19 @@ def _what_adds_up(alone: Mapping[str, Any], joint: Mapping[str, Any]) -> str:
     )
 
 
-def recorded(amended: Amended, folder: RunFolder | None) -> Run:
+def _recorded(amended: Amended, passed_over: dict[Mode, str], folder: RunFolder | None) -> Run:
     """Completes the run's summary, and writes its files if there is a folder."""
     run, outcome, origin = amended.run, amended.outcome, amended.outcome.request.origin
     own = [] if outcome.mode == "covered" else [Account.of(amended.guarantee, Spending())]
+    if outcome.mode != "covered" and has_a_claim(outcome.request):
+        warnings = Warnings()
+        warnings.tell(_LOSES_DP)
+        run.summary["warnings"] = warnings.told
     run.summary = {
         "format": files.FORMAT,
         "status": "completed",
         "rounds": len(run.metrics),
-        "forgetting": outcome.described(),
+        "forgetting": outcome.described(passed_over),
         "privacy": list(map(asdict, joint_claims([*origin.accounts, *own]))),
         "leakage": [],
         "warnings": [],
@@ -190,10 +193,10 @@ def fulfil(request: Request, out: RunFolder | None, watcher: Watcher) -> Run:
             if reason := why_not(mode, request):
                 passed_over[mode] = reason
             elif mode == "retrain":
-                return retrained(request, passed_over, folder, watcher)
+                return _retrained(request, passed_over, folder, watcher)
             else:
                 try:
-                    return _amend(mode, request, passed_over, folder)
+                    return _recorded(_AMENDMENTS[mode](request), passed_over, folder)
                 except amending.NotVerifiedError as error:
                     if asked != "auto":
                         raise RunError(
@@ -202,18 +205,6 @@ def fulfil(request: Request, out: RunFolder | None, watcher: Watcher) -> Run:
                         ) from None
                     passed_over[mode] = str(error)
         raise InputError(_refusal(request, passed_over))
-
-
-def _amend(
-    mode: Mode, request: Request, passed_over: dict[Mode, str], folder: RunFolder | None
-) -> Run:
-    amended = _AMENDMENTS[mode](request)
-    if mode != "covered" and has_a_claim(request):
-        warnings = Warnings()
-        warnings.tell(_LOSES_DP)
-        amended.run.summary["warnings"] = warnings.told
-    outcome = replace(amended.outcome, passed_over=passed_over)
-    return recorded(replace(amended, outcome=outcome), folder)
 
 
 def _refusal(request: Request, passed_over: dict[Mode, str]) -> str:
