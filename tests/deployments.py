@@ -8,6 +8,8 @@ import sys
 import time
 import tomllib
 from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import tomli_w
@@ -162,15 +164,17 @@ class DirectLink(wire.SynchronousGrid):
 
     def run(self, **changes):
         server = self.folder / layout.SERVER
-        quick = {"join_seconds": 0.01, "reply_seconds": 60.0} | changes
-        settings = read_server_settings(server).model_copy(update=quick)
+        settings = read_server_settings(server).model_copy(update=changes)
         experiment = load_party(
             server, self.bundle.federation_file, server / layout.ROWS, client=SERVER
         )
         sites = DeployedTransport(self, self.ids, settings, self.bundle.federation_file)
-        sites.call_roll()
-        folder = RunFolder(run_folder(server), resume=True)
-        with ExitStack() as resources:
+        # The server's clock moves only when it sleeps, so no deadline depends on the machine.
+        slept = []
+        clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept))
+        with patch("fedpriv.deploy.server.time", clock), ExitStack() as resources:
+            sites.call_roll()
+            folder = RunFolder(run_folder(server), resume=True)
             return runner_for(experiment, folder, resources, sites, self.bundle).run(Watcher())
 
 

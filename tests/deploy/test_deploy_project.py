@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 
 import fedpriv
 from deployments import DirectLink, edit, five_strategies, images, manual_commands, node_app, write
-from fedpriv.deploy import drivers, server, services
+from fedpriv.deploy import drivers, services
 from fedpriv.deploy.agreement import Agreement
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.settings import plugins
@@ -31,11 +31,6 @@ TABLE = {
         "ill": {"type": "category", "categories": ["no", "yes"]},
     },
 }
-
-
-@pytest.fixture(autouse=True)
-def _no_waiting(monkeypatch):
-    monkeypatch.setattr(server, "_SECONDS_BETWEEN_PULLS", 0)
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from safetensors.numpy import load_file
 
 import fedpriv
 from deployments import DirectLink, images, largest_difference, node_app
-from fedpriv.deploy import server
 from fedpriv.deploy.adapting import adapt
 from fedpriv.deploy.agreement import Agreement
 from fedpriv.deploy.holdings import SERVER, load_party
@@ -19,10 +18,7 @@ NOISE = {"noise_multiplier": 1.0, "clip_norm": 1.0}
 BY_HOSPITAL = {"client_column": "hospital"}
 DEALT = {"clients": 2, "columns": COLUMNS | {"hospital": {"type": "ignore"}}}
 
-
-@pytest.fixture(autouse=True)
-def _no_waiting(monkeypatch):
-    monkeypatch.setattr(server, "_SECONDS_BETWEEN_PULLS", 0)
+pytestmark = pytest.mark.usefixtures("without_image")
 
 
 def patients(count=60, seed=0):

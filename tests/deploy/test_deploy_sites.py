@@ -22,7 +22,6 @@ from deployments import (
     write_next,
 )
 from fedpriv.crypto import sealing
-from fedpriv.deploy import server
 from fedpriv.deploy.agreement import Agreement, RefusedError
 from fedpriv.deploy.drivers import Deployment, status_of
 from fedpriv.deploy.node_app import SiteState
@@ -34,10 +33,7 @@ from support import ROOT
 LOCAL = {"mode": "local", "noise_multiplier": 3.0, "clip_norm": 0.5, "delta": 1e-5}
 STRANGERS_KEY = sealing.public_key(bytes(range(32)))
 
-
-@pytest.fixture(autouse=True)
-def _no_waiting(monkeypatch):
-    monkeypatch.setattr(server, "_SECONDS_BETWEEN_PULLS", 0)
+pytestmark = pytest.mark.usefixtures("without_image")
 
 
 @pytest.fixture
@@ -63,7 +59,7 @@ def epsilon_of_rounds(rounds):
 
 
 @pytest.mark.parametrize("name", list(five_strategies("")))
-def test_a_strategy_gives_the_simulations_model(name, small_data, tmp_path):
+def test_a_strategy_gives_the_simulations_model(name, small_data, tmp_path, with_report):
     experiment = five_strategies(small_data)[name]
     link = DirectLink(write(tmp_path / "d", experiment))
     summary = link.run().summary
@@ -72,7 +68,7 @@ def test_a_strategy_gives_the_simulations_model(name, small_data, tmp_path):
     assert largest_difference(link.folder, experiment) < 1e-5
 
 
-def test_the_linear_opening_of_private_fedrep_is_deployed_too(tmp_path):
+def test_the_linear_opening_of_private_fedrep_is_deployed_too(tmp_path, with_report):
     experiment = {
         "rounds": 2,
         "data": {"name": "synthetic-regression", "clients": 4, "rows_per_client": 20},
@@ -101,7 +97,7 @@ def test_a_site_has_the_id_that_it_had_in_the_simulation(small_data, tmp_path):
     assert largest_difference(link.folder, experiment) < 1e-5
 
 
-def test_a_deployed_run_is_an_ordinary_folder_with_exact_secure_noise(private):
+def test_a_deployed_run_is_an_ordinary_folder_with_exact_secure_noise(private, with_report):
     DirectLink(private).run()
     folder = private / "runs/experiment"
     summary = fedpriv.load(folder).summary
@@ -114,7 +110,7 @@ def test_a_deployed_run_is_an_ordinary_folder_with_exact_secure_noise(private):
     assert "This was a deployment" in report
 
 
-def test_noise_that_is_floating_point_is_called_so(small_data, tmp_path):
+def test_noise_that_is_floating_point_is_called_so(small_data, tmp_path, with_report):
     folder = write(tmp_path / "d", images(small_data, privacy=LOCAL | {"randomizer": "laplace"}))
     DirectLink(folder).run()
     assert "The noise is floating-point" in (folder / "runs/experiment/report.html").read_text()
@@ -424,7 +420,7 @@ def test_a_silent_site_does_not_hold_up_the_run(private):
     link.meddle = lambda name, message: (
         (name, wire.config_of(message).get(wire.ROUND)) != ("site-1", 2)
     )
-    summary = link.run(reply_seconds=2.0).summary
+    summary = link.run().summary
     assert summary["cost"]["client_updates"] == 7
     assert (
         "site-1 was left out of 1 of the exchanges, because it did not" in summary["warnings"][-1]
@@ -449,7 +445,7 @@ def test_a_server_that_comes_back_repeats_no_round(private):
     assert [json.loads(line).get("lost", False) for line in metrics] == [False, True, False, False]
 
 
-def test_a_stored_deployment_goes_on_where_it_stopped(tmp_path):
+def test_a_stored_deployment_goes_on_where_it_stopped(tmp_path, with_report):
     """Version 0.1.0 wrote it, and its server was killed at the end of round 2 of 4."""
     folder = shutil.copytree(ROOT / "tests/stored/0.1.0/deployment-local", tmp_path / "d")
     assert 0 < spent(folder) < 4

@@ -15,7 +15,7 @@ from resumable import differences, results_in, stopped
 
 import fedpriv
 from deployments import DirectLink, images, write
-from fedpriv.deploy import keys, server
+from fedpriv.deploy import keys
 from fedpriv.engine import wire
 from fedpriv.flower import PrivateStrategy
 from fedpriv.guard.guard import first_illegal
@@ -236,10 +236,7 @@ def test_a_private_strategy_is_guarded_too():
 
 
 @pytest.mark.slow
-def test_a_deployed_site_with_wrong_signatures_is_isolated_and_the_rest_go_on(
-    small_data, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(server, "_SECONDS_BETWEEN_PULLS", 0)
+def test_a_deployed_site_with_wrong_signatures_is_isolated_and_the_rest_go_on(small_data, tmp_path):
     experiment = images(small_data, 4, rounds=3, privacy=DISTRIBUTED | {"dropout_share": 0.25})
     link = DirectLink(write(tmp_path / "d", experiment))
     answer = link.apps["site-2"].answer
