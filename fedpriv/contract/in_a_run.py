@@ -1,17 +1,18 @@
-"""The clauses that play a small run: those of every kind, of strategies and of data."""
+"""The clauses that play a small run with the plugin in it."""
 
 import json
-import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tomli_w
 
+from fedpriv.attacks.audit.auditing import canary_audit
+from fedpriv.attacks.findings import NOT_APPLICABLE
 from fedpriv.contract.candidate import (
     CENTRAL,
+    FALSE_ALARM,
     LOCAL,
     BreachError,
     Candidate,
@@ -20,14 +21,11 @@ from fedpriv.contract.candidate import (
     reloaded,
     require,
 )
-from fedpriv.data.dataset import Dataset, PooledSource
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
-from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.runs.result import Run
 from fedpriv.runs.runner import carry_out
-from fedpriv.settings.base import validate
 from fedpriv.watcher import Watcher
 
 NOT_FINITE = {"poisoning.name": "non-finite", "poisoning.clients": 1}
@@ -37,21 +35,7 @@ SMALL_COHORTS = {"sampling.rate": 0.15, "rounds": 8}
 
 # Batched and single products round differently, by far less than this share of an update.
 _ROUNDING = 1e-2
-
-
-def options(candidate: Candidate) -> None:
-    require("name" not in candidate.cls.model_fields, 'No option may be called "name".', "name")
-    made = candidate.make()
-    for key, value in made.table().items():
-        try:
-            stored = tomllib.loads(tomli_w.dumps({key: value}))
-            validate(candidate.cls, made.table() | stored)
-        except (TypeError, InputError) as error:
-            raise BreachError(
-                f"The option {key} = {value!r} does not come back from experiment.toml ({error}) "
-                "Use numbers, flags, text, lists and tables.",
-                key,
-            ) from None
+_AUDIT_TRIALS = 2000
 
 
 def shapes(candidate: Candidate) -> None:
@@ -161,41 +145,61 @@ def each_client_alone(candidate: Candidate) -> None:
 
 def private_runs(candidate: Candidate) -> None:
     selection = CENTRAL | {"privacy.randomizer": "exponential"}
-    for experiment in accepted(candidate, CENTRAL, LOCAL, selection):
+    _complete_each(candidate, CENTRAL, LOCAL, selection)
+
+
+def audit(candidate: Candidate) -> None:
+    """It can refute the claim, and never prove it."""
+    modes = (CENTRAL, LOCAL) if candidate.kind == "randomizer" else (CENTRAL,)
+    for experiment in accepted(candidate, *(m | {"privacy.noise_multiplier": 2.0} for m in modes)):
+        result = canary_audit(experiment, _AUDIT_TRIALS, 1 - FALSE_ALARM / 2, Watcher())
+        worst = max(result["checks"], key=lambda found: found["lower_bound"] - found["claim"])
+        require(
+            not result["refuted"],
+            f"Under {result['mode']} noise, canaries show an epsilon of at least "
+            f"{worst['lower_bound']:.3g} where {worst['claim']:.3g} is claimed (delta "
+            f"{result['delta']:g}, one {result['unit']}, {result['adjacency']}, against "
+            f"{result['observer']}).",
+        )
+
+
+def finding(candidate: Candidate) -> None:
+    """It also settles on the first small experiment that the attack applies to."""
+    for content in candidate.contents():
+        candidate.content = content
+        run = completed(candidate.experiment({}))
+        if run.summary["leakage"][0]["verdict"] != NOT_APPLICABLE:
+            run._repr_html_()
+            return
+    raise BreachError("It applies to none of the small experiments, so it went untested.", "check")
+
+
+def same_finding(candidate: Candidate) -> None:
+    require(
+        _entry(candidate) == _entry(candidate),
+        "Two runs with one seed give other findings. Draw from view.background.randomness alone.",
+    )
+
+
+def finding_on_non_finite_input(candidate: Candidate) -> None:
+    _complete_each(candidate, NOT_FINITE)
+
+
+def finding_under_dropouts(candidate: Candidate) -> None:
+    _complete_each(candidate, *THIN_COHORTS)
+
+
+def ceiling(candidate: Candidate) -> None:
+    """A finding that beats a true guarantee fails the run, so it would be a false alarm."""
+    loud = (mode | {"privacy.noise_multiplier": 100.0} for mode in (LOCAL, CENTRAL))
+    completed(accepted(candidate, *loud)[0])
+
+
+def _complete_each(candidate: Candidate, *changes: Mapping[str, Any]) -> None:
+    for experiment in accepted(candidate, *changes):
         completed(experiment)
 
 
-def rows(candidate: Candidate) -> None:
-    source = candidate.make()
-    data = source.load(Randomness(0))
-    require(isinstance(data, Dataset), f"load returned a {type(data).__name__}, not a Dataset.")
-    inputs, labels = data.inputs, data.labels
-    require(
-        isinstance(inputs, np.ndarray) and (source.task == "ratings" or inputs.dtype == np.float32),
-        "The inputs must be a NumPy array of float32.",
-    )
-    require(np.shape(labels) == (len(inputs),), "There must be one label for each row of inputs.")
-    require(np.isfinite(inputs).all() and np.isfinite(labels).all(), "Some values are not finite.")
-    require(0 < data.train_count <= len(labels), "train_count must be from 1 to the rows' number.")
-    if source.task == "classification":
-        require(
-            labels.dtype == np.int64 and labels.min() >= 0 and labels.max() < data.classes,
-            f"The labels must be int64, from 0 to classes - 1 = {data.classes - 1}.",
-        )
-    require(
-        isinstance(source, PooledSource)
-        if data.owners is None
-        else len(data.owners) == len(labels),
-        "Give each row's client in `owners`, or subclass PooledSource, which deals the rows out.",
-    )
-    again = candidate.make().load(Randomness(0))
-    require(
-        _are_same(data, again) and data.sha256 == again.sha256,
-        "One seed gives two sets. Draw from `randomness` alone.",
-    )
-
-
-def _are_same(first: Dataset, second: Dataset) -> bool:
-    return np.array_equal(first.inputs, second.inputs) and np.array_equal(
-        first.labels, second.labels
-    )
+def _entry(candidate: Candidate) -> dict[str, Any]:
+    (entry,) = completed(candidate.experiment({})).summary["leakage"]
+    return {key: value for key, value in entry.items() if key != "seconds"}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fedpriv.contract import attacks, in_a_run, privacy_parts, robustness
+from fedpriv.contract import by_itself, in_a_run
 from fedpriv.contract.candidate import KINDS, BreachError, Candidate, Clause, NotForItError
 from fedpriv.errors import InputError
 from fedpriv.models.network import single_thread
@@ -30,37 +30,37 @@ _CLAUSES: dict[str, dict[str, Clause]] = {
         "private runs": in_a_run.private_runs,
     },
     "rule": {
-        "verdicts": robustness.rule_shapes,
-        "extreme updates": robustness.rule_extremes,
-        "changing cohorts": robustness.rule_state,
+        "verdicts": by_itself.rule_shapes,
+        "extreme updates": by_itself.rule_extremes,
+        "changing cohorts": by_itself.rule_state,
         **_IN_A_RUN,
     },
     "randomizer": {
-        "bound": privacy_parts.bound,
-        "noise law": privacy_parts.noise_law,
+        "bound": by_itself.bound,
+        "noise law": by_itself.noise_law,
         **_IN_A_RUN,
-        "audit": privacy_parts.audit,
+        "audit": in_a_run.audit,
     },
     "server_noise": {
-        "weights": privacy_parts.server_weights,
+        "weights": by_itself.server_weights,
         **_IN_A_RUN,
-        "audit": privacy_parts.audit,
+        "audit": in_a_run.audit,
     },
-    "encoder": {"round trip": privacy_parts.round_trip, **_IN_A_RUN},
+    "encoder": {"round trip": by_itself.round_trip, **_IN_A_RUN},
     "sampler": {
-        "cohorts": privacy_parts.cohorts,
-        "declared scheme": privacy_parts.declared_scheme,
+        "cohorts": by_itself.cohorts,
+        "declared scheme": by_itself.declared_scheme,
         **_IN_A_RUN,
     },
     "model": _IN_A_RUN,
-    "dataset": {"rows": in_a_run.rows, **_IN_A_RUN},
-    "poisoner": {"forgeries": robustness.poisoner_shapes, **_IN_A_RUN},
+    "dataset": {"rows": by_itself.rows, **_IN_A_RUN},
+    "poisoner": {"forgeries": by_itself.poisoner_shapes, **_IN_A_RUN},
     "attack": {
-        "finding": attacks.finding,
-        "determinism": attacks.determinism,
-        "non-finite input": attacks.non_finite_input,
-        "dropouts": attacks.dropouts,
-        "ceiling": attacks.ceiling,
+        "finding": in_a_run.finding,
+        "determinism": in_a_run.same_finding,
+        "non-finite input": in_a_run.finding_on_non_finite_input,
+        "dropouts": in_a_run.finding_under_dropouts,
+        "ceiling": in_a_run.ceiling,
     },
 }
 
@@ -107,7 +107,7 @@ def check(
     outcomes: list[ClauseResult] = []
     # The contract's experiments are odd on purpose, and warnings about them would mislead.
     with single_thread(), quietly():
-        for clause, test in ({"options": in_a_run.options} | _CLAUSES[candidate.kind]).items():
+        for clause, test in ({"options": by_itself.options} | _CLAUSES[candidate.kind]).items():
             if any(outcome.status == "FAILED" for outcome in outcomes[:2]):
                 outcomes.append(ClauseResult(clause, "skipped"))
             else:

@@ -1,29 +1,32 @@
-"""The clauses for the parts of a mechanism: noise, samplers and encoders."""
+"""The clauses that call a plugin directly, without a run around it."""
 
+import copy
 import math
+import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, get_args
 
 import numpy as np
+import tomli_w
 from numpy.typing import NDArray
 from scipy import stats
 
-from fedpriv.arrays import Doubles, Floats
-from fedpriv.attacks.audit.auditing import canary_audit
+from fedpriv.arrays import Doubles, Floats, State
 from fedpriv.contract.candidate import (
-    CENTRAL,
     FALSE_ALARM,
-    LOCAL,
+    BreachError,
     Candidate,
     NotForItError,
+    reloaded,
     require,
 )
-from fedpriv.contract.in_a_run import accepted
+from fedpriv.data.dataset import Dataset, PooledSource
 from fedpriv.errors import InputError
 from fedpriv.privacy.events import Scheme
 from fedpriv.randomness import Randomness, Stream
-from fedpriv.watcher import Watcher
+from fedpriv.robustness import Rule, Scene, Verdict, verdict_fault
+from fedpriv.settings.base import validate
 
 _GUMBEL_SCALE = math.sqrt(6) / math.pi
 # For each law, the norm that it is analysed in and its distribution at a deviation of 1.
@@ -32,15 +35,33 @@ _LAWS: dict[str, tuple[float, Any]] = {
     "laplace": (1, stats.laplace(scale=1 / math.sqrt(2))),
     "gumbel": (math.inf, stats.gumbel_r(scale=_GUMBEL_SCALE)),
 }
-_MESSAGES, _SIZE = 4000, 64
+_MESSAGES, _NOISE_SIZE = 4000, 64
 _TAILS = np.array([1e-4, 1e-3, 1e-2])
 # Three sources of noise, each tested for its shape, its two tails and two sorts of dependence.
 _EACH = FALSE_ALARM / 15
-_AUDIT_TRIALS = 2000
 
 # For each population, the number of cohorts that are drawn.
 _DRAWS = {30: 10_000, 301: 1_000}
 _NO_SCHEME = "Draw as the scheme says, or set scheme = None, which earns no credit for sampling."
+
+# Replies and malicious clients. A cohort may shrink to one, whatever was planned.
+_COHORTS = ((11, 5), (11, 2), (11, 0), (4, 1), (3, 1), (2, 0), (1, 0))
+_UPDATE_SIZE = 6
+
+
+def options(candidate: Candidate) -> None:
+    require("name" not in candidate.cls.model_fields, 'No option may be called "name".', "name")
+    made = candidate.make()
+    for key, value in made.table().items():
+        try:
+            stored = tomllib.loads(tomli_w.dumps({key: value}))
+            validate(candidate.cls, made.table() | stored)
+        except (TypeError, InputError) as error:
+            raise BreachError(
+                f"The option {key} = {value!r} does not come back from experiment.toml ({error}) "
+                "Use numbers, flags, text, lists and tables.",
+                key,
+            ) from None
 
 
 def bound(candidate: Candidate) -> None:
@@ -74,20 +95,20 @@ def noise_law(candidate: Candidate) -> None:
     randomizer, law = candidate.make(), _LAWS[candidate.cls.law][1]
 
     def added(stream: Stream, value: float, std: float) -> Doubles:
-        randomizer.add_noise(update := np.full(_SIZE, value, dtype=np.float32), std, stream)
+        randomizer.add_noise(update := np.full(_NOISE_SIZE, value, dtype=np.float32), std, stream)
         return (update - np.float64(value)) / std
 
     sources = {
-        "unit_noise": lambda stream: randomizer.unit_noise(_SIZE, stream),
+        "unit_noise": lambda stream: randomizer.unit_noise(_NOISE_SIZE, stream),
         "add_noise on zeros": lambda stream: added(stream, 0.0, 3.0),
         "add_noise on an update": lambda stream: added(stream, 0.1, 0.25),
     }
     for source, draw in sources.items():
         members = (source.split()[0], "unit_noise")
-        noise = np.array([draw(_stream(number)) for number in range(_MESSAGES)])
-        require(noise.shape[1:] == (_SIZE,), f"{source} must give `size` numbers.", *members)
+        noise = np.array([draw(_stream("noise", client=number)) for number in range(_MESSAGES)])
+        require(noise.shape[1:] == (_NOISE_SIZE,), f"{source} must give `size` numbers.", *members)
         require(
-            np.array_equal(draw(_stream(0)), noise[0]),
+            np.array_equal(draw(_stream("noise", client=0)), noise[0]),
             f"{source} differs for one stream. Draw from `stream` alone.",
             *members,
         )
@@ -124,24 +145,10 @@ def server_weights(candidate: Candidate) -> None:
         require(np.array_equal(weights, again), "weights differ between two calls.")
 
 
-def audit(candidate: Candidate) -> None:
-    """It can refute the claim, and never prove it."""
-    modes = (CENTRAL, LOCAL) if candidate.kind == "randomizer" else (CENTRAL,)
-    for experiment in accepted(candidate, *(m | {"privacy.noise_multiplier": 2.0} for m in modes)):
-        result = canary_audit(experiment, _AUDIT_TRIALS, 1 - FALSE_ALARM / 2, Watcher())
-        worst = max(result["checks"], key=lambda found: found["lower_bound"] - found["claim"])
-        require(
-            not result["refuted"],
-            f"Under {result['mode']} noise, canaries show an epsilon of at least "
-            f"{worst['lower_bound']:.3g} where {worst['claim']:.3g} is claimed (delta "
-            f"{result['delta']:g}, one {result['unit']}, {result['adjacency']}, against "
-            f"{result['observer']}).",
-        )
-
-
 def _awkward_updates() -> Iterator[Floats]:
     for size in (1, 2, 64, 5000):
-        spread, spike = _stream(size).normal(size), np.eye(1, size, size - 1, dtype=np.float32)[0]
+        spread = _stream("noise", client=size).normal(size)
+        spike = np.eye(1, size, size - 1, dtype=np.float32)[0]
         for scale in (0.0, 1e-4, 0.9, 1.1, 1e3, 1e30):
             yield from (np.float32(scale) * shape for shape in (spread, spike, -np.abs(spread)))
         for value in (math.nan, math.inf, -math.inf):
@@ -158,7 +165,7 @@ def _is_uniform(quantiles: Doubles) -> bool:
 
 def _are_independent(normal: Doubles) -> bool:
     """Takes [messages, size] standard normal values, and tests coordinates, then messages."""
-    for rows in (normal.T, normal[:_SIZE]):
+    for rows in (normal.T, normal[:_NOISE_SIZE]):
         with np.errstate(all="ignore"):
             found = np.asarray(np.corrcoef(rows))[np.triu_indices(len(rows), 1)]
         half = rows.shape[1] / 2 - 1
@@ -166,10 +173,6 @@ def _are_independent(normal: Doubles) -> bool:
         if not np.all(np.abs(found) < limit):
             return False
     return True
-
-
-def _stream(number: int) -> Stream:
-    return Randomness(0).public("noise", client=number)
 
 
 def cohorts(candidate: Candidate) -> None:
@@ -186,7 +189,7 @@ def cohorts(candidate: Candidate) -> None:
             "inclusion_rate",
         )
         for round in range(20):
-            cohort = sampler.draw(population, _cohort_stream(round))
+            cohort = sampler.draw(population, _stream("cohort", round=round))
             require(
                 isinstance(cohort, list)
                 and all(type(client) is int and 0 <= client < population for client in cohort)
@@ -194,7 +197,7 @@ def cohorts(candidate: Candidate) -> None:
                 f"draw must return a list of distinct Python ints below {population}, ascending.",
             )
             require(
-                cohort == candidate.make().draw(population, _cohort_stream(round)),
+                cohort == candidate.make().draw(population, _stream("cohort", round=round)),
                 "The same stream gives another cohort. Draw from `stream` alone and keep nothing "
                 "between rounds: a claim needs cohorts that are secret and independent.",
             )
@@ -209,7 +212,7 @@ def declared_scheme(candidate: Candidate) -> None:
         draws = _DRAWS[population]
         taken = np.zeros((draws, population), dtype=np.float32)
         for round, row in enumerate(taken):
-            row[sampler.draw(population, _cohort_stream(round))] = 1
+            row[sampler.draw(population, _stream("cohort", round=round))] = 1
         sizes, together = taken.sum(axis=1).astype(int), taken.T @ taken
         if sampler.scheme == "poisson":
             pair_rate = rate**2
@@ -257,24 +260,20 @@ def _populations(candidate: Candidate) -> Iterator[tuple[int, float]]:
     yield from rates.items()
 
 
-def _cohort_stream(round: int) -> Stream:
-    return Randomness(0).public("cohort", round=round)
-
-
 def round_trip(candidate: Candidate) -> None:
     encoder = candidate.make()
     for size in (1000, 7, 1):
         length = encoder.payload_bytes(size)
         for scale in (1, 0):
-            update = scale * _encoder_stream("update").normal(size)
-            payload = encoder.encode(given := update.copy(), _encoder_stream("coins"))
+            update = scale * _stream("update").normal(size)
+            payload = encoder.encode(given := update.copy(), _stream("coins"))
             require(
                 isinstance(payload, bytes) and len(payload) == length,
                 f"encode must give the {length} bytes that payload_bytes says for {size} numbers.",
             )
             require(np.array_equal(given, update), "encode changes its update. Work on a copy.")
             require(
-                payload == candidate.make().encode(update.copy(), _encoder_stream("coins")),
+                payload == candidate.make().encode(update.copy(), _stream("coins")),
                 "The same update and stream give other bytes. Draw from `stream` alone.",
             )
             decoded = np.asarray(candidate.make().decode(payload, size))
@@ -283,7 +282,7 @@ def round_trip(candidate: Candidate) -> None:
                 f"decode must give back {size} finite numbers, also for an update of zeros.",
                 "decode",
             )
-        for payload in (_encoder_stream("bytes").read(length), bytes(length), b"\xff" * length):
+        for payload in (_stream("bytes").read(length), bytes(length), b"\xff" * length):
             with suppress(ValueError, IndexError), np.errstate(all="ignore"):
                 shape = np.shape(encoder.decode(payload, size))
                 require(
@@ -291,5 +290,119 @@ def round_trip(candidate: Candidate) -> None:
                 )
 
 
-def _encoder_stream(purpose: str) -> Stream:
-    return Randomness(0).public(purpose)
+def rule_shapes(candidate: Candidate) -> None:
+    for size in (_UPDATE_SIZE, 1):
+        for updates, malicious in _updates_for_a_rule(candidate, size):
+            _verdict(candidate.make(), updates, malicious, {}, f"{len(updates)} updates")
+
+
+def rule_extremes(candidate: Candidate) -> None:
+    """The server has discarded what is not finite, but a poisoner may send the largest floats."""
+    for updates, malicious in _updates_for_a_rule(candidate, _UPDATE_SIZE):
+        huge = updates.copy()
+        huge[:malicious] = np.finfo(np.float32).max
+        cases = {"huge": huge, "all zero": updates * 0, "all the same": updates * 0 + updates[0]}
+        for words, case in cases.items():
+            _verdict(candidate.make(), case, malicious, {}, f"updates that are {words}")
+
+
+def rule_state(candidate: Candidate) -> None:
+    rule, state = candidate.make(), State()
+    for updates, malicious in _updates_for_a_rule(candidate, _UPDATE_SIZE):
+        stored = copy.deepcopy(reloaded(state))
+        going_on = _verdict(rule, updates, malicious, state, "a cohort of another size")
+        resumed = _verdict(candidate.make(), updates, malicious, stored, "a stored state")
+        require(
+            np.array_equal(going_on.update, resumed.update),
+            "The same updates and state give another result. Keep what outlasts a round in "
+            "`state`, and draw no random numbers.",
+        )
+
+
+def poisoner_shapes(candidate: Candidate) -> None:
+    poisoner, generator = candidate.make(), np.random.default_rng(0)
+    labels = np.asarray(poisoner.labels(np.arange(12) % 4, 4))
+    require(
+        labels.shape == (12,) and labels.dtype.kind in "iu" and set(labels) <= set(range(4)),
+        "labels must return a class's number for each label.",
+        "labels",
+    )
+    shape = (_UPDATE_SIZE,)
+    for count in (5, 1) if poisoner.reads_honest_replies else (0,):
+        honest = generator.standard_normal((count, _UPDATE_SIZE), dtype=np.float32)
+        scene = Scene(
+            size=_UPDATE_SIZE,
+            attackers=2,
+            honest=honest,
+            rule=lambda forged: forged,
+            clean_descent=lambda: np.ones(_UPDATE_SIZE, dtype=np.float32),
+        )
+        forged = poisoner.forge(scene)
+        require(
+            forged is None or (isinstance(forged, np.ndarray) and forged.shape == shape),
+            f"forge must return None or an array of shape {shape}, not {np.shape(forged)}.",
+        )
+
+
+def _updates_for_a_rule(candidate: Candidate, size: int) -> Iterator[tuple[Floats, int]]:
+    generator, served = np.random.default_rng(0), []
+    for count, malicious in _COHORTS:
+        with suppress(InputError):
+            candidate.make().check(_COHORTS[0][0], malicious)
+            served.append((count, malicious))
+    if not served:
+        raise NotForItError(f"it refuses cohorts of {_COHORTS[0][0]}")
+    for count, malicious in served:
+        yield generator.standard_normal((count, size), dtype=np.float32), malicious
+
+
+def _verdict(rule: Rule, updates: Floats, malicious: int, state: State, case: str) -> Verdict:
+    given = updates.copy()
+    with np.errstate(all="ignore"):
+        verdict = rule.aggregate(given, malicious, state)
+    fault = verdict_fault(verdict, *updates.shape)
+    require(fault is None, str(fault))
+    require(np.array_equal(given, updates), "aggregate changes its updates. Work on a copy.")
+    require(
+        np.isfinite(verdict.update).all()
+        and (verdict.weights is None or np.isfinite(verdict.weights).all()),
+        f"The result is not finite for {case} (n = {len(updates)}, malicious = {malicious}). "
+        "Compute in float64, and guard each division.",
+    )
+    return verdict
+
+
+def rows(candidate: Candidate) -> None:
+    source = candidate.make()
+    data = source.load(Randomness(0))
+    require(isinstance(data, Dataset), f"load returned a {type(data).__name__}, not a Dataset.")
+    inputs, labels = data.inputs, data.labels
+    require(
+        isinstance(inputs, np.ndarray) and (source.task == "ratings" or inputs.dtype == np.float32),
+        "The inputs must be a NumPy array of float32.",
+    )
+    require(np.shape(labels) == (len(inputs),), "There must be one label for each row of inputs.")
+    require(np.isfinite(inputs).all() and np.isfinite(labels).all(), "Some values are not finite.")
+    require(0 < data.train_count <= len(labels), "train_count must be from 1 to the rows' number.")
+    if source.task == "classification":
+        require(
+            labels.dtype == np.int64 and labels.min() >= 0 and labels.max() < data.classes,
+            f"The labels must be int64, from 0 to classes - 1 = {data.classes - 1}.",
+        )
+    require(
+        isinstance(source, PooledSource)
+        if data.owners is None
+        else len(data.owners) == len(labels),
+        "Give each row's client in `owners`, or subclass PooledSource, which deals the rows out.",
+    )
+    again = candidate.make().load(Randomness(0))
+    require(
+        np.array_equal(inputs, again.inputs)
+        and np.array_equal(labels, again.labels)
+        and data.sha256 == again.sha256,
+        "One seed gives two sets. Draw from `randomness` alone.",
+    )
+
+
+def _stream(purpose: str, **keys: int) -> Stream:
+    return Randomness(0).public(purpose, **keys)
