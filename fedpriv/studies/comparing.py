@@ -19,9 +19,8 @@ from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site, require_room
 from fedpriv.settings.plugin_code import Code
 from fedpriv.studies.arms import Arm, arms_of, naming
-from fedpriv.studies.cells import CellJob, CellLogs, cell_key, estimate_seconds
+from fedpriv.studies.cells import CellJob, CellLogs, CellRunner, cell_key, estimate_seconds
 from fedpriv.studies.comparison import Comparison
-from fedpriv.studies.runner import CellRunner
 from fedpriv.studies.scores import ArmResult, merit, score
 from fedpriv.studies.store import Store
 from fedpriv.studies.study import Study, read_study

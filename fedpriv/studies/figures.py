@@ -2,8 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 from matplotlib import ticker
@@ -13,23 +12,19 @@ from matplotlib.figure import Figure
 from fedpriv.report.plots import GREY, styled
 from fedpriv.report.text import SCORE_NAMES
 from fedpriv.studies.scores import (
+    OBSERVERS,
     ArmResult,
     Estimate,
     Form,
     Measure,
+    attack_measures,
     score,
+    score_form,
     score_name,
     score_title,
-)
-from fedpriv.studies.tables import (
-    attack_names,
-    attack_title,
-    changes_text,
-    leaked,
     sent_bytes,
-    setting_title,
-    value_text,
 )
+from fedpriv.studies.tables import changes_text, setting_title, value_text
 
 EPSILON = "privacy.epsilon"
 _NOISE = "privacy.noise_multiplier"
@@ -45,8 +40,6 @@ _LONG_NUMBER = 10_000
 _WIDE_ACROSS, _WIDE_UP = 4, 30
 _GROUP_WIDTH = 0.5
 _LEGEND_CHARACTERS = 64
-
-_OBSERVERS = ("public", "server")
 
 
 @dataclass(frozen=True)
@@ -225,27 +218,18 @@ def study_figures(
 ) -> Iterator[Drawing]:
     name = score_name(task)
     title = score_title(SCORE_NAMES[name], results)
-    utility = Measure(name, title, score, "percent" if name == "accuracy" else "number")
+    utility = Measure(name, title, score, score_form(task))
     further = [m for m in further if any(result.estimate(m.read) for result in results)]
     variants = list(dict.fromkeys(result.arm.variant for result in results))
     across, figures = key_across(results, swept), _Figures(variants, utility)
-    attacks = [
-        Measure(
-            "leakage",
-            attack_title(a),
-            partial(leaked, a),
-            "number",
-            partial(leaked, a, key="baseline"),
-        )
-        for a in attack_names(results)
-    ]
+    attacks = [(a, view, replace(m, name="leakage")) for a, view, m in attack_measures(results)]
     for panel in panels_of(results, across):
         if across in (None, EPSILON) or _epsilon_varies(panel.results):
             yield from figures.against_epsilon(panel, further if across == EPSILON else [])
         if across and across != EPSILON:
-            for measure in (utility, *further, *attacks):
+            for measure in (utility, *further, *(measure for *_, measure in attacks)):
                 yield figures.against_setting(panel, across, measure)
-    for (attack, view, _), measure in zip(attack_names(results), attacks, strict=True):
+    for attack, view, measure in attacks:
         caption = (
             f"What the {attack} attack learnt from the view {view}. A low value proves nothing."
         )
@@ -261,7 +245,7 @@ class _Figures:
     utility: Measure
 
     def against_epsilon(self, panel: Panel, further: list[Measure]) -> Iterator[Drawing]:
-        public, server = ([r.epsilon(who) for r in panel.results] for who in _OBSERVERS)
+        public, server = ([r.epsilon(who) for r in panel.results] for who in OBSERVERS)
         if any(public):
             whom = "the public and the server" if public == server else "the public"
             for measure in (self.utility, *further):

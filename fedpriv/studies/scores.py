@@ -2,22 +2,22 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 from scipy import stats
 
-from fedpriv.report.text import SIMULATED, headline_score, scores_training_rows
+from fedpriv.report.text import SIMULATED, headline_score, metric_name, scores_training_rows
 from fedpriv.studies.arms import Arm
 from fedpriv.studies.study import MeasureName
 
 Summary = Mapping[str, Any]
 Form = Literal["number", "percent", "bytes"]
 
-
 CONFIDENCE = 0.95
+OBSERVERS = ("public", "server")
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,34 @@ class Measure:
     read_baseline: Callable[[Summary], float | None] | None = None
 
 
+def sent_bytes(summary: Summary) -> float:
+    return summary["cost"]["bytes_up"] + summary["cost"]["bytes_down"]
+
+
+def attack_measures(results: Sequence["ArmResult"]) -> Iterator[tuple[str, str, Measure]]:
+    """Yields each attack's name and view, and what it measured."""
+    found = (f for r in results for summary in r.summaries.values() for f in summary["leakage"])
+    # An attack that does not apply to a run has no metric there.
+    for key in dict.fromkeys(_attack_key(f) for f in found if f["metric"]):
+        attack, view, metric = key
+        title = f"{metric_name(metric)} of the {attack} attack"
+        value, baseline = (partial(_leaked, key, part) for part in ("value", "baseline"))
+        yield attack, view, Measure(" ".join(key), title, value, read_baseline=baseline)
+
+
+def _attack_key(found: Mapping[str, Any]) -> tuple[str, str, str]:
+    return found["attack"], found["view"], found["metric"]
+
+
+def _leaked(key: tuple[str, str, str], part: str, summary: Summary) -> float | None:
+    return next((f[part] for f in summary["leakage"] if _attack_key(f) == key), None)
+
+
 def measure_named(name: MeasureName, task: str) -> Measure:
-    score_form: Form = "percent" if task == "classification" else "number"
     score = "Accuracy" if task == "classification" else "RMSE"
     measures: dict[MeasureName, tuple[str, Callable[[Summary], float | None], Form]] = {
         "gap": ("Test minus training loss", _gap, "number"),
-        "worst-tenth": (f"{score} of the worst tenth", _worst_tenth, score_form),
+        "worst-tenth": (f"{score} of the worst tenth", _worst_tenth, score_form(task)),
         "auc": ("AUC of the model", partial(_utility, "auc"), "number"),
         "subspace-distance": (
             "Subspace distance",
@@ -105,17 +127,19 @@ class ArmResult:
         values = map(read, self.summaries.values())
         return Estimate.of([value for value in values if value is not None])
 
+    @property
+    def claims(self) -> list[dict[str, Any]]:
+        return [claim for summary in self.summaries.values() for claim in summary["privacy"]]
+
     def epsilon(self, observer: str) -> float | None:
         """The largest over the seeds. One seed without a guarantee leaves none."""
-        claims = (c for s in self.summaries.values() for c in s["privacy"])
-        found = [claim["epsilon"] for claim in claims if claim["observer"] == observer]
+        found = [claim["epsilon"] for claim in self.claims if claim["observer"] == observer]
         return None if None in found or not found else max(found)
 
     @property
     def is_simulated(self) -> bool:
         """Tells whether it has an epsilon that describes only the mechanism."""
-        claims = (c for s in self.summaries.values() for c in s["privacy"])
-        return any(claim["epsilon"] and claim["simulated"] for claim in claims)
+        return any(claim["epsilon"] and claim["simulated"] for claim in self.claims)
 
     @property
     def mark(self) -> str:
@@ -156,6 +180,10 @@ def personal_score(summary: Summary) -> float | None:
 
 def score_name(task: str) -> str:
     return {"classification": "accuracy", "regression": "mse"}.get(task, "rmse")
+
+
+def score_form(task: str) -> Form:
+    return "percent" if task == "classification" else "number"
 
 
 def merit(value: float | None, task: str) -> float:

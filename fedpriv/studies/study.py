@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -41,9 +41,7 @@ Grid = dict[str, list[Any]]
 _TABLES = ("base", "set", "variants", "sweep", "tune", "limits")
 
 
-def change_study(
-    content: dict[str, Any], overrides: Mapping[str, Any], own_keys: Collection[str]
-) -> dict[str, Any]:
+def _change_study(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Makes the changes to the study's own keys in place, and returns those meant for its base."""
     for_base = {}
     for key, given in overrides.items():
@@ -58,7 +56,7 @@ def change_study(
             )
         if head in ("sweep", "tune"):
             _change_grids(content, head, rest, value)
-        elif head in own_keys:
+        elif head in (*StudySettings.model_fields, *_TABLES):
             _change_own(content, key, value)
         elif any(key in grid for grid in varied):
             _fix(varied, key, value)
@@ -67,7 +65,7 @@ def change_study(
     return for_base
 
 
-def changed_base(base: Document, changes: Mapping[str, Any], folder: Path) -> Document:
+def _changed_base(base: Document, changes: Mapping[str, Any], folder: Path) -> Document:
     """Paths in the changes are relative to `folder`, and those in the base to its own."""
     if not changes:
         return base
@@ -219,7 +217,7 @@ def ready_studies() -> dict[str, str]:
 def read_study(source: Source, overrides: Mapping[str, Any] | None = None) -> Study:
     title, content, folder = _find(source)
     changes = dict(dotted(_table("overrides", {} if overrides is None else overrides)))
-    for_base = change_study(content, changes, [*StudySettings.model_fields, *_TABLES])
+    for_base = _change_study(content, changes)
     top = {key: value for key, value in content.items() if key not in _TABLES}
     hints = {key: did_you_mean(key, _TABLES).strip() for key in top}
     settings = validate(StudySettings, top, hints=hints)
@@ -234,13 +232,13 @@ def read_study(source: Source, overrides: Mapping[str, Any] | None = None) -> St
     for name in (name for name in names if names.count(name) > 1):
         raise InputError(f"Two variants have the name {show(name)}. Rename one.")
     limits, sweep = content.get("limits"), content.get("sweep", {})
-    base = changed_base(
+    base = _changed_base(
         _base(content.get("base"), folder), _table("set", content.get("set", {})), folder
     )
     return Study(
         title=title,
         settings=settings,
-        base=changed_base(base, for_base, Path.cwd()),
+        base=_changed_base(base, for_base, Path.cwd()),
         variants=variants,
         sweep=[
             _grid("sweep", grid)

@@ -1,55 +1,37 @@
 """A study's table, as numbers, text and LaTeX, with the notes that a reader needs."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
-from fedpriv.report.text import SCORE_NAMES, bytes_text, counted, metric_name, rounded_up
+from fedpriv.report.text import SCORE_NAMES, bytes_text, counted, rounded_up
 from fedpriv.settings.base import show
 from fedpriv.studies.arms import trials_of
 from fedpriv.studies.scores import (
     CONFIDENCE,
+    OBSERVERS,
     ArmResult,
     Estimate,
     Form,
     Measure,
     Summary,
+    attack_measures,
     global_score,
     personal_score,
+    score_form,
     score_name,
     score_title,
+    sent_bytes,
 )
 from fedpriv.studies.study import Study
 
 Row = dict[str, Any]
-_OBSERVERS = ("public", "server")
 _MOST_DECIMALS = 7
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
 _LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "} | {c: f"\\{c}" for c in "&%$#_{}"}
-
-
-def attack_names(results: list[ArmResult]) -> list[tuple[str, str, str]]:
-    found = (f for r in results for summary in r.summaries.values() for f in summary["leakage"])
-    # An attack that does not apply to a run has no metric there.
-    return list(dict.fromkeys((f["attack"], f["view"], f["metric"]) for f in found if f["metric"]))
-
-
-def attack_title(attack: tuple[str, str, str]) -> str:
-    return f"{metric_name(attack[2])} of the {attack[0]} attack"
-
-
-def leaked(attack: tuple[str, str, str], summary: Summary, key: str = "value") -> float | None:
-    found = (f for f in summary["leakage"] if (f["attack"], f["view"], f["metric"]) == attack)
-    return next((f[key] for f in found), None)
-
-
-def sent_bytes(summary: Summary) -> float:
-    return summary["cost"]["bytes_up"] + summary["cost"]["bytes_down"]
 
 
 def baseline_of(result: ArmResult, results: list[ArmResult]) -> ArmResult | None:
@@ -74,18 +56,15 @@ class StudyTable:
     ) -> None:
         self._results = results
         self._swept = swept
-        name = score_name(task)
-        form: Form = "percent" if name == "accuracy" else "number"
+        name, form = score_name(task), score_form(task)
         unit = score_title("accuracy" if name == "accuracy" else SCORE_NAMES[name], results)
         scores = [
             Measure(f"global_{name}", f"Global {unit}", global_score, form),
             Measure(f"personalised_{name}", f"Personalised {unit}", personal_score, form),
         ]
         attacks = [
-            Measure(
-                " ".join(a), f"{attack_title(a)} ({a[1].replace('_', ' ')})", partial(leaked, a)
-            )
-            for a in attack_names(results)
+            replace(measure, title=f"{measure.title} ({view.replace('_', ' ')})")
+            for _, view, measure in attack_measures(results)
         ]
         leads = [
             r.lead_over(first) if (first := baseline_of(r, results)) else None for r in results
@@ -101,7 +80,7 @@ class StudyTable:
         for place, result in enumerate(self._results):
             row: Row = {"variant": result.arm.variant}
             row |= {key: result.arm.point.get(key) for key in self._swept}
-            row |= {f"epsilon_{observer}": result.epsilon(observer) for observer in _OBSERVERS}
+            row |= {f"epsilon_{observer}": result.epsilon(observer) for observer in OBSERVERS}
             row["simulated"] = result.is_simulated
             if any(other.scores_training_rows for other in self._results):
                 row["tests_repeat_training"] = result.scores_training_rows
@@ -126,7 +105,7 @@ class StudyTable:
                 [_swept_title(key), *(value_text(r.arm.point.get(key, "")) for r in results)]
                 for key in self._swept
             ),
-            *([f"Epsilon, {o}", *(_epsilon_text(r, o) for r in results)] for o in _OBSERVERS),
+            *([f"Epsilon, {o}", *(_epsilon_text(r, o) for r in results)] for o in OBSERVERS),
             *map(_cells, self._columns),
             _cells(self._column(Measure("bytes", "Traffic", sent_bytes, "bytes"))),
             ["Seconds", *(f"{s.mean:.1f}" if (s := r.estimate(_seconds)) else "" for r in results)],
@@ -146,11 +125,8 @@ class StudyTable:
 
 def latex(rows: list[list[str]]) -> str:
     """Needs the package booktabs."""
-    special = re.compile("|".join(map(re.escape, _LATEX)))
-    header, *body = (
-        " & ".join(special.sub(lambda found: _LATEX[found[0]], cell) for cell in row) + r" \\"
-        for row in rows
-    )
+    escapes = str.maketrans(_LATEX)
+    header, *body = (" & ".join(cell.translate(escapes) for cell in row) + r" \\" for row in rows)
     start = rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
     return "\n".join(
         [start, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""]
@@ -320,7 +296,7 @@ def _simulation(results: list[ArmResult]) -> Iterator[str]:
 
 
 def _guarantee(results: list[ArmResult]) -> Iterator[str]:
-    claims = [c for summary in _summaries(results) for c in summary["privacy"] if c["epsilon"]]
+    claims = [claim for result in results for claim in result.claims if claim["epsilon"]]
     if not claims:
         yield "No variant has a DP guarantee, unless it sends nothing."
         return
@@ -331,8 +307,7 @@ def _guarantee(results: list[ArmResult]) -> Iterator[str]:
     )
     would_hold = defaultdict(list)
     for result in (result for result in results if result.epsilon("public") is None):
-        listed = (c for summary in result.summaries.values() for c in summary["privacy"])
-        for observer in {claim["observer"] for claim in listed}:
+        for observer in {claim["observer"] for claim in result.claims}:
             if epsilon := result.epsilon(observer):
                 would_hold[observer, rounded_up(epsilon, 3) + result.mark].append(result)
     for (observer, text), some in would_hold.items():

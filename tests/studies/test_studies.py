@@ -9,7 +9,7 @@ import tomli_w
 from scipy import stats
 
 import fedpriv
-from fedpriv.studies import runner
+from fedpriv.studies import cells
 from fedpriv.studies.arms import arms_of
 from fedpriv.studies.comparing import Schedule, StudyWatcher, carry_out_study
 from fedpriv.studies.store import Store
@@ -34,8 +34,8 @@ def study(tiny):
 @pytest.fixture
 def jobs(monkeypatch):
     """The cells that are really run."""
-    seen, run_cell = [], runner.run_cell
-    monkeypatch.setattr(runner, "run_cell", lambda job: seen.append(job) or run_cell(job))
+    seen, run_cell = [], cells.run_cell
+    monkeypatch.setattr(cells, "run_cell", lambda job: seen.append(job) or run_cell(job))
     return seen
 
 

@@ -10,7 +10,6 @@ from visits import COLUMNS, experiment_for, saved, visits
 import fedpriv
 from fedpriv.data.dataset import Dataset, DataSource
 from fedpriv.experiment.schema import load_experiment
-from fedpriv.studies import runner
 from fedpriv.studies.arms import arms_of
 from fedpriv.studies.comparing import Schedule
 from fedpriv.studies.comparison import Comparison
@@ -83,7 +82,7 @@ def test_the_folder_is_private_and_confirms_no_guess(without_plots, monkeypatch)
     digest = load_experiment(study["base"]).population.data.sha256
     files = (path for path in Path("one").rglob("*") if path.is_file())
     assert not any(digest in path.read_text() for path in files)
-    monkeypatch.delattr(runner, "run_cell")
+    monkeypatch.delattr("fedpriv.studies.cells.run_cell")
     assert not fedpriv.compare(study, out="one").errors
     Path("one/cells/key").write_text("{")
     with pytest.raises(fedpriv.InputError, match="key is damaged"):
@@ -98,7 +97,7 @@ def test_cells_from_before_there_was_a_key_are_kept_under_one(without_plots, mon
     stored["summary"]["data"]["sha256"] = "the digest"
     cell.rename(cell.with_stem(bare)).write_text(json.dumps(stored))
     Path("s/cells/key").unlink()
-    monkeypatch.delattr(runner, "run_cell")
+    monkeypatch.delattr("fedpriv.studies.cells.run_cell")
     fedpriv.compare(study, out="s")
     (cell,) = cells_in("s")
     assert (bare in cell.name, "the digest" in cell.read_text()) == (False, False)
