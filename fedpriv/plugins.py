@@ -1,7 +1,7 @@
 """All that the author of a plugin needs. Each kind is a class to subclass; fields are options."""
 
 from fedpriv.arrays import Doubles, Floats, Indices, State
-from fedpriv.attacks.findings import Finding, auc_finding
+from fedpriv.attacks.findings import Finding, Truth, auc_finding
 from fedpriv.attacks.interface import (
     Attack,
     FinalModelView,
@@ -10,7 +10,6 @@ from fedpriv.attacks.interface import (
     MessageView,
     ModelAttack,
     NotApplicableError,
-    Truth,
 )
 from fedpriv.contract.suite import check
 from fedpriv.data.dataset import Dataset, DataSource, PooledSource, digest_of

@@ -1,7 +1,7 @@
 """An attack's result, and the statistics that judge it. A high score means "member"."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -9,9 +9,6 @@ from scipy import special
 from fedpriv.arrays import Doubles, Flags
 from fedpriv.privacy.accountant import Ceiling
 from fedpriv.tasks.scores import share_below
-
-if TYPE_CHECKING:
-    from fedpriv.attacks.interface import Truth
 
 FOUND = "leakage found"
 INCONCLUSIVE = "inconclusive"
@@ -29,6 +26,14 @@ ALARM = 1e-6
 LEAST_FALSE_POSITIVES = 10
 _CURVE_POINTS = 40
 _REPORTED_RATES = (0.01, 0.001)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Truth:
+    """The answers to questions of yes or no: one for each candidate, or for each game."""
+
+    is_member: Flags
+    ceiling: Ceiling | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +138,7 @@ def true_positive_rates(
     return np.where(allowed == len(others), 1.0, (len(members) - missed) / len(members))
 
 
-def auc_finding(scores: Doubles, truth: "Truth") -> Finding:
+def auc_finding(scores: Doubles, truth: Truth) -> Finding:
     members, others = scores[truth.is_member], scores[~truth.is_member]
     auc, low, high = auc_with_interval(members, others)
     least_rate = min(LEAST_FALSE_POSITIVES / len(others), 0.5)

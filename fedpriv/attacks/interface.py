@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import nn
 
 from fedpriv.arrays import Doubles, Flags, Floats, Indices
-from fedpriv.attacks.findings import Finding
+from fedpriv.attacks.findings import Finding, Truth
 from fedpriv.privacy.accountant import Ceiling
 from fedpriv.privacy.input_randomizer import (
     BitRandomizer,
@@ -117,14 +117,6 @@ class MessageView:
     sightings: list[Sighting]
     # By round, for an attack that plants a property.
     shadows: dict[int, Shadows]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Truth:
-    """The answers to questions of yes or no: one for each candidate, or for each game."""
-
-    is_member: Flags
-    ceiling: Ceiling | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,7 +250,7 @@ class Attack(Settings):
 
     @abstractmethod
     def view_name(self) -> str:
-        """Returns a key of `views.OBSERVERS`."""
+        """Returns a key of `OBSERVERS`."""
 
     @abstractmethod
     def description(self) -> str:

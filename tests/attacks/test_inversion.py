@@ -8,7 +8,7 @@ from scipy import ndimage, stats
 
 import fedpriv
 from fedpriv.attacks import findings
-from fedpriv.attacks.methods import recovery
+from fedpriv.attacks.methods import inversion
 from support import FALSE_ALARM, leakage_of, local_noise
 
 ONE_IMAGE_EACH = {
@@ -34,7 +34,7 @@ def method(name, **options):
 
 def test_psnr_and_ssim_follow_their_definitions():
     a, b = np.random.default_rng(0).uniform(0.1, 0.9, (2, 1, 12, 12))
-    assert recovery.psnr(np.stack([a + 0.1, a]), np.stack([a, a])) == pytest.approx([20, 100])
+    assert inversion.psnr(np.stack([a + 0.1, a]), np.stack([a, a])) == pytest.approx([20, 100])
 
     def local(image):
         return ndimage.uniform_filter(image[0], 7)[3:-3, 3:-3]
@@ -44,18 +44,18 @@ def test_psnr_and_ssim_follow_their_definitions():
 
     above = (2 * local(a) * local(b) + 1e-4) * (2 * covariance(a, b) + 9e-4)
     below = (local(a) ** 2 + local(b) ** 2 + 1e-4) * (covariance(a, a) + covariance(b, b) + 9e-4)
-    assert recovery.ssim(a, b) == pytest.approx(np.mean(above / below))
+    assert inversion.ssim(a, b) == pytest.approx(np.mean(above / below))
 
 
 def test_matching_is_one_to_one_and_undoes_a_shuffle():
     originals, order = np.random.default_rng(0).random((5, 9)), np.array([3, 0, 4, 1, 2])
-    assert recovery.matched(originals[order], originals)[1].tolist() == order.tolist()
-    assert sorted(recovery.matched(originals[[0] * 5], originals)[1]) == list(range(5))
+    assert inversion.matched(originals[order], originals)[1].tolist() == order.tolist()
+    assert sorted(inversion.matched(originals[[0] * 5], originals)[1]) == list(range(5))
 
 
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=9).map(np.array), st.integers(0, 99))
 def test_whole_shares_add_up_and_are_each_within_one(weights, count):
-    shares = recovery.whole_shares(weights, count)
+    shares = inversion.whole_shares(weights, count)
     assert shares.sum() == count
     assert not weights.sum() or np.abs(shares - count * weights / weights.sum()).max() < 1
 
@@ -120,7 +120,7 @@ def test_imprint_recovers_each_image_that_is_alone_in_its_bin(bins):
 
 
 def test_imprint_is_exact_for_the_share_that_the_formula_gives(monkeypatch):
-    monkeypatch.setattr("fedpriv.attacks.methods.recovery._Images.recovered", 40.0)
+    monkeypatch.setattr("fedpriv.attacks.methods.inversion._Images.recovered", 40.0)
     found = leakage_of(ONE_IMAGE_EACH, IMPRINT, privacy=EPSILON_8, **BATCHES)
     assert found["control"]["share_recovered"] == pytest.approx((255 / 256) ** 63, abs=0.06)
     assert found["value"] < 12

@@ -8,7 +8,8 @@ from scipy import special, stats
 
 import fedpriv
 from fedpriv.attacks import findings
-from fedpriv.attacks.interface import FinalModelView, Truth
+from fedpriv.attacks.findings import Truth
+from fedpriv.attacks.interface import FinalModelView
 from fedpriv.attacks.methods.membership import Membership
 from fedpriv.data.images import named
 from fedpriv.data.images.named import FILES, FashionMnist12k

@@ -8,9 +8,9 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from fedpriv.aggregation.pairwise import PairwiseUplink
 from fedpriv.arrays import Floats, Indices
 from fedpriv.assembly import client_policies
-from fedpriv.attacks.findings import Finding
+from fedpriv.attacks.findings import Finding, Truth
 from fedpriv.attacks.harness.recorder import why_hidden
-from fedpriv.attacks.harness.target_run import TargetRun
+from fedpriv.attacks.harness.target_run import TargetRun, with_clients
 from fedpriv.attacks.interface import (
     GameAttack,
     GameData,
@@ -18,15 +18,12 @@ from fedpriv.attacks.interface import (
     Play,
     Rules,
     Trap,
-    Truth,
     deal,
 )
-from fedpriv.data.partitions import Partition
 from fedpriv.engine import wire
 from fedpriv.engine.aggregator import Uplink
 from fedpriv.engine.client import BatchedClientApp
 from fedpriv.engine.client_half import Site
-from fedpriv.engine.wire import updates_in
 from fedpriv.errors import RunError
 from fedpriv.experiment.settings import TrainingSettings
 from fedpriv.models.network import Network
@@ -128,12 +125,11 @@ class _Copies:
     def __init__(
         self, target_run: TargetRun, game_data: GameData, trap: Trap, *, as_in_run: bool
     ) -> None:
-        self._target_run, self._game_data, self._trap, self._as_in_run = (
-            target_run,
-            game_data,
-            trap,
-            as_in_run,
+        self._experiment, self._game_data, self._trap = target_run.experiment, game_data, trap
+        self._site = replace(
+            target_run.site, randomness=target_run.site.randomness.detached("copies")
         )
+        self._as_in_run = as_in_run
         self._network = None if trap.module is None else Network(trap.module)
         fitting = _WEIGHTS_AT_ONCE // (self._network.size if self._network else 1)
         self.block = min(max(fitting, 1), _MOST_GAMES_AT_ONCE, game_data.rules.games)
@@ -143,8 +139,7 @@ class _Copies:
 
     def answer(self, records: Floats, labels: Indices, targets: Floats, round: int) -> list[Floats]:
         """`records` is [games, records, size]. Each `round` has randomness of its own."""
-        randomness = self._target_run.site.randomness.detached("copies")
-        stream = randomness.secret("input noise", round=round)
+        stream = self._site.randomness.secret("input noise", round=round)
         randomized = [self._game_data.randomized(own, stream) for own in records]
         if self._network is None:
             return randomized
@@ -166,28 +161,19 @@ class _Copies:
             raise RunError(f"A copy of a client failed on an attack's model. {grid.failures[0]}")
         encoder, size = app.policy.encoder, app.policy.update_size
         # The model's change comes first, where a strategy has its clients send more.
-        return [updates_in(reply, encoder, size)[: app.half.site.network.size] for reply in replies]
+        return [wire.updates_in(reply, encoder, size)[: self._network.size] for reply in replies]
 
     def _app(self, records: Floats, labels: Indices, network: Network) -> BatchedClientApp:
-        experiment, rules = self._target_run.experiment, self._game_data.rules
+        experiment, rules = self._experiment, self._game_data.rules
         each = rules.records // rules.per_input
-        total = each * len(records)
+        inputs = records.reshape(len(records), each, -1)
         by_records = self._as_in_run and experiment.plan.facts.records
         site = replace(
-            self._target_run.site,
-            data=replace(
-                self._target_run.site.data,
-                inputs=records.reshape(total, -1),
-                labels=labels[:, :: rules.per_input].reshape(-1),
-                train_count=total,
-                persons=np.arange(total),
-            ),
-            partition=Partition(np.arange(total), np.arange(0, total + 1, each)),
+            with_clients(self._site, inputs, labels[:, :: rules.per_input]),
             task=SupervisedTask(network),
             training=TrainingSettings(
                 learning_rate=_STILL_LEARNING_RATE if by_records else 1.0, batch_size=each, steps=1
             ),
-            randomness=self._target_run.site.randomness.detached("copies"),
         )
         if self._as_in_run:
             policy = client_policies(experiment, site, "copies")[1]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fedpriv.arrays import Flags, Floats
-from fedpriv.attacks.findings import ABOVE_CEILING, NOT_APPLICABLE, Finding
+from fedpriv.attacks.findings import ABOVE_CEILING, NOT_APPLICABLE, Finding, Truth
 from fedpriv.attacks.harness.game_trial import try_in_games
-from fedpriv.attacks.harness.message_trial import reads_the_run, try_on_messages
+from fedpriv.attacks.harness.message_trial import try_on_messages
 from fedpriv.attacks.harness.target_run import TargetRun, undefended, with_noise
 from fedpriv.attacks.interface import (
     OBSERVERS,
@@ -20,7 +20,6 @@ from fedpriv.attacks.interface import (
     MessageAttack,
     ModelAttack,
     NotApplicableError,
-    Truth,
     Unit,
     Watch,
 )
@@ -108,9 +107,9 @@ class _Candidates:
 
 
 def watches_of(attacks: Iterable[Named[Attack]]) -> list[Watch]:
-    """Returns what must be recorded of the run itself."""
-    plugins = (named.plugin for named in attacks)
-    return [a.watch() for a in plugins if isinstance(a, MessageAttack) and reads_the_run(a)]
+    """Returns what must be recorded of the run itself. A trap or a property needs a copy."""
+    plugins = (named.plugin for named in attacks if isinstance(named.plugin, MessageAttack))
+    return [attack.watch() for attack in plugins if not (attack.is_active() or attack.plants)]
 
 
 def whole_federations(experiment: Experiment) -> int:

@@ -8,7 +8,7 @@ from flwr.app import Message
 from fedpriv.arrays import Flags, Floats, Indices
 from fedpriv.attacks.findings import Finding
 from fedpriv.attacks.harness.recorder import Recorder, Transcript, why_hidden, work_of
-from fedpriv.attacks.harness.target_run import TargetRun
+from fedpriv.attacks.harness.target_run import TargetRun, with_clients
 from fedpriv.attacks.interface import (
     Background,
     MessageAttack,
@@ -19,7 +19,6 @@ from fedpriv.attacks.interface import (
     Sighting,
     Source,
 )
-from fedpriv.data.partitions import Partition
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Site, Turn
 from fedpriv.engine.server import Server
@@ -34,7 +33,7 @@ _SHADOWS_AT_ONCE = 32
 _TRAP_LEARNING_RATE = 1e3
 
 
-def with_property(attack: MessageAttack, site: Site) -> tuple[Site, Flags]:
+def _with_property(attack: MessageAttack, site: Site) -> tuple[Site, Flags]:
     """Returns the site with the property in a random half of the clients, and which they are."""
     planted = site.randomness.public("planted").permutation(len(site.partition)) % 2 == 0
     inputs = site.data.inputs.copy()
@@ -44,7 +43,7 @@ def with_property(attack: MessageAttack, site: Site) -> tuple[Site, Flags]:
     return replace(site, data=replace(site.data, inputs=inputs)), planted
 
 
-def shadows_for(
+def _shadows_for(
     attack: MessageAttack, target_run: TargetRun, recorder: Recorder
 ) -> dict[int, Shadows]:
     """Shadows have a size limit of their own, which is that of the recorded views."""
@@ -87,11 +86,8 @@ def _updates(
         site.data.inputs[own] if shadow % 2 else attack.plant(site.data.inputs[own])
         for shadow, own in zip(shadows, rows, strict=True)
     ]
-    total, clients = size * len(shadows), list(range(len(shadows)))
-    labels = site.data.labels[np.concatenate(rows)]
-    data = replace(site.data, inputs=np.concatenate(inputs), labels=labels, train_count=total)
-    partition = Partition(np.arange(total), np.arange(0, total + 1, size))
-    half = target_run.experiment.client_half(replace(site, data=data, partition=partition))
+    own_site = with_clients(site, np.stack(inputs), site.data.labels[np.stack(rows)])
+    half, clients = target_run.experiment.client_half(own_site), list(range(len(shadows)))
     turn = Turn(
         phase=target_run.experiment.strategy.plugin.phases[-1],
         round=seen.round,
@@ -107,12 +103,7 @@ def _updates(
     return np.asarray(half.updates(turn), dtype=np.float32)
 
 
-def reads_the_run(attack: object) -> bool:
-    """Tells whether an attack needs the messages of the run itself."""
-    return isinstance(attack, MessageAttack) and not (attack.is_active() or attack.plants)
-
-
-def background_of(target_run: TargetRun) -> Background:
+def _background_of(target_run: TargetRun) -> Background:
     site, tests = target_run.site, target_run.site.data.test_rows
     return Background(
         module=site.network.module(),
@@ -129,7 +120,7 @@ def try_on_messages(
 ) -> Finding:
     if not len(target_run.site.data.test_rows):
         raise NotApplicableError("The data has no test rows, which the attacker needs as its own.")
-    background, site, watch = background_of(target_run), target_run.site, attack.watch()
+    background, site, watch = _background_of(target_run), target_run.site, attack.watch()
     attack.check(background)
     if reason := why_hidden(watch.view, target_run.experiment.plan):
         raise NotApplicableError(reason)
@@ -139,10 +130,10 @@ def try_on_messages(
         site, transcript = _trapped(attack, target_run, background)
         background = replace(background, module=site.network.module())
     elif attack.plants:
-        site, planted = with_property(attack, site)
+        site, planted = _with_property(attack, site)
         recorder = target_run.record(site, [watch])
         transcript = recorder.transcripts[watch]
-        shadows = shadows_for(attack, target_run, recorder)
+        shadows = _shadows_for(attack, target_run, recorder)
     else:
         transcript = target_run.transcript(watch)
     if not transcript.sightings:

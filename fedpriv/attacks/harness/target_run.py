@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors import numpy as safetensors_numpy
 
@@ -15,6 +16,7 @@ from fedpriv.arrays import Floats, State
 from fedpriv.assembly import server_for
 from fedpriv.attacks.harness.recorder import Recorder, Transcript
 from fedpriv.attacks.interface import OBSERVERS, Sighting, Unit, Watch
+from fedpriv.data.partitions import Partition
 from fedpriv.engine.client_half import Site
 from fedpriv.engine.server import AfterRound, Server
 from fedpriv.errors import InputError
@@ -22,7 +24,7 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.guard.rules import GuardRule, GuardSettings
 from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.accountant import Ceiling
-from fedpriv.privacy.claims import Claim, Spending, privacy_curve, state_claims
+from fedpriv.privacy.claims import Claim, Guarantee, Spending, privacy_curve, state_claims
 from fedpriv.privacy.facts import RunFacts
 from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.settings import PrivacySettings
@@ -86,6 +88,19 @@ def _same_length(experiment: Experiment) -> GuardSettings:
     )
     skips = experiment.guard.abort_after_skips if experiment.guard else None
     return GuardSettings(abort_after_skips=skips, rules=[stop])
+
+
+def with_clients(site: Site, inputs: NDArray[Any], labels: NDArray[Any]) -> Site:
+    """Returns the site with made-up clients. Both arrays start with the axes [clients, rows]."""
+    rows, each = np.arange(labels.size), labels.shape[1]
+    data = replace(
+        site.data,
+        inputs=inputs.reshape(len(rows), *inputs.shape[2:]),
+        labels=labels.reshape(-1),
+        train_count=len(rows),
+        persons=rows,
+    )
+    return replace(site, data=data, partition=Partition(rows, np.arange(0, len(rows) + 1, each)))
 
 
 @dataclass
@@ -171,20 +186,19 @@ class TargetRun:
                 return self._ceiling, vars(claim)
         return None, None
 
-    @cached_property
-    def _claims(self) -> list[Claim]:
+    @property
+    def _spent(self) -> tuple[Guarantee, Spending]:
         """The two answers to an attack's question differ by a swap of data, hence `replace`."""
         plan = self.experiment.plan
-        guarantee = replace(plan.guarantee, adjacency=plan.guarantee.adjacency and "replace")
-        return (
-            state_claims(guarantee, self.spending or plan.forecast()) if guarantee.adjacency else []
-        )
+        return replace(plan.guarantee, adjacency="replace"), self.spending or plan.forecast()
+
+    @cached_property
+    def _claims(self) -> list[Claim]:
+        return state_claims(*self._spent) if self.experiment.plan.guarantee.adjacency else []
 
     @cached_property
     def _ceiling(self) -> Ceiling | None:
-        plan = self.experiment.plan
-        guarantee = replace(plan.guarantee, adjacency="replace")
-        curve = privacy_curve(guarantee, self.spending or plan.forecast())
+        curve = privacy_curve(*self._spent)
         return Ceiling.of(curve) if curve else None
 
     def _server(self, site: Site) -> Server:

@@ -12,8 +12,8 @@ from pydantic import Field, field_validator, model_validator
 from scipy import special
 
 from fedpriv.arrays import Doubles, Flags, Floats, Indices
-from fedpriv.attacks.findings import Finding, auc_finding, auc_with_interval
-from fedpriv.attacks.interface import FinalModelView, ModelAttack, Truth, Unit
+from fedpriv.attacks.findings import Finding, Truth, auc_finding, auc_with_interval
+from fedpriv.attacks.interface import FinalModelView, ModelAttack, Unit
 from fedpriv.settings.base import OnlyWith
 from fedpriv.tasks.scores import label_log_probabilities
 

@@ -9,14 +9,13 @@ from pydantic import Field
 from scipy import optimize, special
 
 from fedpriv.arrays import Doubles, Flags, Floats
-from fedpriv.attacks.findings import Finding, auc_finding
+from fedpriv.attacks.findings import Finding, Truth, auc_finding
 from fedpriv.attacks.interface import (
     Background,
     MessageAttack,
     MessageTruth,
     MessageView,
     NotApplicableError,
-    Truth,
     Watch,
 )
 
