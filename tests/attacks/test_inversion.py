@@ -97,15 +97,19 @@ def test_the_counts_of_a_batchs_labels_are_recovered(strategy):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "model", "least"),
+    ("name", "model", "steps", "least"),
     [
-        pytest.param("idlg", "sigmoid_cnn", 35, marks=pytest.mark.long),
-        ("inverting-gradients", "relu_cnn", 20),
+        pytest.param("idlg", "sigmoid_cnn", 300, 35, marks=pytest.mark.long),
+        ("inverting-gradients", "relu_cnn", 150, 20),
     ],
 )
-def test_a_search_recovers_images_through_convolutions_until_there_is_noise(name, model, least):
+def test_a_search_recovers_images_through_convolutions_until_there_is_noise(
+    name, model, steps, least, monkeypatch
+):
+    # On one small image, setting up oneDNN's convolutions takes a third of the time.
+    monkeypatch.setattr("torch.backends.mkldnn.enabled", False)
     experiment = ONE_IMAGE_EACH | {"model": {"name": f"sample_plugins:{model}"}}
-    found = leakage_of(experiment, method(name, clients=6), privacy=EPSILON_8)
+    found = leakage_of(experiment, method(name, clients=6, steps=steps), privacy=EPSILON_8)
     assert found["control"]["value"] > least
     assert found["value"] < 12
 

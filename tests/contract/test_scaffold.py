@@ -80,13 +80,18 @@ def test_bad_input_is_refused_and_nothing_is_written(arguments, message, command
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
 def test_a_new_package_installs_in_a_fresh_environment_passes_check_and_runs(tmp_path):
+    # Both commands share a process, since most of their time goes to importing torch.
+    Path("both.py").write_text(
+        "from fedpriv.cli.app import app\n"
+        "for line in ('run my-rule/experiment.toml --out run', 'check my-rule'):\n"
+        "    assert not app(line.split(), standalone_mode=False)\n"
+    )
     printed = FreshEnvironment(tmp_path / "environment").shell(
         """
         fedpriv new rule my-rule
         pip install ./my-rule
         rm -r my-rule/src my-rule/build
-        fedpriv check my-rule
-        fedpriv run my-rule/experiment.toml --out run
+        python both.py
         """
     )
     assert "passed  saved state" in printed
