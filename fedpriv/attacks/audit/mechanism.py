@@ -15,9 +15,8 @@ from pydantic import PrivateAttr
 from torch import nn
 
 from fedpriv.aggregation.pairwise import private_key_in
-from fedpriv.aggregation.two_server import RowServerRules
 from fedpriv.arrays import Doubles, Flags, Floats, Indices
-from fedpriv.assembly import row_table_of, server_for
+from fedpriv.assembly import server_for
 from fedpriv.crypto import sealing
 from fedpriv.data.dataset import Dataset
 from fedpriv.data.partitions import Partition
@@ -100,11 +99,16 @@ def observer_words(plan: PrivacyPlan) -> str:
         return "the public, which sees the noisy sum"
     if plan.mechanism.has_masks:
         return f"the server, with the secrets of {plan.facts.malicious} colluders"
-    if plan.facts.rows:
+    if _servers_add_the_noise(plan):
         return "one server, which knows its own noise"
     if plan.mechanism.shared_multiplier:
         return "the server, which knows the noise of every colluder and dropout allowed for"
     return "the server, which sees each message"
+
+
+def _servers_add_the_noise(plan: PrivacyPlan) -> bool:
+    """Tells whether the shares of the noise are several servers', and not the clients'."""
+    return bool(plan.mechanism.shared_multiplier) and plan.secure_sum is None
 
 
 def readings(plan: PrivacyPlan) -> list[str]:
@@ -115,14 +119,13 @@ def readings(plan: PrivacyPlan) -> list[str]:
 class Observer:
     """Of the audit's clients, the first `honest` ones are those whose secrets it lacks."""
 
-    def __init__(self, experiment: Experiment, site: Site, server: Server) -> None:
-        self._plan, self._site, self._server = experiment.plan, site, server
-        self._table = row_table_of(experiment, site)
-        self._clients = self.honest = len(site.partition)
-        if self._plan.mechanism.has_masks:
-            self.honest -= self._plan.facts.malicious
-        elif self._plan.mechanism.shared_multiplier and self._plan.secure_sum:
-            self.honest = self._plan.secure_sum.tolerance.honest_survivors(self._clients)
+    def __init__(self, plan: PrivacyPlan, clients: int, server: Server) -> None:
+        self._plan, self._server = plan, server
+        self._clients = self.honest = clients
+        if plan.mechanism.has_masks:
+            self.honest -= plan.facts.malicious
+        elif plan.mechanism.shared_multiplier and plan.secure_sum:
+            self.honest = plan.secure_sum.tolerance.honest_survivors(clients)
         self._uploads: dict[int, Message] = {}
         server.listener = self._hear
 
@@ -148,9 +151,9 @@ class Observer:
     def _estimates(self, handed_over: list[Message]) -> Doubles:
         """Returns a whole update for each honest client, or their one sum."""
         plan = self._plan
-        if not plan.guarantee.holds_against_server or self._table:
+        if not plan.guarantee.holds_against_server or _servers_add_the_noise(plan):
             total = received_mean(handed_over).astype(np.float64) * plan.facts.cohort_size
-            return (total - self._own_noise())[None]
+            return (total - self._server.aggregator.own_noise(self._server.cohort))[None]
         uploads = np.stack([wire.vector_of(self._uploads[c]) for c in range(self.honest)])
         if encoding := self._server.transport.app.policy.encoding:
             decoded = encoding.decode(uploads.view(encoding.word))
@@ -160,17 +163,6 @@ class Observer:
         if plan.mechanism.has_masks:
             return self._past_the_masks(uploads.astype(np.float64))
         return uploads.astype(np.float64)
-
-    def _own_noise(self) -> Doubles | float:
-        encoding = self._server.transport.app.policy.encoding
-        if self._table is None or encoding is None:
-            return 0.0
-        randomness = self._site.randomness
-        row_rules = RowServerRules(
-            table=self._table, plan=self._plan, randomness=randomness, run_id=""
-        )
-        nothing = np.zeros(self._table.model_size, dtype=np.uint32)
-        return encoding.decode(row_rules.with_noise(nothing, server=0, round=self._server.round))
 
     def _past_the_masks(self, uploads: Doubles) -> Doubles:
         """Takes off the masks that colluders share."""
@@ -256,7 +248,7 @@ class MechanismAudit:
         """
         plan, inputs = self.plan, self._site.data.inputs
         server = server_for(self._experiment, self._site, Ledger("audit"))
-        observer = Observer(self._experiment, self._site, server)
+        observer = Observer(plan, self.clients, server)
         out = -1.0 if plan.guarantee.adjacency == "replace" else 0.0
         canary = CANARY_NORM * (plan.clip_norm or 0) * self._shape
         own, scores, coins = np.arange(self.clients), [], []
@@ -285,12 +277,10 @@ def _for_trials(plan: PrivacyPlan) -> PrivacyPlan:
         one_row = replace(schedule, batch_size=1, epochs=None, steps=1, common_rows=on_sum)
         records = Records(schedule=one_row, sizes=(1,), total=1, step_size=1.0)
         facts = replace(facts, records=records)
-    if facts.rows:
-        facts = replace(facts, rows=replace(facts.rows, slots=1))
     cap = plan.guarantee.max_participations and MOST_ROUNDS
     return replace(
         plan,
-        facts=facts,
+        facts=facts.with_one_block(),
         guarantee=replace(plan.guarantee, max_participations=cap, clients_per_person=1),
         # The masks of a secure sum cancel exactly, and the colluders' words must be told apart.
         secure_sum=plan.secure_sum and replace(plan.secure_sum, skips_masks=True),
@@ -299,10 +289,12 @@ def _for_trials(plan: PrivacyPlan) -> PrivacyPlan:
     )
 
 
+def least_cohort(plan: PrivacyPlan) -> int:
+    return max(plan.guarantee.min_cohort or 1, plan.facts.least_summed)
+
+
 def _cohort(plan: PrivacyPlan) -> int:
-    least = max(
-        plan.guarantee.min_cohort or 1, plan.facts.rows.min_cohort if plan.facts.rows else 1
-    )
+    least = least_cohort(plan)
     if plan.facts.law == "gumbel" or plan.mechanism.has_masks:
         # A selection has one winner, and masks hide least in the smallest cohort.
         return least
@@ -332,7 +324,7 @@ class NoiseAudit:
         return self.plan.correlated_event(0, None)
 
     def trials(self, count: int) -> tuple[Doubles, Flags]:
-        """Returns what `Bench.trials` does, from the best linear reading of the noisy sums."""
+        """Like `MechanismAudit.trials`, by the best linear reading of the noisy sums."""
         plan, weights = self.plan, self._correlation.weights
         affordable = _MOST_DRAWS // (plan.facts.rounds * len(weights))
         count = min(count, max(affordable, _LEAST_TRIALS))

@@ -1,7 +1,7 @@
 """Inputs that differ from an experiment's data in one unit, made as near to the files as can be.
 
-The file's layout is unknown, so an edit changes one number or repeats one line. It counts only if
-what the plugin then loads has the shape of a neighbour.
+The layout of a plugin's file is unknown, so an edit changes one number or repeats one line. It
+counts only if what the plugin then loads has the shape of a neighbour.
 """
 
 import os

@@ -71,7 +71,7 @@ class Planting:
 
         def of_records(half: ClientHalf, turn: Turn) -> Floats:
             samplers = [
-                cast(DpSgdSampler, _BeforeGuard(sampler, self, client, turn.round))
+                cast(DpSgdSampler, _CanarySampler(sampler, self, client, turn.round))
                 for client, sampler in zip(turn.clients, turn.samplers, strict=True)
             ]
             return own.updates(half, replace(turn, samplers=samplers))
@@ -80,7 +80,7 @@ class Planting:
         return type(own.__name__, (own,), {"updates": updates})
 
 
-class _BeforeGuard:
+class _CanarySampler:
     """Stands before a real sampler. A canary that it draws joins the sum that it then noises.
 
     The canary's gradient has the clip norm already. The trials of one step test the clip.
@@ -118,7 +118,7 @@ def obstacle(experiment: Experiment, site: Site) -> str | None:
     """Returns why canaries would say nothing in this run, if they would not."""
     plan, strategy = experiment.plan, experiment.strategy.plugin
     size = strategy.update_size(site.network.shapes(), wire.DEFAULT_PHASE)
-    if plan.facts.rows or plan.facts.law == "gumbel" or size != site.network.size:
+    if plan.facts.updates_are_sparse or plan.facts.law == "gumbel" or size != site.network.size:
         return "an update is not a direction in the whole model"
     if len(np.unique(_holdings(plan, site)[0])) < 2 * _LEAST_CANARIES:
         return f"the run has under {2 * _LEAST_CANARIES} {plan.guarantee.unit}s"

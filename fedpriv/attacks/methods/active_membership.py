@@ -17,7 +17,7 @@ from scipy.spatial.distance import pdist
 from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles, Floats
-from fedpriv.attacks.findings import TAIL, Finding, against_ceiling, mean_interval
+from fedpriv.attacks.findings import TAIL, Finding, Truth, against_ceiling, mean_interval
 from fedpriv.attacks.interface import (
     GameAttack,
     GameData,
@@ -25,7 +25,6 @@ from fedpriv.attacks.interface import (
     Rules,
     Sweep,
     Trap,
-    Truth,
     best_threshold,
     deal,
 )
