@@ -49,11 +49,12 @@ def test_each_contract_notices_an_import_that_breaks_it(installed):
         "strategies/operators.py": "from fedpriv.engine import wire",
         "privacy/claims.py": "def late():\n    import torch",
         "clients/encoders.py": "import ray",
+        "attacks/harness/recorder.py": "import fedpriv.aggregation.rows",
     }
     for name, line in lines.items():
         with (installed / "fedpriv" / name).open("a") as file:
             print(line, file=file)
-    assert "0 kept, 4 broken" in linted(installed).stdout
+    assert "0 kept, 5 broken" in linted(installed).stdout
 
 
 def test_every_part_is_in_a_layer():
