@@ -4,23 +4,26 @@ import io
 import json
 import os
 import sys
+import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fedpriv.cli.terminal import print_groups
-from fedpriv.data.inspection import ColumnFacts, Inspection, inspect
+from fedpriv.data.inspection import ColumnFacts, Hints, Inspection, inspect
 from fedpriv.data.tables.dates import date_of
-from fedpriv.data.tables.reading import Reading
 from fedpriv.data.tables.table import listed
+from fedpriv.errors import InputError
 from fedpriv.experiment.drafts import draft_experiment
+from fedpriv.experiment.reading import apply_overrides
+from fedpriv.experiment.schema import load_experiment
 from fedpriv.paths import require_unused, user_path, write_new
 from fedpriv.report.text import counted, csv_text
 from fedpriv.runs.prediction import predict
+from fedpriv.runs.preparation import prepare_site
 from fedpriv.runs.result import load
 from fedpriv.settings.base import show, validate
 
-_ROLES = ("label", "client_column", "person_column")
 _CATEGORIES_SHOWN = 5
 
 
@@ -28,14 +31,23 @@ def show_inspection(
     path: Path, settings: Mapping[str, Any], out: Path | None, *, as_json: bool
 ) -> None:
     require_unused(out)
-    chosen = {key: value for key, value in settings.items() if key in _ROLES}
-    reading = validate(Reading, {k: v for k, v in settings.items() if k not in _ROLES}, "data")
-    found = inspect(path := user_path(path), reading)
-    # In an experiment file, a path is relative to that file.
-    place = os.path.relpath(path, out.parent) if out and not path.is_absolute() else str(path)
+    hints = validate(Hints, apply_overrides({}, settings), "data")
+    found = inspect(path := user_path(path), hints)
     draft = ""
     if out or not as_json:
-        draft = draft_experiment(found, path=place, reading=reading.table(), chosen=chosen)
+        # In an experiment file, a path is relative to that file.
+        place = os.path.relpath(path, out.parent) if out and not path.is_absolute() else str(path)
+        try:
+            draft, guesses = draft_experiment(found, hints, path=place)
+            found.guesses += guesses
+            _try_out(draft, path)
+        except InputError as error:
+            if out and not draft:
+                raise
+            found.doubts = [doubt for doubt in found.doubts if doubt != str(error)]
+            found.doubts.append(
+                f"The experiment does not run yet. {error}" if draft else str(error)
+            )
     if out:
         write_new(out, draft)
     if as_json:
@@ -46,7 +58,13 @@ def show_inspection(
         # The draft may be sent to a file, and an experiment file is UTF-8.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     print_groups(_rows(found))
-    print(f"\nThe suggested experiment is in {out}." if out else f"\nAn experiment:\n\n{draft}")
+    if draft:
+        print(f"\nThe suggested experiment is in {out}." if out else f"\nAn experiment:\n\n{draft}")
+
+
+def _try_out(draft: str, path: Path) -> None:
+    """Does all that a run does before its first round, which is where bad input shows."""
+    prepare_site(load_experiment(tomllib.loads(draft), {"data.path": str(path)}))
 
 
 def _rows(found: Inspection) -> Iterator[tuple[str, str, str]]:

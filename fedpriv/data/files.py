@@ -15,7 +15,7 @@ from fedpriv.paths import user_path
 LARGEST_FILE = 2**30
 MOST_FILES = 10**6
 MOST_COLUMNS = 10**4
-MOST_CELLS = 10**8
+MOST_CELLS = 2 * 10**8
 MOST_CATEGORIES = 10**4
 # In the inputs of all rows together, at four bytes each.
 MOST_NUMBERS = 10**9
@@ -89,6 +89,8 @@ def usual_name(table: Mapping[str, Any]) -> str | None:
 def kind_at(path: Path) -> str:
     if path.suffix.lower() in (".npz", ".npy"):
         return "arrays"
+    if is_saved_by_hugging_face(path):
+        return "huggingface"
     for number, (_, _, files) in zip(range(_FOLDERS_EXAMINED), os.walk(path), strict=False):
         suffixes = {Path(file).suffix.lower() for file in files}
         if ".npz" in suffixes:
@@ -97,6 +99,11 @@ def kind_at(path: Path) -> str:
         if suffixes.intersection(IMAGE_SUFFIXES) and (number or suffixes <= set(IMAGE_SUFFIXES)):
             return "image-folder"
     return "table"
+
+
+def is_saved_by_hugging_face(folder: Path) -> bool:
+    markers = (["dataset_dict.json"], ["state.json", "dataset_info.json"])
+    return any(all(os.path.isfile(folder / name) for name in own) for own in markers)  # noqa: PTH113
 
 
 def anchor_paths(table: dict[str, Any], folder: Path) -> None:

@@ -2,22 +2,27 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fedpriv.data.arrays import Arrays
-from fedpriv.data.files import kind_at
+from fedpriv.data.files import MOST_CATEGORIES, kind_at
+from fedpriv.data.hugging_face import HuggingFace
 from fedpriv.data.images.folders import ImageFolder
 from fedpriv.data.roles import site_names
 from fedpriv.data.tables.cells import name_key, spelled
 from fedpriv.data.tables.columns import (
     Column,
+    Columns,
     Kind,
     Parts,
+    as_declared,
     categories_in,
     gaps_in,
     kind_of,
     numbers_in,
+    setting_of,
 )
 from fedpriv.data.tables.reading import TABLE_SUFFIXES, Reading, files_at
 from fedpriv.data.tables.source import reason_to_leave_out
@@ -28,9 +33,29 @@ from fedpriv.errors import InputError
 _THUMBNAIL = 1
 
 
-@dataclass(kw_only=True)
+class Hints(Reading):
+    """The keys of `[data]` that `inspect` takes in place of its guesses."""
+
+    label: str | int | None = None
+    client_column: str | int | None = None
+    person_column: str | int | None = None
+    columns: Columns | None = None
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        return {key: own for key, own in self.table().items() if key in Reading.model_fields}
+
+    @property
+    def roles(self) -> dict[str, str]:
+        keys = ("label", "client_column", "person_column")
+        return {key: str(name) for key in keys if (name := getattr(self, key)) is not None}
+
+
+@dataclass(kw_only=True, eq=False)
 class ColumnFacts:
     name: str
+    # What the user has said of it.
+    stated: Column
     kind: Kind
     missing: int
     missing_codes: list[str]
@@ -38,7 +63,10 @@ class ColumnFacts:
     unused_because: str | None
     # For numbers, and dates in days, the least and the greatest. None if a cell cannot be read.
     extent: tuple[float, float] | None = None
-    # The values, of text and of numbers that are whole.
+    # How many different values it has, and whether they are text or whole numbers without a gap.
+    distinct: int = 0
+    can_be_ids: bool = False
+    # The values of text, and of whole numbers that are few enough to be classes.
     categories: list[str] = field(default_factory=list)
 
     @property
@@ -60,6 +88,12 @@ class Inspection:
     def rows(self) -> int:
         return sum(map(len, self.tables))
 
+    @property
+    def has_image_files(self) -> bool:
+        tensor = self.tables[0].tensor
+        is_thumbnail = tensor is not None and tensor.shape[2:] == (_THUMBNAIL, _THUMBNAIL)
+        return is_thumbnail and self.source != "arrays"
+
     def summary(self) -> dict[str, object]:
         return {
             "rows": self.rows,
@@ -69,27 +103,23 @@ class Inspection:
         }
 
 
-def inspect(path: Path, reading: Reading) -> Inspection:
+def inspect(path: Path, hints: Hints) -> Inspection:
     source, notes = kind_at(path), list[str]()
-    if source == "table":
-        files = files_at(path, TABLE_SUFFIXES, notes)
-        tables = list(map(reading.read_table, files))
-        for table, site in zip(tables, site_names(files), strict=True):
-            table.site = site
-    else:
-        own = Arrays if source == "arrays" else ImageFolder
-        options = {} if source == "arrays" else {"size": _THUMBNAIL}
-        tables = own.model_validate({"path": str(path), **options}).read_sides().training
+    tables = _tables_at(path, source, hints, notes)
+    stated = {}
+    for name, column in (hints.columns or {}).items():
+        table = next((table for table in tables if table.find(name)), tables[0])
+        stated[table.column(name, setting_of(name)).name] = column
     doubts = [doubt for table in tables for doubt in table.doubts]
     columns, empty = [], []
     for name in _names_in(tables):
         parts = [(table, cells) for table in tables if (cells := table.find(name))]
-        if len(parts) < len(tables):
-            doubts.append(f"The column {listed([name])} is not in all files. Leave it out.")
         if all(cells.is_empty for _, cells in parts) and any(map(len, tables)):
             empty.append(name)
-        else:
-            columns.append(_facts(name, parts, doubts))
+            continue
+        columns.append(facts := _facts(name, stated.get(name, Column()), parts, doubts))
+        if len(parts) < len(tables):
+            facts.unused_because = "it is not in all files"
     notes += [f"These columns are empty: {listed(empty)}."] if empty else []
     guesses = [line for table in tables for line in (*table.guesses, *table.notes)]
     return Inspection(
@@ -102,6 +132,22 @@ def inspect(path: Path, reading: Reading) -> Inspection:
     )
 
 
+def _tables_at(path: Path, source: str, hints: Hints, notes: list[str]) -> list[Table]:
+    if source == "table":
+        files = files_at(path, TABLE_SUFFIXES, notes)
+        wanted = list(hints.roles.values())
+        tables = [hints.read_table(file, wanted=wanted) for file in files]
+        for table, site in zip(tables, site_names(files), strict=True):
+            table.site = site
+        return tables
+    own, options = {
+        "arrays": (Arrays, {}),
+        "image-folder": (ImageFolder, {"size": _THUMBNAIL}),
+        "huggingface": (HuggingFace, {"size": _THUMBNAIL, **hints.table(), **hints.roles}),
+    }[source]
+    return own.model_validate({"path": str(path), **options}).read_sides().training
+
+
 def _names_in(tables: list[Table]) -> list[str]:
     names: list[str] = []
     for table in tables:
@@ -110,30 +156,39 @@ def _names_in(tables: list[Table]) -> list[str]:
     return names
 
 
-def _facts(name: str, parts: Parts, doubts: list[str]) -> ColumnFacts:
-    column, found = Column(), [cells for _, cells in parts]
+def _facts(name: str, column: Column, parts: Parts, doubts: list[str]) -> ColumnFacts:
+    found = [cells for _, cells in parts]
     seen = kind_of(found, column)
-    kind, gaps = seen or "category", [gaps_in(cells, column, seen or "category") for cells in found]
-    pairs = list(zip(found, gaps, strict=True))
+    kind = seen or "category"
+    gaps = [(cells, gaps_in(cells, column, kind)) for cells in found]
     facts = ColumnFacts(
         name=name,
+        stated=column,
         kind=kind,
-        missing=sum(int(cells.counts[own].sum()) for cells, own in pairs),
-        missing_codes=sorted(
-            {spelled(c.distinct[p]) for c, own in pairs for p in own.nonzero()[0]}
-        ),
-        unused_because=reason_to_leave_out(found, seen),
+        missing=sum(int(cells.counts[own].sum()) for cells, own in gaps),
+        missing_codes=sorted({spelled(c.distinct[p]) for c, own in gaps for p in own.nonzero()[0]}),
+        unused_because=None if column.type else reason_to_leave_out(found, seen),
+        # Until they are read, each spelling counts as a value.
+        distinct=max(int((~own).sum()) for _, own in gaps),
     )
-    if kind != "category":
-        try:
-            values = np.concatenate([numbers_in(*part, column, kind) for part in parts])
-        except InputError as error:
-            doubts.append(str(error))
-            return facts
-        facts.extent = float(np.nanmin(values)), float(np.nanmax(values))
-        if kind == "date" or (np.nan_to_num(values) % 1).any():
-            return facts
-        facts.categories = list(map(spelled, np.unique(values[~np.isnan(values)]).tolist()))
+    if column.type == "ignore":
+        facts.unused_because = 'its type is "ignore"'
         return facts
-    facts.categories = categories_in(parts, column).names
+    try:
+        if kind == "category":
+            declared = as_declared(column, found)
+            coded = categories_in(parts, declared)
+            facts.stated = column.model_copy(update={"exact": declared.exact})
+            facts.categories, values = coded.names, np.unique(coded.codes[coded.codes >= 0])
+        else:
+            values = np.concatenate([numbers_in(*part, column, kind) for part in parts])
+            values = np.unique(values[~np.isnan(values)])
+            facts.extent = (float(values[0]), float(values[-1])) if len(values) else None
+    except InputError as error:
+        doubts.append(str(error))
+        return facts
+    is_whole = kind != "date" and not (values % 1).any()
+    facts.distinct, facts.can_be_ids = len(values), is_whole and not facts.missing
+    if kind == "number" and is_whole and len(values) <= MOST_CATEGORIES:
+        facts.categories = list(map(spelled, values.tolist()))
     return facts

@@ -11,7 +11,15 @@ from fedpriv.arrays import Doubles, Flags, Floats
 from fedpriv.data.dataset import Features
 from fedpriv.data.files import MOST_CATEGORIES, require_numbers
 from fedpriv.data.tables.cells import as_cell, spelled
-from fedpriv.data.tables.columns import Column, Kind, Parts, categories_in, numbers_in, setting_of
+from fedpriv.data.tables.columns import (
+    Column,
+    Kind,
+    Parts,
+    as_declared,
+    categories_in,
+    numbers_in,
+    setting_of,
+)
 from fedpriv.data.tables.reading import Reading
 from fedpriv.data.tables.table import Table, listed
 from fedpriv.errors import InputError
@@ -85,8 +93,11 @@ def fitted_encoder(
     """Numbers get mean 0 and deviation 1 on `rows`, and categories are those of `rows`."""
     stated: dict[str, Any] = column.model_dump() | {"name": name, "type": kind, "fitted": True}
     if kind == "category":
-        coded = categories_in(parts, column)
+        # A file's own list may have been made from its rows, so it too counts as fitted.
+        column = as_declared(column, [cells for _, cells in parts])
+        coded, stated["exact"] = categories_in(parts, column), column.exact
         used = np.unique(coded.codes[rows & (coded.codes >= 0)]).tolist()
+        used = list(range(len(coded.names))) if column.categories else used
         if len(used) > MOST_CATEGORIES:
             raise InputError(
                 f"The column {show(name)} has {len(used):,} categories, and the limit is "

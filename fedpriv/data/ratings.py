@@ -139,7 +139,7 @@ def _file_in(source: Any) -> Any:
         if (source / name).is_file():
             return source / name
     raise InputError(
-        f"{source} holds no {one_of(_USUAL_FILES)}. Set data.path to the file of ratings itself."
+        f"{source} holds no {one_of(_USUAL_FILES)}. Give the path of the file of ratings itself."
     )
 
 
@@ -190,7 +190,7 @@ def _ratings(table: Table, cells: Cells) -> Doubles:
         raise InputError(
             f"{table.origin}, row {table.row_numbers[row]}: the rating "
             f"{show(cells.distinct[cells.codes[row]])} is not a number of ordinary size. Correct "
-            "it, or add the row to data.skip_rows. Without a header, the columns are read as "
+            "it, or take the row out. Without a header or data.names, the columns are read as "
             "user, item, rating."
         )
     return values[cells.codes]
@@ -270,22 +270,24 @@ class Ratings(DataSource, Reading):
         if not self.test_path and self.splitter.draws_test_rows:
             named = self.splitter.named(randomness, names)
             tested = self.splitter.test_ratings(users, self.test_share, named)
+        reading = Reading(names=self.names) if self.names else None
         return replace(
             self._split(users, found.items[rows], found.ratings[rows], tested, len(found.item_ids)),
             client_names=names,
             repeated_tests=found.repeated_tests,
             warnings=found.warnings,
-            preprocessing=Preprocessing(items=found.item_ids, fitted=True).saved(),
+            preprocessing=Preprocessing(items=found.item_ids, fitted=True, reading=reading).saved(),
         )
 
     def _split(
         self, users: Indices, items: Indices, ratings: Doubles, tested: Flags, catalogue: int
     ) -> RatingData:
         if tested.all() or (self.splitter.draws_test_rows and not tested.any()):
+            share = "data.test_path" if self.test_path else f"data.test_share = {self.test_share}"
             raise InputError(
-                f"data.min_ratings = {self.min_ratings} and data.test_share = {self.test_share} "
-                f"leave {np.sum(~tested)} ratings to train on and {np.sum(tested)} to test on. "
-                "Change them, or give more ratings."
+                f"data.min_ratings = {self.min_ratings} and {share} leave {np.sum(~tested)} "
+                f"ratings to train on and {np.sum(tested)} to test on. Change them, or give more "
+                "ratings."
             )
         order = np.argsort(tested, kind="stable")
         return RatingData(

@@ -24,7 +24,7 @@ from fedpriv.data.tables.table import Cells, Table, listed
 from fedpriv.errors import InputError
 from fedpriv.settings.base import show
 
-MOST_GUESSED_CLASSES = 20
+_MOST_GUESSED_CLASSES = 20
 
 
 def ids_in(tables: Sequence[Table], name: str, column: Column, role: str) -> Coded:
@@ -34,10 +34,13 @@ def ids_in(tables: Sequence[Table], name: str, column: Column, role: str) -> Cod
         return coded
     for table, cells in parts:
         if (gaps := gaps_in(cells, column, "category")).any():
-            place, cell = table.place_of(cells, gaps)
+            # The cells that stay missing under `exact` come first, since it cannot mend them.
+            blanks = gaps_in(cells, column.model_copy(update={"exact": True}), "category")
+            place, cell = table.place_of(cells, blanks if blanks.any() else gaps)
+            hint = f" If it is a name, set {setting_of(name, 'exact')} = true."
             raise InputError(
-                f"{place}: {cell} names no {role}. Fill it in, or add the row to data.skip_rows. "
-                f"If it is a name, set {setting_of(name, 'exact')} = true."
+                f"{place}: {cell} names no {role}. Fill it in, or take the row out."
+                f"{'' if blanks.any() else hint}"
             )
     return categories_in(parts, column, are_ids=True)
 
@@ -85,6 +88,11 @@ def site_names(files: Sequence[Path]) -> list[str]:
     return [file.relative_to(shared).as_posix() for file in files]
 
 
+def are_few_classes(distinct: int, rows: int) -> bool:
+    """Tells whether so many different whole numbers are taken for classes."""
+    return distinct <= min(_MOST_GUESSED_CLASSES, max(rows // 2, 2))
+
+
 def guessed_kind(name: str, column: Column, tables: Sequence[Table]) -> Kind:
     """Text is a class, and so are a few whole numbers."""
     parts = [(table, table.column(name, "data.label")) for table in tables]
@@ -92,9 +100,8 @@ def guessed_kind(name: str, column: Column, tables: Sequence[Table]) -> Kind:
         return "category"
     values = np.concatenate([numbers_in(*part, column, "number") for part in parts])
     distinct = np.unique(values[~np.isnan(values)])
-    most = min(MOST_GUESSED_CLASSES, max(len(values) // 2, 2))
     is_whole = not (distinct % 1).any()
-    are_classes = is_whole and len(distinct) <= most
+    are_classes = is_whole and are_few_classes(len(distinct), len(values))
     if is_whole and len(distinct) > 2:
         reading, other = ("classes", "number") if are_classes else ("amounts", "category")
         tables[0].notes.append(
@@ -111,10 +118,11 @@ def checked_labels(label: ColumnEncoder, tables: Sequence[Table]) -> tuple[NDArr
         if (gaps := gaps_in(cells, label, label.type)).any():
             place = table.place_of(cells, gaps)[0]
             unlabelled += [place] if gaps.all() else []
+            hint = f" If it is a class, list all in {setting_of(label.name, 'categories')}."
             table.notes.append(
                 f"{place} holds no label, so that row was left out, with "
-                f"{cells.counts[gaps].sum() - 1:,} others like it. If it is a class, list it in "
-                f"{setting_of(label.name, 'categories')}."
+                f"{cells.counts[gaps].sum() - 1:,} others like it."
+                f"{hint if label.type == 'category' and not label.missing else ''}"
             )
     if unlabelled and len(unlabelled) == len(tables):
         raise InputError(f"{unlabelled[0]}: no row has a label. Check data.label.")

@@ -3,23 +3,29 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli_w
 
 from fedpriv.data.files import MOST_CATEGORIES
-from fedpriv.data.inspection import ColumnFacts, Inspection
+from fedpriv.data.inspection import ColumnFacts, Hints, Inspection
 from fedpriv.data.ratings import holds_ratings, rating_columns
-from fedpriv.data.roles import MOST_GUESSED_CLASSES
+from fedpriv.data.roles import are_few_classes
 from fedpriv.data.tables.cells import name_key
-from fedpriv.data.tables.columns import toml_key
+from fedpriv.data.tables.columns import setting_of, toml_key
 from fedpriv.data.tables.dates import date_of
 from fedpriv.errors import InputError
 from fedpriv.experiment.matching import strategy_with
+from fedpriv.settings.base import show
 
 _LABELS = ("label", "target", "outcome", "class", "y", "diagnosis", "result")
 _SITES = ("client", "site", "hospital", "clinic", "centre", "center", "device", "branch", "school")
 _PERSONS = ("person", "patient", "subject", "participant", "user", "customer")
+_GUESSES = {
+    "label": "The label is {} (data.label).",
+    "client_column": "Each value of {} is a client (data.client_column).",
+    "person_column": "Each value of {} is a person (data.person_column).",
+}
 # With fewer, the noise that hides one whole client drowns the sum.
 _CLIENTS_FOR_CLIENT_LEVEL = 100
 _ROWS_OF_A_CLIENT = 20
@@ -29,53 +35,86 @@ _COLUMNS_NOTE = """\
 """
 
 
-def draft_experiment(
-    found: Inspection, *, path: str, reading: Mapping[str, Any], chosen: Mapping[str, Any]
-) -> str:
-    """Returns TOML. `chosen` may name the label, the clients' column and the persons'."""
-    if found.source == "table" and not chosen and holds_ratings(found.tables[0]):
-        return tomli_w.dumps(_for_ratings({"name": "ratings", "path": path, **reading}, found))
-    if not found.columns:
-        raise InputError(f"{found.path} holds no labels. Save them beside the inputs.")
-    roles = _roles(found, chosen)
+class Draft(NamedTuple):
+    toml: str
+    # A sentence for each thing that was guessed, with the setting that decides it.
+    guesses: list[str]
+
+
+def draft_experiment(found: Inspection, hints: Hints, *, path: str) -> Draft:
+    """Raises InputError if no column can be the label."""
     guessed = {key: way for table in found.tables for key, way in table.guessed.items()}
-    data = {"path": path, **guessed, **reading}
-    if found.source == "table":
+    data = {"path": path, **guessed, **hints.reading}
+    is_plain = not (hints.roles or hints.columns) and found.source == "table"
+    if is_plain and holds_ratings(found.tables[0]):
+        return _for_ratings(found, {"name": "ratings", **data})
+    roles = _roles(found, hints.roles)
+    label, has_tensors = roles["label"], found.tables[0].tensor is not None
+    guesses = []
+    if found.source in ("table", "huggingface"):
         data |= {key: column.name for key, column in roles.items()}
-    elif found.source == "image-folder":
+        guesses = [_GUESSES[k].format(show(data[k])) for k in roles if k not in hints.roles]
+    if found.source == "huggingface":
+        data = {"name": found.source, **data}
+    if found.has_image_files:
         data["size"] = [32, 32]
     sites = len({table.site for table in found.tables})
-    clients = len(roles["client_column"].categories) if "client_column" in roles else sites
+    clients = roles["client_column"].distinct if "client_column" in roles else sites
     if "client_column" not in roles and sites == 1:
         many = found.rows >= 2 * _CLIENTS_FOR_CLIENT_LEVEL * _ROWS_OF_A_CLIENT
         clients = data["clients"] = 2 * _CLIENTS_FOR_CLIENT_LEVEL if many else min(4, found.rows)
+    declarations = {}
+    for column in found.columns:
+        drafted = {}
+        if column is label:
+            drafted = _label_declaration(label, found.rows)
+        elif not has_tensors and column not in roles.values():
+            drafted = _input_declaration(column)
+        stated = column.stated.table()
+        if declaration := stated if column.stated.is_public else drafted | stated:
+            declarations[column.name] = declaration
+    if not label.stated.type:
+        guesses.append(_task_guess(label, has_classes="categories" in declarations[label.name]))
     settings = _settings(clients, has_persons="person_column" in roles)
-    lines = [
-        f"{toml_key(column.name)} = {_inline(_declaration(column, roles))}\n"
-        for column in found.columns
-        if column is roles["label"] or not any(column is other for other in roles.values())
-    ]
     text = tomli_w.dumps({"rounds": settings.pop("rounds"), "data": data})
-    return f"{text}\n{_COLUMNS_NOTE}[data.columns]\n{''.join(lines)}\n{tomli_w.dumps(settings)}"
+    lines = "".join(f"{toml_key(name)} = {_inline(own)}\n" for name, own in declarations.items())
+    text = f"{text}\n{_COLUMNS_NOTE}[data.columns]\n{lines}\n{tomli_w.dumps(settings)}"
+    return Draft(text, guesses)
 
 
-def _roles(found: Inspection, chosen: Mapping[str, Any]) -> dict[str, ColumnFacts]:
+def _roles(found: Inspection, chosen: Mapping[str, str]) -> dict[str, ColumnFacts]:
     by_name = {name_key(column.name): column for column in found.columns}
-    roles = {
-        key: by_name[name_key(found.tables[0].column(str(name), f"data.{key}").name)]
-        for key, name in chosen.items()
-    }
-    if "label" not in roles:
-        usable = [column for column in found.columns if column.kind != "date"]
-        usable = [c for c in usable if not c.unused_because and c not in roles.values()]
-        roles["label"] = _named(usable, _LABELS) or (usable or found.columns)[-1]
-    ids = [c for c in found.columns if c is not roles["label"] and c.categories and not c.missing]
+    roles = {}
+    for key, name in chosen.items():
+        if not (column := by_name.get(name_key(found.tables[0].column(name, f"data.{key}").name))):
+            raise InputError(f"data.{key} = {show(name)} is an empty column. Choose another.")
+        roles[key] = column
+    label = roles.get("label") or _guessed_label(found, list(roles.values()))
+    ids = [c for c in found.columns if c is not label and c.can_be_ids]
     person = roles.get("person_column") or _named(ids, _PERSONS)
-    client = roles.get("client_column") or _named(ids, _SITES)
-    if not client and person and len(found.tables) == 1 and len(person.categories) < found.rows / 2:
+    client = roles.get("client_column") or _named([c for c in ids if c is not person], _SITES)
+    sites = len({table.site for table in found.tables})
+    if not client and person and sites == 1 and person.distinct < found.rows / 2:
         client = person
     guessed = {"client_column": client, "person_column": None if person is client else person}
-    return {"label": roles["label"]} | {k: c for k, c in guessed.items() if c} | roles
+    return {"label": label} | {key: own for key, own in guessed.items() if own} | roles
+
+
+def _guessed_label(found: Inspection, taken: list[ColumnFacts]) -> ColumnFacts:
+    """Goes by the name, or else takes the last column that has something to predict."""
+    varied = [c for c in found.columns if c.distinct > 1 and c.kind != "date" and c not in taken]
+    usable = [c for c in varied if not c.unused_because and not _named([c], _SITES + _PERSONS)]
+    filled = [c for c in usable if 2 * c.missing < found.rows]
+    # A column with a label's name is the label even where it could be no input.
+    repeating = [c for c in varied if 2 * c.distinct <= found.rows]
+    if label := _named(usable + repeating, _LABELS) or next(reversed(filled or usable), None):
+        return label
+    if found.source == "arrays" and not found.tables[0].find("label"):
+        raise InputError(f"{found.path} holds no labels. Save them beside the inputs.")
+    raise InputError(
+        f"{found.path} has no column that could be the label: each is constant, a date, an id or "
+        "free text. Give rows with at least two different labels, or set data.label."
+    )
 
 
 def _named(columns: Sequence[ColumnFacts], words: Sequence[str]) -> ColumnFacts | None:
@@ -83,17 +122,40 @@ def _named(columns: Sequence[ColumnFacts], words: Sequence[str]) -> ColumnFacts 
     return next((column for word in words for name, column in bare if name == word), None)
 
 
-def _declaration(column: ColumnFacts, roles: Mapping[str, ColumnFacts]) -> dict[str, Any]:
-    is_label = column is roles["label"]
-    is_vast = column.kind == "category" and len(column.categories) > MOST_CATEGORIES
-    if not is_label and (column.unused_because or is_vast):
+def _label_declaration(label: ColumnFacts, rows: int) -> dict[str, Any]:
+    if label.kind == "category":
+        return {"categories": label.categories} if label.categories else {"type": "category"}
+    if not label.extent:
+        return {"type": label.kind}
+    low, high = label.extent
+    # Classes are numbered from 0 or 1 without a gap, however many there are.
+    are_numbered = low in (0, 1) and high - low + 1 == label.distinct <= rows / 2
+    are_classes = are_few_classes(label.distinct, rows) or (
+        are_numbered and _named([label], _LABELS)
+    )
+    if label.categories and are_classes and not label.stated.type:
+        return {"categories": list(map(int, label.categories))}
+    return {"bounds": _bounds(label)}
+
+
+def _task_guess(label: ColumnFacts, *, has_classes: bool) -> str:
+    guess = "The task is regression, as the label holds amounts."
+    if has_classes:
+        guess = f"The task is classification, with {len(label.categories):,} classes."
+    if label.kind != "number" or not label.categories:
+        return guess
+    task, kind = ("regression", "number") if has_classes else ("classification", "category")
+    return f'{guess} For {task}, inspect again with {setting_of(label.name, "type")} = "{kind}".'
+
+
+def _input_declaration(column: ColumnFacts) -> dict[str, Any]:
+    is_vast = column.kind == "category" and column.distinct > MOST_CATEGORIES
+    if column.unused_because or is_vast:
         return {"type": "ignore"}
     if column.kind == "category":
         return {"categories": column.categories} if column.categories else {"type": "category"}
-    if is_label and 0 < len(column.categories) <= MOST_GUESSED_CLASSES:
-        return {"categories": list(map(int, column.categories))}
     stated = {"bounds": _bounds(column)} if column.extent else {"type": column.kind}
-    return stated | ({"missing": column.missing_codes} if column.missing and not is_label else {})
+    return stated | ({"missing": column.missing_codes} if column.missing else {})
 
 
 def _bounds(column: ColumnFacts) -> list[Any]:
@@ -125,16 +187,21 @@ def _settings(clients: int, *, has_persons: bool) -> dict[str, Any]:
     }
 
 
-def _for_ratings(data: Mapping[str, Any], found: Inspection) -> dict[str, Any]:
-    users = len(rating_columns(found.tables[0], gaps=True)[0].distinct)
-    return {
+def _for_ratings(found: Inspection, data: Mapping[str, Any]) -> Draft:
+    user, item, rating = rating_columns(found.tables[0], gaps=True)
+    experiment = {
         "rounds": 30,
         "data": data,
         "training": {"weight_decay": 0.1},
-        "sampling": {"clients_per_round": 100} if users > 200 else {"name": "all"},
+        "sampling": {"clients_per_round": 100} if len(user.distinct) > 200 else {"name": "all"},
         "privacy": {"mode": "none"},
         "strategy": {"name": strategy_with(lambda traits: traits.rows)},
     }
+    guess = (
+        f"The task is to predict the rating {show(rating.name)} that the user {show(user.name)} "
+        f"gives the item {show(item.name)}. For a plain table, inspect again with data.label set."
+    )
+    return Draft(tomli_w.dumps(experiment), [guess])
 
 
 def _inline(value: Any) -> str:

@@ -140,7 +140,8 @@ def dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _assign(content: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = key.split(".")
+    # As in TOML, a part may stand in quotes, like the name of a column that holds a space or a dot.
+    *parents, last = (part.strip('"') for part in re.split(r'\.(?=(?:[^"]*"[^"]*")*[^"]*$)', key))
     table: Any = content
     for part in parents:
         if isinstance(table, list) and part.isdecimal() and int(part) < len(table):

@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import io
-import sys
 import tarfile
 import threading
 import zipfile
@@ -14,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from visits import experiment_for, loaded, population_of, saved, source_of, visits
+from visits import experiment_for, population_of, saved, source_of
 
 import fedpriv
 from fedpriv import InputError
@@ -169,39 +168,3 @@ def test_one_sites_images_are_encoded_as_the_whole_sets_are(small_data):
     np.testing.assert_array_equal(part.inputs, whole.inputs[:7])
     np.testing.assert_array_equal(test.inputs[test.test_rows], whole.inputs[whole.test_rows])
     assert source.read_part(None).inputs.shape == (0, 1, 28, 28)
-
-
-@pytest.mark.slow
-def test_a_hugging_face_table_gives_the_rows_of_its_file():
-    datasets = pytest.importorskip("datasets")
-    datasets.Dataset.from_pandas(visits()).class_encode_column("outcome").save_to_disk("saved")
-    saved(visits(), "plain/train.csv")
-    for path in ("saved", "plain"):
-        table = {
-            "name": "huggingface",
-            "path": path,
-            "label": "outcome",
-            "client_column": "hospital",
-        }
-        assert population_of(**table).data.sha256 == loaded(visits()).sha256
-    with pytest.raises(InputError, match=r'Set data\.test_split to "train"'):
-        _ = population_of(**table, test_split="dev").data
-
-
-@pytest.mark.slow
-def test_hugging_face_images_come_with_their_writers_and_their_test_split():
-    datasets = pytest.importorskip("datasets")
-    rows = {"image": [picture("red"), picture("blue")], "label": [1, 0], "writer": ["b", "a"]}
-    split = datasets.Dataset.from_dict(rows)
-    datasets.DatasetDict(train=split, test=split).save_to_disk("saved")
-    population = population_of(name="huggingface", path="saved", client_column="writer")
-    data = population.data
-    assert population_of(name="huggingface", **population.source.table()).data.sha256 == data.sha256
-    assert (data.train_count, data.owners.tolist()) == (2, [1, 0, 1, 0])
-    assert data.inputs[:2, :, 0, 0].tolist() == [[1, 0, 0], [0, 0, 1]]
-
-
-def test_without_its_package_hugging_face_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(InputError, match=r"\[huggingface\]"):
-        _ = population_of(name="huggingface", path=".").data

@@ -84,3 +84,80 @@ def test_a_path_without_a_table_is_one_error(command, path):
     Path("empty.csv").touch()
     printed = command("data", "inspect", path, "--json")
     assert (printed.status, printed.out, printed.err.count("\n")) == (2, "", 1)
+
+
+def drafted(command, path, *assignments):
+    """Returns what is printed, on one line, and the draft's `[data]`."""
+    flags = [word for assignment in assignments for word in ("--set", assignment)]
+    report, _, draft = command("data", "inspect", path, *flags).out.partition("An experiment:")
+    return " ".join(report.split()), tomllib.loads(draft).get("data")
+
+
+def test_the_guesses_of_the_label_the_task_and_the_ids_are_listed(command):
+    report, _ = drafted(command, saved(visits()))
+    assert 'The label is "outcome" (data.label).' in report
+    assert '"hospital" is a client' in report and '"patient_id" is a person' in report
+    assert "The task is classification, with 2 classes." in report
+    assert "To decide" not in report
+    report, _ = drafted(command, "visits.csv", "data.label=weight")
+    assert "The label is" not in report and "The task is regression" in report
+
+
+@pytest.mark.parametrize(
+    "last",
+    [{"year": 2024}, {"result": "ok"}, {"unit": ["kg", "KG"] * 30}, {"site": [1, 2] * 30}],
+)
+def test_a_constant_column_or_a_site_is_never_the_label(command, last):
+    frame = visits()[["age", "weight", "outcome"]].rename(columns={"outcome": "state"})
+    assert drafted(command, saved(frame.assign(**last)))[1]["label"] == "state"
+
+
+def test_without_a_possible_label_the_columns_are_listed_and_nothing_is_written(command):
+    path = saved("a,b\n1,2\n1,2\n1,2\n")
+    report, draft = drafted(command, path)
+    assert "no column that could be the label" in report and draft is None
+    assert command("data", "inspect", path, "--out", "mine.toml").status == 2
+    assert not Path("mine.toml").exists()
+
+
+def test_classes_that_are_numbered_from_1_to_26_are_classes(command):
+    labels = np.arange(104) % 26 + 1
+    np.savez("letters.npz", x=np.eye(26)[labels - 1], y=labels)
+    report, data = drafted(command, "letters.npz")
+    assert data["columns"]["label"] == {"categories": list(range(1, 27))}
+    assert 'For regression, inspect again with data.columns.label.type = "number"' in report
+    data = drafted(command, "letters.npz", "data.columns.label.type=number")[1]
+    assert data["columns"]["label"] == {"type": "number", "bounds": [0, 30]}
+
+
+def test_other_whole_numbers_are_called_a_regression_and_the_named_fix_works(command):
+    path = saved([["size", "no. of rings"], *([n / 7, n % 26 + 1] for n in range(104))])
+    report, _ = drafted(command, path)
+    fix = 'data.columns."no. of rings".type = "category"'
+    assert "The task is regression" in report and fix in report
+    report, data = drafted(command, path, fix)
+    assert len(data["columns"]["no. of rings"]["categories"]) == 26 and "To decide" not in report
+
+
+def test_a_draft_that_does_not_run_says_why_and_the_named_fix_works(command):
+    path = saved(visits().assign(hospital=["7", "007"] * 30))
+    report, _ = drafted(command, path)
+    assert "does not run yet" in report and "data.columns.hospital.exact = true" in report
+    report, data = drafted(command, path, "data.columns.hospital.exact=true")
+    assert "To decide" not in report and data["columns"]["hospital"] == {"exact": True}
+
+
+def test_a_missing_code_that_is_given_goes_into_the_draft(command):
+    path = saved(visits().astype({"age": object}).fillna("refused"))
+    assert "data.columns.age.missing" in drafted(command, path)[0]
+    report, data = drafted(command, path, 'data.columns.age.missing=["refused"]')
+    assert data["columns"]["age"] == {"bounds": [20, 100], "missing": ["refused"]}
+    assert "To decide" not in report
+
+
+def test_a_column_that_one_site_lacks_is_left_out_of_the_draft(command):
+    saved(visits()[:30], "sites/a.csv")
+    saved(visits()[30:].drop(columns="ward"), "sites/b.csv")
+    report, data = drafted(command, "sites")
+    assert data["columns"]["ward"] == {"type": "ignore"}
+    assert "not in all files" in report and "To decide" not in report

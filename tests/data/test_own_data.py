@@ -328,3 +328,16 @@ def test_a_run_does_not_resume_on_a_table_with_one_changed_cell(column, value):
     saved(frame)
     with pytest.raises(InputError, match="data"):
         fedpriv.run(experiment, out="run", resume=True)
+
+
+@pytest.mark.parametrize(("cell", "helps"), [("NA", True), ("?", False), ("", False)])
+def test_exact_is_asked_for_only_where_it_makes_a_cell_a_name(cell, helps):
+    frame, exact = visits().replace({"East": cell}), {"hospital": {"exact": True}}
+    with pytest.raises(InputError, match="names no client") as refusal:
+        loaded(frame)
+    assert ("exact = true" in str(refusal.value)) == helps
+    if helps:
+        assert cell in loaded(frame, columns=exact).client_names
+    else:
+        with pytest.raises(InputError, match=r"take the row out\.$"):
+            loaded(frame, columns=exact)

@@ -8,8 +8,7 @@ from visits import population_of, saved, source_of, text_of
 
 import fedpriv
 from fedpriv.data.files import anchor_paths
-from fedpriv.data.inspection import inspect
-from fedpriv.data.tables.reading import Reading
+from fedpriv.data.inspection import Hints, inspect
 from support import ROOT
 
 FOLDER = ROOT.parent / "shared/data"
@@ -42,7 +41,7 @@ def test_the_experiments_on_tables_declare_their_encoding(name):
     ],
 )
 def test_a_published_file_has_its_published_counts(file, rows, columns, missing):
-    found = inspect(FOLDER / file, Reading()).summary()
+    found = inspect(FOLDER / file, Hints()).summary()
     assert (found["rows"], len(found["columns"])) == (rows, columns)
     assert missing in (None, found["missing"])
 

@@ -18,7 +18,7 @@ from visits import COLUMNS, loaded, population_of, rows_of, saved, text_of, visi
 
 from fedpriv import InputError
 from fedpriv.data import files
-from fedpriv.data.inspection import inspect
+from fedpriv.data.inspection import Hints, inspect
 from fedpriv.data.tables.cells import number_readings
 from fedpriv.data.tables.columns import Column, numbers_in
 from fedpriv.data.tables.dates import date_readings
@@ -108,7 +108,7 @@ def test_the_clean_file_gives_the_inputs_that_its_declaration_implies():
 @pytest.mark.parametrize("title", ["", "|1x3 Cross validator\n"])
 def test_a_file_without_a_header_loses_no_row(title):
     assert loaded(title + text_of(BODY), names=HEADER).sha256 == loaded(CLEAN).sha256
-    assert inspect(Path(saved(title + text_of(BODY))), Reading()).rows == len(BODY)
+    assert inspect(Path(saved(title + text_of(BODY))), Hints()).rows == len(BODY)
 
 
 def test_a_column_that_is_empty_at_one_site_keeps_its_name():

@@ -178,6 +178,8 @@ def kind_of(columns: Sequence[Cells], column: Column) -> Kind | None:
     """Returns the stated kind, else that of most cells, or None if every cell is missing."""
     if column.type and column.type != "ignore":
         return column.type
+    if any(cells.declared for cells in columns):
+        return "category"
     numbers = dates = filled = 0
     for cells in columns:
         counts = cells.counts * ~gaps_in(cells, column, "number")
@@ -189,6 +191,16 @@ def kind_of(columns: Sequence[Cells], column: Column) -> Kind | None:
     if 2 * (numbers + dates) <= filled or any(map(holds_codes, columns)):
         return "category"
     return "date" if dates and (dates >= numbers or len(columns) > 1) else "number"
+
+
+def as_declared(column: Column, columns: Sequence[Cells]) -> Column:
+    """Adds the categories that the files declare, unless the user has given others."""
+    names = list(dict.fromkeys(name for cells in columns for name in cells.declared))
+    if column.categories or not names or not all(cells.declared for cells in columns):
+        return column
+    # Declared spellings such as a and A are different categories.
+    are_alike = len(set(map(column.key_of, names))) < len(names)
+    return column.model_copy(update={"categories": names, "exact": are_alike or column.exact})
 
 
 def holds_codes(cells: Cells) -> bool:

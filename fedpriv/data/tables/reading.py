@@ -10,13 +10,23 @@ from pydantic import AfterValidator, Field
 
 from fedpriv.data.files import MOST_COLUMNS, require_size
 from fedpriv.data.tables.cells import natural_order
-from fedpriv.data.tables.formats import FRAME_READERS, read_frame
+from fedpriv.data.tables.formats import FORMAT_SUFFIXES, PARQUET, format_of, read_parquet, read_text
 from fedpriv.data.tables.table import Table, listed, table_of_frame
 from fedpriv.errors import InputError
 from fedpriv.settings.base import Count, Settings, show
 
 _WORKBOOKS = (".xlsx", ".xlsm")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".dat", ".txt", *_WORKBOOKS, *FRAME_READERS)
+TABLE_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".tab",
+    ".data",
+    ".dat",
+    ".txt",
+    *_WORKBOOKS,
+    *PARQUET,
+    *FORMAT_SUFFIXES,
+)
 
 
 def _known_codec(name: str) -> str:
@@ -83,11 +93,15 @@ class Reading(Settings):
         self, path: Path, skipped: frozenset[int] | None, wanted: Sequence[str], optional: str
     ) -> Table:
         from fedpriv.data.tables.layout import TableLayout, table_in
-        from fedpriv.data.tables.sheets import opened_sheet, read_delimited
+        from fedpriv.data.tables.sheets import decoded_lines, opened_sheet, read_delimited
 
         require_file(path)
-        if (frame := read_frame(path)) is not None:
-            return table_of_frame(frame, str(path), skipped or ())
+        if path.suffix.lower() in PARQUET:
+            return read_parquet(path, wanted, skipped or ())
+        if format := format_of(path, is_delimited=bool(self.separator)):
+            return read_text(
+                format, str(path), decoded_lines(path, self.encoding)[0], skipped or ()
+            )
         names = [self.names, [n for n in self.names if n != optional]] if self.names else []
         layout = TableLayout(header=self.header, names=names, skip_rows=skipped, wanted=wanted)
         if path.suffix.lower() in _WORKBOOKS:
@@ -126,6 +140,8 @@ def files_at(
         and Path(file.name.lower().removesuffix(".gz")).suffix in suffixes
         and not file.name.lower().startswith(("readme", "licen"))
     ]
+    # Beside other tables, a .json file describes them.
+    files = [file for file in files if not is_folder or file.suffix.lower() != ".json"] or files
     if not files:
         raise InputError(
             f"{show(str(path))} holds no file that ends in {listed(suffixes)}. Check the path."

@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from fedpriv.data.files import read_content, require_small_archive
 from fedpriv.data.tables.cells import as_cell, name_key
+from fedpriv.data.tables.formats import FORMATS_READ
 from fedpriv.data.tables.layout import RawRows, Row, values_among
 from fedpriv.errors import InputError
 from fedpriv.settings.base import one_of, show
@@ -26,14 +27,22 @@ _LAST_LINE = "\x1e"
 _ROWS_EXAMINED = 50
 
 
-def read_delimited(path: Path, encoding: str | None, separator: str | None) -> RawRows:
+def decoded_lines(path: Path, encoding: str | None) -> tuple[Iterator[str], str]:
+    """Returns a file's lines, and the encoding that they were read in."""
     import chardet
 
     content = read_content(path)
     encoding = encoding or chardet.detect(content, max_bytes=len(content) + 1)["encoding"]
     if encoding is None:
-        raise _not_text(path, "it looks like binary data")
-    lines = _lines(path, io.TextIOWrapper(io.BytesIO(content), encoding, newline=""))
+        raise InputError(
+            f"{path} holds binary data, of a kind that is not read. {FORMATS_READ} If it is text, "
+            "set data.encoding."
+        )
+    return _lines(path, io.TextIOWrapper(io.BytesIO(content), encoding, newline="")), encoding
+
+
+def read_delimited(path: Path, encoding: str | None, separator: str | None) -> RawRows:
+    lines, encoding = decoded_lines(path, encoding)
     first = list(itertools.islice(lines, _LINES_EXAMINED))
     if first:
         first[0] = first[0].removeprefix("\ufeff")

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 
 from fedpriv.arrays import Doubles, Flags, Indices
 from fedpriv.data.files import require_shape
-from fedpriv.data.tables.cells import as_cell, category_key, is_gap, name_key, number_readings, tidy
+from fedpriv.data.tables.cells import (
+    Cell,
+    as_cell,
+    category_key,
+    is_gap,
+    name_key,
+    number_readings,
+    tidy,
+)
 from fedpriv.data.tables.dates import date_readings
 from fedpriv.errors import InputError
 from fedpriv.settings.base import nearest, show
@@ -24,13 +32,29 @@ if TYPE_CHECKING:
 class Cells:
     """What a column's cells can mean. Row i holds `distinct[codes[i]]`, so each is read once."""
 
-    def __init__(self, series: "pd.Series[Any]", *, is_unnamed: bool = False) -> None:
-        codes, found = series.factorize()
-        self.name = str(series.name)
+    def __init__(
+        self, series: "pd.Series[Any]", *, is_unnamed: bool = False, declared: Sequence[str] = ()
+    ) -> None:
+        self._series, self.name = series, str(series.name)
         # The header has a gap above it, as above a DataFrame's index or a remark in the margin.
         self.is_unnamed = is_unnamed
-        self.codes = np.where(codes < 0, len(found), codes).astype(np.int32)
-        self.distinct = list(map(as_cell, found.tolist() + [None] * bool((codes < 0).any())))
+        # The categories that its file declares.
+        self.declared = declared
+
+    @property
+    def codes(self) -> NDArray[np.int32]:
+        return self._factors[0]
+
+    @property
+    def distinct(self) -> list[Cell]:
+        return self._factors[1]
+
+    @cached_property
+    def _factors(self) -> tuple[NDArray[np.int32], list[Cell]]:
+        """A column that nothing reads, such as the times of ratings, costs nothing."""
+        codes, found = self._series.factorize()
+        distinct = list(map(as_cell, found.tolist() + [None] * bool((codes < 0).any())))
+        return np.where(codes < 0, len(found), codes).astype(np.int32), distinct
 
     @cached_property
     def counts(self) -> Indices:
@@ -74,6 +98,8 @@ class Table:
     frame: "pd.DataFrame"
     # The columns whose names were made up, since the header has none for them.
     unnamed: Collection[str] = ()
+    # The categories of those columns whose file declares them, as ARFF and Hugging Face do.
+    categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
     has_header: bool = True
     separator: str | None = None
     # The settings that say which reading of numbers and dates is meant.
@@ -104,7 +130,10 @@ class Table:
 
     @cached_property
     def columns(self) -> list[Cells]:
-        return [Cells(own, is_unnamed=name in self.unnamed) for name, own in self.frame.items()]
+        return [
+            Cells(own, is_unnamed=name in self.unnamed, declared=self.categories.get(str(name), ()))
+            for name, own in self.frame.items()
+        ]
 
     def require_rows(self) -> None:
         """Raises InputError unless there are rows, and no doubt about which they are."""
