@@ -140,12 +140,12 @@ def _tables_at(path: Path, source: str, hints: Hints, notes: list[str]) -> list[
         for table, site in zip(tables, site_names(files), strict=True):
             table.site = site
         return tables
-    own, options = {
-        "arrays": (Arrays, {}),
-        "image-folder": (ImageFolder, {"size": _THUMBNAIL}),
-        "huggingface": (HuggingFace, {"size": _THUMBNAIL, **hints.table(), **hints.roles}),
-    }[source]
-    return own.model_validate({"path": str(path), **options}).read_sides().training
+    if source == "arrays":
+        return Arrays(path=str(path)).read_sides().training
+    if source == "image-folder":
+        return ImageFolder(path=str(path), size=_THUMBNAIL).read_sides().training
+    given = {"path": str(path), "size": _THUMBNAIL, **hints.table(), **hints.roles}
+    return HuggingFace.model_validate(given).read_sides().training
 
 
 def _names_in(tables: list[Table]) -> list[str]:
