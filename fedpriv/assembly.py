@@ -15,7 +15,7 @@ from fedpriv.engine import wire
 from fedpriv.engine.aggregator import Aggregator
 from fedpriv.engine.client import BatchedClientApp
 from fedpriv.engine.client_half import Site
-from fedpriv.engine.cohort import Stage
+from fedpriv.engine.cohort import ByStage, Stage
 from fedpriv.engine.server import Server
 from fedpriv.engine.strategy import Facts, Strategy
 from fedpriv.engine.transport import Transport
@@ -23,7 +23,6 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.encoder import require_round_trip
 from fedpriv.privacy.mechanisms import NoiseState
-from fedpriv.privacy.plan import ByStage
 from fedpriv.privacy.policy import ClientPolicy, Masking
 from fedpriv.privacy.samplers import CohortSampler
 from fedpriv.simulation.poisoning import PoisonedTransport, with_poisoned_labels
@@ -84,7 +83,8 @@ def node_apps(
 
 def aggregator_for(experiment: Experiment, site: Site, run_id: str) -> Aggregator:
     plan = experiment.plan
-    if table := row_table_of(experiment, site):
+    if plan.facts.rows:
+        table = RowTable.of(plan.facts.rows, site.task.shapes())
         rules = RowServerRules(table=table, plan=plan, randomness=site.randomness, run_id=run_id)
         if table.exchange.has_two_servers:
             return TwoServerAggregator(rules, len(site.partition))
@@ -95,11 +95,6 @@ def aggregator_for(experiment: Experiment, site: Site, run_id: str) -> Aggregato
         has_keys = experiment.privacy.uses_pairwise_masks
         return PairwiseAggregator(min_cohort=plan.guarantee.min_cohort or 0, has_keys=has_keys)
     return Aggregator()
-
-
-def row_table_of(experiment: Experiment, site: Site) -> RowTable | None:
-    rows = experiment.plan.facts.rows
-    return RowTable.of(rows, site.task.shapes()) if rows else None
 
 
 def client_policies(experiment: Experiment, site: Site, run_id: str) -> dict[int, ClientPolicy]:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Collection, Iterator, MutableMapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -28,10 +28,11 @@ from fedpriv.aggregation.rows import (
 from fedpriv.arrays import Doubles, Octets, State, Words
 from fedpriv.crypto import sealing
 from fedpriv.crypto.sealing import RefusalError
-from fedpriv.crypto.table_shares import ServerKeys
+from fedpriv.crypto.table_shares import WORD_BYTES, ServerKeys
 from fedpriv.engine import wire
 from fedpriv.engine.aggregator import Aggregator, PartialSum, SumLostError, SumSpec, secrets_of
 from fedpriv.engine.cohort import Cohort, addressed
+from fedpriv.engine.transport import Traffic
 from fedpriv.engine.wire import HELPER_KEY
 from fedpriv.errors import RunError
 from fedpriv.privacy.exact_noise import whole_noise
@@ -180,6 +181,21 @@ class RowAggregator(Aggregator):
 
     def update_size(self, asked_for: int) -> int:
         return self._table.update_size
+
+    def describe(self, traffic: Traffic) -> dict[str, Any]:
+        described, updates = asdict(traffic), traffic.client_updates
+        if by_formula := self._table.exchange.layout == "ideal":
+            up, down = self._table.bytes_per_turn()
+            described |= {"bytes_up": up * updates, "bytes_down": down * updates}
+        if updates:
+            described["per_user"] = {
+                "bytes_up": described["bytes_up"] / updates,
+                "bytes_down": described["bytes_down"] / updates,
+                # The cheapest dense form: one share is a seed, and keys are not counted.
+                "dense_bytes": WORD_BYTES * self._table.model_size,
+                "counted_from": "formula" if by_formula else "messages",
+            }
+        return described
 
     def nothing(self, cohort: Cohort) -> PartialSum:
         return PartialSum(np.zeros(self._table.model_size))

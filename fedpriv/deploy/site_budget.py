@@ -169,7 +169,7 @@ class SiteBudget:
                 run.rounds.append(round)
                 has_units = self._units or run.unit == "client"
                 if "server" in run.holds_against and has_units:
-                    run.add(Counter([self._plan.stages[round].event_for(self._units)]))
+                    run.add(Counter([self._plan.stages[min(round, 1)].event_for(self._units)]))
 
     @contextmanager
     def _entry(self, *, keep: bool = True) -> Iterator[RunEntry]:

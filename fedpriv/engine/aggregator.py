@@ -7,7 +7,7 @@ back in place of many. That is the same `PartialSum`, and gives the same bytes.
 
 import math
 from collections.abc import Callable, Collection, Mapping, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -27,7 +27,7 @@ from fedpriv.privacy.policy import ClientPolicy
 
 if TYPE_CHECKING:
     from fedpriv.engine.cohort import Cohort
-    from fedpriv.engine.transport import Transport
+    from fedpriv.engine.transport import Traffic, Transport
 
 _Part = TypeVar("_Part")
 
@@ -251,6 +251,10 @@ class Aggregator:
     ) -> tuple[list[int], dict[str, Any]]:
         """Returns the drawn clients that the sum counts on, and what each must be told."""
         return [client for client in due if client not in isolated], {}
+
+    def describe(self, traffic: "Traffic") -> dict[str, Any]:
+        """Returns what the summary says of the run's messages."""
+        return {key: n for key, n in asdict(traffic).items() if key != "bytes_between_servers"}
 
     def nothing(self, cohort: "Cohort") -> PartialSum:
         return PartialSum(np.zeros(cohort.stage.update_size))

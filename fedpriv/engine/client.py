@@ -26,9 +26,9 @@ from fedpriv.engine.aggregator import (
     requests_in,
 )
 from fedpriv.engine.client_half import ClientHalf, Turn
+from fedpriv.engine.cohort import ByStage
 from fedpriv.privacy import clipping
 from fedpriv.privacy.dp_sgd import DpSgdSampler
-from fedpriv.privacy.plan import ByStage
 from fedpriv.privacy.policy import ClientPolicy
 
 _HALF_STATE = "half"

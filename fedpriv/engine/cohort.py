@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
@@ -36,6 +36,19 @@ class Stage:
     plan: PrivacyPlan
     phases: tuple[str, ...]
     update_size: int
+
+
+_Part = TypeVar("_Part")
+
+
+class ByStage(dict[int, _Part]):
+    """Something for each stage of a run, which any round looks up by its number.
+
+    Training is under 1. A stage before it has one round, and is under that round's number.
+    """
+
+    def __missing__(self, round: int) -> _Part:
+        return self[max(self)]
 
 
 @dataclass

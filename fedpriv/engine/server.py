@@ -11,7 +11,7 @@ import numpy as np
 from fedpriv.arrays import Doubles, Floats, State
 from fedpriv.engine import wire
 from fedpriv.engine.aggregator import Aggregator
-from fedpriv.engine.cohort import Cohort, CohortGrid, Listener, Stage, SummingGrid
+from fedpriv.engine.cohort import ByStage, Cohort, CohortGrid, Listener, Stage, SummingGrid
 from fedpriv.engine.state import named_arrays, states_among
 from fedpriv.engine.strategy import Strategy
 from fedpriv.engine.transport import Transport
@@ -21,7 +21,6 @@ from fedpriv.guard.guard import Drift, Frame, Guard, Memory
 from fedpriv.guard.rules import STRATEGY_PREFIX, cohort_is_secret
 from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.mechanisms import Cost, NoiseState
-from fedpriv.privacy.plan import ByStage
 from fedpriv.privacy.samplers import CohortSampler
 
 

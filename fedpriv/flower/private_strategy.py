@@ -18,7 +18,7 @@ from pydantic import Field
 
 from fedpriv.engine import wire
 from fedpriv.engine.aggregator import Aggregator
-from fedpriv.engine.cohort import Stage
+from fedpriv.engine.cohort import ByStage, Stage
 from fedpriv.engine.server import Callback, RoundResult, Server
 from fedpriv.engine.strategy import Facts, Strategy
 from fedpriv.errors import InputError, RunError
@@ -43,7 +43,7 @@ from fedpriv.paths import user_path
 from fedpriv.privacy.claims import state_claims
 from fedpriv.privacy.clipping import Randomizer
 from fedpriv.privacy.mechanisms import NoiseState
-from fedpriv.privacy.plan import ByStage, PrivacyPlan
+from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.planning import plan_privacy, plan_warnings
 from fedpriv.privacy.samplers import CohortSampler, Sampler
 from fedpriv.privacy.settings import PrivacySettings

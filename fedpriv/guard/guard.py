@@ -240,7 +240,7 @@ def alarms(rules: Iterable[GuardRule], scene: Observation) -> Iterator[Alarm]:
 
 def _alarm(rule: GuardRule, scene: Observation) -> Alarm | None:
     holds, step = OPERATORS[rule.op], rule.on == "next"
-    if metric_named(rule.metric).of_each_client:
+    if rule.metric in scene.by_client:
         counts = scene.by_client[rule.metric].items()
         clients = sorted(c for c, count in counts if holds(count + step, rule.threshold))
         return Alarm(rule=rule, action=rule.action, clients=clients) if clients else None

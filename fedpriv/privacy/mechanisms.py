@@ -96,19 +96,19 @@ class Mechanism:
 
     def adapt(self, centred_count: float, state: NoiseState, round: int, phase: str) -> None:
         """Moves an adaptive clip norm, by the clients' votes and the noise that hides them."""
-        plan, adaptive = self.plan, self.plan.adaptive
-        assert adaptive is not None and state.clip_norm is not None
-        std, stream = (
-            adaptive.count_std,
-            state.randomness.secret(f"count noise {phase}", round=round),
-        )
-        if plan.draws_exactly and std:
-            votes = np.array([centred_count])
-            noisy = exact_noise.with_noise(votes, bound=0.5, multiplier=2 * std, stream=stream)
-            count = float(noisy[0])
-        else:
-            count = centred_count + float(stream.normal(1)[0]) * std
-        state.clip_norm = adaptive.next_clip_norm(state.clip_norm, count, plan.facts.cohort_size)
+        plan, count = self.plan, self._noisy_count(centred_count, state, round, phase)
+        assert plan.adaptive is not None and state.clip_norm is not None
+        cohort = plan.facts.cohort_size
+        state.clip_norm = plan.adaptive.next_clip_norm(state.clip_norm, count, cohort)
+
+    def _noisy_count(self, count: float, state: NoiseState, round: int, phase: str) -> float:
+        assert self.plan.adaptive is not None
+        std = self.plan.adaptive.count_std
+        stream = state.randomness.secret(f"count noise {phase}", round=round)
+        if not (self.plan.draws_exactly and std):
+            return count + float(stream.normal(1)[0]) * std
+        exact = np.array([count])
+        return float(exact_noise.with_noise(exact, bound=0.5, multiplier=2 * std, stream=stream)[0])
 
 
 class CentralNoise(Mechanism):

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
 
 from fedpriv.privacy.analysis import charged_event
 from fedpriv.privacy.claims import Guarantee, Spending
@@ -17,18 +16,6 @@ from fedpriv.privacy.fixed_point import Encoding, WordSize
 from fedpriv.privacy.hidden_sums import SecureSum
 from fedpriv.privacy.mechanisms import Mechanism, mechanism_for
 from fedpriv.privacy.settings import PrivacySettings
-
-_Part = TypeVar("_Part")
-
-
-class ByStage(dict[int, _Part]):
-    """Something for each stage of a run, which any round looks up by its number.
-
-    Training is under 1. A stage before it has one round, and is under that round's number.
-    """
-
-    def __missing__(self, round: int) -> _Part:
-        return self[max(self)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +46,10 @@ class PrivacyPlan:
     def mechanism(self) -> Mechanism:
         return mechanism_for(self)
 
-    @property
-    def stages(self) -> ByStage["PrivacyPlan"]:
-        return ByStage({0: self.opening, 1: self} if self.opening else {1: self})
+    @cached_property
+    def stages(self) -> dict[int, "PrivacyPlan"]:
+        """The plan of each stage, under its first round."""
+        return {0: self.opening, 1: self} if self.opening else {1: self}
 
     def in_each_stage(self, change: Callable[["PrivacyPlan"], "PrivacyPlan"]) -> "PrivacyPlan":
         return replace(change(self), opening=self.opening and change(self.opening))

@@ -421,11 +421,10 @@ class Runner:
         return Run(summary, self._log.lines, content, lambda: module, preprocessing)
 
     def _cost(self) -> dict[str, Any]:
-        traffic = self._server.transport.traffic
         return {
             "seconds": time.perf_counter() - self._started,
             "training_seconds": self._seconds_in_rounds(),
-            **describe_traffic(self._experiment, self._site, traffic),
+            **describe_traffic(self._experiment, self._server),
         }
 
     def _summary(self, status: str, utility: Mapping[str, Any]) -> dict[str, Any]:

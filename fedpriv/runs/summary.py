@@ -9,12 +9,10 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 import fedpriv
-from fedpriv.assembly import row_table_of
 from fedpriv.crypto.neighbours import LOSS_PROBABILITY, degree_and_threshold
-from fedpriv.crypto.table_shares import WORD_BYTES
 from fedpriv.data.dataset import Dataset
 from fedpriv.engine.client_half import Site
-from fedpriv.engine.transport import Traffic
+from fedpriv.engine.server import Server
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.analysis import simulated_because
@@ -51,28 +49,13 @@ def describe_parts(privacy: PrivacySettings, plan: PrivacyPlan) -> dict[str, Any
     return described
 
 
-def describe_traffic(experiment: Experiment, site: Site, traffic: Traffic) -> dict[str, Any]:
-    described, table = asdict(traffic), row_table_of(experiment, site)
+def describe_traffic(experiment: Experiment, server: Server) -> dict[str, Any]:
+    described = server.aggregator.describe(server.transport.traffic)
     sampler = experiment.sampling.plugin
     if not sampler.dropout_rate:
         del described["dropouts"]
     if not sampler.straggler_rate:
         del described["late_updates"]
-    if table is None:
-        del described["bytes_between_servers"]
-        return described
-    updates, by_formula = traffic.client_updates, table.exchange.layout == "ideal"
-    if by_formula:
-        up, down = table.bytes_per_turn()
-        described |= {"bytes_up": up * updates, "bytes_down": down * updates}
-    if updates:
-        described["per_user"] = {
-            "bytes_up": described["bytes_up"] / updates,
-            "bytes_down": described["bytes_down"] / updates,
-            # The cheapest dense form: one share is a seed, and keys are not counted.
-            "dense_bytes": WORD_BYTES * table.model_size,
-            "counted_from": "formula" if by_formula else "messages",
-        }
     return described
 
 
