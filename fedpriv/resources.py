@@ -75,6 +75,9 @@ def _in_flight(model_bytes: int) -> int:
 
 def free_bytes() -> int:
     """Ray knows a container's limit, but is slow to import: ask only when it matters."""
-    if ray_is_available():
-        return machine_limits()[1]
-    return psutil.virtual_memory().available
+    free = machine_limits()[1] if ray_is_available() else psutil.virtual_memory().available
+    process = psutil.Process()
+    # Batch systems limit a job's address space, as `ulimit -v` does.
+    if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        return min(free, max(limit - process.memory_info().vms, 0))
+    return free

@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports its work late, so that `--help` answers at once."""
 
+import io
 import logging
 import shlex
 import sys
@@ -11,7 +12,7 @@ import typer
 
 import fedpriv
 from fedpriv.errors import InputError, RunError
-from fedpriv.paths import unused_path, user_path
+from fedpriv.paths import is_full_disk, unused_path, user_path
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 data_app = typer.Typer(no_args_is_help=True, help="Look at data before a run.")
@@ -518,10 +519,18 @@ def main() -> None:
     """Exits with 0 when done, 1 for a failed run, 2 for bad input and 130 when interrupted."""
     logger, handler = logging.getLogger("fedpriv"), _WarningHandler()
     logger.addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file or a pipe may get a legacy code page, which lacks the letters of a user's names.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fedpriv")
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if not is_full_disk(error):
+            raise
+        print(f"Error: There is no room for the output: {error.strerror}.", file=sys.stderr)
+        sys.exit(1)
     finally:
         logger.removeHandler(handler)

@@ -1,10 +1,13 @@
 """What holds for any of a user's files: their kind, their place, and limits on their size."""
 
 import gzip
+import json
 import os
+import shlex
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -115,3 +118,23 @@ def anchor_paths(table: dict[str, Any], folder: Path) -> None:
     for key in table.keys() & {"path", "test_path"}:
         given = table[key]
         table[key] = list(map(anchored, given)) if isinstance(given, list) else anchored(given)
+
+
+@contextmanager
+def explaining_moves(source: object) -> Iterator[None]:
+    """Adds to an error about a missing file of a data source the `--set` that mends it."""
+    try:
+        yield
+    except InputError as error:
+        for key in ("path", "test_path"):
+            given = getattr(source, key, None) or []
+            paths = list(map(str, given if isinstance(given, list) else [given]))
+            lost = [path for path in paths if not os.path.lexists(user_path(path))]
+            if any(Path(path).name in str(error) for path in lost):
+                moved = [f"NEW_FOLDER/{Path(p).name}" if p in lost else p for p in paths]
+                value = json.dumps(moved, ensure_ascii=False) if moved[1:] else moved[0]
+                raise InputError(
+                    f"{error} If it has moved, add --set {shlex.quote(f'data.{key}={value}')}, or "
+                    "give that key in `overrides` in Python."
+                ) from error
+        raise

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedpriv.arrays import Flags, Indices
 from fedpriv.data.dataset import Dataset, DataSource, PooledSource
+from fedpriv.data.files import explaining_moves
 from fedpriv.data.own_data import OwnData
 from fedpriv.data.partitions import Partition, bands_of, blanks, main_axis_positions, partition
 from fedpriv.data.splits import Holders
@@ -143,7 +144,8 @@ class Population:
 
     @cached_property
     def loaded(self) -> Dataset:
-        return self.preloaded or self.source.load(self.randomness)
+        with explaining_moves(self.source):
+            return self.preloaded or self.source.load(self.randomness)
 
     @cached_property
     def dealt(self) -> Partition:

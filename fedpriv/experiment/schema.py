@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fedpriv.data.dataset import DataSource, TaskKind
+from fedpriv.data.files import explaining_moves
 from fedpriv.data.population import Population, remaining
 from fedpriv.data.splits import Splitter
 from fedpriv.experiment.facts import (
@@ -171,7 +172,8 @@ def load_experiment(
     model = read_model_table(usual_model | read_table("model", content), document.folder)
     suited = data.plugin.suited_to(model.plugin.default_features)
     data = Named(data.name, suited.split_by(splitter or splitter_for(privacy)))
-    task = data.plugin.task
+    with explaining_moves(data.plugin):
+        task = data.plugin.task
     population = populate(data.plugin, Randomness(top.seed, privacy.is_secure))
     population = remaining(population)
     poisoners = len(poisoning.plugin.ids(population.clients)) if poisoning else 0

@@ -63,6 +63,8 @@ class Forecast:
 
     def after(self, rounds: int) -> float:
         """Returns epsilon after that many planned rounds, and all stages before them."""
+        if self._plan.guarantee.sends_nothing:
+            return 0.0
         if rounds not in self._prices:
             self._prices[rounds] = self._price(self._plan.forecast(rounds))
         return self._prices[rounds]
@@ -85,6 +87,8 @@ class Forecast:
         `charged` is the newest round that was sent, and `ahead` one more to count, if any.
         """
         plan = self._plan
+        if plan.guarantee.sends_nothing:
+            return 0
         if plan.facts.correlation:
             shift = _squared_shift(spending.events)
             allowed = _squared_shift(plan.forecast(charged).events) if charged > 0 else 0

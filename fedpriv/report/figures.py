@@ -132,6 +132,11 @@ def fault_sentence(summary: Mapping[str, Any]) -> str | None:
     """Returns why a run that has ended counts as failed, if it does. One that stopped does not."""
     if summary["status"] not in ("aborted", "diverged"):
         return None
+    if reason := summary.get("divergence"):
+        return (
+            f"The run diverged: {reason}. Lower training.learning_rate or "
+            "strategy.server_learning_rate, or scale the inputs."
+        )
     unrecorded = {"rule": admission.DIVERGENCE, "round": summary["rounds"]}
     return ending_sentence(summary.get("guard", {}).get("ending") or unrecorded)
 
@@ -151,6 +156,10 @@ def figure_rows(summary: Mapping[str, Any]) -> list[Row]:
 
 
 def status_text(summary: Mapping[str, Any]) -> str:
+    if reason := summary.get("divergence"):
+        return f"diverged within {counted(summary['rounds'], 'round')}: {reason}"
+    if summary.get("took_no_step") and summary["status"] == "completed":
+        return f"took no step in {counted(summary['rounds'], 'round')}"
     if summary["status"] == "diverged":
         return f"diverged in round {summary['rounds']}"
     return f"{summary['status']} after {counted(summary['rounds'], 'round')}"

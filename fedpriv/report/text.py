@@ -84,7 +84,7 @@ def counted(count: int, noun: str) -> str:
 
 def csv_text(table: pd.DataFrame) -> str:
     safe = table.map(_as_text).rename(columns=_as_text)
-    return safe.to_csv(index=False, float_format="%.7g", lineterminator="\n")
+    return safe.to_csv(index=False, lineterminator="\n")
 
 
 def _as_text(value: Any) -> Any:

@@ -7,10 +7,12 @@ of it, and never behind.
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from fedpriv.arrays import Floats
 from fedpriv.attacks.harness.recorder import Recorder, Transcript
 from fedpriv.attacks.harness.target_run import Recorded, read_views, views_bytes
 from fedpriv.attacks.interface import Watch
@@ -102,6 +104,15 @@ class Checkpointer(Callback):
         self._server.run(*callbacks, until=lambda: not self._ledger.is_ahead)
         if self._ledger.is_ahead:
             raise ReplayDiffersError
+
+    def last_weights(self, watcher: Watcher) -> Iterator[Floats]:
+        """Yields what may be an ended run's model, the cheapest first. It changes no file."""
+        with suppress(UnusableCheckpointError):
+            yield read_checkpoint(self._folder.path / files.CHECKPOINT)[0]["weights"]
+        if not self._is_secure:
+            with suppress(ReplayDiffersError):
+                self.replay(watcher)
+                yield self._server.weights
 
     def pass_over_sent_rounds(self) -> None:
         """Goes on from the checkpoint, and gives up each later round that the ledger holds.

@@ -28,7 +28,7 @@ from fedpriv.paths import (
 from fedpriv.settings.base import show
 
 if TYPE_CHECKING:
-    from fedpriv.ledger.entries import Ledger
+    from fedpriv.ledger.entries import Ledger, StoredLedger
 
 # The version of the folder as a whole, recorded in the summary
 FORMAT = 2
@@ -67,6 +67,12 @@ def summary_in(folder: Path) -> dict[str, Any]:
         if isinstance(summary := json.loads((folder / SUMMARY).read_bytes()), dict):
             return summary
     return {}
+
+
+def final_entry(folder: Path, ledger: "StoredLedger") -> dict[str, Any]:
+    """Returns the body of that folder's `final` entry, or nothing if its ledger has none."""
+    line, is_whole, _ = (folder / LEDGER).read_bytes()[ledger.open_end :].partition(b"\n")
+    return json.loads(line)["body"] if is_whole else {}
 
 
 def digests_in(folder: Path) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,71 +13,13 @@ from fedpriv.engine.client_half import Site
 from fedpriv.engine.server import Callback, RoundResult, Server
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.claims import state_claims
-from fedpriv.report.figures import guard_warnings
+from fedpriv.runs.diagnosis import round_diagnostics
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.scoring import Utility, estimator_for
 from fedpriv.watcher import Warnings, Watcher
 
-# A clip norm this many times off the median norm is unlikely to be meant.
-_FAR = 100
-
 # Pricing costs as much as a small round, so it does not happen in every round.
 _PRICES_PER_RUN = 10
-
-
-def round_diagnostics(result: RoundResult, *, clips_updates: bool) -> dict[str, Any]:
-    norms = result.update_norms[np.isfinite(result.update_norms)]
-    found: dict[str, Any] = {
-        "updates": len(result.update_norms),
-        "non_finite_updates": len(result.update_norms) - len(norms),
-    }
-    if len(norms):
-        quantiles = np.quantile(norms, [0.1, 0.5, 0.9]).tolist()
-        found["update_norm"] = dict(zip(("p10", "median", "p90"), quantiles, strict=True))
-        if clips_updates and result.clip_norm is not None:
-            found["clipped_share"] = float(np.mean(norms > result.clip_norm))
-    return found
-
-
-def overall_diagnostics(metrics: list[dict[str, Any]]) -> dict[str, Any]:
-    """Sums up the rounds. Each quantile is the median of the rounds' own."""
-    rounds = [line["not_private"] for line in metrics]
-    found: dict[str, Any] = {"non_finite_updates": sum(r["non_finite_updates"] for r in rounds)}
-    if normed := [r["update_norm"] for r in rounds if "update_norm" in r]:
-        found["update_norm"] = {
-            name: float(np.median([norms[name] for norms in normed])) for name in normed[0]
-        }
-    if clipped := [r for r in rounds if "clipped_share" in r]:
-        weights = [r["updates"] - r["non_finite_updates"] for r in clipped]
-        shares = [r["clipped_share"] for r in clipped]
-        found["clipped_share"] = float(np.average(shares, weights=weights))
-    return found
-
-
-def diagnostic_warnings(metrics: list[dict[str, Any]], *, adds_noise: bool) -> list[str]:
-    overall = overall_diagnostics(metrics)
-    warnings = []
-    if lost := overall["non_finite_updates"]:
-        warnings.append(
-            f"{lost} updates were not finite, and were replaced by zero. Lower "
-            "training.learning_rate, or the noise."
-        )
-    median = overall.get("update_norm", {}).get("median")
-    if median and "clipped_share" in overall:
-        # An adaptive clip norm is judged by where it spent the run, not by where it began.
-        ratio = median / float(np.median([line["clip_norm"] for line in metrics]))
-        setting = f"privacy.clip_norm = {metrics[0]['clip_norm']:g}"
-        if ratio > _FAR:
-            warnings.append(
-                f"{setting} is {ratio:,.0f} times below the median update's norm, {median:.3g}, "
-                "so the steps are tiny. Raise it, or strategy.server_learning_rate."
-            )
-        elif ratio < 1 / _FAR and adds_noise:
-            warnings.append(
-                f"{setting} is {1 / ratio:,.0f} times above the median update's norm, "
-                f"{median:.3g}, so the noise is far larger than it need be. Lower it."
-            )
-    return warnings
 
 
 class RuleWeights:
@@ -115,29 +57,6 @@ def describe_poisoning(experiment: Experiment, rule_weights: RuleWeights) -> dic
     return described
 
 
-def round_warnings(experiment: Experiment, server: Server) -> Iterator[str]:
-    """Yields a sentence for each way in which rounds came to nothing."""
-    if skipped := server.rounds_skipped:
-        yield (
-            f"{skipped} of the rounds drew fewer clients than privacy.min_cohort = "
-            f"{experiment.privacy.min_cohort}, and were skipped."
-        )
-    if lost := server.sums_lost:
-        limit = "privacy.dropout_share" if experiment.plan.secure_sum else "strategy.min_cohort"
-        yield (
-            f"{lost} of the sums were never unmasked, because fewer clients were left than "
-            f"{limit} allows. They were charged, and taught the model nothing."
-        )
-    charged, planned = server.ledger.spending.events, experiment.plan.noise_multiplier
-    if lost and planned and not all(event.noise_multiplier for event in charged):
-        yield (
-            "One client more or fewer can decide whether a secure sum is lost, which this "
-            "run's analysis does not cover, so it has no guarantee. Where sites can fail, "
-            'sample all of them and set privacy.adjacency to "zero-out".'
-        )
-    yield from guard_warnings(server.guard.describe())
-
-
 class MetricsLog(Callback):
     """Scores and prices the rounds. It keeps what they have yielded, also if one of them raises."""
 
@@ -149,7 +68,7 @@ class MetricsLog(Callback):
         score: Callable[[Floats], Utility],
     ) -> None:
         self._experiment = experiment
-        self._score = score
+        self.score = score
         self._estimate = estimator_for(experiment, site)
         self._scored: tuple[Floats, Utility] | None = None
         self._warnings = warnings
@@ -165,7 +84,7 @@ class MetricsLog(Callback):
     def utility(self, weights: Floats) -> Utility:
         """Scores the model, unless that has just been done."""
         if self._scored is None or self._scored[0] is not weights:
-            self._scored = weights, self._score(weights)
+            self._scored = weights, self.score(weights)
         return self._scored[1]
 
     def after_round(self, server: Server, result: RoundResult) -> None:

@@ -126,6 +126,8 @@ def predict(
         word = "probability" if is_shared else "score"
         scores = special.softmax(outputs, axis=1) if is_shared else outputs
         columns += [(f"{word} of {name}", scores[:, n]) for n, name in enumerate(names)]
+    if run.summary["status"] == "diverged":
+        new.table.notes.append("The run diverged, so do not rely on its model's predictions.")
     for note in dict.fromkeys(new.table.notes):
         _log.warning("%s", note)
     frame = pd.DataFrame(dict(enumerate(values for _, values in columns)))

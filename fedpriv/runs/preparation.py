@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedpriv import resources
 from fedpriv.assembly import client_policies
@@ -16,6 +18,7 @@ from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.models.building import build_network, without_head
+from fedpriv.models.network import Network
 from fedpriv.privacy.planning import plan_warnings
 from fedpriv.settings import plugins
 from fedpriv.settings.base import did_you_mean, one_of, show
@@ -27,6 +30,8 @@ from fedpriv.tasks.supervised import Loss, SupervisedTask
 _NOTABLE_BYTES = 100 * 10**6
 # Beside the cohort's updates: the model, its message, sums, and the client that is in training.
 _FURTHER_VECTORS = 12
+# Any weight is in several modules, such as those that train and score. A trained one also travels.
+_COPIES_OF_ANY_WEIGHT, _COPIES_OF_A_TRAINED_WEIGHT = 3, 2 + _FURTHER_VECTORS
 _NOTABLE_ROUNDING = 0.02
 
 
@@ -151,15 +156,38 @@ def _custom_loss(source: str | Callable[..., Any], name: str, data: Dataset) -> 
     return loss
 
 
+def _network_that_fits(experiment: Experiment, data: Dataset) -> Network:
+    """Raises InputError as soon as the model is too large, before its layers fill the memory."""
+    model, free, made = experiment.model, cache(resources.free_bytes), 0
+
+    def require_room_for(numbers: int, copies: int) -> None:
+        if (need := 4 * numbers * copies) > _NOTABLE_BYTES and need > free():
+            raise InputError(
+                f'model.name = "{model.name}" has {numbers:,} weights or more, for which a run '
+                f"needs at least {need / 1e9:.2f} GB of memory. Only {free() / 1e9:.2f} GB are "
+                "free. Choose a smaller model, or freeze some of its layers."
+            )
+
+    def count(_: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal made
+        made += 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
+        require_room_for(made, _COPIES_OF_ANY_WEIGHT)
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        network = build_network(
+            model.plugin,
+            model.name,
+            input_shape=data.input_shape,
+            classes=data.classes,
+            randomness=experiment.population.randomness,
+        )
+    require_room_for(network.size, _COPIES_OF_A_TRAINED_WEIGHT)
+    return network
+
+
 def prepare_site(experiment: Experiment) -> Site:
     population, model = experiment.population, experiment.model
-    network = build_network(
-        model.plugin,
-        model.name,
-        input_shape=population.data.input_shape,
-        classes=population.data.classes,
-        randomness=population.randomness,
-    )
+    network = _network_that_fits(experiment, population.data)
     loss, shares = loss_for(experiment), experiment.client_half.shares
     if experiment.task != "ratings" and experiment.is_personal and shares != "nothing":
         body = without_head(network, model.name, population.data.input_shape)

@@ -27,19 +27,12 @@ from fedpriv.ledger.signatures import KeyPath
 from fedpriv.models.network import single_thread
 from fedpriv.paths import PRIVATE_FILE, is_full_disk, unused_path, user_path
 from fedpriv.report.page import render_page
+from fedpriv.runs import diagnosis, migrations
 from fedpriv.runs import folder as files
-from fedpriv.runs import migrations
 from fedpriv.runs.checkpointer import Checkpointer
 from fedpriv.runs.data_digest import DataDigest
 from fedpriv.runs.folder import RunFolder, folder_at
-from fedpriv.runs.metrics import (
-    MetricsLog,
-    Reporter,
-    describe_poisoning,
-    diagnostic_warnings,
-    overall_diagnostics,
-    round_warnings,
-)
+from fedpriv.runs.metrics import MetricsLog, Reporter, describe_poisoning
 from fedpriv.runs.per_client import describe_clients
 from fedpriv.runs.preparation import backend_for, prepare_site, setting_warnings
 from fedpriv.runs.result import Run, load
@@ -215,6 +208,8 @@ class Runner:
         self._experiment = experiment
         self._folder = folder
         self._warnings = Warnings()
+        self._divergence: str | None = None
+        self._took_no_step = False
         self._leakage: list[dict[str, Any]] = []
         self._site = site = prepare_site(experiment)
         self._setup = self._annex.setup(describe_setup(experiment, site))
@@ -261,10 +256,7 @@ class Runner:
         if folder and self._stored:
             stored = folder.stored_summary()
             if stored.get("status") in files.ENDINGS:
-                logging.getLogger("fedpriv").warning(
-                    "The run in %s had ended already, and stays as it is.", folder.path
-                )
-                return load(folder.path)
+                return self._ended(folder, watcher)
             self._restore(folder, stored.get("cost", {}), watcher)
         server, metrics = self._server, self._log.lines
         try:
@@ -278,9 +270,8 @@ class Runner:
                 is_resumed=bool(self._stored),
             )
             self._train(self._trackers.beside(watcher))
-            adds_noise = experiment.plan.noise_multiplier > 0
-            self._warnings.tell(*diagnostic_warnings(metrics, adds_noise=adds_noise))
-            if experiment.attacks and not server.guard.is_aborted:
+            self._diagnose()
+            if experiment.attacks and not (server.guard.is_aborted or self._divergence):
                 self._measure(watcher)
         except Exception as error:
             # On a full disk the run stays "incomplete", as after a kill.
@@ -292,15 +283,60 @@ class Runner:
             raise
         return self._finish(server.guard.status)
 
+    def _ended(self, folder: RunFolder, watcher: Watcher) -> Run:
+        assert self._stored and self._checkpointer
+        path, outcome = folder.path / files.MODEL, "stays as it is"
+        named = files.final_entry(folder.path, self._stored).get("model_sha256")
+        if named and not path.exists():
+            candidates = (
+                model_bytes(self._site.network.module(weights))
+                for weights in self._checkpointer.last_weights(watcher)
+            )
+            model = next((one for one in candidates if _sha256(one) == named), None)
+            if model is None:
+                raise InputError(
+                    f"{path} is missing, and neither {files.CHECKPOINT} nor playing the run again "
+                    "gives the model that its ledger names. Restore one of those files from a copy."
+                )
+            folder.write(files.MODEL, model)
+            outcome = f"its missing {files.MODEL} has been restored"
+        elif named and _sha256(path.read_bytes()) != named:
+            raise InputError(
+                f"{path} is not the model that the run's ledger names. Move it away, and resume "
+                "again to restore the right one."
+            )
+        logging.getLogger("fedpriv").warning(
+            "The run in %s had ended already, and %s.", folder.path, outcome
+        )
+        return load(folder.path)
+
     def _train(self, watcher: Watcher) -> None:
         server, checkpointer = self._server, self._checkpointer
         watcher.stage_began("Training", self._experiment.top.rounds)
         callbacks = self._recorder, self._log, Reporter(self._log, watcher, self._folder)
         with self._timed():
             server.run(*filter(None, [checkpointer]), *callbacks)
-        self._warnings.tell(*round_warnings(self._experiment, server))
         if checkpointer and not server.guard.is_aborted:
             checkpointer.save()
+
+    def _diagnose(self) -> None:
+        experiment, site, server, log = self._experiment, self._site, self._server, self._log
+        self._warnings.tell(
+            *diagnosis.round_warnings(experiment, server),
+            *diagnosis.diagnostic_warnings(
+                log.lines, adds_noise=experiment.plan.noise_multiplier > 0
+            ),
+        )
+        if server.guard.is_aborted:
+            return
+        self._divergence = diagnosis.why_diverged(
+            experiment, site, server.weights, log.lines, log.utility(server.weights), log.score
+        )
+        if not self._divergence and (
+            idle := diagnosis.why_no_step(experiment, site, server, log.lines)
+        ):
+            self._took_no_step = True
+            self._warnings.tell(idle)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -401,8 +437,7 @@ class Runner:
         if folder:
             stored = model_bytes(module)
             folder.write(files.MODEL, stored)
-            digest = hashlib.sha256(stored).hexdigest()
-            self._ledger.finish(len(self._log.lines), status=status, model_sha256=digest)
+            self._ledger.finish(len(self._log.lines), status=status, model_sha256=_sha256(stored))
             room = self._recorder.bytes_left
             folder.write_views(views_bytes(self._kept, self._ledger.run_id, room))
         summary = self._summary(status, self._log.utility(self._server.weights))
@@ -429,11 +464,15 @@ class Runner:
 
     def _summary(self, status: str, utility: Mapping[str, Any]) -> dict[str, Any]:
         experiment, weights = self._experiment, self._server.weights
+        # The ledger keeps the guard's status, since this one was found from private figures.
+        status = "diverged" if self._divergence and status in files.ENDINGS else status
         has_clients = status in ("completed", "stopped") and not self._scorer
         usual = {
             "format": files.FORMAT,
             "status": status,
             "rounds": len(self._log.lines),
+            **({"divergence": self._divergence} if self._divergence else {}),
+            **({"took_no_step": True} if self._took_no_step else {}),
             "utility": utility,
             **(describe_clients(experiment, self._site, weights) if has_clients else {}),
             **describe_spending(self._guarantee, self._ledger.spending),
@@ -442,7 +481,7 @@ class Runner:
             "cost": self._cost(),
             **describe_poisoning(self._experiment, self._log.rule_weights),
             "warnings": self._warnings.told,
-            "not_private": overall_diagnostics(self._log.lines),
+            "not_private": diagnosis.overall_diagnostics(self._log.lines),
             "engine": {
                 "backend": self._backend.name,
                 "kernel": self._server.transport.app.half.kernel_note,
@@ -450,3 +489,7 @@ class Runner:
             **self._setup,
         }
         return self._annex.summary(usual, self._ledger)
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

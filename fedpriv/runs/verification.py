@@ -168,6 +168,9 @@ def ending(run: Evidence) -> str:
     if not run.content.endswith(b"\n"):
         raise ValueError("something follows the final entry")
     status, rounds = run.final["body"]["status"], run.final["round"]
+    # The ledger is silent on a divergence that only private figures showed.
+    if run.has_folder and "divergence" in run.summary and status in ("completed", "stopped"):
+        status = "diverged"
     if run.has_folder and (run.summary["status"], run.summary["rounds"]) != (status, rounds):
         raise ValueError(
             f"{files.SUMMARY} says {run.summary['status']} in round {run.summary['rounds']}, and "

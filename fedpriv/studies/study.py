@@ -1,6 +1,7 @@
 """Finds and checks a study, and changes it from outside its file, as `--set` does an experiment."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -36,6 +37,8 @@ from fedpriv.settings.base import (
 )
 
 _SET_AT_THE_TOP = {"seed": "seeds", "privacy.adjacency": "adjacency"}
+# SVG and LaTeX cannot hold these, and a terminal would obey them. A name shows them as escapes.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 Grid = dict[str, list[Any]]
 _TABLES = ("base", "set", "variants", "sweep", "tune", "limits")
@@ -290,7 +293,8 @@ def _base(base: Any, folder: Path) -> Document:
 def _variant(key: str, table: Any, tune: Grid) -> Variant:
     given = validate(_VariantSettings, _table(key, table), key)
     own = tune if given.tune is None else _grid(f"{key}.tune", given.tune)
-    return Variant(given.name, dict(dotted(given.set)), own)
+    name = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], given.name)
+    return Variant(name, dict(dotted(given.set)), own)
 
 
 def _grid(name: str, table: Any) -> Grid:

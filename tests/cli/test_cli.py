@@ -1,10 +1,14 @@
 import json
 import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import tomli_w
+from faults import small
 
 import fedpriv
 from fedpriv.report.text import rounded_up
@@ -127,3 +131,79 @@ def test_list_shows_every_kind_of_part(command):
 )
 def test_a_printed_epsilon_is_never_rounded_down(value, text):
     assert rounded_up(value) == text
+
+
+@pytest.fixture
+def prices(monkeypatch):
+    """An experiment on two files of its own, whose labels need more than seven digits."""
+    monkeypatch.setattr("fedpriv.runs.runner.render_page", lambda *_: "report")
+    for name, rows in (("a.csv", range(20)), ("b.csv", range(20, 40))):
+        Path(name).write_text("x,y\n" + "".join(f"{n},{123456789 + n / 4}\n" for n in rows))
+    data = {"path": "a.csv", "label": "y", "clients": 2}
+    return {"rounds": 2, "data": data, "privacy": {"mode": "none"}}
+
+
+def test_predict_prints_every_digit(command, prices):
+    expected = fedpriv.run(prices, out="run").predict("b.csv")["prediction"].tolist()
+    printed = command("predict", "run", "b.csv").out.splitlines()[1:]
+    assert [float(row.split(",")[1]) for row in printed] == expected
+    assert len(set(expected)) == 20
+
+
+@pytest.mark.parametrize(
+    ("files", "line"),
+    [
+        ({}, "attack run --attack inversion --set attacks.0.clients=1"),
+        ({}, "forget run --client 0"),
+        ({"path": ["a.csv", "b.csv"], "clients": None}, "run run --resume"),
+        ({"path": "b.csv", "test_path": "a.csv"}, "run run --resume"),
+    ],
+)
+def test_the_set_that_is_named_for_a_moved_file_mends_it(command, prices, files, line):
+    fedpriv.run(prices | {"data": prices["data"] | files}, out="run")
+    Path("there").mkdir()
+    Path("a.csv").rename("there/a.csv")
+    refused = command(*line.split())
+    assert refused.status == 2
+    advice = re.search(r"add (--set .*), or give", refused.err)[1].replace("NEW_FOLDER", "there")
+    assert command(*line.split(), *shlex.split(advice)).status == 0
+
+
+@pytest.mark.parametrize(
+    ("randomness", "lost", "status"),
+    [("secure", [], 0), ("seeded", ["checkpoint"], 0), ("secure", ["checkpoint"], 2)],
+)
+def test_resuming_restores_a_finished_runs_missing_model(command, prices, randomness, lost, status):
+    privacy = {"mode": "local", "noise_multiplier": 1, "randomness": randomness}
+    fedpriv.run(small(3, privacy=privacy), out="run")
+    before = {path: path.read_bytes() for path in Path("run").iterdir() if path.stem not in lost}
+    for name in ("model", *lost):
+        Path(f"run/{name}.safetensors").unlink()
+    done = command("run", "run", "--resume")
+    assert (done.status, "restored" in done.err) == (status, not status)
+    if status:
+        del before[Path("run/model.safetensors")]
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+
+
+def test_resuming_names_a_model_that_is_not_the_runs_and_leaves_it(command, prices):
+    fedpriv.run(small(1), out="run")
+    Path("run/model.safetensors").write_text("cut")
+    done = command("run", "run", "--resume")
+    assert (done.status, "Move it away" in done.err) == (2, True)
+    assert Path("run/model.safetensors").read_text() == "cut"
+
+
+def test_a_legacy_code_page_and_control_characters_in_a_name_break_nothing(command, monkeypatch):
+    variants = [{"name": "ε\x00\x1b[2J\n"}, {"name": "é\x0b\uffff", "set": {"rounds": 2}}]
+    study = {"base": small(1), "seeds": [0], "variants": variants}
+    Path("s.toml").write_text(tomli_w.dumps(study), encoding="utf-8")
+    with Path("out.txt").open("w", encoding="cp1252") as file, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", file)
+        assert command("compare", "s.toml", "--out", "study").status == 0
+    assert rb"\u03b5\x00\x1b[2J\n" in Path("out.txt").read_bytes()
+    assert r"é\x0b\uffff" in Path("out.txt").read_text("cp1252")
+    for name in ("table.csv", "table.tex", "report.html"):
+        assert not re.search("[\x00\x0b\x1b\uffff]", Path("study", name).read_text("utf-8"))
+    figures = list(Path("study").rglob("*.svg"))
+    assert figures and all(map(ElementTree.parse, figures))
