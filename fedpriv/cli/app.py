@@ -223,7 +223,7 @@ def _budget(
 @app.command("list")
 def _list() -> None:
     """List the ready experiments and the installed parts."""
-    from fedpriv.cli.listing import show_parts
+    from fedpriv.cli.runs import show_parts
 
     show_parts()
 
@@ -305,9 +305,8 @@ def _forget(
     key: SigningKey = None,
 ) -> None:
     """Take a client out of a finished run, into a new folder. The run's own stays as it is."""
-    from fedpriv.cli.terminal import print_results, watching
+    from fedpriv.cli.terminal import ending_tidily, print_results, watching
     from fedpriv.forgetting.forget import fulfil, request_for
-    from fedpriv.report.figures import fault_sentence
     from fedpriv.runs import folder as files
 
     overrides = overrides_of(assignments)
@@ -325,11 +324,9 @@ def _forget(
     beside = request.origin.path.resolve()
     usual = unused_path(beside.parent, f"{beside.name}-without-{request.client}")
     folder = files.RunFolder(out or usual, key=key)
-    with watching(simulated=request.origin.claims[0].simulated) as watcher:
+    with ending_tidily(), watching(simulated=request.origin.claims[0].simulated) as watcher:
         summary = fulfil(request, folder, watcher).summary
     print_results(summary, folder.path, summary["forgetting"]["statements"])
-    if fault := fault_sentence(summary):
-        raise RunError(fault)
 
 
 @app.command("predict")

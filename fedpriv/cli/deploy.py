@@ -20,9 +20,8 @@ from fedpriv.data.tables.table import listed
 from fedpriv.deploy import layout
 from fedpriv.deploy.drivers import Deployment, run_folder, status_of
 from fedpriv.deploy.party_settings import checked_address, read_server_settings, read_site_settings
-from fedpriv.errors import InputError, RunError
+from fedpriv.errors import InputError
 from fedpriv.paths import user_path
-from fedpriv.report.figures import fault_sentence
 from fedpriv.report.text import counted, epsilon_text
 from fedpriv.runs import folder as files
 from fedpriv.watcher import Watcher
@@ -194,8 +193,6 @@ def _serve_run(party: Path, address: str | None) -> None:
 
     summary = serve_run(party, settings, address or settings.superlink, _RoundLog()).summary
     print_results(summary, None)
-    if fault := fault_sentence(summary):
-        raise RunError(fault)
 
 
 class _RoundLog(Watcher):

@@ -1,4 +1,4 @@
-"""The work of `fedpriv run`, `attack`, `audit` and `compare`."""
+"""The work of `fedpriv run`, `attack`, `audit`, `compare` and `list`."""
 
 import math
 import sys
@@ -18,17 +18,19 @@ from fedpriv.cli.terminal import (
     print_results,
     watching,
 )
-from fedpriv.errors import RunError
+from fedpriv.errors import InputError, RunError
+from fedpriv.experiment.reading import ready_experiments
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.paths import unused_path, user_path
-from fedpriv.report.figures import claim_row, fault_sentence, figure_rows
+from fedpriv.report.figures import claim_row, figure_rows
 from fedpriv.report.text import counted, rounded_up
 from fedpriv.runs import folder as files
 from fedpriv.runs.later_attacks import attack_run
-from fedpriv.runs.runner import locate
+from fedpriv.runs.runner import carry_out, locate
+from fedpriv.settings import plugins
 from fedpriv.studies import store
 from fedpriv.studies.comparing import StudyWatcher, carry_out_study
-from fedpriv.studies.study import read_study
+from fedpriv.studies.study import read_study, ready_studies
 from fedpriv.watcher import Watcher
 
 _DECLARE = "Declare the label and every input under [data.columns]."
@@ -46,8 +48,6 @@ def run_experiment(
 ) -> None:
     experiment, folder = locate(source, out, overrides, resume=resume, parent=Path("runs"), key=key)
     assert folder is not None
-    from fedpriv.runs.runner import carry_out
-
     try:
         with ending_tidily(), watching(simulated=experiment.plan.guarantee.simulated) as watcher:
             summary = carry_out(experiment, folder, watcher).summary
@@ -58,8 +58,6 @@ def run_experiment(
     except OSError as error:
         raise RunError(f"The run in {folder.path} could not go on: {error}") from error
     print_results(summary, folder.path)
-    if fault := fault_sentence(summary):
-        raise RunError(fault)
 
 
 def attack_folder(
@@ -168,3 +166,24 @@ class _Lines(StudyWatcher):
     def cell_ended(self, label: str, error: str | None) -> None:
         self._done += 1
         print(f"{self._done}/{self._runs} {label}{': failed' if error else ''}", flush=True)
+
+
+def show_parts() -> None:
+    print_groups(_parts())
+
+
+def _parts() -> Iterator[tuple[str, str, str]]:
+    for name, text in ready_experiments().items():
+        yield "experiment", name, text.splitlines()[0].removeprefix("# ")
+    for name, text in ready_studies().items():
+        yield "study", name, text.splitlines()[0].removeprefix("# ")
+    for kind in plugins.KINDS:
+        for name in plugins.installed(kind):
+            yield kind, name, _description(kind, name)
+
+
+def _description(kind: str, name: str) -> str:
+    try:
+        return (plugins.find(kind, name, key=kind).__doc__ or "").strip().partition("\n")[0]
+    except InputError as error:
+        return str(error)

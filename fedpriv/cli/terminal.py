@@ -1,4 +1,4 @@
-"""How commands meet the terminal: tables, progress, output files and signals."""
+"""How commands meet the terminal: tables, progress and signals."""
 
 import json
 import signal
@@ -11,7 +11,8 @@ from rich import progress
 from rich.console import Console
 from rich.table import Table
 
-from fedpriv.report.figures import figure_rows
+from fedpriv.errors import RunError
+from fedpriv.report.figures import fault_sentence, figure_rows
 from fedpriv.report.text import SIMULATED, epsilon_text, headline_score, score_text
 from fedpriv.report.trust import randomness_sentence
 from fedpriv.runs import folder as files
@@ -47,7 +48,10 @@ def print_groups(rows: Iterable[Sequence[str]]) -> None:
 def print_results(
     summary: Mapping[str, Any], folder: Path | None, notes: Sequence[str] | None = None
 ) -> None:
-    """Prints how a run ended. Without `notes`, it says what its noise is good for."""
+    """Prints how a run ended, and raises RunError if it failed.
+
+    Without `notes`, it says what its noise is good for.
+    """
     if notes is None:
         is_noisy = summary["privacy"][0]["epsilon"] is not None
         is_noisy &= summary["mechanism"]["mode"] != "none"
@@ -58,6 +62,8 @@ def print_results(
         print("", *notes, sep="\n")
     if folder:
         print_report_path(folder)
+    if fault := fault_sentence(summary):
+        raise RunError(fault)
 
 
 def print_report_path(folder: Path) -> None:

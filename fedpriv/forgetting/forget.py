@@ -20,8 +20,8 @@ from fedpriv.report.page import render_page
 from fedpriv.report.text import claim_text
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
-from fedpriv.runs.data_digest import DataDigest
 from fedpriv.runs.folder import RunFolder, folder_at
+from fedpriv.runs.manifest import DataDigest
 from fedpriv.runs.result import Run
 from fedpriv.runs.runner import Annex, Runner
 from fedpriv.settings.base import validate

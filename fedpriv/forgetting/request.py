@@ -23,11 +23,10 @@ from fedpriv.paths import user_path
 from fedpriv.privacy.settings import SMALLEST_DELTA
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
-from fedpriv.runs.checkpoint import UnusableCheckpointError, read_progress
-from fedpriv.runs.data_digest import is_its_data
+from fedpriv.runs.checkpointer import UnusableCheckpointError, read_progress
+from fedpriv.runs.manifest import added_table, changed_table, is_its_data, start_of
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.runs.result import load
-from fedpriv.runs.resume_checks import added_table, changed_table, start_of
 from fedpriv.settings.base import Count, Settings, did_you_mean, show
 
 _LONGEST_ID = 18

@@ -1,35 +1,153 @@
-"""Writes a run's checkpoints, and brings a run back to its newest one.
+"""A run's checkpoints: their files, writing them, and bringing a run back to its newest one.
 
-The checkpoint is written last and in one step. The ledger, the metrics and the views may be ahead
-of it, and never behind.
+A checkpoint holds the server's arrays and how far the run had come, and names a file with the
+clients' state. It is written last and in one step. The ledger, the metrics and the views may be
+ahead of it, and never behind.
 """
 
+import json
 import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import asdict
-from typing import Any
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from fedpriv.arrays import Floats
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors import numpy as safetensors_numpy
+
+from fedpriv.arrays import Floats, Octets, State
 from fedpriv.attacks.harness.recorder import Recorder, Transcript
 from fedpriv.attacks.harness.target_run import Recorded, read_views, views_bytes
 from fedpriv.attacks.interface import Watch
 from fedpriv.engine.client_half import Site
 from fedpriv.engine.server import Callback, Server
+from fedpriv.engine.state import Extent, StateStore
 from fedpriv.engine.transport import Traffic
 from fedpriv.errors import InputError
 from fedpriv.ledger.entries import ReplayDiffersError
 from fedpriv.runs import folder as files
-from fedpriv.runs.checkpoint import ClientLog, Progress, UnusableCheckpointError, read_checkpoint
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.metrics import MetricsLog, Reporter
-from fedpriv.runs.resume_checks import require_same_start, start_of
+from fedpriv.runs.manifest import require_same_start, start_of
+from fedpriv.runs.metrics import MetricsLog
 from fedpriv.watcher import Watcher
 
+FORMAT = 2
+_PROGRESS = "progress"
 # A checkpoint costs as much as a small round, so a seeded run does not write one in every round.
 _SECONDS_BETWEEN_CHECKPOINTS = 30.0
+
+
+class UnusableCheckpointError(Exception):
+    """The run cannot go on from the checkpoint. The message says why, as a clause."""
+
+
+class ClientsPlace(NamedTuple):
+    """The file of the clients' state, by the round in which it was begun, and how much counts."""
+
+    round: int
+    size: int
+    crc32: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """It holds no time and nothing about the backend, so one seed gives one checkpoint."""
+
+    # A digest of the seed, the division of the rows and the first model.
+    start: str
+    ledger_place: tuple[int, str]
+    traffic: dict[str, int]
+    rounds_skipped: int
+    sums_lost: int
+    standing: list[tuple[int, int, float]]
+    warnings: list[str]
+    # The watches whose recordings had reached their limit on size.
+    cut_watches: list[dict[str, Any]]
+    clients: ClientsPlace | None
+
+    def as_state(self) -> State:
+        text = json.dumps({"format": FORMAT, **vars(self)})
+        return {_PROGRESS: np.frombuffer(text.encode(), dtype=np.uint8)}
+
+
+def read_checkpoint(path: Path) -> tuple[State, Progress]:
+    with _reading(path):
+        # From bytes, because Windows cannot replace a file that is mapped.
+        state = safetensors_numpy.load(path.read_bytes())
+        return state, _progress_in(state.pop(_PROGRESS))
+
+
+def read_progress(path: Path) -> Progress:
+    with _reading(path), safe_open(path, "numpy") as file:
+        return _progress_in(file.get_tensor(_PROGRESS))
+
+
+def _progress_in(text: Octets) -> Progress:
+    stored = json.loads(text.tobytes())
+    if (version := stored.pop("format")) != FORMAT:
+        raise ValueError(f"it has format {version}, and this fedpriv reads format {FORMAT}")
+    clients = stored.pop("clients")
+    return Progress(**stored, clients=clients and ClientsPlace(*clients))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise UnusableCheckpointError(f"{path} cannot be read ({error!r})") from error
+
+
+class ClientLog:
+    """Chooses the file beside the checkpoint that the clients' state is saved in."""
+
+    def __init__(self, checkpoint: Path, states: StateStore, *, appends: bool) -> None:
+        """`appends` is for a checkpoint in every round, which must cost no more than the cohort.
+
+        Without it the file follows from the state alone, so one seed gives one file.
+        """
+        self._checkpoint = checkpoint
+        self._states = states
+        self._appends = appends
+        self._place: ClientsPlace | None = None
+        self._first_size = 0
+        self._has_leftovers = True
+
+    def write(self, round: int) -> ClientsPlace | None:
+        """Returns what the next checkpoint must name, or None if no client has anything to keep."""
+        place, self._place, after = self._place, None, None
+        # Beginning anew at twice the size keeps the file small, at a constant cost for each entry.
+        if self._appends and place and place.size < 2 * self._first_size:
+            round, after = place.round, Extent(place.size, place.crc32)
+        if extent := self._states.save(self._path(round), after=after):
+            self._place = ClientsPlace(round, *extent)
+            if not after:
+                self._first_size, self._has_leftovers = extent.size, True
+        return self._place
+
+    def drop_unused(self) -> None:
+        """Removes the files that the checkpoint on the disk does not name."""
+        if not self._has_leftovers:
+            return
+        self._has_leftovers = False
+        if found := list(self._checkpoint.parent.glob(f"{files.CLIENTS.format('*')}*")):
+            place = read_progress(self._checkpoint).clients
+            for path in found:
+                if place is None or path != self._path(place.round):
+                    path.unlink()
+
+    def read(self, place: ClientsPlace | None) -> None:
+        """Fills the store. If it raises UnusableCheckpointError, it has changed nothing."""
+        if place:
+            with _reading(path := self._path(place.round)):
+                self._states.load(path, Extent(place.size, place.crc32))
+
+    def _path(self, round: int) -> Path:
+        return self._checkpoint.with_name(files.CLIENTS.format(round))
 
 
 class Checkpointer(Callback):
@@ -100,8 +218,8 @@ class Checkpointer(Callback):
                 )
         if self._ledger.is_ahead:
             watcher.stage_began("Playing again", self._server.plan.facts.rounds)
-        callbacks = self._recorder, self._log, Reporter(self._log, watcher)
-        self._server.run(*callbacks, until=lambda: not self._ledger.is_ahead)
+        self._log.listeners = [watcher.round_ended]
+        self._server.run(self._recorder, self._log, until=lambda: not self._ledger.is_ahead)
         if self._ledger.is_ahead:
             raise ReplayDiffersError
 

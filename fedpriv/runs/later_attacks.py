@@ -21,11 +21,10 @@ from fedpriv.paths import user_path
 from fedpriv.report.page import render_page
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
-from fedpriv.runs.data_digest import is_its_data
 from fedpriv.runs.folder import RunFolder, folder_at
+from fedpriv.runs.manifest import added_table, changed_table, is_its_data
 from fedpriv.runs.preparation import backend_for, prepare_site
 from fedpriv.runs.result import Run, load
-from fedpriv.runs.resume_checks import added_table, changed_table
 from fedpriv.watcher import Warnings, Watcher
 
 _USUAL_ATTACKS = {

@@ -14,9 +14,8 @@ from fedpriv.engine.server import Callback, RoundResult, Server
 from fedpriv.experiment.schema import Experiment
 from fedpriv.privacy.claims import state_claims
 from fedpriv.runs.diagnosis import round_diagnostics
-from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.scoring import Utility, estimator_for
-from fedpriv.watcher import Warnings, Watcher
+from fedpriv.watcher import Warnings
 
 # Pricing costs as much as a small round, so it does not happen in every round.
 _PRICES_PER_RUN = 10
@@ -74,6 +73,8 @@ class MetricsLog(Callback):
         self._warnings = warnings
         self.rule_weights = RuleWeights()
         self.lines: list[dict[str, Any]] = []
+        # Each gets every new line.
+        self.listeners: list[Callable[[dict[str, Any]], None]] = []
         # The warnings that the rounds have given.
         self.raised: list[str] = []
 
@@ -111,16 +112,6 @@ class MetricsLog(Callback):
             line["strategy"] = kept
         self.warn(*server.strategy.take_raised_warnings())
         diagnostics = round_diagnostics(result, clips_updates=experiment.privacy.unit == "client")
-        self.lines.append(line | {"not_private": diagnostics})
-
-
-class Reporter(Callback):
-    """Passes each new line of the log to a watcher, and to the run's folder if one is given."""
-
-    def __init__(self, log: MetricsLog, watcher: Watcher, folder: RunFolder | None = None) -> None:
-        self._log, self._watcher, self._folder = log, watcher, folder
-
-    def after_round(self, server: Server, result: RoundResult) -> None:
-        if self._folder:
-            self._folder.append_metrics(self._log.lines[-1])
-        self._watcher.round_ended(self._log.lines[-1])
+        self.lines.append(line := line | {"not_private": diagnostics})
+        for listener in self.listeners:
+            listener(line)

@@ -30,13 +30,12 @@ from fedpriv.report.page import render_page
 from fedpriv.runs import diagnosis, migrations
 from fedpriv.runs import folder as files
 from fedpriv.runs.checkpointer import Checkpointer
-from fedpriv.runs.data_digest import DataDigest
 from fedpriv.runs.folder import RunFolder, folder_at
-from fedpriv.runs.metrics import MetricsLog, Reporter, describe_poisoning
+from fedpriv.runs.manifest import DataDigest, changed_table, manifest_of, require_same_run
+from fedpriv.runs.metrics import MetricsLog, describe_poisoning
 from fedpriv.runs.per_client import describe_clients
 from fedpriv.runs.preparation import backend_for, prepare_site, setting_warnings
 from fedpriv.runs.result import Run, load
-from fedpriv.runs.resume_checks import changed_table, manifest_of, require_same_run
 from fedpriv.runs.scoring import Utility, scorer_for
 from fedpriv.runs.stored_model import model_bytes
 from fedpriv.runs.summary import describe_setup, describe_spending, describe_traffic
@@ -258,18 +257,18 @@ class Runner:
             if stored.get("status") in files.ENDINGS:
                 return self._ended(folder, watcher)
             self._restore(folder, stored.get("cost", {}), watcher)
-        server, metrics = self._server, self._log.lines
+        server = self._server
         try:
             if folder:
                 self._begin(folder)
             self._trackers.begin(
                 (folder.path.resolve().name if folder else experiment.title,),
                 experiment.content(),
-                metrics,
+                self._log.lines,
                 folder=folder.path if folder else None,
                 is_resumed=bool(self._stored),
             )
-            self._train(self._trackers.beside(watcher))
+            self._train(watcher)
             self._diagnose()
             if experiment.attacks and not (server.guard.is_aborted or self._divergence):
                 self._measure(watcher)
@@ -313,9 +312,10 @@ class Runner:
     def _train(self, watcher: Watcher) -> None:
         server, checkpointer = self._server, self._checkpointer
         watcher.stage_began("Training", self._experiment.top.rounds)
-        callbacks = self._recorder, self._log, Reporter(self._log, watcher, self._folder)
+        stored = [self._folder.append_metrics] if self._folder else []
+        self._log.listeners = [*stored, self._trackers.add, watcher.round_ended]
         with self._timed():
-            server.run(*filter(None, [checkpointer]), *callbacks)
+            server.run(*filter(None, [checkpointer]), self._recorder, self._log)
         if checkpointer and not server.guard.is_aborted:
             checkpointer.save()
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import fedpriv
 from fedpriv.crypto.neighbours import LOSS_PROBABILITY, degree_and_threshold
@@ -21,10 +21,7 @@ from fedpriv.privacy.events import DpEvent
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.runs.migrations import lineage_of
-
-if TYPE_CHECKING:
-    from fedpriv.engine.client_half import Site
-
+from fedpriv.runs.preparation import update_memory
 
 _RECORDED_PACKAGES = ("cryptography", "dp-accounting", "flwr", "numpy", "ray", "scipy", "torch")
 _MOST_NAMES = 1000
@@ -59,11 +56,8 @@ def describe_traffic(experiment: Experiment, server: Server) -> dict[str, Any]:
     return described
 
 
-def describe_setup(experiment: Experiment, site: "Site") -> dict[str, Any]:
+def describe_setup(experiment: Experiment, site: Site) -> dict[str, Any]:
     """Returns the parts of the summary that are known before the first round."""
-    # It brings in the engine, which reopening a run does not need.
-    from fedpriv.runs.preparation import update_memory
-
     plan, sizes, held = experiment.plan, site.partition.sizes, update_memory(experiment, site)
     return {
         "title": experiment.title,

@@ -37,9 +37,9 @@ from fedpriv.paths import user_path
 from fedpriv.privacy.claims import Claim
 from fedpriv.report.figures import claim_row
 from fedpriv.report.text import counted
-from fedpriv.runs import data_digest, migrations
 from fedpriv.runs import folder as files
-from fedpriv.runs.resume_checks import added_table, changed_table
+from fedpriv.runs import migrations
+from fedpriv.runs.manifest import DATA_ENTRIES, added_table, changed_table
 from fedpriv.settings.base import show
 
 _LEDGERS_BEGIN = b'{"body":'
@@ -110,7 +110,7 @@ class Evidence:
     @property
     def has_folder(self) -> bool:
         """A PrivateStrategy knows no data, and writes only its ledger."""
-        return any(name in self.ledger.manifest for name in data_digest.ENTRIES)
+        return any(name in self.ledger.manifest for name in DATA_ENTRIES)
 
     @property
     def final(self) -> dict[str, Any]:

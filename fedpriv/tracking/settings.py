@@ -1,4 +1,4 @@
-"""The `[tracking]` table, what it lets a tracker be sent, and what a tracker must do.
+"""The `[tracking]` table, and what it lets a tracker be sent.
 
 A log is read by more people than a run's folder. So whatever is not known to be covered by the
 guarantee, or to be a score on the test rows, is left out or is labelled.
@@ -7,15 +7,11 @@ guarantee, or to be a score on the test rows, is left out or is labelled.
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
-from fedpriv.errors import InputError
 from fedpriv.paths import user_path
 from fedpriv.settings.base import Settings
 
@@ -155,37 +151,3 @@ def _leaves(table: Table, joint: str, prefix: str = "") -> Iterator[tuple[str, A
             yield from _leaves(value, joint, name + joint)
         else:
             yield name, value
-
-
-@dataclass(frozen=True, kw_only=True)
-class Heading:
-    # From the widest to the run's own, such as a study, a variant and a repeat
-    names: tuple[str, ...]
-    # The same each time that the run resumes. It tells nothing of the seed or the data.
-    key: str
-    is_resumed: bool
-    settings: dict[str, Any]
-    note: str
-
-
-class Log(Protocol):
-    """It checks its place when it is made, and then takes one run after another."""
-
-    setting: str
-
-    def begin(self, heading: Heading) -> None: ...
-
-    def add(self, round: int, numbers: Mapping[str, float]) -> None:
-        """A run that resumes adds its earlier rounds again."""
-
-    def end(self, round: int, numbers: Mapping[str, float], *, status: str, note: str) -> None: ...
-
-
-def library(module: str, *, extra: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise InputError(
-            f"tracking.{extra} needs the package {module}. Install the project with its extra, as "
-            f'in pip install "PATH[{extra}]", where PATH is the project\'s folder.'
-        ) from None

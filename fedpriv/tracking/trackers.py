@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.tracking import settings
-from fedpriv.tracking.mlflow_log import MlflowLog
-from fedpriv.tracking.settings import Heading, Log, Table, TrackingSettings
-from fedpriv.tracking.tensorboard_log import TensorBoardLog
-from fedpriv.watcher import Watcher
+from fedpriv.tracking.logs import Heading, Log, MlflowLog, TensorBoardLog
+from fedpriv.tracking.settings import Table, TrackingSettings
 
 # They tell a run from an earlier one in the same folder, and cannot change when it resumes.
 _LASTING_TABLES = ("rounds", "training", "sampling", "privacy")
@@ -69,10 +67,6 @@ class Trackers:
         if self._has_begun:
             self._each(end)
 
-    def beside(self, watcher: Watcher) -> Watcher:
-        """Returns a watcher that does what `watcher` does, and also adds each round."""
-        return _Both(self, watcher)
-
     def _allowed(self, named: dict[str, Any]) -> dict[str, Any]:
         return {
             name: value
@@ -87,19 +81,6 @@ class Trackers:
             except Exception as error:
                 self._logs.remove(log)
                 self._warn(f"{log.setting} failed, and gets no more. The work goes on: {error}")
-
-
-class _Both(Watcher):
-    def __init__(self, trackers: Trackers, watcher: Watcher) -> None:
-        self._trackers = trackers
-        self._watcher = watcher
-
-    def stage_began(self, name: str, rounds: int) -> None:
-        self._watcher.stage_began(name, rounds)
-
-    def round_ended(self, metrics: Table) -> None:
-        self._trackers.add(metrics)
-        self._watcher.round_ended(metrics)
 
 
 def _key(folder: Path | None, content: Table) -> str:

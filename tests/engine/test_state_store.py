@@ -19,8 +19,12 @@ from fedpriv.engine import state as state_store
 from fedpriv.engine import wire
 from fedpriv.engine.state import StateStore, named_arrays
 from fedpriv.errors import RunError
-from fedpriv.runs.checkpoint import ClientLog, UnusableCheckpointError, read_progress
-from fedpriv.runs.checkpointer import Checkpointer
+from fedpriv.runs.checkpointer import (
+    Checkpointer,
+    ClientLog,
+    UnusableCheckpointError,
+    read_progress,
+)
 from support import LOCAL, federation_of
 
 SECRET = b"a private key of thirty-two bytes"

@@ -14,8 +14,7 @@ import fedpriv
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.runner import carry_out
-from fedpriv.tracking.mlflow_log import MlflowLog
-from fedpriv.tracking.tensorboard_log import TensorBoardLog
+from fedpriv.tracking.logs import MlflowLog, TensorBoardLog
 from fedpriv.watcher import Watcher
 from support import CENTRAL
 
@@ -225,7 +224,7 @@ def watch(event, arguments):
 
 sys.addaudithook(watch)
 from fedpriv import InputError
-from fedpriv.tracking.mlflow_log import MlflowLog
+from fedpriv.tracking.logs import MlflowLog
 try:
     MlflowLog(sys.argv[1], "mine")
 except InputError as error:

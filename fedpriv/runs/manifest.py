@@ -1,8 +1,14 @@
-"""Refuses to take one run for another: on resuming, its noise would meet other updates."""
+"""How a run is known again: by its settings, its code, its data and its start.
+
+One run must never be taken for another. On resuming, its noise would meet other updates.
+"""
 
 import hashlib
+import hmac
 import json
+import secrets
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +18,15 @@ from fedpriv.errors import InputError
 from fedpriv.experiment.reading import dotted, read_toml
 from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.entries import StoredLedger, canonical
-from fedpriv.runs import data_digest, migrations
 from fedpriv.runs import folder as files
+from fedpriv.runs import migrations
 from fedpriv.runs.stored_model import model_bytes
+
+# Of the key's file
+FORMAT = 1
+_PLAIN, _KEYED = "data_sha256", "data_hmac"
+# A manifest that is about data has one of them.
+DATA_ENTRIES = (_PLAIN, _KEYED)
 
 # These tables cannot change the model.
 FREE_TABLES = ("engine", "evaluation", "attacks", "tracking")
@@ -26,6 +38,78 @@ _NOT_IN_THE_MANIFEST = ("seed", *FREE_TABLES)
 # The data's hash speaks for these, so the files may move.
 _MAY_MOVE = ("data.path", "data.test_path")
 _OR_ANEW = "or start a new run in another folder, without resuming."
+
+
+@dataclass(frozen=True)
+class DataDigest:
+    """`value` is `Dataset.sha256` after an HMAC under each of the `keys` in turn.
+
+    A plain hash of own rows would confirm a guessed cell to whoever reads the ledger. So each run
+    has a fresh key, in a private file. A folder that comes from another adds a key to that one's,
+    and so need not read the data.
+    """
+
+    value: str
+    # None where they are lost.
+    keys: tuple[bytes, ...] | None = ()
+
+    @classmethod
+    def fresh(cls, sha256: str, *, is_public: bool) -> "DataDigest":
+        return cls(sha256) if is_public else cls(sha256).under_a_new_key()
+
+    @classmethod
+    def stored(cls, folder: Path, manifest: Mapping[str, Any]) -> "DataDigest":
+        if _KEYED not in manifest:
+            return cls(manifest.get(_PLAIN, ""))
+        return cls(manifest[_KEYED], _keys_in(folder / files.DIGEST_KEY))
+
+    @property
+    def is_keyed(self) -> bool:
+        return self.keys != ()
+
+    def under_a_new_key(self) -> "DataDigest":
+        key = secrets.token_bytes(32)
+        return DataDigest(_keyed(self.value, key), None if self.keys is None else (*self.keys, key))
+
+    def enter(self, manifest: Mapping[str, Any], folder: files.RunFolder | None) -> dict[str, Any]:
+        """Writes the keys to the folder, and returns the manifest with this digest."""
+        if folder and self.keys:
+            stored = {"format": FORMAT, "keys": [key.hex() for key in self.keys]}
+            folder.write(files.DIGEST_KEY, f"{json.dumps(stored)}\n".encode())
+        others = {name: value for name, value in manifest.items() if name not in DATA_ENTRIES}
+        return others | {_KEYED if self.is_keyed else _PLAIN: self.value}
+
+
+def is_its_data(folder: Path, manifest: Mapping[str, Any], sha256: str) -> bool:
+    """Tells whether the run in that folder had this data. Raises InputError if its key is lost."""
+    digest = DataDigest.stored(folder, manifest)
+    if digest.keys is None:
+        raise InputError(
+            f"{folder / files.DIGEST_KEY} is missing or damaged, and without it the data cannot be "
+            "checked against the run's. Restore it from the folder that the run wrote."
+        )
+    for key in digest.keys:
+        sha256 = _keyed(sha256, key)
+    return sha256 == digest.value
+
+
+def _keyed(digest: str, key: bytes) -> str:
+    return hmac.digest(key, digest.encode(), "sha256").hex()
+
+
+def _keys_in(path: Path) -> tuple[bytes, ...] | None:
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] != FORMAT:
+            raise InputError(
+                f"{path} has format {stored['format']}, and this fedpriv reads format {FORMAT}. "
+                "Upgrade fedpriv."
+            )
+        return tuple(map(bytes.fromhex, stored["keys"])) or None
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def added_table(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
@@ -99,9 +183,9 @@ def require_same_run(
             "attacks, engine and tracking may change when it resumes. Set them as they were, "
             f"{_OR_ANEW}"
         )
-    others = (now.keys() | stored.keys()) - {"experiment", migrations.LINEAGE, *data_digest.ENTRIES}
+    others = (now.keys() | stored.keys()) - {"experiment", migrations.LINEAGE, *DATA_ENTRIES}
     changed = [key for key in sorted(others) if now.get(key) != stored.get(key)]
-    if not data_digest.is_its_data(folder, stored, site.data.sha256):
+    if not is_its_data(folder, stored, site.data.sha256):
         changed.append("data")
     if changed:
         raise InputError(
