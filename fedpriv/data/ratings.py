@@ -25,7 +25,7 @@ from fedpriv.data.dataset import (
 from fedpriv.data.preprocessing import Preprocessing
 from fedpriv.data.repeats import training_score_warning
 from fedpriv.data.splits import TestShare
-from fedpriv.data.tables.cells import BLANKS, natural_order, spelled
+from fedpriv.data.tables.cells import BLANKS, GAPS, natural_order, spelled, tidy
 from fedpriv.data.tables.reading import Reading
 from fedpriv.data.tables.table import Cells, Table
 from fedpriv.errors import InputError
@@ -39,6 +39,8 @@ _NAMES = {
     "item": ("item", "iid", "movie", "film", "product", "book", "isbn", "asin", "business"),
     "rating": ("rating", "score", "stars", "overall"),
 }
+# A whole number as a spreadsheet shows it, with marks between the thousands.
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,. '])\d{3}(?:\1\d{3})*")
 _LARGEST_RATING = 1e6
 _LAYOUT = "Each row must hold a user, an item and a rating."
 
@@ -102,14 +104,14 @@ def rating_rows(sources: Sequence[Any], reading: Reading, *, gaps: bool = False)
         for place, source in enumerate(sources)
     ]
     columns = [rating_columns(table, gaps=gaps) for table in tables]
-    users, user_ids = _numbered([own[0] for own in columns])
-    items, item_ids = _numbered([own[1] for own in columns])
-    ratings = [_ratings(table, own[2]) for table, own in zip(tables, columns, strict=True)]
+    user_cells, item_cells, rating_cells = zip(*columns, strict=True)
+    users, user_ids = _numbered(tables, user_cells)
+    items, item_ids = _numbered(tables, item_cells)
     return RatingRows(
         tables=tables,
         users=users,
         items=items,
-        ratings=np.concatenate(ratings),
+        ratings=np.concatenate(list(map(_ratings, tables, rating_cells))),
         is_test=np.arange(len(users)) >= len(tables[0]),
         user_ids=user_ids,
         item_ids=item_ids,
@@ -144,6 +146,7 @@ def _file_in(source: Any) -> Any:
 
 
 def rating_columns(table: Table, *, gaps: bool) -> list[Cells]:
+    """Returns the user's, the item's and the rating's, or raises InputError about a gap."""
     if table.doubts:
         raise InputError(table.doubts[0])
     if len(table.columns) < len(_NAMES):
@@ -159,22 +162,42 @@ def rating_columns(table: Table, *, gaps: bool) -> list[Cells]:
                 f'{len(found)} columns that could be the {role}. Name one column "{role}", and no '
                 "other like it."
             )
-        if (blank := found[0].gaps(BLANKS)).any() and not (gaps and role == "rating"):
+        if (blank := _gaps(found[0], role)).any() and not (gaps and role == "rating"):
             row = table.row_numbers[blank[found[0].codes].argmax()]
             raise InputError(f"{table.origin}, row {row}: the {role} is missing. {_LAYOUT}")
         columns += found
     return columns
 
 
-def _numbered(columns: Sequence[Cells]) -> tuple[Indices, list[str]]:
+def _gaps(cells: Cells, role: str) -> Flags:
+    """Among names "null" may be one more, and among numbers it is a gap."""
+    are_numbers = role == "rating" or (cells.gaps(GAPS) | np.isfinite(cells.numbers[:, 0])).all()
+    return cells.gaps(GAPS if are_numbers else BLANKS)
+
+
+def _ids(table: Table, cells: Cells) -> list[str]:
     """Ids that are numbers compare as such, so 007, 7 and 7.0 are one. Others keep their case."""
-    keys = [
-        [
-            key if key.isdecimal() else spelled(cell)
-            for key, cell in zip(c.keys, c.distinct, strict=True)
-        ]
-        for c in columns
+    ids = [
+        key if key.isdecimal() else spelled(cell)
+        for key, cell in zip(cells.keys, cells.distinct, strict=True)
     ]
+    for place, cell in enumerate(cells.distinct):
+        if not (grouped := isinstance(cell, str) and _GROUPED.fullmatch(tidy(cell))):
+            continue
+        # Either way 7.000 is a whole number, and only others show that the point is in doubt.
+        if grouped[1] == "." and not table.decimal and not ids[place].isdecimal():
+            where, shown = table.place_of(cells, np.arange(len(ids)) == place)
+            raise InputError(
+                f"{where}: the id {shown} can be read in two ways. Set data.decimal to "
+                '"," if the point marks thousands, and else to ".".'
+            )
+        if grouped[1] != (table.decimal or "."):
+            ids[place] = grouped[0].replace(grouped[1], "")
+    return ids
+
+
+def _numbered(tables: Sequence[Table], columns: Sequence[Cells]) -> tuple[Indices, list[str]]:
+    keys = list(map(_ids, tables, columns))
     ids = sorted(set[str]().union(*keys), key=natural_order)
     ranks = {key: rank for rank, key in enumerate(ids)}
     numbers = [np.array([ranks[key] for key in own], dtype=np.int64) for own in keys]
@@ -185,7 +208,7 @@ def _ratings(table: Table, cells: Cells) -> Doubles:
     """A rating is never in the thousands, so of two readings the smaller is meant."""
     point, comma = cells.numbers.T
     values = np.where(np.isnan(point) | (np.abs(comma) < np.abs(point)), comma, point)
-    if (unread := ~(np.abs(values) <= _LARGEST_RATING) & ~cells.gaps(BLANKS)).any():
+    if (unread := ~(np.abs(values) <= _LARGEST_RATING) & ~cells.gaps(GAPS)).any():
         row = unread[cells.codes].argmax()
         raise InputError(
             f"{table.origin}, row {table.row_numbers[row]}: the rating "
@@ -270,13 +293,17 @@ class Ratings(DataSource, Reading):
         if not self.test_path and self.splitter.draws_test_rows:
             named = self.splitter.named(randomness, names)
             tested = self.splitter.test_ratings(users, self.test_share, named)
-        reading = Reading(names=self.names) if self.names else None
+        # These also apply to new rows.
+        reading = Reading(names=self.names, decimal=self.decimal)
+        saved = Preprocessing(
+            items=found.item_ids, fitted=True, reading=reading if reading.table() else None
+        )
         return replace(
             self._split(users, found.items[rows], found.ratings[rows], tested, len(found.item_ids)),
             client_names=names,
             repeated_tests=found.repeated_tests,
             warnings=found.warnings,
-            preprocessing=Preprocessing(items=found.item_ids, fitted=True, reading=reading).saved(),
+            preprocessing=saved.saved(),
         )
 
     def _split(

@@ -12,7 +12,8 @@ import pytest
 
 from fedpriv import InputError
 from fedpriv.data import files
-from fedpriv.data.images.named import FILES, FashionMnist, FashionMnist12k, Mnist, to_features
+from fedpriv.data.images.named import FILES, FashionMnist, FashionMnist12k, Mnist
+from fedpriv.data.preprocessing import to_features
 from support import write_idx
 
 DEBIAN_COPY = Path("/usr/share/datasets/fashion-mnist")

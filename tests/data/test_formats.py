@@ -85,7 +85,7 @@ def test_json_keeps_long_ids_and_spreads_what_is_nested():
 
 
 def test_leaf_gives_each_user_a_client_in_training_and_in_testing():
-    saved(leaf(), "train/all_data_0.json")
+    saved(leaf(num_samples=["2", "1"]), "train/all_data_0.json")
     saved(
         leaf(users=["f1"], num_samples=[1], user_data={"f1": {"x": [[0, 0]], "y": [0]}}), "t.json"
     )
@@ -131,8 +131,9 @@ def test_nominal_attributes_are_categories_in_their_declared_order():
         ("rows.txt", f"# Three rows\n\n{LIBSVM}".replace("\n", " \r\n").encode("utf-8-sig")),
         ("rows.svm", LIBSVM.replace(" ", "\t").replace("\n", " # a remark\n")),
         ("rows.t.gz", gzip.compress(LIBSVM.encode())),
+        ("rows", f"# Three rows\n{LIBSVM}".replace("\n", "\r")),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_libsvm_is_known_by_its_look_and_its_gaps_are_zeros(name, content):
     assert frame_of(content, name).to_dict("list") == {

@@ -341,3 +341,10 @@ def test_exact_is_asked_for_only_where_it_makes_a_cell_a_name(cell, helps):
     else:
         with pytest.raises(InputError, match=r"take the row out\.$"):
             loaded(frame, columns=exact)
+
+
+@pytest.mark.parametrize(("categories", "helps"), [(["a", "A"], True), (["a", "a"], False)])
+def test_exact_is_asked_for_only_where_it_keeps_categories_apart(categories, helps):
+    with pytest.raises(InputError, match="holds a value twice") as refusal:
+        source_of(path="a.csv", label="y", columns={"y": {"categories": categories}})
+    assert ("exact = true" in str(refusal.value)) == helps

@@ -1,11 +1,14 @@
 """Files of ratings, as they are published and as people save them again."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
-from visits import population_of
+from visits import population_of, saved
 
 import fedpriv
 from fedpriv import InputError
+from fedpriv.data.files import require_shape
 from fedpriv.data.ratings import rating_rows
 from fedpriv.data.tables.reading import Reading
 from fedpriv.experiment.schema import load_experiment
@@ -59,7 +62,9 @@ def test_the_user_is_told_of_a_title_and_that_the_items_are_not_covered(tmp_path
         (CLEAN + "3,31,,9\n", "row 6: the rating is missing"),
         (CLEAN + "3,31\n", "row 6: the rating is missing"),
         (CLEAN + "3,31,good,9\n", 'row 6: the rating "good" is not a number'),
-        (CLEAN + "3,31,nan,9\n", "row 6: the rating"),
+        (CLEAN + "3,31,nan,9\n", "row 6: the rating is missing"),
+        (CLEAN + "#N/A,31,1,9\n", "row 6: the user is missing"),
+        (CLEAN + "3,1.234,1,9\n", 'row 6, column "movieId": the id "1.234" can be read in two'),
         (CLEAN + "3,31,2,5,9\n", "row 6: it has more columns"),
         (CLEAN.replace("movieId", "thing"), "0 columns that could be the item"),
         (CLEAN.replace("timestamp", "score"), "2 columns that could be the rating"),
@@ -67,11 +72,45 @@ def test_the_user_is_told_of_a_title_and_that_the_items_are_not_covered(tmp_path
         ("", "ratings.csv"),
         (bytes(range(256)), "ratings.csv"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_damaged_or_ambiguous_file_is_refused_with_its_row(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("mark", "decimal", "ids"),
+    [
+        *((mark, None, ["1", "1000", "1234"]) for mark in ", \u202f'"),
+        (".", ",", ["1", "1000", "1234"]),
+        (".", ".", ["1", "1.234"]),
+    ],
+)
+def test_ids_may_have_marks_between_their_thousands(mark, decimal, ids):
+    path = saved(f"user;item;rating\n1;1;3\n2;1{mark}000;4\n3;1{mark}234;5\n")
+    reading = Reading(decimal=decimal, encoding="utf-8")
+    assert rating_rows([Path(path)], reading).item_ids == ids
+
+
+def test_among_names_null_is_a_user(tmp_path):
+    assert read(tmp_path, "user,item,rating\nann,1,2\nnull,1,3\n")[0].tolist() == [0, 1]
+
+
+def test_the_names_of_a_runs_columns_and_any_code_for_a_gap_hold_in_predict():
+    rows = [[1 + user * item % 5, user, 10 + item] for user in range(6) for item in range(6)]
+    data = {"name": "ratings", "path": saved(rows), "names": ["rating", "user", "item"]}
+    plain = {"privacy": {"mode": "none"}, "strategy": {"name": "secemb", "layout": "ideal"}}
+    run = fedpriv.run({"rounds": 1, "data": data} | plain)
+    blank, coded = (run.predict(saved([*rows[1:], [gap, 0, 10]], "new.csv")) for gap in ("", "NaN"))
+    assert blank.equals(coded) and blank.prediction.notna().all()
+    assert blank[["user", "item"]].iloc[-1].tolist() == ["0", "10"]
+
+
+def test_the_limits_admit_movielens_25m():
+    require_shape("ratings.csv", rows=25_000_095, columns=4)
+    with pytest.raises(InputError, match="the limit"):
+        require_shape("ratings.csv", rows=10 * 25_000_095, columns=4)
 
 
 def test_a_wrong_encoding_names_its_setting(tmp_path):

@@ -6,8 +6,7 @@ import os
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -15,7 +14,7 @@ import numpy as np
 
 from fedpriv.data.files import LARGEST_FILE, read_content, require_size
 from fedpriv.data.images import named
-from fedpriv.data.images.named import NamedImages, Shelf, cached_archive, pair_of
+from fedpriv.data.images.named import NamedImages, Shelf, cached_folder, pair_of
 from fedpriv.errors import InputError
 
 _CIFAR_SHAPE = (3, 32, 32)
@@ -44,7 +43,9 @@ class _Archived(NamedImages):
     checksum: ClassVar[str]
 
     def usual_folder(self) -> Path:
-        return cached_archive(self.name, self.url, self.checksum)
+        fix = "Set data.path to a copy of that file, or to the folder that it unpacks to."
+        folder = cached_folder(self.name, {self.url: self.checksum}, Path.read_bytes, fix)
+        return folder / self.url.rpartition("/")[2]
 
 
 class Cifar10(_Archived):
@@ -124,7 +125,7 @@ def _members(source: Path, names: Sequence[str], inner: str) -> dict[str, bytes]
         paths = [folder / name for name in names for folder in (source, source / inner)]
         return {path.name: read_content(path) for path in paths if os.path.isfile(path)}  # noqa: PTH113
     found = {}
-    with _as_archive(source):
+    try:
         if zipfile.is_zipfile(source):
             with zipfile.ZipFile(source) as zipped:
                 for entry in zipped.infolist():
@@ -139,14 +140,8 @@ def _members(source: Path, names: Sequence[str], inner: str) -> dict[str, bytes]
                     require_size(source, member.offset_data + member.size)
                     if (name := Path(member.name).name) in names and member.isfile():
                         found[name] = tar.extractfile(member).read()  # type: ignore[union-attr]
-    return {name: found[name] for name in names if name in found}
-
-
-@contextmanager
-def _as_archive(source: Path) -> Iterator[None]:
-    try:
-        yield
     except (OSError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
         raise InputError(
             f"{source} cannot be read as an archive ({error}). Fetch it again."
         ) from error
+    return {name: found[name] for name in names if name in found}

@@ -153,8 +153,8 @@ class ImageFolder(ImageSource):
                 own = self.splitter.images_in_order(found)
                 images = decode_images([(str(f), f) for f in own], self.sides, self.colour)
                 labels = [file.parent.name for file in own]
-                table = table_of_arrays(str(folder / name), {"inputs": images[:, 0], LABEL: labels})
-                table.tensor, table.site = images, name or (site if len(paths) > 1 else "")
+                table = table_of_arrays(str(folder / name), {"inputs": images, LABEL: labels})
+                table.site = name or (site if len(paths) > 1 else "")
                 table.notes += notes
                 tables.append(table)
         return tables

@@ -21,7 +21,6 @@ from fedpriv.data.arrays import LABEL, are_images, joined, read_npz, side_of
 from fedpriv.data.dataset import DataPath, Dataset, Features, PooledSource, digest_of
 from fedpriv.data.files import LARGEST_FILE, read_content
 from fedpriv.data.preprocessing import Pictures, Preprocessing
-from fedpriv.data.preprocessing import to_features as to_features
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness
 
@@ -90,35 +89,25 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("FEDPRIV_CACHE") or platformdirs.user_cache_dir("fedpriv"), name)
 
 
-def cached_archive(name: str, url: str, checksum: str) -> Path:
-    target = cache_folder(name) / url.rpartition("/")[2]
-    if not target.is_file():
-        _log.warning("Downloading %s from %s into %s.", name, url, target.parent)
-        try:
-            _fetch(url, target, checksum, Path.read_bytes)
-        except _DOWNLOAD_ERRORS as error:
-            raise InputError(
-                f'data.name = "{name}" could not be downloaded from {url} ({error}). '
-                "Set data.path to a copy of that file, or to the folder that it unpacks to."
-            ) from error
-    return target
+def cached_folder(
+    name: str, checksums: Mapping[str, str], checked: Callable[[Path], bytes], fix: str
+) -> Path:
+    """Returns a folder with a file for each URL in `checksums`, and downloads any that it lacks.
 
-
-def cached_folder(name: str, url: str, checksums: Mapping[str, str]) -> Path:
-    """Returns a folder with `<file>.gz` for each checksum, first downloading any that it lacks."""
+    `checked` gives the bytes that a checksum is of, and `fix` says what to do if a download fails.
+    """
     folder = cache_folder(name)
-    missing = [file for file in checksums if not (folder / f"{file}.gz").is_file()]
+    targets = {url: folder / url.rpartition("/")[2] for url in checksums}
+    missing = [url for url, target in targets.items() if not target.is_file()]
     if missing:
-        _log.warning("Downloading %s from %s into %s.", name, url, folder)
-    for file in missing:
+        server = missing[0].rpartition("/")[0] + "/"
+        _log.warning("Downloading %s from %s into %s.", name, server, folder)
+    for url in missing:
         try:
-            # Mirrors compress differently, so the checksum is that of the content.
-            _fetch(f"{url}{file}.gz", folder / f"{file}.gz", checksums[file], read_content)
+            _fetch(url, targets[url], checksums[url], checked)
         except _DOWNLOAD_ERRORS as error:
             raise InputError(
-                f'data.name = "{name}" could not be downloaded from {url}{file}.gz ({error}). '
-                "Set data.path to a folder that holds its four idx files, or set data.name to "
-                '"fashion-mnist-12k", which needs no download.'
+                f'data.name = "{name}" could not be downloaded from {url} ({error}). {fix}'
             ) from error
     return folder
 
@@ -257,7 +246,13 @@ class IdxImages(NamedImages):
     checksums: ClassVar[tuple[str, ...]]
 
     def usual_folder(self) -> Path:
-        return cached_folder(self.name, self.url, dict(zip(FILES, self.checksums, strict=True)))
+        urls = dict(zip((f"{self.url}{file}.gz" for file in FILES), self.checksums, strict=True))
+        fix = (
+            "Set data.path to a folder that holds its four idx files, or set data.name to "
+            '"fashion-mnist-12k", which needs no download.'
+        )
+        # Mirrors compress differently, so the checksum is that of the content.
+        return cached_folder(self.name, urls, read_content, fix)
 
     def read_shelf(self, source: Path, *, test: bool) -> Shelf:
         paths = [find(source, file) for file in (FILES[2:] if test else FILES[:2])]

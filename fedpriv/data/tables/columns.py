@@ -84,10 +84,11 @@ class Column(Settings):
             )
         keys = set(map(self.key_of, categories or ()))
         if categories is not None and not 0 < len(keys) == len(categories):
+            hint = f" If spellings such as a and A differ, set {setting_of(name, 'exact')} = true."
+            is_hinted = 0 < len({spelled(as_cell(own)) for own in categories}) == len(categories)
             raise InputError(
                 f"{setting_of(name, 'categories')} = {show(categories)} is empty or holds a value "
-                f"twice. List each once, or set {setting_of(name, 'exact')} = true if spellings "
-                "such as a and A differ."
+                f"twice. List each once.{hint if is_hinted else ''}"
             )
         if strays := [to for to in (self.mapping or {}).values() if self.key_of(to) not in keys]:
             raise InputError(

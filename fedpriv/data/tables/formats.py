@@ -33,7 +33,7 @@ FORMAT_SUFFIXES = tuple(_TEXT_FORMATS)
 _BEGINNINGS = {
     "JSON": rb'\s*(\[\s*)?\{\s*"',
     "ARFF": rb"(?i)(\s*+%.*+)*+\s*@relation\s",
-    "LIBSVM": rb"(\s*+(#.*+|[-+.\d]++(?=\r?\n)))*+\s*[-+.,\de]++([ \t]+(qid|\d+):[-+.\deE]++)++\s",
+    "LIBSVM": rb"(\s*+(#.*+|[-+.\d]++(?=\n)))*+\s*[-+.,\de]++([ \t]+(qid|\d+):[-+.\deE]++)++\s",
 }
 _HEAD_BYTES = 2**16
 
@@ -78,14 +78,16 @@ def _head_of(path: Path) -> bytes:
     # Whatever is wrong with the file is reported when it is read.
     with suppress(OSError, EOFError, zlib.error), opener(path, "rb") as file:
         marks = codecs.BOM_UTF8 + codecs.BOM_UTF16
-        return bytes(file.read(_HEAD_BYTES)).replace(b"\0", b"").lstrip(marks) + b"\n"
+        head = bytes(file.read(_HEAD_BYTES)).replace(b"\0", b"").replace(b"\r", b"\n")
+        return head.lstrip(marks) + b"\n"
     return b""
 
 
 def read_text(format: str, origin: str, lines: Iterator[str], skip_rows: Collection[int]) -> Table:
     """Takes a format that `format_of` has named."""
     reader = {"JSON": _read_json, "ARFF": _read_arff, "LIBSVM": _read_libsvm}[format]
-    table = reader(origin, "".join(lines).removeprefix("\ufeff"), skip_rows)
+    text = "\n".join(line.rstrip("\r\n") for line in lines).removeprefix("\ufeff")
+    table = reader(origin, text, skip_rows)
     table.guesses.append(f"The format is {format}.")
     return table
 
@@ -155,7 +157,10 @@ def _read_json(origin: str, text: str, skip_rows: Collection[int]) -> Table:
     try:
         rows = list(_json_values(text))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{origin} is not valid JSON. {error}. Correct it there.") from None
+        raise InputError(
+            f"{origin} is not valid JSON. {error}. Correct it: JSON has no comments, no comma "
+            "before a closing bracket, and double quotes only."
+        ) from None
     if len(rows) == 1 and isinstance(only := rows[0], list):
         rows = only
     elif len(rows) == 1 and isinstance(only, dict) and "user_data" in only:
@@ -206,7 +211,7 @@ def _leaf_rows(origin: str, leaf: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """LEAF (Caldas et al., 2018) gives each user a list `x` of inputs and a list `y` of labels."""
     try:
         users, width = leaf["user_data"], 0
-        counts = dict(zip(map(str, leaf["users"]), leaf["num_samples"], strict=True))
+        counts = dict(zip(map(str, leaf["users"]), map(int, leaf["num_samples"]), strict=True))
         for user in dict.fromkeys([*counts, *users]):
             own = users.get(user, {})
             if (lengths := set(map(len, own.values())) or {0}) != {counts.get(user)}:
@@ -225,7 +230,7 @@ def _leaf_rows(origin: str, leaf: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 yield {"user_id": user, **dict(zip(own, values, strict=True))}
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         raise InputError(
             f"{origin} is not in the layout of LEAF. Give it the lists users and num_samples, of "
             "one length, and under user_data the lists x and y for each user."
@@ -236,7 +241,7 @@ def _read_arff(origin: str, text: str, skip_rows: Collection[int]) -> Table:
     """SciPy's reader is no help here: it takes no strings, sparse rows or letters beyond ASCII."""
     import pandas as pd
 
-    stripped = enumerate(map(str.strip, io.StringIO(text, newline=None)), start=1)
+    stripped = enumerate(map(str.strip, text.split("\n")), start=1)
     lines = ((f"{origin}, line {n}", line) for n, line in stripped if line[:1] not in "%")
     header = itertools.takewhile(lambda pair: not pair[1].lower().startswith("@data"), lines)
     attributes = [_Attribute(*pair) for pair in header if pair[1][:9].lower() != "@relation"]
