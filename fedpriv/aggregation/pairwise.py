@@ -10,7 +10,7 @@ from fedpriv.arrays import Floats
 from fedpriv.crypto import sealing
 from fedpriv.data.partitions import Partition
 from fedpriv.engine import wire
-from fedpriv.engine.aggregator import Aggregator, ClientRequest, Query, Uplink
+from fedpriv.engine.aggregator import Aggregator, ClientRequest, Exchange, Uplink
 from fedpriv.engine.client_half import Turn
 from fedpriv.engine.transport import Transport
 from fedpriv.privacy import pairwise_noise
@@ -54,7 +54,7 @@ class PairwiseAggregator(Aggregator):
 
 
 class PairwiseUplink(Uplink):
-    def queries(self) -> dict[str, Query]:
+    def queries(self) -> dict[str, Exchange]:
         return {_KEY: self._public_keys}
 
     def admits(self, request: ClientRequest) -> bool:

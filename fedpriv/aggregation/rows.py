@@ -14,7 +14,7 @@ from fedpriv.arrays import Floats, Indices, Octets, Words
 from fedpriv.crypto import point_functions, sealing, table_shares
 from fedpriv.crypto.table_shares import WORD_BYTES, Bins, cuckoo_bins, flat_bins
 from fedpriv.engine import wire
-from fedpriv.engine.aggregator import ClientRequest, Query, Uplink, Upload
+from fedpriv.engine.aggregator import ClientRequest, Exchange, Uplink, Upload
 from fedpriv.engine.client_half import ClientHalf
 from fedpriv.privacy.facts import RowExchange
 from fedpriv.privacy.policy import ClientPolicy
@@ -139,7 +139,7 @@ class RowUplink(Uplink):
 class TwoServerUplink(RowUplink):
     """Every message has one length, whatever the rows and however many they are."""
 
-    def queries(self) -> dict[str, Query]:
+    def queries(self) -> dict[str, Exchange]:
         return {ASK: self._ask}
 
     def admits(self, request: ClientRequest) -> bool:

@@ -15,8 +15,8 @@ from fedpriv.engine import wire
 from fedpriv.engine.aggregator import (
     Aggregator,
     ClientRequest,
+    Exchange,
     PartialSum,
-    Query,
     SumLostError,
     SumSpec,
     Uplink,
@@ -61,7 +61,7 @@ class SecureUplink(Uplink):
         self._run_id = run_id
         self._newest = Members({}, rules, run_id)
 
-    def queries(self) -> dict[str, Query]:
+    def queries(self) -> dict[str, Exchange]:
         steps = {
             ADVERTISE: self._advertise,
             SHARE: self._share,

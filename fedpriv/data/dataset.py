@@ -4,7 +4,7 @@ import hashlib
 import os
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -52,6 +52,9 @@ class Dataset:
     # Marks training rows that cannot be used, such as those without a label. Each keeps its place,
     # so that no count and no other row's coin shows it. A population's `data` has none.
     left_out: Flags | None = None
+    # The columns that queries read, by name, with a cell for each row. Numbers and dates are
+    # float64, with NaN for a missing one. Categories are their usual spellings, or "".
+    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     held_out_count: int = 0
     # How many of the test rows were given as training rows too.
     repeated_tests: int = 0
@@ -85,6 +88,7 @@ class Dataset:
             labels=self.labels[rows],
             owners=None if self.owners is None else self.owners[rows],
             persons=None if self.persons is None else self.persons[rows],
+            columns={name: cells[rows] for name, cells in self.columns.items()},
             left_out=left_out if left_out is not None and left_out.any() else None,
             train_count=train_count,
             held_out_count=held_out_count,

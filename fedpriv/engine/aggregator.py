@@ -156,7 +156,7 @@ def read_once(requests: list[ClientRequest], read: Callable[[Message], _Part]) -
 
 
 # Takes requests, and returns each one's reply, or None for a refusal.
-Query = Callable[[list[ClientRequest]], list[RecordDict | None]]
+Exchange = Callable[[list[ClientRequest]], list[RecordDict | None]]
 
 
 @dataclass(slots=True)
@@ -176,7 +176,7 @@ class Uplink:
         self.half = half
         self.policy = policy
 
-    def queries(self) -> dict[str, Query]:
+    def queries(self) -> dict[str, Exchange]:
         """Returns the protocol's exchanges beside training, by action. None may carry data."""
         return {}
 

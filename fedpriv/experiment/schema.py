@@ -58,6 +58,7 @@ from fedpriv.randomness import Randomness
 from fedpriv.robustness import Poisoner
 from fedpriv.settings import plugins
 from fedpriv.settings.plugin_code import Code, code_of
+from fedpriv.statistics.query import Query
 from fedpriv.tracking.settings import TrackingSettings
 
 if TYPE_CHECKING:
@@ -95,6 +96,8 @@ class Experiment:
     engine: EngineSettings
     tracking: TrackingSettings | None
     warnings: list[str]
+    # By name, all that the run asks the clients beside training.
+    queries: dict[str, Query] = field(default_factory=dict)
     # By setting, the code of each part that is not fedpriv's own.
     code: dict[str, Code] = field(default_factory=dict)
 
@@ -208,6 +211,8 @@ def load_experiment(
     facts = with_public_counts(
         facts, privacy, population, sampling.plugin, is_poisoned=bool(poisoners)
     )
+    queries: list[Query] = []
+    facts = replace(facts, queries=tuple(queries), most_epsilon=guard.max_epsilon)
     strategy.plugin.check(facts)
     plan = plan_privacy(privacy, facts)
     require_room_for_all(privacy, plan, population)
@@ -234,6 +239,7 @@ def load_experiment(
         engine=engine,
         tracking=tracking if tracking.model_fields_set else None,
         warnings=warnings,
+        queries={query.name: query for query in queries},
         code=code,
     )
     # Admission comes before any work.

@@ -54,7 +54,7 @@ _ON_CLIENTS = ("ISOLATE", "RETIRE")
 class Forecast:
     def __init__(self, plan: PrivacyPlan, target: float | None) -> None:
         """`target` is the epsilon under which calibration has put the whole plan."""
-        self._plan, self._uncapped = plan, list(plan.forecast(0).uncapped)
+        self._plan, self._beside = plan, plan.forecast(0)
         self._prices: dict[int, float] = {}
         # For each threshold, the fewest rounds that reach it and the fewest that pass it.
         self._crossings: dict[float, tuple[int, int]] = {}
@@ -62,7 +62,7 @@ class Forecast:
             self._crossings[target] = (plan.facts.rounds + 1,) * 2
 
     def after(self, rounds: int) -> float:
-        """Returns epsilon after that many planned rounds, and all stages before them."""
+        """Returns epsilon after that many planned rounds, and all queries and earlier stages."""
         if self._plan.guarantee.sends_nothing:
             return 0.0
         if rounds not in self._prices:
@@ -86,16 +86,17 @@ class Forecast:
 
         `charged` is the newest round that was sent, and `ahead` one more to count, if any.
         """
-        plan = self._plan
+        plan, beside = self._plan, self._beside
         if plan.guarantee.sends_nothing:
             return 0
+        if not (spending.uncapped <= beside.uncapped and spending.apart <= beside.apart):
+            return None
         if plan.facts.correlation:
             shift = _squared_shift(spending.events)
             allowed = _squared_shift(plan.forecast(charged).events) if charged > 0 else 0
             return (ahead or max(charged, 0)) if shift <= allowed * (1 + _ROUNDING) else None
-        before = _rounds_of(spending.uncapped, self._uncapped)
         rounds = _rounds_of(spending.events, plan.events)
-        if rounds is None or before not in (0, 1) or rounds + bool(ahead) > plan.facts.rounds:
+        if rounds is None or rounds + bool(ahead) > plan.facts.rounds:
             return None
         return rounds + bool(ahead)
 
@@ -106,7 +107,12 @@ class Forecast:
         plan, more = self._plan, Counter(self._plan.events if ahead else ())
         if ahead and plan.facts.correlation:
             more = Counter([plan.correlated_event(max(charged, 0), ahead)])
-        return self._price(Spending(spending.events + more, uncapped=spending.uncapped))
+        # Queries that come after the rounds must still fit.
+        uncapped, apart = (
+            spending.uncapped | self._beside.uncapped,
+            spending.apart | self._beside.apart,
+        )
+        return self._price(Spending(spending.events + more, uncapped=uncapped, apart=apart))
 
     def _price(self, spending: Spending) -> float:
         curve = privacy_curve(self._plan.guarantee, spending)

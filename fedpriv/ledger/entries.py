@@ -25,7 +25,8 @@ NO_PREVIOUS = "0" * 64
 # The entries that show a round to have been sent.
 _OF_A_ROUND = ("open", "charge", "release")
 _OF_THE_GUARD = ("alert", "command", "ack")
-ENTRIES = ("admit", "forget", *_OF_A_ROUND, *_OF_THE_GUARD, "final")
+_OF_A_QUERY = ("query", "answer")
+ENTRIES = ("admit", "forget", *_OF_A_QUERY, *_OF_A_ROUND, *_OF_THE_GUARD, "final")
 
 
 class UnknownFormatError(ValueError):
@@ -51,6 +52,8 @@ class StoredLedger:
     manifest: dict[str, Any]
     # The body of the `forget` entry, in a folder that comes from another.
     forgetting: dict[str, Any] | None
+    # What each query was answered, or None where it was only charged.
+    answers: dict[str, Any]
     # The entries without a `final` one, and the place in the file at which they end.
     lines: list[bytes]
     open_end: int
@@ -74,8 +77,11 @@ def parse_ledger(content: bytes) -> StoredLedger:
     if (version := admit["body"]["format"]) not in range(_FIRST_RELEASED_FORMAT, FORMAT + 1):
         raise UnknownFormatError(version)
     spending = Spending()
-    for entry in (entry for entry in later if entry["type"] == "charge"):
-        spend(spending, entry["round"], entry["body"])
+    answers: dict[str, Any] = {}
+    for entry in later:
+        spend(spending, entry["type"], entry["round"], body := entry["body"])
+        if entry["type"] in _OF_A_QUERY:
+            answers[body["name"]] = json.loads(body.get("json", "null"))
     guarantee = _with_reals(admit["body"]["terms"], "delta", "breach_probability")
     sides = guarantee.pop("side_claims")
     released = (entry for entry in later if entry["type"] == "release")
@@ -88,6 +94,7 @@ def parse_ledger(content: bytes) -> StoredLedger:
         models={entry["round"]: entry["body"]["weights_sha256"] for entry in released},
         manifest=dict(admit["body"]["manifest"]),
         forgetting=next((entry["body"] for entry in later if entry["type"] == "forget"), None),
+        answers=answers,
         lines=lines[:kept],
         open_end=sum(len(line) + 1 for line in content.split(b"\n")[:kept]),
     )
@@ -115,14 +122,23 @@ def leaf_hash(line: bytes) -> str:
     return leaf_of(line).hex()
 
 
-def spend(spending: Spending, round: int, charge: Mapping[str, Any]) -> None:
+def spend(spending: Spending, type: str, round: int, body: Mapping[str, Any]) -> None:
+    """Adds what an entry charges, if anything."""
+    if type == "query" and body["release"]:
+        (spending.apart if body["apart"] else spending.uncapped)[_event_in(body)] += 1
+    if type != "charge":
+        return
     is_capped = round > 0
-    spending.participations.update(charge.get("clients", ()) if is_capped else ())
-    for group in charge.get("groups", [charge]):
-        event = DpEvent(**_with_reals(group["release"], "noise_multiplier", "rate"))
+    spending.participations.update(body.get("clients", ()) if is_capped else ())
+    for group in body.get("groups", [body]):
+        event = _event_in(group)
         (spending.events if is_capped else spending.uncapped)[event] += 1
-        if "groups" in charge:
+        if "groups" in body:
             spending.own_event |= dict.fromkeys(group["clients"], event)
+
+
+def _event_in(body: Mapping[str, Any]) -> DpEvent:
+    return DpEvent(**_with_reals(body["release"], "noise_multiplier", "rate"))
 
 
 def _with_reals(body: Mapping[str, Any], *keys: str) -> dict[str, Any]:
@@ -188,6 +204,10 @@ class Ledger:
         return self._tree.count
 
     @property
+    def lacks_its_file(self) -> bool:
+        return self._unwritten is not None
+
+    @property
     def is_ahead(self) -> bool:
         return bool(self._ahead)
 
@@ -204,16 +224,24 @@ class Ledger:
 
     def skip(self, entries: int | None = None) -> None:
         """Takes stored entries as made and their charges as spent, up to that many or all."""
-        while self._ahead and self._entries != entries:
-            line = self._ahead.popleft()
-            entry = json.loads(line)
-            if entry["type"] == "charge":
-                spend(self.spending, entry["round"], entry["body"])
-            self._count(line, entry["type"], entry["round"])
+        while self._ahead and (entries is None or self._entries < entries):
+            self._take_stored()
+        self._skip_queries()
         last = self.guard_entries[-1] if self.guard_entries else {}
         # A command that a stop cut short is carried out by stopping, or when the run resumes.
         if entries is None and last.get("type") == "command" and not self._is_torn:
             self.ack(last["round"], last["seq"])
+
+    def _take_stored(self) -> None:
+        line = self._ahead.popleft()
+        entry = json.loads(line)
+        spend(self.spending, entry["type"], entry["round"], entry["body"])
+        self._count(line, entry["type"], entry["round"])
+
+    def _skip_queries(self) -> None:
+        """A run that resumes reads their answers, and so does not reach their entries again."""
+        while self._ahead and json.loads(self._ahead[0])["type"] in _OF_A_QUERY:
+            self._take_stored()
 
     def go_on_in(self, file: BinaryIO, signer: Signer) -> None:
         """Takes up a reopened ledger's file, less a half-written line and any `final` entry."""
@@ -264,12 +292,28 @@ class Ledger:
             body["groups"] = [{"release": asdict(r), "clients": ids} for r, ids in event.items()]
         if clients is not None:
             body["clients"] = clients
+        self._spend("charge", round, body)
+
+    def query(self, name: str, event: DpEvent | None, *, is_apart: bool) -> None:
+        """Charges a query before it is sent, and returns once the charge is on the disk."""
+        body = {"name": name, "release": event and asdict(event), "apart": is_apart}
+        self._spend("query", max(self.last_round, 0), body)
+
+    def answer(self, name: str, value: Any) -> Any:
+        """Keeps a query's noisy answer, and returns it as it will be read again."""
+        text = json.dumps(value, allow_nan=False)
+        self.append("answer", max(self.last_round, 0), {"name": name, "json": text})
+        self.sync()
+        self.sign()
+        return json.loads(text)
+
+    def _spend(self, type: str, round: int, body: Mapping[str, Any]) -> None:
         entries = self._entries
         try:
-            self.append("charge", round, body)
+            self.append(type, round, body)
         finally:
             if self._entries > entries:
-                spend(self.spending, round, body)
+                spend(self.spending, type, round, body)
         self.sync()
 
     def open(self, round: int) -> None:
@@ -337,6 +381,7 @@ class Ledger:
             self._file.flush()
         self._count(line, type, round)
         self._is_torn = False
+        self._skip_queries()
 
     def sync(self) -> None:
         if self._file:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -20,6 +20,7 @@ _KEYS = {
     "events": "releases",
     "uncapped": "opening",
     "most_rounds": "most_rounds",
+    "apart": "apart",
 }
 
 
@@ -32,15 +33,19 @@ class Account:
     uncapped: list[tuple[DpEvent, int]]
     # The most rounds that any one client took part in.
     most_rounds: int
+    apart: list[tuple[DpEvent, int]] = field(default_factory=list)
 
     @classmethod
     def of(cls, guarantee: Guarantee, spending: Spending) -> "Account":
         most = max(spending.participations.values(), default=0)
-        return cls(guarantee, list(spending.events.items()), list(spending.uncapped.items()), most)
+        events, uncapped = list(spending.events.items()), list(spending.uncapped.items())
+        return cls(guarantee, events, uncapped, most, list(spending.apart.items()))
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> "Account":
-        return TypeAdapter(cls).validate_python({name: stored[key] for name, key in _KEYS.items()})
+        return TypeAdapter(cls).validate_python(
+            {name: stored[key] for name, key in _KEYS.items() if key in stored}
+        )
 
     def stored(self) -> dict[str, Any]:
         return {_KEYS[name]: value for name, value in asdict(self).items()}
@@ -48,7 +53,12 @@ class Account:
     @property
     def spending(self) -> Spending:
         events, uncapped = Counter(dict(self.events)), Counter(dict(self.uncapped))
-        return Spending(events, Counter({0: self.most_rounds}), uncapped=uncapped)
+        return Spending(
+            events,
+            Counter({0: self.most_rounds}),
+            uncapped=uncapped,
+            apart=Counter(dict(self.apart)),
+        )
 
 
 def entry_in(ledger: StoredLedger) -> dict[str, Any] | None:
@@ -110,6 +120,7 @@ def _joint_curve(accounts: Sequence[Account], observer: str) -> PrivacyCurve:
     for one in accounts:
         total.events += one.spending.events
         total.uncapped += one.spending.uncapped
+        total.apart += one.spending.apart
         total.participations[0] += max(first.max_participations or 0, one.most_rounds)
     joint: PrivacyCurve = curve(first, total)
     return joint

@@ -19,7 +19,7 @@ from fedpriv.privacy.events import Adjacency, DpEvent, NoiseLaw
 # which is sound, and the epsilon is too large to matter.
 _LARGEST_PRICED_LOSS = 500.0
 # Under the exponential mechanism the winner's score can fall while all the others rise.
-_PURE_LOSS_PER_SHIFT = {"laplace": 1, "gumbel": 2}
+_PURE_LOSS_PER_SHIFT = {"laplace": 1, "gumbel": 2, "pure": 1}
 # An envelope is drawn until delta is this small. The rest counts as an infinite loss.
 _ENVELOPE_TAIL = 1e-13
 _ENVELOPE_POINTS = 1000
@@ -68,10 +68,12 @@ class Accountant:
             return np.clip(self._distribution.get_delta_for_epsilon(list(epsilons)), 0.0, 1.0)
         if self._laws == {"gaussian"} and math.isfinite(self._mu * self._mu):
             return curves.gaussian_delta(epsilons, self._mu)
-        if self._laws == {"discrete-gaussian"} and self._rho < _LARGEST_PRICED_LOSS:
-            return curves.concentrated_delta(epsilons, self._rho)
         if self._laws == {"gumbel"}:
             return curves.pure_delta(epsilons, self._pure_epsilon)
+        # An epsilon at delta 0 is also one of zCDP, with rho = epsilon^2 / 2.
+        spread = math.hypot(self._mu, self._pure_epsilon)
+        if (rho := self._rho + spread * spread / 2) < _LARGEST_PRICED_LOSS:
+            return curves.concentrated_delta(epsilons, rho)
         return np.ones_like(epsilons)
 
     @cached_property
@@ -116,25 +118,36 @@ class Accountant:
         """The composed losses; None where the closed forms are exact or are all there is."""
         if self._laws == {"gaussian"} and all(event.rate == 1 for event in self._counts):
             return None
-        if not self._laws <= {"gaussian", "laplace"}:
+        if not self._laws <= {"gaussian", "laplace", "pure"}:
             return None
-        adjacency = self._adjacency
-        largest = max(curves.largest_loss(event, adjacency) for event in self._counts)
+        adjacency, counts = self._adjacency, self._merged()
+        largest = max(curves.largest_loss(event, adjacency) for event in counts)
         if largest > _LARGEST_PRICED_LOSS:
             return None
-        grid = max(curves.suitable_grid(r, adjacency, rough=self._rough) for r in self._counts)
+        grid = curves.common_grid(counts, adjacency, rough=self._rough)
         # One composition with a count is a hundred times faster than one for each round.
         parts = (
             curves.one_round(event, adjacency, grid).self_compose(count)
-            for event, count in self._counts.items()
+            for event, count in counts.items()
         )
         return reduce(PrivacyLossDistribution.compose, parts)
+
+    def _merged(self) -> dict[DpEvent, int]:
+        """Returns the counts, with the unsampled Gaussian releases as the one that they equal."""
+        plain = {e for e in self._counts if e.law == "gaussian" and e.sampling == "all"}
+        if len(plain) < 2 or not all(event.noise_multiplier for event in plain):
+            return self._counts
+        joint = math.hypot(
+            *(math.sqrt(self._counts[e]) / e.noise_multiplier for e in sorted(plain, key=repr))
+        )
+        others = {event: count for event, count in self._counts.items() if event not in plain}
+        return others | {DpEvent(law="gaussian", noise_multiplier=1 / joint): 1}
 
 
 class WorstOf:
     """The curve that covers each of several groups, where no unit is in two of them."""
 
-    def __init__(self, groups: Sequence[Accountant]) -> None:
+    def __init__(self, groups: Sequence["PrivacyCurve"]) -> None:
         self._groups = groups
 
     def epsilon(self, delta: float) -> float:

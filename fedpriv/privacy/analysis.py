@@ -196,6 +196,11 @@ def _refuse_unsound_mechanisms(privacy: PrivacySettings, facts: RunFacts) -> Non
 
 
 def _refuse_unsound_selection(privacy: PrivacySettings, facts: RunFacts) -> None:
+    if facts.law == "pure":
+        raise InputError(
+            f'privacy.randomizer = "{privacy.randomizer}" has the law "pure", which says nothing '
+            'of a sum\'s noise. Give it another, or set it to "gaussian".'
+        )
     selects = facts.law == "gumbel"
     if selects and not facts.picks_one:
         raise InputError(

@@ -27,7 +27,7 @@ class Guarantee:
     voided_by_poisoners: bool = False
     # Further observers, each with the factor by which the noise that hides a client differs.
     side_claims: dict[str, float] = field(default_factory=dict)
-    # The chance that secure aggregation fails to hide an update. It is taken out of `delta`.
+    # The chance that a secure sum or a query fails outright. It is taken out of `delta`.
     breach_probability: float = 0.0
     # The strategy has no exchanges, and the Grid allows it none.
     sends_nothing: bool = False
@@ -66,8 +66,10 @@ class Spending:
     participations: Counter[int] = field(default_factory=Counter)
     # Under record-level DP, what a round costs each client that has rows.
     own_event: dict[int, DpEvent] = field(default_factory=dict)
-    # Those of rounds before training. Every client is charged for them, outside its cap.
+    # Queries, and rounds before training. Every client is charged for them, outside its cap.
     uncapped: Counter[DpEvent] = field(default_factory=Counter)
+    # Queries about test rows, where no unit that they concern has any other charge.
+    apart: Counter[DpEvent] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,23 +93,33 @@ def privacy_curve(
     # The promise holds at the cap, whoever was drawn. A count above it would be a bug in the
     # client, and is still priced.
     most = max([guarantee.max_participations or math.inf, *spending.participations.values()])
-    counts = {
-        replace(event, noise_multiplier=factor * event.noise_multiplier): int(min(count, most))
-        for event, count in spending.events.items()
-    }
-    for event in spending.uncapped.elements():
-        scaled = replace(event, noise_multiplier=factor * event.noise_multiplier)
-        counts[scaled] = counts.get(scaled, 0) + 1
+
+    def scaled(counts: Counter[DpEvent], most: float = math.inf) -> Counter[DpEvent]:
+        return Counter(
+            {
+                replace(event, noise_multiplier=factor * event.noise_multiplier): int(min(n, most))
+                for event, n in counts.items()
+            }
+        )
+
+    curve = _curve_of(guarantee, scaled(spending.events, most), scaled(spending.uncapped), rough)
+    if not spending.apart:
+        return curve
+    return WorstOf([curve, _curve_of(guarantee, Counter(), scaled(spending.apart), rough)])
+
+
+def _curve_of(
+    guarantee: Guarantee, rounds: Counter[DpEvent], others: Counter[DpEvent], rough: bool
+) -> PrivacyCurve:
+    assert guarantee.adjacency is not None
     if guarantee.unit == "client" or not guarantee.holds_against_server:
-        return Accountant(counts, guarantee.adjacency, rough=rough)
+        return Accountant(rounds + others, guarantee.adjacency, rough=rough)
     # Only the releases of a unit's own clients add up, and any client may be one of those.
-    kinds, clients = (
-        costliest(counts),
-        guarantee.clients_per_person if guarantee.clients_run_apart else 1,
-    )
+    clients = guarantee.clients_per_person if guarantee.clients_run_apart else 1
+    kinds = [Counter({kind: rounds[kind]}) + others for kind in costliest(rounds)] or [others]
     if len(kinds) == 1:
-        return Accountant({kinds[0]: counts[kinds[0]] * clients}, guarantee.adjacency)
-    worst = WorstOf([Accountant({kind: counts[kind]}, guarantee.adjacency) for kind in kinds])
+        return Accountant({e: n * clients for e, n in kinds[0].items()}, guarantee.adjacency)
+    worst = WorstOf([Accountant(counts, guarantee.adjacency) for counts in kinds])
     return worst if clients == 1 else SeveralOf(worst, clients)
 
 

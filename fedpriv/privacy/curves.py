@@ -6,11 +6,13 @@ events, and neither samples a composed event.
 """
 
 import math
+from collections.abc import Collection
 from functools import lru_cache
 
 import numpy as np
 from dp_accounting import NeighboringRelation
 from dp_accounting.pld import pld_pmf, privacy_loss_distribution
+from dp_accounting.pld.common import DifferentialPrivacyParameters
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 from dp_accounting.rdp import rdp_privacy_accountant
 from numpy.typing import ArrayLike
@@ -98,6 +100,7 @@ def shift(event: DpEvent, adjacency: Adjacency) -> float:
     """Returns how far one client can move the sum, over the noise's scale."""
     # In a cohort of fixed size an added client displaces another, whose update may be opposite.
     radii = 2 if adjacency == "replace" or event.sampling == "fixed" else 1
+    radii = 1 if event.law == "pure" else radii
     scale = event.noise_multiplier / _DEVIATION_AT_SCALE_ONE.get(event.law, 1)
     return radii / scale if scale else math.inf
 
@@ -105,7 +108,7 @@ def shift(event: DpEvent, adjacency: Adjacency) -> float:
 def largest_loss(event: DpEvent, adjacency: Adjacency) -> float:
     """Returns a bound on the unsampled release's loss, but for a negligible tail."""
     distance = shift(event, adjacency)
-    return distance if event.law == "laplace" else distance * (distance / 2 + _TAIL)
+    return distance if event.law in ("laplace", "pure") else distance * (distance / 2 + _TAIL)
 
 
 def suitable_grid(event: DpEvent, adjacency: Adjacency, *, rough: bool = False) -> float:
@@ -121,10 +124,21 @@ def suitable_grid(event: DpEvent, adjacency: Adjacency, *, rough: bool = False) 
     return max(fine, coarse) if rough else fine
 
 
+def common_grid(events: Collection[DpEvent], adjacency: Adjacency, *, rough: bool) -> float:
+    """A sampled event is composed many times, so beside an unsampled one it sets the grid."""
+    sampled = [event for event in events if event.rate < 1]
+    grid = max(suitable_grid(event, adjacency, rough=rough) for event in sampled or events)
+    reaches = (largest_loss(event, adjacency) for event in events if event.rate == 1)
+    return max(grid, 2 * max(reaches, default=0) / _MOST_POINTS)
+
+
 @lru_cache(maxsize=8)
 def one_round(event: DpEvent, adjacency: Adjacency, grid: float) -> PrivacyLossDistribution:
     """Returns a pessimistic loss distribution for one release."""
     distance = shift(event, adjacency)
+    if event.law == "pure":
+        parameters = DifferentialPrivacyParameters(distance)
+        return privacy_loss_distribution.from_privacy_parameters(parameters, grid)
     common = {"value_discretization_interval": grid, "sampling_prob": event.rate}
     one_sided = (
         adjacency == "add-remove"

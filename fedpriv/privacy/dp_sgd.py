@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedpriv.arrays import Floats, Indices
+from fedpriv.arrays import Indices
 from fedpriv.privacy.clipping import Randomizer
 from fedpriv.privacy.exact_noise import as_sent, with_noise
 from fedpriv.randomness import Stream
@@ -56,7 +58,7 @@ class DpSgdSampler:
         exact_noise: bool = False,
     ) -> None:
         self.by_person = schedule.by_person
-        self._persons = _rows_by_person(rows, persons) if self.by_person else []
+        self._persons = rows_by_person(rows, persons) if self.by_person else []
         units = len(self._persons) if self.by_person else len(rows)
         self.clip_norm = clip_norm
         self.steps = schedule.steps_for(units)
@@ -92,7 +94,7 @@ class DpSgdSampler:
         order = np.argsort(self._rows, kind="stable")
         return order[np.searchsorted(self._rows, batch, sorter=order)]
 
-    def add_noise(self, clipped_sum: Floats) -> None:
+    def add_noise(self, clipped_sum: NDArray[Any]) -> None:
         self.noises_drawn += 1
         multiplier, bound, stream = self._multiplier, self.clip_norm, self._stream
         if multiplier and self._exact_noise:
@@ -117,7 +119,7 @@ class DpSgdSampler:
         return np.flatnonzero(self._stream.uniform(len(self._rows)) <= self._rate)
 
 
-def _rows_by_person(rows: Indices, persons: Indices | None) -> list[tuple[int, Indices]]:
+def rows_by_person(rows: Indices, persons: Indices | None) -> list[tuple[int, Indices]]:
     if persons is None:
         raise ValueError('privacy.unit = "person", but this client\'s data names no persons.')
     order = np.argsort(persons, kind="stable")

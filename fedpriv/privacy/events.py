@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 Adjacency = Literal["add-remove", "zero-out", "replace"]
 Scheme = Literal["all", "poisson", "fixed"]
-NoiseLaw = Literal["gaussian", "discrete-gaussian", "laplace", "gumbel"]
+NoiseLaw = Literal["gaussian", "discrete-gaussian", "laplace", "gumbel", "pure"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,7 @@ class DpEvent:
     `noise_multiplier` is the noise's standard deviation over the bound, for every law.
     Gaussian noise goes with a bound on the L2 norm, and Laplace noise with one on the L1 norm.
     Gumbel noise goes with a bound on each coordinate, and only the largest one's place is released.
+    "pure" is any mechanism whose epsilon is 1 / `noise_multiplier`, whatever the adjacency.
     A cohort that the observer can see is priced as `sampling="all"`. Under record-level DP the
     cohort is a batch, and a round draws `steps` of them.
     """

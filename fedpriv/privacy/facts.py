@@ -41,6 +41,23 @@ class Opening:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Demand:
+    """What a query asks of the budget. `fedpriv.statistics.query` has what it computes."""
+
+    # It is the only one of that name in its run.
+    name: str
+    # Its part of mu^2. Where nothing is trained on its rows, only the ratio to the others counts.
+    share: float
+    law: NoiseLaw = "gaussian"
+    is_sum: bool = True
+    on_test_rows: bool = False
+    # No unit has rows among both those and the training rows, so each side has a whole budget.
+    is_apart: bool = False
+    # It may fail outright, with a chance that is taken out of delta.
+    may_fail: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class RowExchange:
     """Clients fetch and update at most `slots` rows of the model's first tensor, a table."""
 
@@ -101,6 +118,9 @@ class RunFacts(Traits):
     records: Records | None = None
     # Set where the server's noise in one round depends on that in earlier ones.
     correlation: Correlation | None = None
+    queries: tuple[Demand, ...] = ()
+    # The guard's limit, which the queries must leave room under.
+    most_epsilon: float | None = None
 
     @cached_property
     def cohort_size(self) -> float:
@@ -148,7 +168,7 @@ class RunFacts(Traits):
 
     @property
     def sums(self) -> int:
-        return self.rounds * self.exchanges_per_round + bool(self.opening)
+        return self.rounds * self.exchanges_per_round + bool(self.opening) + len(self.queries)
 
     @property
     def units(self) -> int | None:

@@ -43,6 +43,8 @@ class Mechanism:
     noise_is_on_the_sum = False
     # Whether clients add masks that cancel in the sum.
     has_masks = False
+    # Whether its noise may be drawn by `exact_noise`. Masks need real draws, and shares are whole.
+    can_be_exact = True
 
     def __init__(self, plan: "PrivacyPlan") -> None:
         self.plan = plan
@@ -195,6 +197,7 @@ class PairwiseNoise(LocalNoise):
     """Correlated noise: clients add a little of their own, and masks that cancel in the sum."""
 
     has_masks = True
+    can_be_exact = False
 
     @property
     def priced_multiplier(self) -> float:
@@ -215,6 +218,7 @@ class DistributedNoise(LocalNoise):
     """Distributed DP: the noise is added in shares, inside a sum that hides each of them."""
 
     noise_is_on_the_sum = True
+    can_be_exact = False
 
     @property
     def client_multiplier(self) -> float:

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fedpriv.privacy.analysis import charged_event
@@ -11,7 +11,7 @@ from fedpriv.privacy.claims import Guarantee, Spending
 from fedpriv.privacy.clipping import AdaptiveClipping
 from fedpriv.privacy.encoder import Encoder
 from fedpriv.privacy.events import DpEvent, costliest
-from fedpriv.privacy.facts import RunFacts
+from fedpriv.privacy.facts import Demand, RunFacts
 from fedpriv.privacy.fixed_point import Encoding, WordSize
 from fedpriv.privacy.hidden_sums import SecureSum
 from fedpriv.privacy.mechanisms import Mechanism, mechanism_for
@@ -41,6 +41,11 @@ class PrivacyPlan:
     # Noise that would be floating-point is drawn by `fedpriv.privacy.exact_noise`.
     draws_exactly: bool = False
     encoder: Encoder | None = None
+    # The plan of each query's one round, by its name.
+    queries: Mapping[str, "PrivacyPlan"] = field(default_factory=dict)
+    # In such a plan: the query, and the chance with which it may fail for a unit at one client.
+    demand: Demand | None = None
+    failure_chance: float = 0.0
 
     @cached_property
     def mechanism(self) -> Mechanism:
@@ -104,6 +109,17 @@ class PrivacyPlan:
         sizes = self.facts.records.sizes if self.facts.records else (1,)
         return costliest(self.event_for(rows) for rows in sizes if rows)
 
+    @property
+    def query_event(self) -> DpEvent | None:
+        """What the query of this plan costs, in a run with a claim."""
+        guarantee, demand = self.guarantee, self.demand
+        if not (demand and guarantee.is_charged):
+            return None
+        if demand.is_sum:
+            return self.events[0]
+        sharing = 1 if guarantee.clients_run_apart else guarantee.clients_per_person
+        return DpEvent(law=demand.law, noise_multiplier=self.noise_multiplier / sharing)
+
     def correlated_event(self, after: int, until: int | None) -> DpEvent:
         """Returns what the rounds `after` + 1 to `until` cost under correlated server noise."""
         assert self.facts.correlation is not None
@@ -111,14 +127,15 @@ class PrivacyPlan:
         return replace(first, noise_multiplier=first.noise_multiplier / sensitivity)
 
     def forecast(self, rounds: int | None = None) -> Spending:
-        """Returns what the run will have been charged after some rounds, by default all."""
-        uncapped = Counter(self.opening.events if self.opening else ())
-        if rounds == 0:
-            return Spending(uncapped=uncapped)
-        if self.facts.correlation:
-            return Spending(Counter([self.correlated_event(0, rounds)]))
-        events = Counter(dict.fromkeys(self.events, rounds or self.facts.rounds))
-        return Spending(events, uncapped=uncapped)
+        """Returns the charges for all the queries and some of the rounds, by default all."""
+        spending = Spending(uncapped=Counter(self.opening.events if self.opening else ()))
+        for query in self.queries.values():
+            if query.demand and (event := query.query_event):
+                (spending.apart if query.demand.is_apart else spending.uncapped)[event] += 1
+        if rounds := self.facts.rounds if rounds is None else rounds:
+            whole = self.facts.correlation and {self.correlated_event(0, rounds): 1}
+            spending.events.update(whole or dict.fromkeys(self.events, rounds))
+        return spending
 
     def resolve(self, privacy: PrivacySettings) -> PrivacySettings:
         """Returns `privacy` with the defaults that this plan chose. They give the same plan."""

@@ -2,11 +2,11 @@
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fedpriv.errors import InputError
-from fedpriv.privacy import exact_noise, pairwise_noise
+from fedpriv.privacy import exact_noise, pairwise_noise, query_planning
 from fedpriv.privacy.accountant import calibrate
 from fedpriv.privacy.analysis import decide_guarantee
 from fedpriv.privacy.claims import Guarantee, privacy_curve
@@ -40,6 +40,8 @@ def plan_privacy(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
 def _plan(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
     guarantee = decide_guarantee(privacy, facts)
     if guarantee.sends_nothing:
+        if facts.queries:
+            raise InputError("This strategy sends nothing, so it has no statistics. Remove them.")
         return PrivacyPlan(guarantee=guarantee, facts=facts, clip_norm=None)
     secure_sum, clip_norm = None, privacy.clip_norm
     if privacy.sums_securely and not facts.rows:
@@ -62,12 +64,21 @@ def _plan(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
             secure_sum=secure_sum,
             draws_exactly=_draws_exactly(privacy, facts),
         )
-        return _with_opening(plan)
+        return _with_opening(query_planning.with_delta_for_queries(plan))
 
-    if privacy.epsilon:
-        plan = with_noise(calibrate(lambda noise: _price(with_noise(noise)), privacy.epsilon))
+    multipliers = _noise_of_queries(privacy, with_noise)
+
+    def whole(noise: float) -> PrivacyPlan:
+        return query_planning.with_queries(
+            with_noise(noise), multipliers, is_secure=privacy.is_secure
+        )
+
+    if privacy.epsilon and facts.rounds:
+        plan = whole(calibrate(lambda noise: _price(whole(noise)), privacy.epsilon))
     else:
-        plan = with_noise(privacy.noise_multiplier or 0)
+        # Without rounds, it only says that there is noise.
+        plan = whole(privacy.noise_multiplier or float(bool(privacy.epsilon)))
+    plan = query_planning.with_words_for_queries(plan, privacy)
     if privacy.client_budget and guarantee.holds_against_server:
         plan = _within_budget(plan, privacy.client_budget)
     if is_encoded and facts.population:
@@ -75,6 +86,25 @@ def _plan(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
     if guarantee.mode == "correlated":
         return _with_side_claims(plan, privacy.colluding)
     return _with_adaptive_clipping(plan, privacy) if privacy.clipping == "adaptive" else plan
+
+
+def _noise_of_queries(
+    privacy: PrivacySettings, with_noise: Callable[[float], PrivacyPlan]
+) -> dict[str, float]:
+    """Beside a `noise_multiplier`, their shares are of what training costs, and come on top."""
+    plan = with_noise(1.0 if privacy.epsilon else privacy.noise_multiplier or 0)
+    demands = plan.facts.queries
+    if not (demands and plan.noise_multiplier):
+        return query_planning.multipliers_from(0.0, demands)
+    if privacy.colluding is not None and not all(demand.is_sum for demand in demands):
+        raise InputError(
+            "privacy.colluding has no analysis with a query that is not a sum. Remove it, or "
+            "declare the label's categories and remove such statistics."
+        )
+    if not (privacy.epsilon or plan.facts.rounds):
+        return query_planning.multipliers_from(plan.noise_multiplier, demands)
+    caps = (privacy.epsilon or _price(plan), privacy.client_budget, plan.facts.most_epsilon)
+    return query_planning.query_multipliers(plan, _price, min(filter(None, caps)))
 
 
 def _correlation(privacy: PrivacySettings, facts: RunFacts) -> Correlation | None:
@@ -98,7 +128,7 @@ def _draws_exactly(privacy: PrivacySettings, facts: RunFacts) -> bool:
 
 def _require_room_for_exact_noise(plan: PrivacyPlan) -> None:
     multipliers = (
-        *(stage.noise_multiplier for stage in plan.stages.values()),
+        *(own.noise_multiplier for own in (*plan.stages.values(), *plan.queries.values())),
         2 * plan.adaptive.count_std if plan.adaptive else 0,
     )
     if max(multipliers) > exact_noise.MOST_MULTIPLIER:

@@ -26,6 +26,7 @@ from fedpriv.ledger.entries import Ledger, ReplayDiffersError, StoredLedger, can
 from fedpriv.ledger.signatures import KeyPath
 from fedpriv.models.network import single_thread
 from fedpriv.paths import PRIVATE_FILE, is_full_disk, unused_path, user_path
+from fedpriv.querying import Querier
 from fedpriv.report.page import render_page
 from fedpriv.runs import diagnosis, migrations
 from fedpriv.runs import folder as files
@@ -226,7 +227,11 @@ class Runner:
             simulated = stored.guarantee.simulated or self._guarantee.simulated
             self._guarantee = replace(stored.guarantee, simulated=simulated)
             self._setup |= migrations.lineage_in(stored.manifest)
-        self._assemble(Ledger.reopened(stored) if stored else self._new_ledger())
+        self._ledger = Ledger.reopened(stored) if stored else self._new_ledger()
+        self._ask = Querier(
+            experiment, self._open_ledger, stored.answers if stored else {}, transport
+        )
+        self._assemble(self._ledger)
         self._warnings.tell(
             *setting_warnings(experiment, site),
             *self._annex.first_warnings(site),
@@ -366,9 +371,15 @@ class Runner:
                 self._server.transport.states.clear()
                 self._assemble(Ledger.reopened(self._stored))
                 self._checkpointer.pass_over_sent_rounds()
-        self._ledger.go_on_in(self._file, folder.signer)
+        self._open_ledger()
         self._started -= cost.get("seconds", 0)
         self._training_seconds += cost.get("training_seconds", 0)
+
+    def _open_ledger(self) -> Ledger:
+        """Returns the ledger, which from now on writes to its file, also in a run that resumes."""
+        if self._folder and self._file and self._ledger.lacks_its_file:
+            self._ledger.go_on_in(self._file, self._folder.signer)
+        return self._ledger
 
     def _begin(self, folder: RunFolder) -> None:
         folder.write_experiment(self._experiment.content())

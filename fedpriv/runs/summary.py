@@ -145,8 +145,8 @@ def _client_epsilon(
         return None
     # Under record-level DP, a client without a release of its own has no records.
     events = [own] if own else [] if guarantee.unit != "client" else list(spending.events)
-    counts = Counter(dict.fromkeys(events, rounds)) + spending.uncapped
-    epsilon = guarantee.epsilon_of(Accountant(counts, guarantee.adjacency))
+    sides = Counter(dict.fromkeys(events, rounds)) + spending.uncapped, spending.apart
+    epsilon = max(guarantee.epsilon_of(Accountant(side, guarantee.adjacency)) for side in sides)
     return epsilon if math.isfinite(epsilon) else None
 
 

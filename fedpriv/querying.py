@@ -1,0 +1,295 @@
+"""Asks a run's queries. Each is charged first, and its answer goes into the ledger.
+
+A sum is one round of the ordinary server, whose task is the query, so it has the run's noise, masks
+and checks. A run that resumes, or is opened again, finds its answers in the ledger.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+from pydantic import PrivateAttr
+from scipy import sparse
+
+from fedpriv.arrays import Doubles, Floats, Indices
+from fedpriv.assembly import node_apps, server_for
+from fedpriv.data.partitions import Partition, persons_on
+from fedpriv.engine import wire
+from fedpriv.engine.client_half import ClientHalf, Site, Turn
+from fedpriv.engine.strategy import StepStrategy
+from fedpriv.engine.transport import Transport
+from fedpriv.errors import RunError
+from fedpriv.experiment.schema import Experiment
+from fedpriv.experiment.sections import Named
+from fedpriv.ledger.entries import Ledger
+from fedpriv.privacy.clipping import clip_factors
+from fedpriv.privacy.dp_sgd import rows_by_person
+from fedpriv.privacy.plan import PrivacyPlan
+from fedpriv.privacy.samplers import Everyone
+from fedpriv.settings import plugins
+from fedpriv.simulation.transport import LocalBackend, SimulatedTransport
+from fedpriv.statistics.query import Asked, Noise, NoisySum, ReportQuery, SumQuery
+from fedpriv.tasks.task import Task
+
+# Keys of a message's config: which query it belongs to, and what the server says with it.
+QUERY, ASKED = "query", "asked"
+REPORT = wire.message_type("report")
+
+_ROWS_AT_ONCE = 10_000
+
+
+class Querier:
+    """The server's side of the queries. Calling it asks one, unless that has been done.
+
+    `ledger` returns the run's ledger, ready to be written. `answers` are those that it holds
+    already, with None for a query that was charged and never answered.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        ledger: Callable[[], Ledger],
+        answers: Mapping[str, Any] | None = None,
+        transport: Transport | None = None,
+    ) -> None:
+        self.experiment, self.answers = experiment, dict(answers or {})
+        self._ledger, self._transport = ledger, transport
+
+    def __call__(self, name: str, /, **asked: Any) -> Any:
+        query = self.experiment.queries[name]
+        # Seeded noise comes out as it did, so asking again releases nothing new.
+        may_repeat = not self.experiment.privacy.is_secure
+        if name not in self.answers or (self.answers[name] is None and may_repeat):
+            self.answers[name] = self._ask(name, asked)
+        answer = self.answers[name]
+        if answer is None or not query.is_sum:
+            return answer
+        return NoisySum(np.array(answer["total"], dtype=np.float64), answer["std"])
+
+    def _ask(self, name: str, asked: Asked) -> Any:
+        query, plan = self.experiment.queries[name], self.experiment.plan.queries[name]
+        ledger = self._ledger()
+        if name not in self.answers:
+            self.answers[name] = None
+            ledger.query(name, plan.query_event, is_apart=query.is_apart)
+        if isinstance(query, SumQuery):
+            answer = self._summed(query, asked, ledger)
+        else:
+            answer = self._collected(query, asked)
+        # What is used must be what a resumed run would read.
+        return None if answer is None else ledger.answer(name, answer)
+
+    def _summed(self, query: SumQuery, asked: Asked, ledger: Ledger) -> dict[str, Any] | None:
+        experiment, site = _as_a_run(self.experiment, query, asked)
+        plan, own = experiment.plan, Ledger(run_id_of(ledger.run_id, query.name))
+        server = server_for(experiment, site, own, transport=self._transport)
+        assert isinstance(server.strategy, _Asking)
+        server.strategy._query = query.name, asked
+        result = server.run_round()
+        # A sum that was lost can cost more than was planned.
+        for event in own.spending.events.keys() - {plan.query_event}:
+            ledger.query(query.name, event, is_apart=query.is_apart)
+        if result.is_withheld or server.sums_lost or not any(server.cohort.arrivals):
+            return None
+        scale = _room_for_rounding(plan)
+        total = server.weights.astype(np.float64) * (plan.facts.cohort_size / scale)
+        return {"total": total.tolist(), "std": plan.noise_std_on_sum / scale}
+
+    def _collected(self, query: ReportQuery, asked: Asked) -> Any:
+        clients, written_to = self.experiment.population.clients, set[int]()
+        transport = self._transport or SimulatedTransport(
+            _ReportingApp(self.experiment, query), clients, LocalBackend()
+        )
+
+        def reports_of(each: Mapping[int, Asked]) -> dict[int, Any]:
+            if not written_to.isdisjoint(each):
+                raise RunError(f'The query "{query.name}" asked a client twice.')
+            written_to.update(each)
+            messages = (
+                Message(_content(query.name, own), wire.node_of(client), REPORT)
+                for client, own in each.items()
+            )
+            replies = transport.send_and_receive(messages)
+            if transport.failures:
+                raise RunError(f'The query "{query.name}" failed. {transport.failures[0]}')
+            return dict(_reports_in(replies))
+
+        return query.collect(reports_of, clients, asked, _noise(self.experiment, query, -1))
+
+
+def app_for(experiment: Experiment, message: Message, run_id: str) -> ClientApp:
+    """Returns what answers a query's message at a real node, which must allow each query once."""
+    query = experiment.queries[wire.config_of(message)[QUERY]]
+    if isinstance(query, ReportQuery):
+        return _ReportingApp(experiment, query)
+    as_run, site = _as_a_run(experiment, query, _asked_in(message))
+    return node_apps(as_run, site, run_id_of(run_id, query.name))[0]
+
+
+def run_id_of(run_id: str, query: str) -> str:
+    """Every query's round has the number 1, so this keeps their masks apart."""
+    return f"{run_id} {query}"
+
+
+@dataclass(frozen=True)
+class QueryTask(Task):
+    """A query's vector, in the place of a model."""
+
+    query: SumQuery
+    asked: Asked
+    # What every vector is multiplied by, after its clip.
+    scale: float
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {self.query.name: (self.query.size(self.asked),)}
+
+    def first_weights(self) -> Floats:
+        return np.zeros(self.size, dtype=np.float32)
+
+
+class _Asking(StepStrategy):
+    _query: tuple[str, Asked] = PrivateAttr()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        content = _content(*self._query)
+        config, beside = content.config_records[wire.CONFIG], content.array_records[wire.BESIDE]
+        return self.instructions(
+            server_round, arrays, config, grid, beside=wire.unpack_state(beside)
+        )
+
+    def step(self, model: Floats, update: Floats) -> Floats:
+        return update
+
+
+class _Answering(ClientHalf):
+    shares_nodes = True
+
+    def updates(self, turn: Turn) -> Floats:
+        totals = np.zeros((len(turn.clients), turn.update_size))
+        for place, (client, total) in enumerate(zip(turn.clients, totals, strict=True)):
+            if not turn.samplers:
+                total += self._sum_of_means([self.site.partition.rows_of(client)])
+                continue
+            sampler = turn.samplers[place]
+            if sampler.by_person:
+                total += self._sum_of_means(list(sampler.next_persons().values()))
+            else:
+                rows = sampler.next_batch()
+                total += self._weighted_sum(rows, np.ones(len(rows)))
+            sampler.add_noise(total)
+        return totals.astype(np.float32)
+
+    def _sum_of_means(self, units: list[Indices]) -> Doubles:
+        sizes = np.array(list(map(len, units)), dtype=np.int64)
+        rows = np.concatenate([np.zeros(0, dtype=np.int64), *units])
+        return self._weighted_sum(rows, 1 / sizes.repeat(sizes))
+
+    def _weighted_sum(self, rows: Indices, weights: Doubles) -> Doubles:
+        task, total = self.site.task, np.zeros(self.site.task.size)
+        assert isinstance(task, QueryTask)
+        power = 1 if task.query.law == "laplace" else 2
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = slice(start, start + _ROWS_AT_ONCE)
+            vectors = task.query.vectors(self.site.data, rows[some], task.asked).astype(np.float64)
+            with np.errstate(over="ignore"):
+                norms = (abs(vectors) ** power).sum(axis=1) ** (1 / power)
+            # A vector that is not finite counts as zero: raising would tell about the data.
+            factors = np.nan_to_num(clip_factors(np.maximum(norms, 1.0), 1.0))
+            values = vectors.data if sparse.issparse(vectors) else vectors
+            np.nan_to_num(values, copy=False, posinf=0, neginf=0)
+            total += (factors * weights[some]) @ vectors
+        return total * task.scale
+
+
+class _ReportingApp(ClientApp):
+    def __init__(self, experiment: Experiment, query: ReportQuery) -> None:
+        super().__init__()
+        self._experiment, self._query = experiment, query
+        self._rows = _rows_asked_about(experiment, query)
+        self.train("report")(self._report)
+
+    def _report(self, message: Message, context: Context) -> Message:
+        client, data = int(context.node_config["partition-id"]), self._experiment.population.data
+        rows = self._rows.rows_of(client)
+        match self._experiment.plan.queries[self._query.name].guarantee.unit:
+            case "person" if data.persons is not None:
+                units = [own for _, own in rows_by_person(rows, persons_on(rows, data.persons))]
+            case "record":
+                units = list(rows[:, None])
+            case _:
+                units = [rows]
+        noise = _noise(self._experiment, self._query, client)
+        report = json.dumps(self._query.report(data, units, _asked_in(message), noise))
+        return Message(RecordDict({wire.CONFIG: ConfigRecord({REPORT: report})}), reply_to=message)
+
+
+def _as_a_run(experiment: Experiment, query: SumQuery, asked: Asked) -> tuple[Experiment, Site]:
+    """Returns the experiment of one round that takes the query's sum."""
+    plan, population = experiment.plan.queries[query.name], experiment.population
+    site = Site(
+        data=population.data,
+        partition=_rows_asked_about(experiment, query),
+        task=QueryTask(query, asked, _room_for_rounding(plan)),
+        training=experiment.training,
+        randomness=population.named_randomness.detached(f"query {query.name}"),
+    )
+    as_run = replace(
+        experiment,
+        plan=plan,
+        privacy=experiment.privacy.model_copy(update={"epsilon": None}),
+        randomizer=plugins.build("randomizer", query.law, None, key="privacy.randomizer"),
+        strategy=Named("query", _Asking()),
+        client_half=_Answering,
+        sampling=Named("all", Everyone()),
+        poisoning=None,
+        guard=None,
+    )
+    return as_run, site
+
+
+def _rows_asked_about(experiment: Experiment, query: SumQuery | ReportQuery) -> Partition:
+    """Test rows of no client are all with the first, so that none has a say in another's place."""
+    population = experiment.population
+    if not query.on_test_rows:
+        return population.partition
+    rows, owners = population.data.test_rows, population.data.owners
+    owners = np.zeros_like(rows) if owners is None else np.maximum(owners[rows], 0)
+    return Partition.by_owner(rows, owners, population.clients)
+
+
+def _room_for_rounding(plan: PrivacyPlan) -> float:
+    """A client's sum of n units may be rounded to float32 before its noise, by up to n / 2^24."""
+    records = plan.facts.records
+    return 1 / (1 + records.sizes[0] * 2.0**-23) if records and plan.noise_multiplier else 1.0
+
+
+def _noise(experiment: Experiment, query: ReportQuery, client: int) -> Noise:
+    plan, randomness = experiment.plan.queries[query.name], experiment.population.named_randomness
+    stream = randomness.secret(f"query {query.name}", client=client)
+    return Noise(plan.noise_multiplier, plan.failure_chance, stream)
+
+
+def _content(name: str, asked: Asked) -> RecordDict:
+    arrays = {key: value for key, value in asked.items() if isinstance(value, np.ndarray)}
+    others = json.dumps({key: value for key, value in asked.items() if key not in arrays})
+    config = ConfigRecord({QUERY: name, ASKED: others, wire.ROUND: 1})
+    return RecordDict({wire.CONFIG: config, wire.BESIDE: wire.pack_state(arrays)})
+
+
+def _asked_in(message: Message) -> Asked:
+    return json.loads(wire.config_of(message)[ASKED]) | wire.beside(message)
+
+
+def _reports_in(replies: Iterable[Message]) -> Iterable[tuple[int, Any]]:
+    for reply in filter(Message.has_content, replies):
+        try:
+            yield wire.sender_of(reply), json.loads(wire.config_of(reply)[REPORT])
+        except (KeyError, TypeError, ValueError, RecursionError):
+            continue
