@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import platformdirs
+from filelock import FileLock
 from flwr.app import ConfigRecord, Context, Message
 from pydantic import Field
 
@@ -19,7 +20,7 @@ from fedpriv.arrays import Floats
 from fedpriv.engine import wire
 from fedpriv.errors import InputError
 from fedpriv.flower.stock_nodes import WeightLayout
-from fedpriv.paths import user_path
+from fedpriv.paths import replace_file, user_path
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.claims import state_claims
 from fedpriv.privacy.events import DpEvent
@@ -98,10 +99,12 @@ class Turns:
         """Raises FileExistsError if another process has taken this turn meanwhile."""
         self._entries.append(json.dumps({"format": FORMAT, "release": asdict(event)}))
         if self._folder:
-            with (self._folder / f"turn-{len(self):06}.json").open("x", encoding="utf-8") as file:
-                file.write(self._entries[-1])
-                file.flush()
-                os.fsync(file.fileno())
+            path = self._folder / f"turn-{len(self):06}.json"
+            with FileLock(self._folder / "lock"):
+                if path.exists():
+                    raise FileExistsError(path)
+                # Half a turn could not be priced, and would stop the node for good.
+                replace_file(path, self._entries[-1].encode())
         self.keep()
 
     def keep(self) -> None:
