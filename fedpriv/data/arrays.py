@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedpriv.arrays import Flags, Floats
-from fedpriv.data import files as limits
 from fedpriv.data.dataset import Features, InMemory, value_of
-from fedpriv.data.files import MOST_AXES
+from fedpriv.data.files import MOST_AXES, require_numbers, require_small_archive
 from fedpriv.data.own_data import OwnData, Roles, Sides, paths_in
 from fedpriv.data.preprocessing import Pictures, Preprocessing
 from fedpriv.data.roles import site_names
@@ -67,16 +66,12 @@ def table_of_arrays(origin: str, arrays: Mapping[str, Any]) -> Table:
     import pandas as pd
 
     inputs = _as_array(origin, _INPUTS, arrays[_INPUTS])
-    if (
-        inputs.dtype.kind not in "biuf"
-        or not 0 < inputs.ndim <= limits.MOST_AXES
-        or not inputs.size
-    ):
+    if inputs.dtype.kind not in "biuf" or not 0 < inputs.ndim <= MOST_AXES or not inputs.size:
         raise InputError(
             f"{origin}: the inputs are {inputs.dtype} of shape {list(inputs.shape)}. Give numbers "
-            f"with a row for each example and at most {limits.MOST_AXES} axes, or use a table."
+            f"with a row for each example and at most {MOST_AXES} axes, or use a table."
         )
-    limits.require_numbers(inputs.size, "Use fewer rows.")
+    require_numbers(inputs.size, "Use fewer rows.")
     columns = {}
     for role in (LABEL, CLIENT, PERSON):
         if arrays.get(role) is not None:
@@ -109,7 +104,7 @@ def joined(tables: Sequence[Table], shape: Sequence[int] | None = None) -> NDArr
                 f"{table.origin} has rows of {tensor.dtype} and shape {list(tensor.shape[1:])}. "
                 f"Give it rows of shape {wanted}, and of the same type as the others."
             )
-    limits.require_numbers(sum(tensor.size for tensor in tensors), "Use fewer rows.")
+    require_numbers(sum(tensor.size for tensor in tensors), "Use fewer rows.")
     if len(tensors) == 1:
         return np.ascontiguousarray(tensors[0])
     return np.concatenate(tensors) if tensors else np.zeros((0, *wanted), dtype=np.uint8)
@@ -133,7 +128,7 @@ def _arrays_in(path: Path) -> dict[str, Any]:
     require_file(path)
     try:
         if zipfile.is_zipfile(path):
-            limits.require_small_archive(path)
+            require_small_archive(path)
             with np.load(path, allow_pickle=False) as file:
                 return dict(file)
         return {_INPUTS: np.load(path, allow_pickle=False)}

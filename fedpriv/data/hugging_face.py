@@ -154,7 +154,7 @@ class HuggingFace(ImageSource, TableSource):
             frame[column] = frame[column].map(dict(enumerate(names)))
         frame = frame if whole else spread(frame, origin)
         frame[[column for column in split.features if column not in used]] = None
-        table = self.read_table(frame, skips=key == "split")
+        table = self.read_table(frame, skips=key == "split", finds_sums=False)
         table.origin, table.categories = origin, classes
         if whole and len(table):
             table.tensor = self._tensor(split, whole, table, are_files=bool(images))

@@ -60,6 +60,7 @@ def read_new_rows(source: Any, saved: Preprocessing, options: Mapping[str, Any])
             source, wanted=wanted, optional=saved.label.name if saved.label else ""
         )
         table.require_rows()
+        table.conventions, table.ignores_units = saved.conventions or {}, not saved.reads_units
         return NewRows(table=table, inputs=encode(saved.columns, [table]), names=_numbered(table))
     if not isinstance(source, Path):
         table = table_of_arrays("The array", {"inputs": source})

@@ -367,8 +367,9 @@ class OwnData(PooledSource):
 
     def _checked(self, tables: list[Table]) -> list[Table]:
         for table in tables:
-            table.require_rows()
             table.has_claim = self.splitter.has_claim
+            table.ignores_units = self.splitter.is_admitted
+            table.require_rows()
         return tables
 
 

@@ -22,6 +22,7 @@ from fedpriv.data.tables.columns import (
 )
 from fedpriv.data.tables.reading import Reading
 from fedpriv.data.tables.table import Table, listed
+from fedpriv.data.tables.units import require_one_scale, unit_of
 from fedpriv.errors import InputError
 from fedpriv.settings.base import Count, Positive, Settings, show
 
@@ -68,8 +69,25 @@ class ColumnEncoder(Column):
         if self.type == "category":
             codes = categories_in(parts, self).codes
             return codes, codes >= 0
-        values = _numbers(parts, self, self.type)
+        values = self.numbers(parts)
         return self.scaled(values), ~np.isnan(values)
+
+    def numbers(self, parts: Parts) -> Doubles:
+        """Returns each row's number or date, once it is sure that all are in one unit."""
+        values = _numbers(parts, self, self.type)
+        if self.type == "number":
+            unit_of(parts, self)
+            require_one_scale(parts, self, abs(self.centre) + self.scale)
+        return values
+
+    def with_unit_of(self, tables: Sequence[Table]) -> Self:
+        """Keeps the unit that the rows show, for new rows. Under a claim one row may not set it."""
+        if self.type != "number" or self.unit or not tables:
+            return self
+        unit = unit_of(self.parts_of(tables), self)
+        # A declared scale that does not suit percentages must still be refused.
+        is_kept = self.fitted or not (tables[0].has_claim or unit == "%")
+        return self.model_copy(update={"unit": unit}) if is_kept else self
 
     def scaled(self, values: Doubles) -> Floats:
         with np.errstate(over="ignore"):
@@ -134,7 +152,7 @@ def encode(encoders: Sequence[ColumnEncoder], tables: Sequence[Table]) -> Floats
             missing = codes < 0
             inputs[~missing, start + codes[~missing]] = 1
         else:
-            values = _numbers(parts, encoder, encoder.type)
+            values = encoder.numbers(parts)
             missing = np.isnan(values)
             inside = values.clip(*encoder.limits()) if encoder.bounds else values
             clipped[encoder.name] = int(np.sum((inside != values) & ~missing))
@@ -176,6 +194,10 @@ class Preprocessing(Settings):
     array_shape: list[Count] | None = None
     items: list[str] | None = None
     reading: Reading | None = None
+    # What the training rows showed of how cells are written, as in `Table`.
+    conventions: dict[str, str] | None = None
+    # Without this, signs are dropped from numbers, and 12% is 12.
+    reads_units: bool | None = None
 
     def saved(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)

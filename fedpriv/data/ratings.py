@@ -100,7 +100,7 @@ class RatingRows:
 def rating_rows(sources: Sequence[Any], reading: Reading, *, gaps: bool = False) -> RatingRows:
     """Takes files, folders or DataFrames. With `gaps`, a missing rating is NaN and no fault."""
     tables = [
-        reading.read_table(_file_in(source), skips=not place)
+        reading.read_table(_file_in(source), skips=not place, finds_sums=False)
         for place, source in enumerate(sources)
     ]
     columns = [rating_columns(table, gaps=gaps) for table in tables]

@@ -63,7 +63,7 @@ class Splitter:
     hides_roster: bool = False
     # Otherwise every row stays with its client, and the only test rows are those given as such.
     draws_test_rows: bool = True
-    # The run has been admitted already, so its input is not refused now.
+    # The run has been admitted already, so its input is read as it was then, and not refused.
     is_admitted: ClassVar[bool] = False
 
     def named(self, randomness: Randomness, clients: Sequence[str]) -> Randomness:

@@ -56,6 +56,7 @@ FORMS = {
     "spaces after separators": text_of(ROWS, "\t", quoting=csv.QUOTE_ALL).replace("\t", ", "),
     "padded": [[f" {cell}\u00a0" for cell in row] for row in ROWS],
     "Windows": text_of(ROWS, lineterminator="\r\n").encode("cp1252"),
+    "a NUL": CLEAN.replace("Cardiology", "Cardiology\0", 1).replace("\n", "\n\n", 1),
     "old Mac": text_of(ROWS, lineterminator="\r").rstrip(),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16": text_of(ROWS, "\t").encode("utf-16"),
@@ -147,10 +148,13 @@ def test_other_formats_give_the_same_rows():
         ('0;0,5;"x\n,x"\n1;1,5;y\n', 2, ["column_1", "column_2", "column_3"]),
         ("1,a|b,0\n2,c|d,1\n", 2, ["column_1", "column_2", "column_3"]),
         ("1|0,5|a\n2|1,5|b\n", 2, ["column_1", "column_2", "column_3"]),
+        ("Lee, Ann;833\nChan, Bo;694\n", 2, ["column_1", "column_2"]),
+        ("street, city\n1 Main St, Paris\n2 High St, Rome\n", 2, ["street", "city"]),
+        ("day\n1 Jan 2024\n2 Feb 2024\n", 2, ["day"]),
         ("id,tags\n1,a;b\n2,c;d\n", 2, ["id", "tags"]),
         ("".join(f"note {n}\n" for n in range(12)) + "a;b\n1;2\n3;4\n", 2, ["a", "b"]),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_an_unusual_table_keeps_its_rows_and_names(text, rows, columns):
     table = Reading().read_table(Path(saved(text)))

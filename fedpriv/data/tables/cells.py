@@ -21,10 +21,13 @@ GAPS |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 # Among categories, these may well be answers.
 GAPS_AMONG_NUMBERS = GAPS | {"-", "--", "\u2013", "\u2014", ".", "none", "missing", "unknown"}
 
+# Percent, and the currencies.
+SIGN = re.compile(r"[%£¥\u20a0-\u20c0]|(?:US|[ACR]|NZ|HK)?\$|USD|EUR|GBP|JPY|CNY|INR|CHF|CAD|AUD")
+_SIGN_OF = {"us$": "$", "usd": "$", "eur": "€", "gbp": "£", "jpy": "¥", "cny": "¥", "inr": "₹"}
+
 _NEITHER = (math.nan, math.nan)
 _INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b"))
 _PLAIN = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d{1,3})?")
-_SIGNS = re.compile(r"[$€£¥₹%]")
 _SPACED_GROUPS = re.compile(r"[+-]?[1-9]\d{0,2}(?:[ '\u2019]\d{3})+(?:[.,]\d*)?")
 _COMMA_GROUPS = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{2,3})*,\d{3}(?:\.\d*)?")
 _SWAPPED_MARKS = str.maketrans(".,", ",.")
@@ -59,8 +62,11 @@ def spelled(cell: Cell) -> str:
 
 
 def category_key(cell: Cell) -> str:
-    """Is one for "Yes", "yes" and "yes.", and one for 7, "7.0" and "007"."""
-    text = folded(spelled(cell))
+    """Is one for "Yes", "yes" and "yes.", and one for 7, "7.0", "007" and "700%"."""
+    # A workbook's dates always have a time of day.
+    text = folded(spelled(cell)).removesuffix(" 00:00:00")
+    if text.endswith("%") and _PLAIN.fullmatch(fraction := f"{text[:-1].strip()}e-2"):
+        text = fraction
     for number in (text, text.replace(",", ".") if text.endswith((",0", ",00")) else ""):
         if len(number) < _LONGEST_NUMBER and _PLAIN.fullmatch(number):
             # A Decimal keeps every digit of a long id.
@@ -90,7 +96,7 @@ def has_leading_zero(cell: Cell) -> bool:
 
 
 def number_readings(cell: Cell) -> Readings:
-    """Returns the number with a decimal point, and with a decimal comma.
+    """Returns the number with a decimal point, and with a decimal comma, bare of any sign.
 
     >>> number_readings("1,234"), number_readings("(1.234,5)")
     ((1234.0, 1.234), (nan, -1234.5))
@@ -107,6 +113,18 @@ def number_readings(cell: Cell) -> Readings:
     return point, _with_a_point(cell.translate(_SWAPPED_MARKS))
 
 
+def sign_of(cell: Cell) -> str:
+    """Returns the percent or currency sign of a number, or ""."""
+    found = isinstance(cell, str) and SIGN.search(unicodedata.normalize("NFKC", cell))
+    return as_unit(found[0]) if found else ""
+
+
+def as_unit(text: str) -> str:
+    """Is one for "kg" and "[KG]", and one for "€" and "EUR"."""
+    key = folded(tidy(text)).strip("()[] ")
+    return _SIGN_OF.get(key) or (key.upper() if SIGN.fullmatch(key.upper()) else key)
+
+
 def folded(text: str) -> str:
     return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
 
@@ -115,7 +133,7 @@ def _bare_number(text: str) -> str:
     """Removes currency and percent signs and spaced groups, and puts a minus sign first."""
     # NFKC would turn a power such as 10² into 102.
     text = "".join(c if c.isdigit() else unicodedata.normalize("NFKC", c) for c in tidy(text))
-    text = _SIGNS.sub("", text, count=1).replace("\u2212", "-").strip()
+    text = SIGN.sub("", text, count=1).replace("\u2212", "-").strip()
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1]}"
     elif text.endswith("-"):

@@ -22,6 +22,7 @@ from fedpriv.data.tables.cells import (
     GAPS_AMONG_NUMBERS,
     as_cell,
     category_key,
+    name_key,
     natural_order,
     spelled,
 )
@@ -33,6 +34,11 @@ from fedpriv.settings.base import Settings, did_you_mean, show, validate
 Kind = Literal["number", "date", "category"]
 _Value = str | int | float | bool
 _Values = Annotated[list[_Value], Field(max_length=MOST_CATEGORIES)]
+
+# How people write that a number is missing, beside a number below zero among none that are.
+_MISSING_CODE = re.compile(r"-?(9+[0-9]?(\.9+)?|8{2,}|7{2,})|-[1-9]0*")
+_MOST_MISSING_CODES = 3
+_FEWEST_OTHER_ROWS = 10
 
 # One column, as each of several files has it.
 Parts = Sequence[tuple[Table, Cells]]
@@ -50,6 +56,8 @@ class Column(Settings):
     """Renames and joins values, as in `{ 0 = "healthy", 1 = "ill", 2 = "ill" }`."""
     missing: _Values | None = None
     """Further codes for a missing value, such as `[0]`."""
+    unit: Annotated[str, Field(min_length=1)] | None = None
+    """Such as `"€"` or `"kg"`. A file whose signs or row of units give another is refused."""
     exact: bool | None = None
     """If true, spellings such as `a` and `A`, or `7` and `007`, stay apart. If false, they are
     joined without a warning."""
@@ -228,7 +236,7 @@ def gaps_in(cells: Cells, column: Column, kind: Kind) -> Flags:
 def numbers_in(table: Table, cells: Cells, column: Column, kind: Kind) -> Doubles:
     """Returns each row's number, or its date in days, with NaN where it is missing."""
     gaps = gaps_in(cells, column, kind)
-    values = _chosen_readings(table, cells, _CONVENTIONS[kind], gaps)
+    values = _chosen_readings(table, cells, _CONVENTIONS[kind], gaps, column)
     if kind == "date" and (numbered := ~gaps & ~np.isnan(cells.numbers[:, 0])).any():
         values[numbered] = numbered_dates(cells.numbers[numbered, 0])
         table.notes.append(f"{table.origin}: numbers in {show(cells.name)} were read as dates.")
@@ -241,11 +249,61 @@ def numbers_in(table: Table, cells: Cells, column: Column, kind: Kind) -> Double
             f"Correct it, list it in {setting_of(cells.name, 'missing')}, set "
             f'{setting_of(cells.name, "type")} = "category", or add the row to data.skip_rows.'
         )
-    return np.where(gaps, np.nan, values)[cells.codes]
+    values[gaps] = np.nan
+    if kind == "number":
+        _point_out_codes(table, cells, values)
+        values[(cells.signs == "%") & (not table.ignores_units)] /= 100
+    return values[cells.codes]
 
 
-def _chosen_readings(table: Table, cells: Cells, ways: _Conventions, gaps: Flags) -> Doubles:
-    """A cell with two readings follows the others of its column, or else those of its file."""
+def _point_out_codes(table: Table, cells: Cells, values: Doubles) -> None:
+    """Leaves a note where the least or the greatest values seem to stand for missing ones."""
+    known = np.unique(values[~np.isnan(values)]).clip(-1e100, 1e100)
+    for end, inwards in (("below", known), ("above", known[::-1])):
+        for count in range(1, min(_MOST_MISSING_CODES, len(known) - 2) + 1):
+            codes, others = inwards[:count], inwards[count:]
+            marked = np.isin(values, codes)
+            rows = int(cells.counts[marked].sum())
+            is_usual = all(_MISSING_CODE.fullmatch(spelled(code)) for code in codes.tolist())
+            gap, nearest = abs(others[0] - codes[-1]), others[:_FEWEST_OTHER_ROWS]
+            # The gap must be wide for the others' spacing, and unless only codes are below zero,
+            # for their range too.
+            is_far = gap > 5 * np.ptp(nearest) / (len(nearest) - 1) and (
+                2 * gap > np.ptp(others) or (is_usual and codes.max() < 0 <= others.min())
+            )
+            is_repeated = count == 1 and rows > 2 and 2 * rows < len(cells.codes)
+            if (
+                is_far
+                and (is_usual or is_repeated)
+                and len(cells.codes) - rows >= _FEWEST_OTHER_ROWS
+            ):
+                table.notes.append(
+                    f"{table.place_of(cells, marked)[0]} holds a number far {end} all others, as "
+                    f"do {rows - 1:,} more of its cells. If it is a code for a missing value, list "
+                    f"it in {setting_of(cells.name, 'missing')}."
+                )
+                break
+
+
+def conventions_of(tables: Sequence[Table]) -> dict[str, str]:
+    """Returns each column's decimal mark or date order by its `name_key`, where files show one."""
+    shown = defaultdict[str, set[str]](set)
+    for table in tables:
+        for cells in table.columns:
+            ways = _CONVENTIONS.get(kind_of([cells], Column()) or "")
+            if ways and not getattr(table, ways.setting):
+                own = _ways_shown(getattr(cells, ways.readings)) or _ways_of_the_file(table, ways)
+                # A point is assumed anyway, so it tells something only beside thousands commas.
+                has_commas = any(isinstance(c, str) and "," in c for c in cells.distinct)
+                if ways.setting != "decimal" or own != {0} or has_commas:
+                    shown[name_key(cells.name)].update(ways.values[way] for way in own)
+    return {name: own.pop() for name, own in shown.items() if len(own) == 1}
+
+
+def _chosen_readings(
+    table: Table, cells: Cells, ways: _Conventions, gaps: Flags, column: Column
+) -> Doubles:
+    """A cell with two readings follows the others of its column, its file or the training rows."""
     both: Doubles = getattr(cells, ways.readings)
     if stated := getattr(table, ways.setting):
         return both[:, ways.values.index(stated)].copy()
@@ -254,10 +312,18 @@ def _chosen_readings(table: Table, cells: Cells, ways: _Conventions, gaps: Flags
     if not open_cells.any():
         return values
     shown = _ways_shown(both) or _ways_of_the_file(table, ways)
-    has_points = all("." in str(cells.distinct[place]) for place in np.flatnonzero(open_cells))
-    # A point is a decimal mark unless something speaks against it, which then stops the run.
-    if ways.setting == "decimal" and has_points and table.separator != ";" and shown <= {0}:
-        return np.where(open_cells, both[:, 0], values)
+    model, trained = "other cells of the file", table.conventions.get(name_key(cells.name))
+    # Those who separate cells with semicolons write decimal commas, and those with commas do not.
+    unlikely = {";": ".", ",": ","}.get(table.separator or "") if table.columns[1:] else None
+    if not shown and trained in ways.values:
+        if trained != unlikely:
+            shown, model = {ways.values.index(trained)}, "the training rows"
+    elif ways.setting == "decimal" and shown <= {0} and table.separator != ";":
+        has_points = all("." in str(cells.distinct[place]) for place in open_cells.nonzero()[0])
+        reach = max(map(abs, column.limits())) if column.bounds and not shown else 0
+        # A point is a decimal mark unless something speaks against it, which then stops the run.
+        if has_points and np.abs(both[open_cells, 1]).max() > reach:
+            return np.where(open_cells, both[:, 0], values)
     place, cell = table.place_of(cells, open_cells)
     if len(shown) != 1:
         first, second = map(show, ways.values)
@@ -273,7 +339,7 @@ def _chosen_readings(table: Table, cells: Cells, ways: _Conventions, gaps: Flags
             f"decide that for the others. Set {guess} if that is right, as other cells suggest."
         )
     table.guessed[ways.setting] = ways.values[way]
-    table.notes.append(f"{place} was read as with {guess}, like other cells of the file.")
+    table.notes.append(f"{place} was read as with {guess}, like {model}.")
     return np.where(open_cells, both[:, way], values)
 
 

@@ -19,6 +19,7 @@ _DAY_AND_TIME = re.compile(
 # Nobody who writes dates with full stops puts the month first.
 _FULL_STOPS = re.compile(r"\d\d?\. ?\d")
 _ENDINGS = re.compile(r"(?<=\d)(?:st|nd|rd|th)|(?<=sep)t\b")
+_WHOLE_HOURS = re.compile(r"(?<=[+-]\d\d)$")
 _MARKS = re.compile(r"[-/., ]+")
 
 _IN_ONE_ORDER = (
@@ -78,10 +79,12 @@ def _days(texts: Sequence[str]) -> Doubles:
 
 
 def _shares_of_a_day(texts: Sequence[str]) -> Doubles:
-    bare = [text.replace(" ", "").replace("utc", "z").upper() for text in texts]
+    bare = [_WHOLE_HOURS.sub("00", text.replace(" ", "").replace("utc", "z")) for text in texts]
     # ISO 8601 allows 24:00 for the end of a day, and pandas does not.
     is_next_day = np.array([text.startswith("24:") for text in bare])
-    shares = _parsed([re.sub("^24:", "00:", text) for text in bare], _TIMES) - _DAY_OF_A_TIME
+    shares = (
+        _parsed([re.sub("^24:", "00:", text.upper()) for text in bare], _TIMES) - _DAY_OF_A_TIME
+    )
     return np.where([not text for text in bare], 0, shares + is_next_day)
 
 

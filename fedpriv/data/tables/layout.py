@@ -3,15 +3,25 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from fedpriv.data.files import require_shape
-from fedpriv.data.tables.cells import GAPS, GAPS_AMONG_NUMBERS, Cell, is_gap, name_key, spelled
-from fedpriv.data.tables.table import Cells, Table, distinct_names
+from fedpriv.data.tables.cells import (
+    GAPS,
+    GAPS_AMONG_NUMBERS,
+    Cell,
+    as_unit,
+    is_gap,
+    name_key,
+    number_readings,
+    spelled,
+)
+from fedpriv.data.tables.summaries import TOTAL
+from fedpriv.data.tables.table import Cells, Table, distinct_names, notes_of_left_out
 from fedpriv.errors import InputError
 
 # A row's number, as a spreadsheet shows it, and its cells.
@@ -22,7 +32,7 @@ _ROWS_EXAMINED = 100
 _MOST_FOOTNOTES = 20
 _CELLS_AT_ONCE = 250_000
 
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me|ma)?:?|gesamt|totale?|totaal|average|mean")
+_YEAR = r"(19|20)\d\d"
 _SKIP = "If the row is not data, add it to data.skip_rows."
 
 
@@ -37,9 +47,8 @@ class RawRows:
     guesses: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
-
-    def leave_out(self, number: int, kind: str) -> None:
-        self.notes.append(f"{self.origin}, row {number} was left out as {kind} (data.skip_rows).")
+    # By the place of its column.
+    units: dict[int, dict[str, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,19 +70,18 @@ def filled_count(cells: list[Cell]) -> int:
 def values_among(cells: Iterable[Cell]) -> set[Cell]:
     """Returns those that are numbers or dates."""
     found = Cells(pd.Series(list(cells), dtype=object))
-    is_value = ~np.isnan(np.hstack([found.numbers, found.dates])).all(axis=1)
-    return set(itertools.compress(found.distinct, np.ravel(is_value)))
+    return set(itertools.compress(found.distinct, found.is_value))
 
 
 class Shape:
     """Which columns of the first rows hold numbers or dates. Other rows are judged against it."""
 
-    def __init__(self, rows: list[list[Cell]]) -> None:
-        self.rows = rows
-        self._fullest = max(map(filled_count, rows))
-        self._values = values_among(itertools.chain(*rows))
+    def __init__(self, top: list[Row]) -> None:
+        self._numbers, self.rows = [number for number, _ in top], [cells for _, cells in top]
+        self._fullest = max(map(filled_count, self.rows))
+        self._values = values_among(itertools.chain(*self.rows))
         balance, typed = Counter[int](), set()
-        for cells in filter(self.is_wide, rows):
+        for cells in filter(self.is_wide, self.rows):
             for place, cell in enumerate(cells):
                 if cell in self._values:
                     balance[place] += 1
@@ -89,6 +97,13 @@ class Shape:
         top = self.rows[:_MOST_TITLES]
         merits = [len(set(cells) - {""}) if self._could_name(cells) else 0 for cells in top]
         best = merits.index(max(merits))
+        # A title may fill as many cells as the header does. An empty row then stands between them.
+        for later in range(best + 1, len(top) - 1) if self._typed else ():
+            if self._is_data(top[later]):
+                break
+            above, own, below = self._numbers[later - 1 : later + 2]
+            if merits[later] == merits[best] and own - above > 1 == below - own:
+                best = later
         # Two cells above a wider header are a detail of the export, such as its date.
         least = min(3, merits[best])
         if not merits[best] or any(
@@ -114,9 +129,10 @@ class Shape:
     def holds_units(self, cells: list[Cell]) -> bool:
         values, words = self._under_typed(cells)
         typed = [cells[place] for place in self._typed if place < len(cells)]
-        is_bare = filled_count(typed) == filled_count(cells) > 1 and not all(
-            is_gap(c, GAPS) for c in typed
-        )
+        # Several words in a single cell are a heading.
+        is_heading = filled_count(cells) == 1 and any(" " in spelled(word) for word in words)
+        is_bare = filled_count(typed) == filled_count(cells) and not is_heading
+        is_bare &= not all(is_gap(cell, GAPS) for cell in typed)
         return not values and (len(words) > 1 or is_bare) and not self._is_named_data(cells)
 
     def _is_named_data(self, cells: list[Cell]) -> bool:
@@ -130,8 +146,28 @@ class Shape:
 
     def _could_name(self, cells: list[Cell]) -> bool:
         values, words = self._under_typed(cells)
-        is_names = not self._typed or len(words) > len(values) or _counts_up(values, words)
+        is_names = not self._typed or len(words) > len(values) or self._are_labels(cells)
         return is_names and self.is_wide(cells)
+
+    def _are_labels(self, cells: list[Cell]) -> bool:
+        """Columns are also named by years or days, or from 0 as a DataFrame's are."""
+        values, words = self._under_typed(cells)
+        texts, has_names = list(map(spelled, values)), filled_count(cells) > len(values)
+        if not texts or len(set(texts)) < len(texts):
+            return False
+        may_count = len(texts) >= (2 if words else 3) and re.fullmatch(f"0|{_YEAR}", texts[0])
+        if may_count and texts == [str(int(texts[0]) + step) for step in range(len(texts))]:
+            return True
+        if not all(map(_is_a_time, values)) or not (texts[1:] or has_names):
+            return False
+        # A row of data could hold years too, but then others would.
+        places = [place for place in self._typed if place < len(cells) and cells[place] in values]
+        others = (row for row in self.rows if row != cells and self.is_wide(row))
+        below = [c for row in others for p in places for c in row[p : p + 1] if c in self._values]
+        in_order = len(texts) > 2 and texts in (sorted(texts), sorted(texts, reverse=True))
+        if in_order:
+            return 2 * sum(map(_is_a_time, below)) < len(below)
+        return bool(below) and not any(_is_a_time(cell) or _is_near_a_year(cell) for cell in below)
 
     def _is_data(self, cells: list[Cell]) -> bool:
         values, words = self._under_typed(cells)
@@ -154,20 +190,26 @@ def find_header(raw: RawRows, top: list[Row], shape: Shape, layout: TableLayout)
                 f"{raw.origin} that hold anything. Set it to the row of the columns' names."
             )
         return numbers.index(layout.header)
-    if (place := shape.header_place()) is not None:
-        return place
-    first = shape.title_count()
-    names = {name_key(spelled(cell)) for cell in top[first][1]}
-    is_named = layout.wanted and names.issuperset(map(name_key, layout.wanted))
-    return first if layout.header or (is_named and not layout.names) else None
+    place, wanted = shape.header_place(), set(map(name_key, layout.wanted))
+    if wanted and not layout.names:
+        named = [
+            number
+            for number, cells in enumerate(shape.rows[:_MOST_TITLES])
+            if wanted <= {name_key(spelled(cell)) for cell in cells}
+            and (shape.is_wide(cells) or number == shape.title_count())
+        ]
+        if named and place not in named:
+            return named[0]
+    return shape.title_count() if place is None and layout.header else place
 
 
-def _counts_up(values: list[Cell], words: list[Cell]) -> bool:
-    """Columns are also named by years, or from 0 as a DataFrame's are."""
-    texts = list(map(spelled, values))
-    if len(texts) < (2 if words else 3) or not re.fullmatch(r"0|(19|20)\d\d", texts[0]):
-        return False
-    return texts == [str(int(texts[0]) + step) for step in range(len(texts))]
+def _is_a_time(value: Cell) -> bool:
+    """Tells a year or a date from other values."""
+    return bool(re.fullmatch(_YEAR, spelled(value)) or np.isnan(number_readings(value)).all())
+
+
+def _is_near_a_year(value: Cell) -> bool:
+    return any(1000 <= number <= 3000 and not number % 1 for number in number_readings(value))
 
 
 class Body:
@@ -189,26 +231,57 @@ class Body:
         # The rows that have too many or too few cells, which is a fault if they are data.
         self._uneven: dict[int, list[Cell]] = {}
         self._frame = pd.concat(self._blocks(itertools.chain(top, rows)))
+        self._left_out: dict[int, str] = {}
 
-    def leave_out_repeated_headers(self) -> None:
-        if self._header:
-            repeats = self._rows_like(self._header)
-            if repeats:
-                self._raw.leave_out(repeats[0], "the header again")
-            self._frame = self._frame.drop(repeats)
+    def leave_out_units(self) -> None:
+        """Takes the first row for the columns' units."""
+        number = self._frame.index[0]
+        for place, cell in enumerate(cells := self._cells_of(number)):
+            if not is_gap(cell, GAPS_AMONG_NUMBERS):
+                unit = as_unit(spelled(cell))
+                # Under this unit a cell holds 12, and not 0.12 as it would with the sign.
+                self._raw.units.setdefault(place, {})[unit.replace("%", "percent")] = number
+        self._leave_out(self._rows_like(cells), "units")
+
+    def leave_out_repeated_headers(self, *, with_titles: bool) -> None:
+        repeats = self._rows_like(self._header) if self._header else []
+        titles = []
+        for place in self._frame.index.get_indexer(pd.Index(repeats)) if with_titles else ():
+            above = self._frame.index[max(place - _MOST_TITLES, 0) : place][::-1]
+            titles += itertools.takewhile(self._is_a_title, above)
+        self._leave_out(titles, "a title")
+        self._leave_out(repeats, "the header again")
 
     def leave_out_footnotes(self) -> None:
         for _ in range(_MOST_FOOTNOTES):
-            if len(self._frame) < 2 or not (kind := self._footnote_kind()):
+            if not (kind := self.footnote_kind()):
                 break
-            self._raw.leave_out(self._frame.index[-1], kind)
-            self._frame = self._frame.iloc[:-1]
+            self._leave_out([self._frame.index[-1]], kind)
+
+    def footnote_kind(self) -> str | None:
+        """Says what the last row is, unless it is data."""
+        if len(self._frame) < 2:
+            return None
+        above, number = self._frame.index[-2:]
+        cells = self._cells_of(number)
+        (place, first), *others = ((p, cell) for p, cell in enumerate(cells) if cell != "")
+        values = values_among(cells)
+        if first in values or (place < self._width and self._frame[place].eq(first).sum() > 1):
+            return None
+        if TOTAL.fullmatch(spelled(first)) and all(cell in values for _, cell in others):
+            return "totals"
+        # A row of data may hold a name and nothing else.
+        stands_apart = number > above + 1 or len(spelled(first).split()) > 2
+        return "a footnote" if not others and (self._is_short(cells) or stands_apart) else None
+
+    def require_even(self, table: Table) -> None:
+        """Raises InputError if one of the table's rows had too many or too few cells."""
+        for number, cells in self._uneven.items():
+            if number in table.frame.index:
+                raise self._fault_of(number, cells)
 
     def table(self, ways_to_name: Sequence[Sequence[str]]) -> Table:
         raw, frame = self._raw, self._frame
-        for number, cells in self._uneven.items():
-            if number in frame.index:
-                raise self._fault_of(number, cells)
         header = [*map(spelled, self._header or []), *[""] * self._width]
         kept = [p for p in range(self._width) if header[p] or frame[p].ne("").any()]
         names = [header[p] or f"column_{n}" for n, p in enumerate(kept, start=1)]
@@ -235,7 +308,11 @@ class Body:
             has_header=bool(self._header or ways_to_name),
             separator=raw.separator,
             guesses=raw.guesses,
-            notes=raw.notes,
+            units={
+                name: raw.units[p] for name, p in zip(names, kept, strict=True) if p in raw.units
+            },
+            left_out=sorted(self._left_out),
+            notes=raw.notes + notes_of_left_out(raw.origin, self._left_out),
             doubts=raw.doubts,
         )
 
@@ -288,39 +365,36 @@ class Body:
                 alike = alike[same]
         return alike.index.tolist()
 
-    def _footnote_kind(self) -> str | None:
-        above, number = self._frame.index[-2:]
-        cells = self._cells_of(number)
-        (place, first), *others = ((p, cell) for p, cell in enumerate(cells) if cell != "")
-        values = values_among(cells)
-        if first in values or (place < self._width and self._frame[place].eq(first).sum() > 1):
-            return None
-        if _TOTAL.fullmatch(spelled(first).lower()) and all(c in values for _, c in others):
-            return "totals"
-        # A row of data may hold a name and nothing else.
-        stands_apart = number > above + 1 or len(spelled(first).split()) > 2
-        return "a footnote" if not others and (self._is_short(cells) or stands_apart) else None
+    def _leave_out(self, numbers: Sequence[int], kind: str) -> None:
+        if numbers:
+            self._left_out |= dict.fromkeys(map(int, numbers), kind)
+            self._frame = self._frame.drop(index=list(numbers))
+
+    def _is_a_title(self, number: int) -> bool:
+        """For a row just above a header."""
+        filled = [cell for cell in self._cells_of(number) if cell != ""]
+        is_narrow = len(filled) <= 2 and 2 * len(filled) <= self._needed
+        return is_narrow and not values_among(filled[:1])
 
 
 def _end_of(cells: list[Cell]) -> int:
     return max(place for place, cell in enumerate(cells, start=1) if cell != "")
 
 
-def table_in(raw: RawRows, layout: TableLayout) -> Table:
+def table_in(raw: RawRows, layout: TableLayout, sifted: Callable[[Table], Table]) -> Table:
+    """`sifted` may leave out further rows, whose number of cells then does not matter."""
     skipped, guesses_rows = layout.skip_rows or (), layout.skip_rows is None
     rows = (row for row in raw.rows if filled_count(row[1]) and row[0] not in skipped)
     top = list(itertools.islice(rows, _ROWS_EXAMINED))
     if not top:
         raise InputError(f"{raw.origin} is empty. Give a file that holds rows.")
     require_shape(raw.origin, rows=0, columns=max(len(cells) for _, cells in top))
-    shape = Shape([cells for _, cells in top])
+    shape = Shape(top)
     place = find_header(raw, top, shape, layout)
     header = None if place is None else top[place][1]
     titles = shape.title_count() if place is None else place
     start = titles + (header is not None)
-    if guesses_rows and header and start + 1 < len(top) and shape.holds_units(top[start][1]):
-        raw.leave_out(top[start][0], "units")
-        start += 1
+    has_units = header and start + 1 < len(top) and shape.holds_units(top[start][1])
     if titles and start < len(top):
         raw.notes.append(
             f"{raw.origin} was read from row {top[start][0]}. What stands in row {top[0][0]} was "
@@ -332,7 +406,11 @@ def table_in(raw: RawRows, layout: TableLayout) -> Table:
         else "There is no header (data.header, data.names)."
     )
     body = Body(raw, header, itertools.chain(top[start:], rows))
-    body.leave_out_repeated_headers()
+    if guesses_rows and has_units:
+        body.leave_out_units()
+    body.leave_out_repeated_headers(with_titles=guesses_rows)
     if guesses_rows:
         body.leave_out_footnotes()
-    return body.table(layout.names)
+    table = sifted(body.table(layout.names))
+    body.require_even(table)
+    return table

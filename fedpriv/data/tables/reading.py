@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field
 from fedpriv.data.files import MOST_COLUMNS, require_size
 from fedpriv.data.tables.cells import natural_order
 from fedpriv.data.tables.formats import FORMAT_SUFFIXES, PARQUET, format_of, read_parquet, read_text
+from fedpriv.data.tables.summaries import summary_rows
 from fedpriv.data.tables.table import Table, listed, table_of_frame
 from fedpriv.errors import InputError
 from fedpriv.settings.base import Count, Settings, show
@@ -61,8 +62,8 @@ class Reading(Settings):
     names: Annotated[list[str], Field(min_length=1, max_length=MOST_COLUMNS)] | None = None
     """The columns' names. Without these or a header they are `column_1`, `column_2` and so on."""
     skip_rows: list[Count] | None = None
-    """Rows of `path` to leave out. Setting it, even to `[]`, replaces the guess, which leaves out a
-    row of units under the header, and totals or footnotes at the end."""
+    """Rows of `path` to leave out. Setting it, even to `[]`, replaces the guess, which leaves out
+    units, sums, headings and footnotes."""
     decimal: Literal[".", ","] | None = None
     """By default `1,234` follows the other cells of its column, or else of its file. If none tells
     it is refused, as is `1.234` in a file with semicolons. A run with noise makes no such guess."""
@@ -71,17 +72,33 @@ class Reading(Settings):
     day-first."""
 
     def read_table(
-        self, source: Any, *, wanted: Sequence[str] = (), optional: str = "", skips: bool = True
+        self,
+        source: Any,
+        *,
+        wanted: Sequence[str] = (),
+        optional: str = "",
+        skips: bool = True,
+        finds_sums: bool = True,
     ) -> Table:
         """Takes a path or a DataFrame. A file without a header may lack the column `optional`."""
         # pandas takes long to import, and most runs read no table.
         import pandas as pd
 
         skipped = frozenset(self.skip_rows) if skips and self.skip_rows is not None else None
+
+        def sifted(table: Table) -> Table:
+            found = summary_rows(table) if finds_sums and skipped != frozenset() else {}
+            if found and skipped:
+                table.notes.append(
+                    f"{table.origin}, row {min(found)} looks like {found[min(found)]}, and was "
+                    "kept, as data.skip_rows is set and does not list it."
+                )
+            return table if skipped else table.without(found)
+
         if isinstance(source, pd.DataFrame):
-            table = table_of_frame(source, "The DataFrame", skipped or ())
+            table = sifted(table_of_frame(source, "The DataFrame", skipped or ()))
         elif isinstance(source, Path):
-            table = self._read_file(source, skipped, wanted, optional)
+            table = self._read_file(source, skipped, wanted, optional, sifted)
         else:
             raise InputError(
                 f"The rows are a {type(source).__name__}. Give a pandas DataFrame or a path."
@@ -90,14 +107,19 @@ class Reading(Settings):
         return table
 
     def _read_file(
-        self, path: Path, skipped: frozenset[int] | None, wanted: Sequence[str], optional: str
+        self,
+        path: Path,
+        skipped: frozenset[int] | None,
+        wanted: Sequence[str],
+        optional: str,
+        sifted: Callable[[Table], Table],
     ) -> Table:
         from fedpriv.data.tables.layout import TableLayout, table_in
         from fedpriv.data.tables.sheets import decoded_lines, opened_sheet, read_delimited
 
         require_file(path)
         if path.suffix.lower() in PARQUET:
-            return read_parquet(path, wanted, skipped or ())
+            return sifted(read_parquet(path, wanted, skipped or ()))
         if format := format_of(path, is_delimited=bool(self.separator)):
             return read_text(
                 format, str(path), decoded_lines(path, self.encoding)[0], skipped or ()
@@ -106,8 +128,8 @@ class Reading(Settings):
         layout = TableLayout(header=self.header, names=names, skip_rows=skipped, wanted=wanted)
         if path.suffix.lower() in _WORKBOOKS:
             with opened_sheet(path, self.sheet, wanted) as raw:
-                return table_in(raw, layout)
-        return table_in(read_delimited(path, self.encoding, self.separator), layout)
+                return table_in(raw, layout, sifted)
+        return table_in(read_delimited(path, self.encoding, self.separator), layout, sifted)
 
 
 def require_file(path: Path) -> None:

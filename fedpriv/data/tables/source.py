@@ -1,5 +1,6 @@
 """A user's table as a data set: CSV, Excel or Parquet, one file or one for each site."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ from fedpriv.data.preprocessing import (
 )
 from fedpriv.data.roles import site_names
 from fedpriv.data.tables.cells import name_key, natural_order
-from fedpriv.data.tables.columns import Column, holds_codes, kind_of, setting_of
+from fedpriv.data.tables.columns import Column, conventions_of, holds_codes, kind_of, setting_of
 from fedpriv.data.tables.reading import TABLE_SUFFIXES, Reading, files_at
 from fedpriv.data.tables.table import Cells, Table, listed
 from fedpriv.errors import InputError
@@ -28,6 +29,10 @@ from fedpriv.settings.base import show
 
 _FEWEST_IDS = 20
 _ID = re.compile(r"(?i:(^|[ _.-])id$)|[a-z]I[dD]$")
+_INDEX = "it numbers the rows, like a saved index"
+_INDEX_NAME = re.compile(r"index|idx|level0|row(number|num|no|names?)?|#|n[or]\.?|s\.?no\.?")
+# What pandas, Arrow and R's readr call a column that had no name.
+_MADE_UP_NAME = re.compile(r"Unnamed: \d+(\.\d+)*|__index_level_\d+__|\.\.\.\d+")
 
 
 class TableSource(OwnData, Reading):
@@ -74,7 +79,11 @@ class TableSource(OwnData, Reading):
         test = self._frames("test_frame") or self.read(paths_in(self.test_path), test=True)
         if not self.frame and not self.path:
             raise InputError("data.path is missing. Set it to your table's file.")
-        return Sides(self._frames("frame") or self.read(paths_in(self.path), test=False), test)
+        training = self._frames("frame") or self.read(paths_in(self.path), test=False)
+        conventions = self._conventions(training) if test else {}
+        for table in test:
+            table.conventions = conventions
+        return Sides(training, test)
 
     def read(self, paths: Sequence[Path], *, test: bool) -> list[Table]:
         notes: list[str] = []
@@ -112,9 +121,11 @@ class TableSource(OwnData, Reading):
     def inputs_of(
         self, tables: Sequence[Table], training: Flags | None
     ) -> tuple[Floats, Preprocessing]:
-        encoders = self._declared_encoders()
+        encoders, used = self._declared_encoders(), list[Table]()
         if training is not None:
-            encoders += self._fitted_encoders(tables, training)
+            trains = np.split(training, np.cumsum(list(map(len, tables))))
+            used = list(itertools.compress(tables, map(np.any, trains)))
+            encoders += self._fitted_encoders(tables, used, training)
         elif tables and (others := [cells.name for cells in self._unstated(tables[0])]):
             tables[0].notes.append(f"[data.columns] lacks {listed(others)}, which were left out.")
         if not sum(encoder.width for encoder in encoders):
@@ -126,8 +137,22 @@ class TableSource(OwnData, Reading):
         encoders.sort(key=lambda encoder: (natural_order(name_key(encoder.name)), encoder.name))
         for encoder in encoders:
             encoder.parts_of(tables, f'{setting_of(encoder.name, "type")}, unless it is "ignore",')
-        reading = Reading(names=self.names, decimal=self.decimal, date_order=self.date_order)
-        return encode(encoders, tables), Preprocessing(columns=encoders, reading=reading)
+        encoders = [encoder.with_unit_of(tables) for encoder in encoders]
+        names = {name_key(name) for name in (self.label, *(encoder.name for encoder in encoders))}
+        return encode(encoders, tables), Preprocessing(
+            columns=encoders,
+            reading=Reading(names=self.names, decimal=self.decimal, date_order=self.date_order),
+            conventions={k: v for k, v in self._conventions(used).items() if k in names} or None,
+            reads_units=not self.splitter.is_admitted or None,
+        )
+
+    def read_table(self, source: Any, **options: Any) -> Table:
+        return super().read_table(source, **{"finds_sums": not self.splitter.is_admitted} | options)
+
+    def _conventions(self, training: Sequence[Table]) -> dict[str, str]:
+        """Under a claim one row may not decide how others are read, now or in `predict`."""
+        is_barred = self.splitter.has_claim or self.splitter.is_admitted
+        return {} if is_barred else conventions_of(training)
 
     def _frames(self, key: str) -> list[Table]:
         if (frame := value_of(getattr(self, key))) is None:
@@ -148,16 +173,15 @@ class TableSource(OwnData, Reading):
         stated = self._stated().items()
         return [declared_encoder(n, c) for n, c in stated if c.is_public and c.type != "ignore"]
 
-    def _fitted_encoders(self, tables: Sequence[Table], training: Flags) -> list[ColumnEncoder]:
+    def _fitted_encoders(
+        self, tables: Sequence[Table], used: Sequence[Table], training: Flags
+    ) -> list[ColumnEncoder]:
+        """`used` are those of the tables that hold training rows."""
         wanted = {name: column for name, column in self._stated().items() if not column.is_public}
         for name in self._stated():
             # A misspelt name would let the column that it was to leave out into the model.
             if not any(table.find(name) for table in tables):
                 tables[0].column(name, setting_of(name))
-        ends = np.cumsum(list(map(len, tables)))
-        used = [
-            t for t, end in zip(tables, ends, strict=True) if training[end - len(t) : end].any()
-        ]
         for table in used:
             known = {table.find(name) for name in wanted}
             wanted |= {c.name: Column() for c in self._unstated(table) if c not in known}
@@ -166,6 +190,8 @@ class TableSource(OwnData, Reading):
             found = [cells for table in used if (cells := table.find(name))]
             kind = kind_of(found, column)
             reason = None if column.type else reason_to_leave_out(found, kind)
+            if self.splitter.is_admitted and reason == _INDEX:
+                reason = None
             if kind is None or reason:
                 tables[0].notes.append(
                     f"The column {show(name)} was left out, as {reason}. To use it, or to leave it "
@@ -183,12 +209,24 @@ class TableSource(OwnData, Reading):
         return encoders
 
 
+def _is_an_index(cells: Cells) -> bool:
+    """It has such a name, and a whole number of its own for each row."""
+    numbers, is_named = cells.numbers[cells.codes, 0], _INDEX_NAME.fullmatch(name_key(cells.name))
+    if is_named:
+        return len(cells.distinct) == len(numbers) and not (numbers % 1).any()
+    # R calls an index X, and a file without a header has no name for it. Both may hold data too.
+    is_first = cells.name in ("X", "column_1") and len(numbers) >= _FEWEST_IDS
+    return is_first and numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())
+
+
 def reason_to_leave_out(found: Sequence[Cells], kind: str | None) -> str | None:
     """For a column of which nothing is stated."""
     if kind is None:
         return "it holds no value"
     if found[0].is_unnamed:
         return "the header gives it no name"
+    if _MADE_UP_NAME.fullmatch(found[0].name) or all(map(_is_an_index, found)):
+        return _INDEX
     if _ID.search(found[0].name):
         return "its name is that of an id"
     if kind != "category":

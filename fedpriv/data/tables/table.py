@@ -1,7 +1,7 @@
 """A DataFrame of cells as they were read, with where it came from and what was guessed about it."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,6 +19,7 @@ from fedpriv.data.tables.cells import (
     is_gap,
     name_key,
     number_readings,
+    sign_of,
     tidy,
 )
 from fedpriv.data.tables.dates import date_readings
@@ -40,6 +41,7 @@ class Cells:
         self.is_unnamed = is_unnamed
         # The categories that its file declares.
         self.declared = declared
+        self._gaps: dict[frozenset[str], Flags] = {}
 
     @property
     def codes(self) -> NDArray[np.int32]:
@@ -76,11 +78,24 @@ class Cells:
         found[self._not_numbers] = date_readings([self.distinct[p] for p in self._not_numbers])
         return found
 
+    @cached_property
+    def is_value(self) -> Flags:
+        """Marks the spellings of numbers and of dates."""
+        return np.asarray(~np.isnan(np.hstack([self.numbers, self.dates])).all(axis=1))
+
+    @cached_property
+    def signs(self) -> NDArray[np.object_]:
+        """The percent or currency sign of each spelling of a number, or ""."""
+        signs = np.array(list(map(sign_of, self.distinct)), dtype=object)
+        signs[self._not_numbers] = ""
+        return signs
+
     def gaps(self, known: frozenset[str]) -> Flags:
         """Marks the spellings that are among the `known` ones for a missing value."""
-        marks = np.zeros(len(self.distinct), dtype=bool)
-        marks[self._not_numbers] = [is_gap(self.distinct[p], known) for p in self._not_numbers]
-        return marks
+        if known not in self._gaps:
+            marks = self._gaps[known] = np.zeros(len(self.distinct), dtype=bool)
+            marks[self._not_numbers] = [is_gap(self.distinct[p], known) for p in self._not_numbers]
+        return self._gaps[known].copy()
 
     @property
     def is_empty(self) -> bool:
@@ -96,7 +111,7 @@ class Table:
     origin: str
     # Its index holds the rows' numbers, as a spreadsheet shows them.
     frame: "pd.DataFrame"
-    # The columns whose names were made up, since the header has none for them.
+    # The columns for which the header has no name.
     unnamed: Collection[str] = ()
     # The categories of those columns whose file declares them, as ARFF and Hugging Face do.
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -107,6 +122,16 @@ class Table:
     date_order: str | None = None
     # Then one row may not decide how the others are read, so neither setting is guessed.
     has_claim: bool = False
+    # For a cell that neither its column nor its file decides: the value of one of those settings
+    # that the training rows showed, by the column's `name_key`.
+    conventions: Mapping[str, str] = field(default_factory=dict)
+    # By column, the units that stand outside its cells, and the first row that shows each.
+    units: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    # Then signs are dropped, and 12% is 12.
+    ignores_units: bool = False
+    # The rows that were guessed not to be data, and of those the ones that other rows gave away.
+    left_out: list[int] = field(default_factory=list)
+    inferred: dict[int, str] = field(default_factory=dict)
     # An image or an array for each row. The columns then hold only labels, clients and persons.
     tensor: NDArray[Any] | None = None
     # The client that holds the rows, where each has a file.
@@ -139,8 +164,27 @@ class Table:
         """Raises InputError unless there are rows, and no doubt about which they are."""
         if self.doubts:
             raise InputError(self.doubts[0])
+        if self.has_claim and self.inferred:
+            row, kind = min(self.inferred.items())
+            raise InputError(
+                f"{self.origin}, row {row} seems to be {kind}, and under a privacy claim the other "
+                "rows may not decide that. Delete the rows that are not data, or list them all in "
+                f"data.skip_rows. They seem to be {listed(self.left_out, 50)}."
+            )
         if not len(self):
             raise InputError(f"{self.origin} has a header and no rows. Give a file with rows.")
+
+    def without(self, inferred: dict[int, str]) -> Self:
+        """Leaves out those rows, each of which is given with what it was taken for."""
+        if not inferred:
+            return self
+        return replace(
+            self,
+            frame=self.frame.drop(index=list(inferred)),
+            notes=self.notes + notes_of_left_out(self.origin, inferred),
+            left_out=sorted([*self.left_out, *inferred]),
+            inferred=inferred,
+        )
 
     def rearranged(self, rows: Indices) -> Self:
         """Returns a table of just these rows, in this order, of which nothing is known yet."""
@@ -203,10 +247,22 @@ def table_of_frame(frame: "pd.DataFrame", origin: str, skip_rows: Collection[int
 
 def _is_nested(series: "pd.Series[Any]") -> bool:
     try:
-        series.factorize()
+        if series.dtype.kind == "O":
+            series.factorize()
     except (TypeError, NotImplementedError):
         return True
     return False
+
+
+def notes_of_left_out(origin: str, rows: Mapping[int, str]) -> list[str]:
+    by_kind = defaultdict[str, list[int]](list)
+    for number, kind in sorted(rows.items()):
+        by_kind[kind].append(number)
+    return [
+        f"{origin}, {f'rows {listed(own)} were' if own[1:] else f'row {own[0]} was'} left out as "
+        f"{kind} (data.skip_rows)."
+        for kind, own in by_kind.items()
+    ]
 
 
 def distinct_names(names: list[str], origin: str, notes: list[str]) -> list[str]:
