@@ -89,7 +89,6 @@ def test_under_a_claim_other_rows_do_not_decide_what_is_left_out():
 
 
 def test_ordinary_tables_lose_no_row():
-    """A row is lost by chance in far fewer than one such table in a thousand."""
     generator, steps = np.random.default_rng(0), np.arange(30)
     frames = [
         pd.DataFrame(draw(size=(rows, columns)))
@@ -99,6 +98,9 @@ def test_ordinary_tables_lose_no_row():
     ]
     frames += [pd.DataFrame({"a": a}) for a in (steps % 3 + 1, steps % 4, steps // 2, 0 * steps)]
     frames += [
+        pd.DataFrame({"id": 10**5 + steps}),
+        pd.DataFrame({"loss": ["None", "Total", "None", "Partial", "None"], "a": [4, 1, 7, 2, 2]}),
+        pd.DataFrame({"id": 10**5 + steps, "film": np.resize(["Up", "Total Recall"], 30)}),
         pd.DataFrame({"loss": np.resize(["Total", "Partial"], 30), "a": generator.poisson(2, 30)}),
         pd.DataFrame({"care": ["Total hip", *"abc" * 3], "ward": [None, *"def" * 3], "a": 4}),
         pd.DataFrame({"name": [f"Ann B {n}" for n in steps], "a": [None, *steps[1:]], "b": None}),

@@ -101,8 +101,8 @@ class Shape:
         for later in range(best + 1, len(top) - 1) if self._typed else ():
             if self._is_data(top[later]):
                 break
-            above, own, below = self._numbers[later - 1 : later + 2]
-            if merits[later] == merits[best] and own - above > 1 == below - own:
+            before, own, after = self._numbers[later - 1 : later + 2]
+            if merits[later] == merits[best] and own - before > 1 == after - own:
                 best = later
         # Two cells above a wider header are a detail of the export, such as its date.
         least = min(3, merits[best])
@@ -245,7 +245,7 @@ class Body:
 
     def leave_out_repeated_headers(self, *, with_titles: bool) -> None:
         repeats = self._rows_like(self._header) if self._header else []
-        titles = []
+        titles: list[int] = []
         for place in self._frame.index.get_indexer(pd.Index(repeats)) if with_titles else ():
             above = self._frame.index[max(place - _MOST_TITLES, 0) : place][::-1]
             titles += itertools.takewhile(self._is_a_title, above)
@@ -356,7 +356,7 @@ class Body:
         )
 
     def _cells_of(self, number: int) -> list[Cell]:
-        return self._uneven.get(number) or list(self._frame.loc[number])
+        return self._uneven.get(number) or self._frame.loc[[number]].to_numpy()[0].tolist()
 
     def _rows_like(self, cells: list[Cell]) -> list[int]:
         alike = self._frame

@@ -147,7 +147,8 @@ class TableSource(OwnData, Reading):
         )
 
     def read_table(self, source: Any, **options: Any) -> Table:
-        return super().read_table(source, **{"finds_sums": not self.splitter.is_admitted} | options)
+        options.setdefault("finds_sums", not self.splitter.is_admitted)
+        return super().read_table(source, **options)
 
     def _conventions(self, training: Sequence[Table]) -> dict[str, str]:
         """Under a claim one row may not decide how others are read, now or in `predict`."""

@@ -18,6 +18,7 @@ _TOTAL_OF_SOMETHING = re.compile(rf"({TOTAL.pattern})(\W.*)?|.*\W({TOTAL.pattern
 _TOLERANCE = 1e-3
 # Fewer rows or numbers may well add up by chance.
 _FEWEST_ROWS, _FEWEST_TERMS = 4, 6
+_MOST_GROUPS_OF_ONE = 20
 _MOST_NUMBERS_AT_ONCE = 2**18
 
 # The place of each row that is a sum, and that of the first row that it adds up.
@@ -30,7 +31,7 @@ def summary_rows(table: Table) -> dict[int, str]:
         return {}
     words = [_words_in(cells) for cells in table.columns]
     headings, totals = _headings(table, words), _marked(table, words, _TOTAL_OF_SOMETHING)
-    found = _bare_totals(table, words) & totals
+    found = _bare_totals(table, words)
     for values in _amounts(table.columns):
         found |= _labelled_sums(values, totals)
         rest = np.flatnonzero(~found & ~headings)
@@ -42,6 +43,10 @@ def summary_rows(table: Table) -> dict[int, str]:
 def _words_in(cells: Cells) -> Flags:
     """Marks the spellings that are no number, date or gap."""
     return ~cells.is_value & ~cells.gaps(GAPS_AMONG_NUMBERS)
+
+
+def _is_mostly(cells: Cells, marked: Flags) -> bool:
+    return bool(2 * cells.counts[marked].sum() > len(cells.codes))
 
 
 def _marked(table: Table, words: Sequence[Flags], pattern: re.Pattern[str]) -> Flags:
@@ -69,16 +74,19 @@ def _headings(table: Table, words: Sequence[Flags]) -> Flags:
 
 
 def _bare_totals(table: Table, words: Sequence[Flags]) -> Flags:
-    """Marks rows whose only text is a word such as "Mean", where rows of data have more or none."""
-    texts = sum(own[cells.codes] for cells, own in zip(table.columns, words, strict=True))
+    """Marks rows whose only text is a word such as "Mean", where data has values or more text."""
+    pairs = list(zip(table.columns, words, strict=True))
+    texts = sum(own[cells.codes] for cells, own in pairs)
+    if np.median(texts) < 2:
+        words = [own & _is_mostly(cells, cells.is_value) for cells, own in pairs]
     marked = _marked(table, words, TOTAL)
-    bare: Flags = marked & (texts == 1) & (np.median(texts) != 1)
+    bare: Flags = marked & (texts == 1)
     return bare & (2 * bare.sum() > marked.sum())
 
 
 def _amounts(columns: Sequence[Cells]) -> list[Doubles]:
     """Returns the columns of numbers with 0 for a gap, once for each decimal mark that matters."""
-    typed = [c for c in columns if 2 * c.counts[~np.isnan(c.numbers).all(1)].sum() > len(c.codes)]
+    typed = [c for c in columns if _is_mostly(c, np.isfinite(np.fmax(*c.numbers.T)))]
     is_open = any((np.abs(c.numbers[:, 0] - c.numbers[:, 1]) > 0).any() for c in typed)
 
     def read(cells: Cells, way: int) -> Doubles:
@@ -119,6 +127,9 @@ def _covering_sums(values: Doubles) -> list[int]:
     row, blocks = last - len(grand), _Blocks()
     while row > 0 and (start := sums.start_of(values[row], row)) is not None:
         blocks[row], row = start, start - 1
+        # Rows that repeat each other are no sums, and need not be followed to the top.
+        if len(blocks) > _MOST_GROUPS_OF_ONE and last - row < 2.5 * len(blocks):
+            return []
     covers = row == -1 and len(values) - len(blocks) - len(grand) >= _FEWEST_ROWS
     return [*blocks, *grand] if covers and sums.are_telling(values, blocks) else []
 
@@ -154,15 +165,16 @@ class _Sums:
         return found
 
     def are_telling(self, values: Doubles, blocks: _Blocks) -> bool:
-        """Sums must exceed their terms, and differ as the thirds of 1, 2, 3, 1, 2, 3 do not."""
-        count = 0
+        """Most sums must exceed their terms, and differ as the thirds of 1, 2, 3, 1, 2, 3 don't."""
+        counts = []
         for row, start in blocks.items():
             terms, total = self._terms[start:row], values[row]
             adds_up = np.isclose(terms.sum(axis=0), total, rtol=_TOLERANCE, atol=0)
-            exceeds = np.abs(total) > np.abs(terms).max(axis=0, initial=0)
-            if (count := count + np.count_nonzero(terms[:, adds_up & exceeds])) >= _FEWEST_TERMS:
-                return 2 * len(np.unique(values[list(blocks)], axis=0)) > len(blocks)
-        return False
+            exceeds = np.abs(total) > (1 + 10 * _TOLERANCE) * np.abs(terms).max(axis=0, initial=0)
+            counts.append(int(np.count_nonzero(terms[:, adds_up & exceeds])))
+        if sum(counts) < _FEWEST_TERMS or 2 * counts.count(0) > len(counts):
+            return False
+        return 2 * len(np.unique(values[list(blocks)], axis=0)) > len(blocks)
 
     def _agreement(self, total: Doubles, row: int, start: int, end: int) -> Doubles:
         """Returns the share of cells that add up, for each first row from `start` to `end`."""
