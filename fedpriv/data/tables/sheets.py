@@ -20,6 +20,7 @@ from fedpriv.errors import InputError
 from fedpriv.settings.base import one_of, show
 
 _SEPARATORS = "\t;|,"
+_LONGEST_CELL = 2**17
 _LINES_EXAMINED, _CHARACTERS_EXAMINED = 100, 20_000
 # What would mislead the detector: quoted cells, commas between words, and marks that it takes for
 # quotes or cannot read.
@@ -119,6 +120,8 @@ def _rows(path: Path, lines: Iterator[str], separator: str) -> Iterator[Row]:
             taken.append(line)
             yield line
 
+    # The limit is the whole process's, and SciPy's reader of ARFF lifts it.
+    csv.field_size_limit(_LONGEST_CELL)
     reader = csv.reader(tapped(), delimiter=mark, skipinitialspace=True, strict=True)
     for number in itertools.count(1):
         taken.clear()

@@ -16,8 +16,8 @@ _TOTAL_OF_SOMETHING = re.compile(rf"({TOTAL.pattern})(\W.*)?|.*\W({TOTAL.pattern
 
 # The terms may have been rounded after they were added up.
 _TOLERANCE = 1e-3
-# Fewer rows or numbers may well add up by chance.
-_FEWEST_ROWS, _FEWEST_TERMS = 4, 6
+# Fewer rows, or fewer or smaller numbers, may well add up by chance.
+_FEWEST_ROWS, _FEWEST_TERMS, _LEAST_WHOLE_SUM = 4, 6, 15
 _MOST_GROUPS_OF_ONE = 20
 _MOST_NUMBERS_AT_ONCE = 2**18
 
@@ -171,7 +171,8 @@ class _Sums:
             terms, total = self._terms[start:row], values[row]
             adds_up = np.isclose(terms.sum(axis=0), total, rtol=_TOLERANCE, atol=0)
             exceeds = np.abs(total) > (1 + 10 * _TOLERANCE) * np.abs(terms).max(axis=0, initial=0)
-            counts.append(int(np.count_nonzero(terms[:, adds_up & exceeds])))
+            is_rare = (np.abs(total) >= _LEAST_WHOLE_SUM) | (total % 1 != 0)
+            counts.append(int(np.count_nonzero(terms[:, adds_up & exceeds & is_rare])))
         if sum(counts) < _FEWEST_TERMS or 2 * counts.count(0) > len(counts):
             return False
         return 2 * len(np.unique(values[list(blocks)], axis=0)) > len(blocks)
