@@ -149,12 +149,19 @@ def test_years_and_days_can_be_names(header):
 def test_a_first_row_with_years_in_it_is_data():
     assert len(table_of([[f"c{n}", 1990 + n, 2000 + n, 2010 - n] for n in range(9)])) == 9
     assert len(table_of([[f"c{n}", 1990 + 300 * n] for n in range(9)])) == 9
+    assert len(table_of([["ab"[n % 2], 2000 + 9000 * n] for n in range(9)])) == 9
 
 
 @pytest.mark.parametrize(("gap", "wanted"), [("\n", []), ("", ["y"])])
 def test_a_title_as_wide_as_the_header_is_no_header(gap, wanted):
     table = table_of(f"Site,North\nKeeper,Ward\n{gap}a,y\n1,2\n3,5\n4,4\n", wanted=wanted)
     assert (list(table.frame), len(table)) == (["a", "y"], 3)
+
+
+def test_a_cell_that_spells_the_labels_name_makes_no_header():
+    for first in ("123", "abc"):
+        rows = [["a", "sick"], *zip(first, "nyn", strict=True)]
+        assert list(table_of(rows, wanted=["y"]).frame) == ["a", "sick"]
 
 
 @pytest.mark.parametrize("closing", ['and a closing one" here', 'a 12"', "none", '"another'])

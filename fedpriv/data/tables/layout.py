@@ -126,6 +126,9 @@ class Shape:
         )
         return len(list(itertools.takewhile(bool, is_title)))
 
+    def is_words_above_values(self, cells: list[Cell]) -> bool:
+        return bool(self._typed) and self._could_name(cells)
+
     def holds_units(self, cells: list[Cell]) -> bool:
         values, words = self._under_typed(cells)
         typed = [cells[place] for place in self._typed if place < len(cells)]
@@ -152,13 +155,15 @@ class Shape:
     def _are_labels(self, cells: list[Cell]) -> bool:
         """Columns are also named by years or days, or from 0 as a DataFrame's are."""
         values, words = self._under_typed(cells)
-        texts, has_names = list(map(spelled, values)), filled_count(cells) > len(values)
+        texts = list(map(spelled, values))
         if not texts or len(set(texts)) < len(texts):
             return False
         may_count = len(texts) >= (2 if words else 3) and re.fullmatch(f"0|{_YEAR}", texts[0])
         if may_count and texts == [str(int(texts[0]) + step) for step in range(len(texts))]:
             return True
-        if not all(map(_is_a_time, values)) or not (texts[1:] or has_names):
+        if not all(map(_is_a_time, values)) or self._is_named_data(cells):
+            return False
+        if len(texts) == filled_count(cells) == 1:
             return False
         # A row of data could hold years too, but then others would.
         places = [place for place in self._typed if place < len(cells) and cells[place] in values]
@@ -196,7 +201,7 @@ def find_header(raw: RawRows, top: list[Row], shape: Shape, layout: TableLayout)
             number
             for number, cells in enumerate(shape.rows[:_MOST_TITLES])
             if wanted <= {name_key(spelled(cell)) for cell in cells}
-            and (shape.is_wide(cells) or number == shape.title_count())
+            and (shape.is_words_above_values(cells) or number == shape.title_count())
         ]
         if named and place not in named:
             return named[0]
