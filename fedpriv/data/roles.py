@@ -33,9 +33,10 @@ def ids_in(tables: Sequence[Table], name: str, column: Column, role: str) -> Cod
     if column == Column() and (coded := _whole_numbers([cells for _, cells in parts])):
         return coded
     for table, cells in parts:
-        if (gaps := gaps_in(cells, column, "category")).any():
+        if (gaps := gaps_in(cells, column, "category", are_ids=True)).any():
             # The cells that stay missing under `exact` come first, since it cannot mend them.
-            blanks = gaps_in(cells, column.model_copy(update={"exact": True}), "category")
+            exact = column.model_copy(update={"exact": True})
+            blanks = gaps_in(cells, exact, "category", are_ids=True)
             place, cell = table.place_of(cells, blanks if blanks.any() else gaps)
             hint = f" If it is a name, set {setting_of(name, 'exact')} = true."
             raise InputError(

@@ -330,7 +330,7 @@ def test_a_run_does_not_resume_on_a_table_with_one_changed_cell(column, value):
         fedpriv.run(experiment, out="run", resume=True)
 
 
-@pytest.mark.parametrize(("cell", "helps"), [("NA", True), ("?", False), ("", False)])
+@pytest.mark.parametrize(("cell", "helps"), [("NA", True), ("?", True), ("", False)])
 def test_exact_is_asked_for_only_where_it_makes_a_cell_a_name(cell, helps):
     frame, exact = visits().replace({"East": cell}), {"hospital": {"exact": True}}
     with pytest.raises(InputError, match="names no client") as refusal:

@@ -219,9 +219,12 @@ def holds_codes(cells: Cells) -> bool:
     return not (np.nan_to_num(cells.numbers) % 1).any()
 
 
-def gaps_in(cells: Cells, column: Column, kind: Kind) -> Flags:
+def gaps_in(cells: Cells, column: Column, kind: Kind, *, are_ids: bool = False) -> Flags:
     """Marks the spellings that stand for a missing value."""
-    usual = GAPS_AMONG_NUMBERS if kind != "category" else BLANKS if column.exact else GAPS
+    usual = GAPS if kind == "category" else GAPS_AMONG_NUMBERS
+    if kind == "category" and column.exact:
+        # An id cannot be missing, so whatever is written is one.
+        usual = frozenset({""}) if are_ids else BLANKS
     gaps = cells.gaps(usual)
     if kind == "category" and (stated := [*(column.categories or ()), *(column.mapping or ())]):
         gaps &= ~_among(cells, column, stated)
@@ -364,7 +367,7 @@ def categories_in(parts: Parts, column: Column, *, are_ids: bool = False) -> Cod
     mapping = {column.key_of(key): column.key_of(to) for key, to in (column.mapping or {}).items()}
     found, keys = defaultdict[str, Counter[str]](Counter), []
     for _, cells in parts:
-        own, gaps = _keys(cells, column), gaps_in(cells, column, "category")
+        own, gaps = _keys(cells, column), gaps_in(cells, column, "category", are_ids=are_ids)
         keys.append([None if gap else key for key, gap in zip(own, gaps, strict=True)])
         for key, cell, count in zip(keys[-1], cells.distinct, cells.counts.tolist(), strict=True):
             if key is not None:
