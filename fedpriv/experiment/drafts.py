@@ -44,7 +44,10 @@ class Draft(NamedTuple):
 def draft_experiment(found: Inspection, hints: Hints, *, path: str) -> Draft:
     """Raises InputError if no column can be the label."""
     guessed = {key: way for table in found.tables for key, way in table.guessed.items()}
-    data = {"path": path, **guessed, **hints.reading}
+    # A run with noise does not leave out such rows by itself, and the setting is for one file.
+    is_inferred = len(found.tables) == 1 and found.tables[0].inferred
+    skipped = {"skip_rows": found.tables[0].left_out} if is_inferred else {}
+    data = {"path": path, **guessed, **skipped, **hints.reading}
     is_plain = not (hints.roles or hints.columns) and found.source == "table"
     if is_plain and holds_ratings(found.tables[0]):
         return _for_ratings(found, {"name": "ratings", **data})

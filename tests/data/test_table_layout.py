@@ -1,5 +1,6 @@
 """What is not data is not trained on, and what is data is never taken for anything else."""
 
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,13 @@ def test_under_a_claim_other_rows_do_not_decide_what_is_left_out():
         load()
     assert len(load(skip_rows=[22, 43, 64, 65]).labels) == 60
     assert any("row 43 looks like totals" in line for line in load(skip_rows=[22]).warnings)
+
+
+def test_a_draft_lists_the_sums_that_a_private_run_must_be_told_of(command):
+    printed = command("data", "inspect", saved([HEADER, *FORMS["labelled subtotals"]])).out
+    draft = tomllib.loads(printed.partition("An experiment:")[2])
+    assert draft["data"]["skip_rows"] == [22, 43, 64, 65]
+    assert "does not run" not in printed
 
 
 def test_ordinary_tables_lose_no_row():
