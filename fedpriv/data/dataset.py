@@ -17,10 +17,12 @@ from fedpriv.data.splits import HoldoutSetting, Splitter
 from fedpriv.errors import InputError
 from fedpriv.paths import user_path
 from fedpriv.randomness import Randomness
-from fedpriv.settings.base import Count, OnlyWith, Positive, Settings
+from fedpriv.settings.base import Count, OnlyWith, Positive, Settings, show
 
 Features = Literal["normalised", "standardised", "pixels"]
 TaskKind = Literal["classification", "regression", "ratings"]
+# How to read each of some columns. A date is a number, of days since 1970.
+Kept = Mapping[str, Literal["number", "category"]]
 
 ClientCount = Annotated[int, Field(ge=1, le=10**7)]
 # Made absolute, so that a run's record names the same file from anywhere.
@@ -53,7 +55,8 @@ class Dataset:
     # so that no count and no other row's coin shows it. A population's `data` has none.
     left_out: Flags | None = None
     # The columns that queries read, by name, with a cell for each row. Numbers and dates are
-    # float64, with NaN for a missing one. Categories are their usual spellings, or "".
+    # float64, with NaN for a missing one. A category is spelled as it is declared, or else as its
+    # `Column.key_of`, in which no other row has a say. A missing one is "".
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     held_out_count: int = 0
     # How many of the test rows were given as training rows too.
@@ -100,6 +103,7 @@ class DataSource(Settings):
 
     task: ClassVar[TaskKind] = "classification"
     usual_model: ClassVar[str] = "linear"
+    has_columns: ClassVar[bool] = False
 
     holdout: HoldoutSetting | None = None
     """Keeps rows out of training, to measure the generalisation gaps. A share holds out that much
@@ -108,6 +112,7 @@ class DataSource(Settings):
     """The ids of clients that `fedpriv forget` took out. They hold no rows."""
 
     _splitter: Splitter = PrivateAttr(default=Splitter())
+    _kept: Kept = PrivateAttr(default_factory=dict)
 
     @property
     def is_public(self) -> bool:
@@ -137,6 +142,24 @@ class DataSource(Settings):
         """Returns the source as a run with that splitter reads it."""
         source = self.model_copy()
         source._splitter = splitter
+        return source
+
+    def keeping(self, columns: Kept) -> Self:
+        """Returns the source that also puts those columns, inputs or not, in `Dataset.columns`."""
+        if not columns:
+            return self
+        if not self.has_columns:
+            raise InputError(
+                f"This data.name has no column {show(next(iter(columns)))}, nor any other with a "
+                "name. Use a table of your own, or remove the setting that names it."
+            )
+        for name in (name for name in columns if self._kept.get(name) not in (None, columns[name])):
+            raise InputError(
+                f"The column {show(name)} is used both as numbers and as categories. Use it in one "
+                "way, or give the table a second copy of it."
+            )
+        source = self.model_copy()
+        source._kept = {**self._kept, **columns}
         return source
 
     @abstractmethod

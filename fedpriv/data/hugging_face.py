@@ -142,7 +142,12 @@ class HuggingFace(ImageSource, TableSource):
             )
         split, origin = splits[name], f"{source} ({name})"
         require_shape(origin, rows=len(split), columns=len(split.features))
-        used = {n: own for n, own in split.features.items() if self.column(n).type != "ignore"}
+        kept = set(map(name_key, self._kept))
+        used = {
+            name: own
+            for name, own in split.features.items()
+            if self.column(name).type != "ignore" or name_key(name) in kept
+        }
         images = [column for column, own in used.items() if isinstance(own, datasets.Image)]
         whole = images[0] if images else self._whole_array(split, list(used))
         # Images, sound and video are stored as bytes and a path, which are no inputs.
@@ -174,7 +179,7 @@ class HuggingFace(ImageSource, TableSource):
     def _whole_array(self, split: Any, used: list[str]) -> str | None:
         """Returns the column of arrays that is the model's input as it stands, if there is one."""
         roles = {name_key(name) for name in self.roles() if name}
-        inputs = [column for column in used if name_key(column) not in roles]
+        inputs = [n for n in used if name_key(n) not in roles and self.column(n).type != "ignore"]
         axes = {column: _axes_and_type(split, column)[0] for column in inputs}
         arrays = [column for column in inputs if axes[column]]
         if len(arrays) != 1 or any(column.type != "ignore" for column in self._stated().values()):

@@ -38,8 +38,9 @@ from fedpriv.data.roles import (
 )
 from fedpriv.data.splits import Holders, TestShare
 from fedpriv.data.tables.cells import name_key
-from fedpriv.data.tables.columns import Coded, Column, Columns, Kind, setting_of
+from fedpriv.data.tables.columns import Coded, Column, Columns, Kind, cells_in, setting_of
 from fedpriv.data.tables.table import Table, listed
+from fedpriv.data.tables.units import unit_of
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness
 from fedpriv.settings.base import OnlyWith, show
@@ -114,6 +115,7 @@ class Sides(NamedTuple):
 
 class OwnData(PooledSource):
     alternatives = (("test_path", "test_share"),)
+    has_columns = True
 
     path: Paths | None = None
     """A file. A folder, a pattern such as `sites/*.csv` or a list gives a client for each file,
@@ -227,7 +229,7 @@ class OwnData(PooledSource):
             labels = label.labels(tables)[0]
         inputs, preprocessing = self.inputs_of(tables, fits)
         data = dataset_of(tables, inputs, labels, label, preprocessing, clients, persons)
-        data = with_left_out(data, ~is_labelled)
+        data = with_left_out(self._with_kept(data, training, test), ~is_labelled)
         if len(tables) > 1:
             data = self._counted_once(data)
         order = np.concatenate([np.flatnonzero(trains), np.flatnonzero(is_labelled & tested)])
@@ -266,7 +268,7 @@ class OwnData(PooledSource):
             labels, is_labelled = checked_labels(label, tables)
             persons = None if test else self._persons(tables, [])
         data = dataset_of(tables, inputs, labels, label, preprocessing, None, persons)
-        data = with_left_out(data, ~is_labelled)
+        data = with_left_out(self._with_kept(data, tables, []), ~is_labelled)
         if len(tables) > 1 and not test:
             refuse_copies(tables, row_digests(data))
         rows = np.flatnonzero(is_labelled if test else self.splitter.rows_with_a_place(is_labelled))
@@ -298,6 +300,24 @@ class OwnData(PooledSource):
         parts = [(table, table.column(name, "data.label")) for table in tables]
         rows = np.ones(sum(map(len, tables)), dtype=bool) if rows is None else rows
         return fitted_encoder(name, column, kind, parts, rows)
+
+    def _with_kept(self, data: Dataset, needed: list[Table], others: list[Table]) -> Dataset:
+        """In the `others` a column may be absent, and then all its cells are missing."""
+        columns = dict(data.columns)
+        for name, kind in self._kept.items():
+            column, gap = self.column(name), np.array([""], dtype=object)
+            gap = gap if kind == "category" else np.array([np.nan])
+            parts = [(table, table.column(name, "a statistic or a group")) for table in needed]
+            if parts and kind != "category":
+                unit_of(parts, column)
+            found = [cells_in(parts, column, kind) if parts else gap[:0]]
+            for table in others:
+                cells = table.find(name)
+                found.append(
+                    cells_in([(table, cells)], column, kind) if cells else gap.repeat(len(table))
+                )
+            columns[name] = np.concatenate(found)
+        return replace(data, columns=columns)
 
     def _clients(self, training: list[Table], test: list[Table]) -> Coded | None:
         if not self._has_own_clients:

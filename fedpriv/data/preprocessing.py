@@ -30,6 +30,10 @@ from fedpriv.settings.base import Count, Positive, Settings, show
 _LARGEST_INPUT = 1e6
 _LARGEST_FITTED = 1e100
 
+# The centre and scale of a column of which nothing is known: of a number's asinh, and of a date's
+# days since 1970, where they span 1950 to 2050.
+FIRST_SCALES = {"number": (0.0, 8.0), "date": (10957.0, 18262.0)}
+
 FORMAT = 1
 _NORMALISED_LENGTH = 10
 _BLOCK_ROWS = 256

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
 from fedpriv.arrays import Doubles, Flags, Indices
@@ -388,6 +389,28 @@ def categories_in(parts: Parts, column: Column, *, are_ids: bool = False) -> Cod
             _meet_unknown(table, cells, column, known == -2, names)
         codes.append(np.maximum(known, -1)[cells.codes])
     return Coded(np.concatenate(codes), names)
+
+
+def cells_in(parts: Parts, column: Column, kind: str, *, as_shown: bool = False) -> NDArray[Any]:
+    """Returns each row's number or category as `Dataset.columns` holds it, whatever the others are.
+
+    With `as_shown`, a category that is not declared keeps its row's own spelling.
+    """
+    if kind != "category":
+        is_date = kind_of([cells for _, cells in parts], column) == "date"
+        return np.concatenate(
+            [numbers_in(*part, column, "date" if is_date else "number") for part in parts]
+        )
+    if column.categories:
+        coded = categories_in(parts, column)
+        return np.array([*coded.names, ""], dtype=object)[coded.codes]
+    found = []
+    for _, cells in parts:
+        is_shown = as_shown and not column.exact
+        names = list(map(_as_shown, cells.distinct)) if is_shown else _keys(cells, column)
+        own = np.where(gaps_in(cells, column, "category"), "", np.array(names, dtype=object))
+        found.append(own[cells.codes])
+    return np.concatenate(found)
 
 
 def _meet_unknown(
