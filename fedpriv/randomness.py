@@ -93,9 +93,9 @@ class Randomness:
 
     seed: int
     secure: bool = False
-    # A run without these clients has secrets of its own. With the same noise, its model and that
-    # of the run with them would differ by exactly their updates.
-    without: tuple[int, ...] = ()
+    # A run without these clients or persons has secrets of its own. With the same noise, its model
+    # and that of the run with them would differ by exactly their updates.
+    without: tuple[int | str, ...] = ()
     # Where clients have names, their `stable_ids`. A client's number is its rank among the others,
     # so a stream that followed it would change when another client came or went.
     client_ids: Indices | None = field(default=None, compare=False, repr=False)

@@ -273,7 +273,12 @@ def _keygen(path: Annotated[Path, typer.Argument()]) -> None:
 @app.command("forget")
 def _forget(
     run_dir: Annotated[Path, typer.Argument()],
-    client: Annotated[str, typer.Option(metavar="ID", help="The client's id, or its name.")],
+    client: Annotated[
+        str | None, typer.Option(metavar="ID", help="The client's id, or its name.")
+    ] = None,
+    person: Annotated[
+        str | None, typer.Option(metavar="ID", help="In place of a client: a person's id.")
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The new folder. By default one beside RUN_DIR."),
@@ -304,7 +309,7 @@ def _forget(
     assignments: Assignments = None,
     key: SigningKey = None,
 ) -> None:
-    """Take a client out of a finished run, into a new folder. The run's own stays as it is."""
+    """Take a client or a person out of a finished run, into a new folder. The run's own stays."""
     from fedpriv.cli.terminal import ending_tidily, print_results, watching
     from fedpriv.forgetting.forget import fulfil, request_for
     from fedpriv.runs import folder as files
@@ -314,6 +319,7 @@ def _forget(
         run_dir,
         client,
         overrides,
+        person=person,
         mode=mode,
         epsilon=epsilon,
         delta=delta,
@@ -322,7 +328,7 @@ def _forget(
         client_gone=client_gone,
     )
     beside = request.origin.path.resolve()
-    usual = unused_path(beside.parent, f"{beside.name}-without-{request.client}")
+    usual = unused_path(beside.parent, f"{beside.name}-without-{request.suffix}")
     folder = files.RunFolder(out or usual, key=key)
     with ending_tidily(), watching(simulated=request.origin.claims[0].simulated) as watcher:
         summary = fulfil(request, folder, watcher).summary

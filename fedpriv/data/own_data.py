@@ -41,6 +41,7 @@ from fedpriv.data.tables.cells import name_key
 from fedpriv.data.tables.columns import Coded, Column, Columns, Kind, cells_in, setting_of
 from fedpriv.data.tables.table import Table, listed
 from fedpriv.data.tables.units import unit_of
+from fedpriv.data.withdrawals import Mark
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness
 from fedpriv.settings.base import OnlyWith, show
@@ -128,6 +129,8 @@ class OwnData(PooledSource):
     columns: Columns | None = None
     """A table for each declared column. For arrays and images the columns are called `label`,
     `client` and `person`."""
+    forgotten_persons: list[Mark] | None = None
+    """A salted hash for each person whom `fedpriv forget` took out. Their rows are left out."""
 
     @model_validator(mode="before")
     @classmethod
@@ -247,6 +250,16 @@ class OwnData(PooledSource):
         source.__dict__.pop("task", None)
         source.__dict__["_sides"] = Sides(*map(self._checked, sides))
         return source
+
+    def persons_by_key(self) -> dict[str, int]:
+        """Reads the files again, and returns each person's number in `Dataset.persons`."""
+        training, test = map(self._checked, self.read_sides())
+        if not (name := self.roles().person):
+            return {}
+        named = test if all(table.find(name) for table in test) else []
+        names = ids_in(training + named, name, self.column(name), "person").names
+        ids = self.splitter.person_ids(names).tolist()
+        return dict(zip(map(self.column(name).key_of, names), ids, strict=True))
 
     def require_declared(self) -> None:
         label = self.roles().label

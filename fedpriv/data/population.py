@@ -13,6 +13,7 @@ from fedpriv.data.files import explaining_moves
 from fedpriv.data.own_data import OwnData
 from fedpriv.data.partitions import Partition, bands_of, blanks, main_axis_positions, partition
 from fedpriv.data.splits import Holders
+from fedpriv.data.withdrawals import marked_among
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness, Stream
 from fedpriv.settings.base import show
@@ -257,14 +258,15 @@ def _kinds_of_label(data: Dataset) -> Indices:
 def remaining(everyone: Population) -> Population:
     """Leaves a deployment's party as it is, since it holds only the rows that it was given."""
     gone = tuple(sorted(set(everyone.source.forgotten or ())))
-    if not gone or type(everyone) is not Population:
+    marks = everyone.source.forgotten_persons if isinstance(everyone.source, OwnData) else None
+    if not (gone or marks) or type(everyone) is not Population:
         return everyone
-    if gone[-1] >= everyone.clients:
+    if gone and gone[-1] >= everyone.clients:
         raise InputError(
             f"data.forgotten = {list(gone)} does not fit {everyone.clients} clients. List ids "
             f"from 0 to {everyone.clients - 1}."
         )
-    randomness = replace(everyone.randomness, without=gone)
+    randomness = replace(everyone.randomness, without=(*gone, *(marks or ())))
     return _Remaining(everyone.source, randomness, everyone, is_deployed=everyone.is_deployed)
 
 
@@ -277,8 +279,21 @@ class _Remaining(Population):
         return sorted({*self.everyone.held_out_clients, *self._gone})
 
     @property
-    def _gone(self) -> tuple[int, ...]:
-        return self.randomness.without
+    def _gone(self) -> list[int]:
+        return sorted(set(self.source.forgotten or ()))
+
+    @cached_property
+    def _withdrawn(self) -> Flags:
+        """Marks the forgotten persons' rows among all that were loaded."""
+        source, data = self.source, self.everyone.loaded
+        if not (isinstance(source, OwnData) and source.forgotten_persons):
+            return np.zeros(len(data.labels), dtype=bool)
+        if data.persons is None:
+            raise InputError(
+                "data.forgotten_persons needs to know whose each row is. Set data.person_column."
+            )
+        persons = marked_among(source.persons_by_key(), source.forgotten_persons)
+        return np.isin(data.persons, persons)
 
     @cached_property
     def dealt(self) -> Partition:
@@ -287,12 +302,22 @@ class _Remaining(Population):
     @cached_property
     def loaded(self) -> Dataset:
         """Scales and categories are fitted again. The digest still names the whole of the data."""
-        data = self.everyone.loaded
-        if not (isinstance(self.source, OwnData) and (data.preprocessing or {}).get("fitted")):
+        data, withdrawn = self.everyone.loaded, self._withdrawn
+        if isinstance(self.source, OwnData) and (data.preprocessing or {}).get("fitted"):
+            theirs = np.union1d(
+                self._rows_of_the_gone(self.dealt), np.flatnonzero(withdrawn[data.train_rows])
+            )
+            self._require_a_row(data.train_count - len(theirs), "train")
+            data = replace(self.source.load(self.randomness, unfitted=theirs), sha256=data.sha256)
+        if not withdrawn.any():
             return data
-        theirs = self._rows_of_the_gone(self.dealt)
-        self._require_a_row(data.train_count - len(theirs), "train")
-        return replace(self.source.load(self.randomness, unfitted=theirs), sha256=data.sha256)
+        # A training row keeps its place, so that no other row's coins change.
+        left_out = withdrawn if data.left_out is None else withdrawn | data.left_out
+        tests = data.test_rows[~withdrawn[data.test_rows]]
+        if len(data.test_rows):
+            self._require_a_row(len(tests), "test")
+        rows = np.concatenate([data.train_rows, tests])
+        return replace(data, left_out=left_out).rearranged(rows, train_count=data.train_count)
 
     @cached_property
     def arranged(self) -> Arrangement:
@@ -318,7 +343,8 @@ class _Remaining(Population):
 
     def _require_a_row(self, rows: int, use: str) -> None:
         if not rows:
+            whom = f"the clients {self._gone}" if self._gone else "the forgotten persons"
             raise InputError(
-                f"Without the clients {list(self._gone)}, no row is left to {use} on. Delete the "
-                "model, or train a new one on other data."
+                f"Without {whom}, no row is left to {use} on. Delete the model, or train a new "
+                "one on other data."
             )

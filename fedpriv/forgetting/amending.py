@@ -16,12 +16,12 @@ from fedpriv.engine.client_half import Site
 from fedpriv.experiment.reading import apply_overrides
 from fedpriv.forgetting import newton
 from fedpriv.forgetting.newton import ConvexLoss
-from fedpriv.forgetting.request import Mode, Request
+from fedpriv.forgetting.request import Mode, PersonRequest, Request
 from fedpriv.ledger import forgetting
 from fedpriv.ledger.entries import Ledger, leaf_hash
 from fedpriv.models.network import flat_weights, has_hooks
 from fedpriv.privacy.accountant import calibrate
-from fedpriv.privacy.claims import Guarantee
+from fedpriv.privacy.claims import Claim, Guarantee
 from fedpriv.privacy.curves import gaussian_epsilon
 from fedpriv.randomness import Randomness
 from fedpriv.report.text import claim_text, counted, simulated_mark
@@ -32,14 +32,14 @@ from fedpriv.runs.scoring import scorer_for
 from fedpriv.runs.stored_model import model_bytes
 from fedpriv.runs.summary import describe_setup
 
-_FITTED = "its preprocessing was fitted on rows that include the client's"
+_FITTED = "its preprocessing was fitted on rows that include the {}'s"
 _WRAPPERS = (nn.Sequential, nn.Flatten, nn.Identity)
 
 _STILL_THERE = (
-    "Earlier models, checkpoints, views and reports still contain the client, as do the data's "
+    "Earlier models, checkpoints, views and reports still contain the {}, as do the data's "
     "files. This folder holds none of those; delete them to finish."
 )
-_PRETRAINED = "Any pretrained weights of the model are taken never to have seen the client."
+_PRETRAINED = "Any pretrained weights of the model are taken never to have seen the {}."
 _CATALOGUE = "The list of items counts as public, so an item that this client alone rated stays."
 
 USUAL_EPSILON, USUAL_DELTA = 1.0, 1e-5
@@ -74,7 +74,7 @@ def why_not(mode: Mode, request: Request) -> str | None:
     if request.options.mode == "auto" and has_a_claim(request):
         return "it would end the run's DP guarantee, so it is taken only on request"
     if mode == "estimate" and request.options.client_gone:
-        return "it needs the leaving client's gradient, and that client has gone"
+        return f"it needs the leaving {request.kind}'s gradient, and that {request.kind} has gone"
     return _why_not_convex(request) or (_why_not_verified(request) if mode == "verified" else None)
 
 
@@ -112,22 +112,21 @@ def keeps_a_class(request: Request) -> bool:
 
 def _why_not_covered(request: Request) -> str | None:
     origin, options, claim = request.origin, request.options, request.origin.claims[0]
-    if claim.epsilon is None or claim.delta is None:
+    if claim.epsilon is None:
         return "the run has no DP guarantee"
-    if claim.unit != "client":
-        return f"the run's claim is for one {claim.unit}, not for a whole client"
+    if isinstance(covering := request.covering_claim(), str):
+        return covering
+    if (claim := covering).epsilon is None or claim.delta is None:
+        return f"the run has no DP guarantee under {claim.adjacency}"
     if may_understate_epsilon(request.origin.run._experiment, request.origin.summary):
         return "the run's claim is from an earlier version, and may not hold (see CHANGELOG.md)"
-    if claim.adjacency not in ("add-remove", "zero-out"):
-        return f"the run's claim is under {claim.adjacency}, not add-remove or zero-out"
     if claim.epsilon > (options.epsilon or np.inf) or claim.delta > (options.delta or 1):
         return f"the run's {claim_text(asdict(claim))} is more than was asked for"
-    if request.client in request.poisoners:
-        return "the run's claim is for honest clients, and this one is a poisoner"
     stored = origin.run._preprocessing or {}
     # A catalogue of items counts as public, and no mode changes it.
     if stored.get("fitted") and "items" not in stored:
-        return _FITTED if origin.is_deployed or _depends_on_the_client(request) else None
+        depends = origin.is_deployed or _depends_on_the_client(request)
+        return _FITTED.format(request.kind) if depends else None
     return None
 
 
@@ -149,7 +148,7 @@ def _why_not_convex(request: Request) -> str | None:
 
 def _why_not_verified(request: Request) -> str | None:
     if _depends_on_the_client(request):
-        return _FITTED
+        return _FITTED.format(request.kind)
     if request.experiment.poisoners:
         return "poisoners remain, whose gradients prove nothing"
     if request.experiment.sampling.plugin.loses_updates:
@@ -170,13 +169,13 @@ class Outcome:
 
     def described(self, passed_over: dict[Mode, str]) -> dict[str, Any]:
         """Returns the summary's `forgetting`. `passed_over` says why no cheaper mode applied."""
-        origin = self.request.origin
+        origin, kind = self.request.origin, self.request.kind
         statements = [
             *self.statements,
             *(f'The mode "{mode}" did not apply: {why}.' for mode, why in passed_over.items()),
-            *([_PRETRAINED] if ":" in origin.summary["model"]["name"] else []),
+            *([_PRETRAINED.format(kind)] if ":" in origin.summary["model"]["name"] else []),
             *([_CATALOGUE] if "items" in (origin.run._preprocessing or {}) else []),
-            _STILL_THERE,
+            _STILL_THERE.format(kind),
         ]
         more = {"name": self.request.name, "passed_over": passed_over}
         return self._facts() | more | {"statements": statements}
@@ -193,6 +192,7 @@ class Outcome:
             "mode": self.mode,
             "client": self.request.client,
             "forgotten": self.request.forgotten,
+            **({"persons": len(self.request.marks)} if self.request.marks else {}),
             "certified": self.mode == "verified",
             "guarantee": self.certificate
             and self.certificate | {"simulated": origin.claims[0].simulated},
@@ -219,20 +219,25 @@ class Amended:
 
 
 def covered(request: Request) -> Amended:
-    started, origin, claim = time.perf_counter(), request.origin, request.origin.claims[0]
-    assert claim.epsilon is not None
-    compared_with = "a run without the client"
+    started, origin, claim = time.perf_counter(), request.origin, request.covering_claim()
+    assert isinstance(claim, Claim)
+    compared_with = f"a run without the {request.kind}"
     if claim.adjacency == "zero-out":
         compared_with = "a run in which the client sent zeros"
+    if request.client is None and claim.adjacency != "add-remove":
+        compared_with = "a run in which the person's rows were left out"
     statements = [
-        f"Client {request.client} was already covered, so the model is unchanged. By client-level "
-        f"DP under {claim.adjacency}, it is within {claim_text(asdict(claim))} of "
-        f"{compared_with}. That is for whoever sees the models, not for the server."
+        f"{request.who.capitalize()} was already covered, so the model is unchanged. By "
+        f"{claim.unit}-level DP under {claim.adjacency}, it is within {claim_text(asdict(claim))} "
+        f"of {compared_with}. That is for whoever sees the models, not for the server."
     ]
-    if origin.forgotten:
+    if origin.forgotten or origin.marks:
         statements.append(
-            "That figure is for one client. For several that were covered, the epsilons add up."
+            f"That figure is for one {request.kind}. For several that were covered, the epsilons "
+            "add up."
         )
+    if request.client is None and origin.is_deployed:
+        statements.append("The id was not checked, since only the sites have the rows.")
     certificate = {
         "epsilon": claim.epsilon,
         "delta": claim.delta,
@@ -255,13 +260,15 @@ def covered(request: Request) -> Amended:
 def estimated(request: Request) -> Amended:
     step = _Step(request)
     statements = [
-        f"This is an estimate, with no certificate: one Newton step against client "
-        f"{request.client}'s gradient, with the test rows as the surrogate set. It assumes that "
+        f"This is an estimate, with no certificate: one Newton step against "
+        f"{request.who}'s gradient, with the test rows as the surrogate set. It assumes that "
         "the run reached the optimum, which local steps and noise prevent.",
         _NOT_PRIVATE,
     ]
     if not encodes_as_stored(request, request.site):
-        statements.append("The preprocessing is still the one fitted with the client's rows.")
+        statements.append(
+            f"The preprocessing is still the one fitted with the {request.kind}'s rows."
+        )
     outcome = Outcome(request=request, mode="estimate", certificate=None, statements=statements)
     return step.amended(outcome, step.start(), [])
 
@@ -294,7 +301,7 @@ def verified(request: Request) -> Amended:
     }
     mark = simulated_mark(asdict(request.origin.claims[0]))
     statements = [
-        f"The removal of client {request.client} is certified. The remaining clients' gradients "
+        f"The removal of {request.who} is certified. The remaining clients' gradients "
         f"showed the weights to be within {options.tolerance:g} of the optimum of their pooled "
         f"loss, and secret noise of deviation {noise_std:.4g} was added. So the model is within "
         f"epsilon {epsilon:g}{mark} at delta {delta:g} of that optimum with the same noise. The "
@@ -324,10 +331,13 @@ class _Step:
             has_bias=linear[0].bias is not None,
             class_weights=site.supervised.loss.class_weights,
         )
-        self._leaving = self._everyone.on(site.partition.rows_of(request.client))
-        self.surrogate = self._everyone.on(data.test_rows)
+        leaves, tests = request.holds(), data.test_rows
+        if isinstance(request, PersonRequest):
+            tests = tests[~request.rows[tests]]
+        self._leaving = self._everyone.on(site.partition.rows[leaves])
+        self.surrogate = self._everyone.on(tests)
         self.remaining = replace(
-            self._everyone.on(site.partition.rows[site.partition.owners != request.client]),
+            self._everyone.on(site.partition.rows[~leaves]),
             class_weights=request.site.supervised.loss.class_weights,
         )
 

@@ -8,10 +8,18 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fedpriv.data.withdrawals import without_marks
 from fedpriv.errors import InputError, RunError
 from fedpriv.forgetting import amending
 from fedpriv.forgetting.amending import Amended, Outcome, has_a_claim, keeps_a_class, why_not
-from fedpriv.forgetting.request import Mode, Options, Origin, Request
+from fedpriv.forgetting.request import (
+    ClientRequest,
+    Mode,
+    Options,
+    Origin,
+    PersonRequest,
+    Request,
+)
 from fedpriv.ledger.entries import Ledger
 from fedpriv.ledger.forgetting import Account, joint_claims
 from fedpriv.models.network import single_thread
@@ -48,14 +56,15 @@ def _retrained(
     request: Request, passed_over: dict[Mode, str], folder: RunFolder | None, watcher: Watcher
 ) -> Run:
     statements = [
-        f"The model was trained again from the start without client {request.client}, and any "
-        "scales and categories of the inputs were fitted without it. The other clients kept their "
-        "ids and rows."
+        f"The model was trained again from the start without {request.who}, and any scales and "
+        "categories of the inputs were found again without those rows. All others kept their ids "
+        "and rows."
     ]
+    compared_with = f"a run without the {request.kind}"
     outcome = Outcome(
         request=request,
         mode="retrain",
-        certificate={"epsilon": 0.0, "delta": 0.0, "compared_with": "a run without the client"},
+        certificate={"epsilon": 0.0, "delta": 0.0, "compared_with": compared_with},
         statements=statements + ([_OWN_CLASS] if keeps_a_class(request) else []),
     )
     with ExitStack() as resources:
@@ -127,7 +136,7 @@ def _write(amended: Amended, folder: RunFolder) -> None:
     data = DataDigest.stored(origin.path, manifest)
     if data.is_keyed or migrations.has_a_plain_digest_of_own_data(origin.ledger):
         data = data.under_a_new_key()
-    settings = {name: run._experiment[name] for name in manifest["experiment"]}
+    settings = without_marks({name: run._experiment[name] for name in manifest["experiment"]})
     with folder.create() as file:
         ledger = Ledger(secrets.token_hex(16), file, folder.signer)
         ledger.admit(amended.guarantee, data.enter(manifest | {"experiment": settings}, folder))
@@ -145,8 +154,9 @@ def _write(amended: Amended, folder: RunFolder) -> None:
 
 def forget(
     run_dir: str | os.PathLike[str],
-    client: int | str,
+    client: int | str | None = None,
     *,
+    person: int | str | None = None,
     out: str | os.PathLike[str] | None = None,
     mode: str = "auto",
     epsilon: float | None = None,
@@ -157,9 +167,10 @@ def forget(
     overrides: Mapping[str, Any] | None = None,
     key: str | os.PathLike[str] | None = None,
 ) -> Run:
-    """Returns a finished run without one client, whose `summary["forgetting"]` says how.
+    """Returns a finished run without one client or person. Its `summary["forgetting"]` says how.
 
-    `client` is an id or a name. `out` is the new run's folder; with None nothing is written, and
+    `client` is an id or a name. `person`, in its place, is an id as the data has it.
+    `out` is the new run's folder; with None nothing is written, and
     `run_dir` never changes. `mode` is "covered", "estimate", "verified" or "retrain"; "auto" takes
     the cheapest with a guarantee that also keeps the run's DP claim. `epsilon` and `delta` are the
     most that the guarantee may have.
@@ -171,17 +182,32 @@ def forget(
     limits = {"epsilon": epsilon, "delta": delta, "tolerance": tolerance, "max_rounds": max_rounds}
     folder = folder_at(out, key=key)
     request = request_for(
-        run_dir, client, overrides or {}, mode=mode, client_gone=client_gone, **limits
+        run_dir,
+        client,
+        overrides or {},
+        person=person,
+        mode=mode,
+        client_gone=client_gone,
+        **limits,
     )
     return fulfil(request, folder, Watcher())
 
 
 def request_for(
-    run_dir: str | os.PathLike[str], client: Any, overrides: Mapping[str, Any], **options: Any
+    run_dir: str | os.PathLike[str],
+    client: Any,
+    overrides: Mapping[str, Any],
+    person: Any = None,
+    **options: Any,
 ) -> Request:
+    if (client is None) == (person is None):
+        raise InputError("Name either one client or one person, with --client or --person.")
     checked = validate(Options, {key: given for key, given in options.items() if given is not None})
     with single_thread():
-        return Request(Origin(run_dir, overrides), client, checked)
+        origin = Origin(run_dir, overrides)
+        if person is None:
+            return ClientRequest(origin, client, checked)
+        return PersonRequest(origin, person, checked)
 
 
 def fulfil(request: Request, out: RunFolder | None, watcher: Watcher) -> Run:
@@ -215,8 +241,8 @@ def _refusal(request: Request, passed_over: dict[Mode, str]) -> str:
     )
     remedy = 'Leave out the mode, or use "retrain".'
     if request.origin.is_deployed:
-        remedy = (
-            "Make a new deployment without that site, with `fedpriv deploy init`. Its epsilon adds "
-            "to this run's."
-        )
+        remedy = "Make a new deployment without that site, with `fedpriv deploy init`."
+        if request.client is None:
+            remedy = "Have the sites delete the person's rows, and deploy another run."
+        remedy += " Its epsilon adds to this run's."
     return " ".join([*reasons, remedy])

@@ -1,25 +1,32 @@
-"""One client's wish to leave a run: which run, which client, and what remains."""
+"""A client's or a person's wish to leave a run: which run, who leaves, and what remains."""
 
 import hashlib
 import json
 import numbers
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import Field
 
+from fedpriv.arrays import Flags
+from fedpriv.data.own_data import OwnData
 from fedpriv.data.tables.table import listed
+from fedpriv.data.withdrawals import is_marked, mark_for, without_marks
 from fedpriv.deploy.layout import site_name
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import apply_overrides
 from fedpriv.experiment.schema import Experiment
+from fedpriv.experiment.sections import read_named
 from fedpriv.ledger.forgetting import accounts_in, joint_claims
 from fedpriv.ledger.signatures import require_sealed
 from fedpriv.paths import user_path
+from fedpriv.privacy.claims import Claim
 from fedpriv.privacy.settings import SMALLEST_DELTA
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
@@ -77,7 +84,7 @@ class Origin:
         if self.summary["status"] not in files.ENDINGS:
             raise InputError(
                 f'The run in {self.path} has the status "{self.summary["status"]}". Finish it '
-                "with `fedpriv run --resume`, and then forget the client."
+                "with `fedpriv run --resume`, and then forget."
             )
         self.ledger = migrations.ledger_in(self.path)
         try:
@@ -97,7 +104,7 @@ class Origin:
         added = added_table(stored, apply_overrides(stored, self.overrides))
         if table := added or changed_table(stored, content):
             raise InputError(
-                f"[{table}] is no longer that of the run in {self.path}. When a client is "
+                f"[{table}] is no longer that of the run in {self.path}. When anyone is "
                 "forgotten, only the places of files, [engine] and [evaluation] may change."
             )
         return experiment
@@ -107,8 +114,8 @@ class Origin:
         site = prepare_site(self.experiment)
         if not is_its_data(self.path, self.ledger.manifest, site.data.sha256):
             raise InputError(
-                f"The data is no longer that of the run in {self.path}, so the other clients "
-                "would not keep their rows. Restore it, the leaving client's rows too."
+                f"The data is no longer that of the run in {self.path}, so the others would "
+                "not keep their rows. Restore it, with the rows of whoever leaves."
             )
         try:
             start = read_progress(self.path / files.CHECKPOINT).start
@@ -138,7 +145,7 @@ class Origin:
         self.model_sha256 = hashlib.sha256(self.model).hexdigest()
         if self.model_sha256 != json.loads(self.ending)["body"]["model_sha256"]:
             raise ValueError(f"{files.MODEL} is not the model that its ledger names")
-        settings = ledger.manifest["experiment"], self.run._experiment
+        settings = ledger.manifest["experiment"], without_marks(self.run._experiment)
         digests = files.digests_in(self.path)
         # A run that resumed under a later version has that one's further settings.
         is_sealed = self._sealed().get(files.EXPERIMENT) == digests.get(files.EXPERIMENT)
@@ -148,6 +155,7 @@ class Origin:
             raise ValueError(f"{files.PREPROCESSING} is missing")
         self.accounts = accounts_in(ledger)
         self.forgotten: list[int] = self.run._experiment["data"].get("forgotten", [])
+        self.marks: list[str] = self.run._experiment["data"].get("forgotten_persons", [])
 
     def _sealed(self) -> dict[str, str]:
         """The new folder's signature will vouch for these charges, so theirs must hold."""
@@ -164,34 +172,34 @@ class Options(Settings):
     client_gone: bool = False
 
 
-class Request:
-    """Raises InputError for a client that the run does not have."""
+class Request(ABC):
+    """Someone's wish to leave. `forgotten` and `marks` list all who have left once it is met."""
 
-    def __init__(self, origin: Origin, client: Any, options: Options) -> None:
+    # "client" or "person"
+    kind: str
+    # Who leaves, as a sentence and as a folder's name may say it
+    who: str
+    suffix: str
+    client: int | None = None
+    name: str | None = None
+
+    def __init__(self, origin: Origin, options: Options) -> None:
         self.origin, self.options = origin, options
-        data, names = origin.summary["data"], self._names()
-        hides_names = data.get("task") == "ratings" and not data.get("synthetic")
-        self.client = client_id(
-            client, clients=origin.clients, names=names, hides_names=hides_names and not names
-        )
-        self.name = names[self.client] if names else None
-        if self.client in origin.forgotten:
-            raise InputError(
-                f"Client {self.client} has already left the run in {origin.path}. To forget it in "
-                "another mode, start from the folder that still held it."
-            )
-        self.forgotten = sorted([*origin.forgotten, self.client])
-        if len(self.forgotten) == origin.clients:
-            raise InputError(f"Client {self.client} is the run's last. Delete the model instead.")
+        self.forgotten, self.marks = origin.forgotten, origin.marks
         self.poisoners: list[int] = origin.summary.get("poisoning", {}).get("clients", [])
 
     @property
+    @abstractmethod
     def changes(self) -> dict[str, Any]:
-        """The overrides that turn the run's experiment into the one without the client."""
-        changes: dict[str, Any] = {"data.forgotten": self.forgotten, "attacks": []}
-        if self.client in self.poisoners:
-            changes["poisoning.clients"] = [c for c in self.poisoners if c != self.client]
-        return changes
+        """The overrides that turn the run's experiment into the one without them."""
+
+    @abstractmethod
+    def holds(self) -> Flags:
+        """Marks their rows among those that the run's clients train on, in the same order."""
+
+    @abstractmethod
+    def covering_claim(self) -> Claim | str:
+        """Returns the claim that already hides them, in a run that has one, or why none does."""
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -203,6 +211,54 @@ class Request:
     def site(self) -> Site:
         return prepare_site(self.experiment)
 
+
+def _if_it_hides_absence(claim: Claim) -> Claim | str:
+    if claim.adjacency in ("add-remove", "zero-out"):
+        return claim
+    return f"the run's claim is under {claim.adjacency}, not add-remove or zero-out"
+
+
+class ClientRequest(Request):
+    """Raises InputError for a client that the run does not have."""
+
+    kind = "client"
+
+    def __init__(self, origin: Origin, client: Any, options: Options) -> None:
+        super().__init__(origin, options)
+        data, names = origin.summary["data"], self._names()
+        hides_names = data.get("task") == "ratings" and not data.get("synthetic")
+        self.client = client_id(
+            client, clients=origin.clients, names=names, hides_names=hides_names and not names
+        )
+        self.name = names[self.client] if names else None
+        self.who, self.suffix = f"client {self.client}", str(self.client)
+        if self.client in origin.forgotten:
+            raise InputError(
+                f"Client {self.client} has already left the run in {origin.path}. To forget it in "
+                "another mode, start from the folder that still held it."
+            )
+        self.forgotten = sorted([*origin.forgotten, self.client])
+        if len(self.forgotten) == origin.clients:
+            raise InputError(f"Client {self.client} is the run's last. Delete the model instead.")
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        changes: dict[str, Any] = {"data.forgotten": self.forgotten, "attacks": []}
+        if self.client in self.poisoners:
+            changes["poisoning.clients"] = [c for c in self.poisoners if c != self.client]
+        return changes
+
+    def holds(self) -> Flags:
+        return np.equal(self.origin.site.partition.owners, self.client)
+
+    def covering_claim(self) -> Claim | str:
+        claim = self.origin.claims[0]
+        if claim.unit != "client":
+            return f"the run's claim is for one {claim.unit}, not for a whole client"
+        if self.client in self.poisoners:
+            return "the run's claim is for honest clients, and this one is a poisoner"
+        return _if_it_hides_absence(claim)
+
     def _names(self) -> list[str]:
         origin = self.origin
         if names := origin.summary["data"].get("client_names"):
@@ -212,3 +268,78 @@ class Request:
         # The summary leaves out a long list.
         is_long = origin.clients > 1000 and origin.run._preprocessing
         return list(origin.site.data.client_names) if is_long else []
+
+
+class PersonRequest(Request):
+    """Raises InputError for a person whom the run's data does not have, where that is at hand."""
+
+    kind, who, suffix = "person", "the person", "a-person"
+
+    def __init__(self, origin: Origin, person: Any, options: Options) -> None:
+        super().__init__(origin, options)
+        if isinstance(person, bool) or not isinstance(person, str | numbers.Integral):
+            raise InputError(f"person = {show(person)} is not an id. Give it as the data has it.")
+        table = apply_overrides(origin.run._experiment, origin.overrides)["data"]
+        source = read_named("data", table).plugin
+        if not (isinstance(source, OwnData) and (column := source.roles().person)):
+            raise InputError(
+                f"The data of the run in {origin.path} names no persons, as data.person_column "
+                "would. Where each client is one person, forget that client."
+            )
+        self._key = source.column(column).key_of(str(person).strip())
+        if is_marked(self._key, origin.marks):
+            raise InputError(
+                f"That person has already left the run in {origin.path}. To forget them in another "
+                "mode, start from the folder that still held them."
+            )
+        self.marks = [*origin.marks, mark_for(self._key)]
+        # A mistyped id would be covered too, and a later retraining would bring the person back.
+        if not origin.is_deployed and self._number is None:
+            raise InputError(
+                f"The run has no person {show(person)}. Give an id from its column {show(column)}."
+            )
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return {"data.forgotten_persons": self.marks, "attacks": []}
+
+    def holds(self) -> Flags:
+        return self.rows[self.origin.site.partition.rows]
+
+    @property
+    def rows(self) -> Flags:
+        """Marks the person's rows in the run's data, test rows too."""
+        persons = self.origin.site.data.persons
+        assert persons is not None and self._number is not None
+        return np.equal(persons, self._number)
+
+    def covering_claim(self) -> Claim | str:
+        origin, claim = self.origin, self.origin.claims[0]
+        if origin.is_deployed:
+            if claim.unit == "person":
+                return _if_it_hides_absence(claim)
+            return f"the run's claim is for one {claim.unit}, and only the sites know whose it is"
+        site = origin.site
+        clients = set(site.partition.owners[self.holds()].tolist())
+        if site.data.owners is not None:
+            clients.update(site.data.owners[self.rows].tolist())
+        if clients.intersection(self.poisoners):
+            return "the run's claim is for honest clients, and the person is at a poisoner"
+        if claim.unit == "record" and self.rows.sum() > 1:
+            return "the run's claim is for one record, and the person has several"
+        if claim.unit != "client":
+            return _if_it_hides_absence(claim)
+        if len(clients) > 1:
+            return "the run's claim is for one client, and the person is at several"
+        # The client goes on with its other rows, so its update is replaced, and not taken out.
+        accounts = [
+            replace(one, guarantee=replace(one.guarantee, adjacency="replace"))
+            for one in origin.accounts
+        ]
+        return joint_claims(accounts)[0]
+
+    @cached_property
+    def _number(self) -> int | None:
+        source = self.origin.experiment.data.plugin
+        assert isinstance(source, OwnData)
+        return source.persons_by_key().get(self._key)

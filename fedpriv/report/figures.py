@@ -62,16 +62,21 @@ def forgetting_lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yields labels and texts, if `forget` wrote this summary."""
     if not (step := summary.get("forgetting")):
         return
-    client = f"id {step['client']}" + (f', named "{step["name"]}"' if step["name"] else "")
-    if earlier := [str(other) for other in step["forgotten"] if other != step["client"]]:
-        client += f"; before it {', '.join(earlier)}"
-    yield "Client", client
+    who = "person" if step["client"] is None else "client"
+    earlier = [str(other) for other in step["forgotten"] if other != step["client"]]
+    if who == "client":
+        client = f"id {step['client']}" + (f', named "{step["name"]}"' if step["name"] else "")
+        yield "Client", client + (f"; before it {', '.join(earlier)}" if earlier else "")
+    elif earlier:
+        yield "Clients", f"earlier {', '.join(earlier)}"
+    if persons := step.get("persons"):
+        yield "Persons", f"{persons:,} in all, whom this report does not name"
     rounds = f", in {counted(summary['rounds'], 'round')}" if summary["rounds"] else ""
     yield "Mode", f"{step['mode']}: {_MODES[step['mode']]}{rounds}"
     if (guarantee := step["guarantee"]) is None:
         yield "Guarantee", "none"
     elif step["mode"] == "retrain":
-        yield "Guarantee", "exact: no row of the client was trained on"
+        yield "Guarantee", f"exact: no row of the {who} was trained on"
     else:
         figures = f"epsilon {epsilon_text(guarantee['epsilon'])}, delta {guarantee['delta']:g}"
         mark = simulated_mark(guarantee)

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 import tomli_w
 
+from fedpriv.data.withdrawals import without_marks
 from fedpriv.report import leakage, plots, text, trust
 from fedpriv.report.figures import figure_rows
 from fedpriv.report.per_client import client_section
@@ -47,7 +48,7 @@ def _context(
     summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]], experiment: Mapping[str, Any]
 ) -> dict[str, Any]:
     # A report gets passed around, and the seed would give away a seeded run's noise.
-    settings = {key: value for key, value in experiment.items() if key != "seed"}
+    settings = {key: value for key, value in without_marks(experiment).items() if key != "seed"}
     return {
         "summary": summary,
         "groups": [

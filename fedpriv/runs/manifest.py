@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.data.dataset import digest_of
+from fedpriv.data.withdrawals import without_marks
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import dotted, read_toml
@@ -218,4 +219,5 @@ def _defaults_added_since(
 
 
 def _in_the_manifest(content: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in content.items() if key not in _NOT_IN_THE_MANIFEST}
+    tables = without_marks(content)
+    return {key: value for key, value in tables.items() if key not in _NOT_IN_THE_MANIFEST}

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from fedpriv.data.withdrawals import without_marks
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import read_toml
 from fedpriv.guard.guard import first_illegal
@@ -229,7 +230,8 @@ def commands(run: Evidence) -> str:
 
 
 def experiment(run: Evidence) -> str:
-    settings = run.ledger.manifest["experiment"], read_toml(run.folder / files.EXPERIMENT)
+    written = without_marks(read_toml(run.folder / files.EXPERIMENT))
+    settings = run.ledger.manifest["experiment"], written
     # A run that resumed under a later version has that one's further settings, and sealed them.
     if table := changed_table(*settings) or (run.seal is None and added_table(*settings)):
         raise ValueError(f"{table} in {files.EXPERIMENT} is not what the ledger admitted")
@@ -275,10 +277,11 @@ def epsilon(run: Evidence) -> str:
 
 def forgetting(run: Evidence) -> str:
     entered, stated = entry_in(run.ledger) or {}, run.summary.get("forgetting", {})
-    for key in ("mode", "client", "forgotten", "certified", "guarantee", "origin"):
+    for key in ("mode", "client", "forgotten", "persons", "certified", "guarantee", "origin"):
         if canonical(entered.get(key)) != canonical(stated.get(key)):
             raise ValueError(f"forgetting.{key} in {files.SUMMARY} is not what the ledger holds")
-    return f"client {entered['client']} left run {entered['origin']['run']}: {entered['mode']}"
+    who = "a person" if entered["client"] is None else f"client {entered['client']}"
+    return f"{who} left run {entered['origin']['run']}: {entered['mode']}"
 
 
 def _require_charges(run: Evidence) -> None:
