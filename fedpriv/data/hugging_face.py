@@ -144,7 +144,9 @@ class HuggingFace(ImageSource, TableSource):
         require_shape(origin, rows=len(split), columns=len(split.features))
         used = {n: own for n, own in split.features.items() if self.column(n).type != "ignore"}
         images = [column for column, own in used.items() if isinstance(own, datasets.Image)]
-        whole = images[0] if images else self._whole_array(split, list(used))
+        # A run that was admitted without its arrays and its classes' order goes on without them.
+        declares = not self.splitter.is_admitted
+        whole = images[0] if images else self._whole_array(split, list(used)) if declares else None
         # Images, sound and video are stored as bytes and a path, which are no inputs.
         left = [n for n, own in used.items() if hasattr(own, "decode") and n != whole]
         frame = _frame_of(split, [n for n in used if n not in (whole, *left)])
@@ -152,10 +154,10 @@ class HuggingFace(ImageSource, TableSource):
         for column, names in classes.items():
             # -1 has no name, and so counts as missing.
             frame[column] = frame[column].map(dict(enumerate(names)))
-        frame = frame if whole else spread(frame, origin)
+        frame = spread(frame, origin) if declares and not whole else frame
         frame[[column for column in split.features if column not in used]] = None
         table = self.read_table(frame, skips=key == "split", finds_sums=False)
-        table.origin, table.categories = origin, classes
+        table.origin, table.categories = origin, classes if declares else {}
         if whole and len(table):
             table.tensor = self._tensor(split, whole, table, are_files=bool(images))
             left += [cells.name for cells in self._unstated(table)]

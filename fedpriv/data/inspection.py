@@ -10,6 +10,7 @@ from fedpriv.data.arrays import Arrays
 from fedpriv.data.files import MOST_CATEGORIES, kind_at
 from fedpriv.data.hugging_face import HuggingFace
 from fedpriv.data.images.folders import ImageFolder
+from fedpriv.data.ratings import holds_ratings, usual_file_in
 from fedpriv.data.roles import site_names
 from fedpriv.data.tables.cells import name_key, spelled
 from fedpriv.data.tables.columns import (
@@ -40,6 +41,7 @@ class Hints(Reading):
     client_column: str | int | None = None
     person_column: str | int | None = None
     columns: Columns | None = None
+    split: str | None = None
 
     @property
     def reading(self) -> dict[str, Any]:
@@ -134,6 +136,11 @@ def inspect(path: Path, hints: Hints) -> Inspection:
 
 def _tables_at(path: Path, source: str, hints: Hints, notes: list[str]) -> list[Table]:
     if source == "table":
+        if not (hints.roles or hints.columns) and (file := usual_file_in(path)):
+            table = hints.read_table(file, finds_sums=False)
+            if holds_ratings(table):
+                notes.append(f"In {path}, only {file.name} was read.")
+                return [table]
         files = files_at(path, TABLE_SUFFIXES, notes)
         wanted = list(hints.roles.values())
         tables = [hints.read_table(file, wanted=wanted) for file in files]

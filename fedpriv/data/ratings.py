@@ -1,6 +1,7 @@
 """Users' ratings of items, from a MovieLens-style file or made up. Each user is a client."""
 
 import itertools
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -97,16 +98,21 @@ class RatingRows:
         return tuple(notes)
 
 
-def rating_rows(sources: Sequence[Any], reading: Reading, *, gaps: bool = False) -> RatingRows:
-    """Takes files, folders or DataFrames. With `gaps`, a missing rating is NaN and no fault."""
+def rating_rows(
+    sources: Sequence[Any], reading: Reading, *, gaps: bool = False, is_admitted: bool = False
+) -> RatingRows:
+    """Takes files, folders or DataFrames. With `gaps`, a missing rating is NaN and no fault.
+
+    For a run that `is_admitted`, any id that is not blank counts as it is written.
+    """
     tables = [
         reading.read_table(_file_in(source), skips=not place, finds_sums=False)
         for place, source in enumerate(sources)
     ]
-    columns = [rating_columns(table, gaps=gaps) for table in tables]
+    columns = [rating_columns(table, gaps=gaps, is_admitted=is_admitted) for table in tables]
     user_cells, item_cells, rating_cells = zip(*columns, strict=True)
-    users, user_ids = _numbered(tables, user_cells)
-    items, item_ids = _numbered(tables, item_cells)
+    users, user_ids = _numbered(tables, user_cells, is_admitted=is_admitted)
+    items, item_ids = _numbered(tables, item_cells, is_admitted=is_admitted)
     return RatingRows(
         tables=tables,
         users=users,
@@ -134,18 +140,23 @@ def _columns_for(table: Table, role: str) -> list[Cells]:
     return exact or [cells for cells, name in pairs if name.startswith(beginnings)]
 
 
+def usual_file_in(folder: Path) -> Path | None:
+    """Returns the ratings among the files that MovieLens and its like are published as."""
+    # Path's own test raises on a name that is too long.
+    return next(filter(os.path.isfile, (folder / name for name in _USUAL_FILES)), None)
+
+
 def _file_in(source: Any) -> Any:
     if not isinstance(source, Path) or not source.is_dir():
         return source
-    for name in _USUAL_FILES:
-        if (source / name).is_file():
-            return source / name
+    if file := usual_file_in(source):
+        return file
     raise InputError(
         f"{source} holds no {one_of(_USUAL_FILES)}. Give the path of the file of ratings itself."
     )
 
 
-def rating_columns(table: Table, *, gaps: bool) -> list[Cells]:
+def rating_columns(table: Table, *, gaps: bool, is_admitted: bool = False) -> list[Cells]:
     """Returns the user's, the item's and the rating's, or raises InputError about a gap."""
     if table.doubts:
         raise InputError(table.doubts[0])
@@ -162,7 +173,8 @@ def rating_columns(table: Table, *, gaps: bool) -> list[Cells]:
                 f'{len(found)} columns that could be the {role}. Name one column "{role}", and no '
                 "other like it."
             )
-        if (blank := _gaps(found[0], role)).any() and not (gaps and role == "rating"):
+        blank = found[0].gaps(BLANKS) if is_admitted else _gaps(found[0], role)
+        if blank.any() and not (gaps and role == "rating"):
             row = table.row_numbers[blank[found[0].codes].argmax()]
             raise InputError(f"{table.origin}, row {row}: the {role} is missing. {_LAYOUT}")
         columns += found
@@ -175,12 +187,15 @@ def _gaps(cells: Cells, role: str) -> Flags:
     return cells.gaps(GAPS if are_numbers else BLANKS)
 
 
-def _ids(table: Table, cells: Cells) -> list[str]:
+def _ids(cells: Cells) -> list[str]:
     """Ids that are numbers compare as such, so 007, 7 and 7.0 are one. Others keep their case."""
-    ids = [
-        key if key.isdecimal() else spelled(cell)
-        for key, cell in zip(cells.keys, cells.distinct, strict=True)
-    ]
+    pairs = zip(cells.keys, cells.distinct, strict=True)
+    return [key if key.isdecimal() else spelled(cell) for key, cell in pairs]
+
+
+def _ungrouped_ids(table: Table, cells: Cells) -> list[str]:
+    """Also takes out the marks between thousands, so 1,234 and 1234 are one."""
+    ids = _ids(cells)
     for place, cell in enumerate(cells.distinct):
         if not (grouped := isinstance(cell, str) and _GROUPED.fullmatch(tidy(cell))):
             continue
@@ -196,8 +211,10 @@ def _ids(table: Table, cells: Cells) -> list[str]:
     return ids
 
 
-def _numbered(tables: Sequence[Table], columns: Sequence[Cells]) -> tuple[Indices, list[str]]:
-    keys = list(map(_ids, tables, columns))
+def _numbered(
+    tables: Sequence[Table], columns: Sequence[Cells], *, is_admitted: bool
+) -> tuple[Indices, list[str]]:
+    keys = list(map(_ids, columns) if is_admitted else map(_ungrouped_ids, tables, columns))
     ids = sorted(set[str]().union(*keys), key=natural_order)
     ranks = {key: rank for rank, key in enumerate(ids)}
     numbers = [np.array([ranks[key] for key in own], dtype=np.int64) for own in keys]
@@ -281,7 +298,8 @@ class Ratings(DataSource, Reading):
 
     def read(self) -> RatingRows:
         source = Path(self.path) if self.path else value_of(self.frame)
-        return rating_rows([source, *map(Path, filter(None, [self.test_path]))], self)
+        sources = [source, *map(Path, filter(None, [self.test_path]))]
+        return rating_rows(sources, self, is_admitted=self.splitter.is_admitted)
 
     def rated_items(self, found: RatingRows, randomness: Randomness) -> Dataset:
         """Under a claim every user stays a client, or one's ratings would decide their number."""

@@ -58,7 +58,7 @@ def draft_experiment(found: Inspection, hints: Hints, *, path: str) -> Draft:
         data |= {key: column.name for key, column in roles.items()}
         guesses = [_GUESSES[k].format(show(data[k])) for k in roles if k not in hints.roles]
     if found.source == "huggingface":
-        data = {"name": found.source, **data}
+        data = {"name": found.source, **data} | ({"split": hints.split} if hints.split else {})
     if found.has_image_files:
         data["size"] = [32, 32]
     sites = len({table.site for table in found.tables})

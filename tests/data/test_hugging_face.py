@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from visits import experiment_for, loaded, population_of, saved, visits
+from visits import experiment_for, loaded, population_of, saved, source_of, visits
 
 import fedpriv
 from fedpriv import InputError
+from fedpriv.randomness import Randomness
+from fedpriv.runs.migrations import SplitByPosition
 
 pytestmark = pytest.mark.slow
 
@@ -119,6 +121,21 @@ def test_two_arrays_give_columns_unless_one_is_ignored(datasets, stored):
     names = [column["name"] for column in population_of(**source).data.preprocessing["columns"]]
     assert names == ["a_1_1", "a_1_2", "a_2_1", "a_2_2", "b_1"]
     assert population_of(**source, columns={"b": {"type": "ignore"}}).data.input_shape == (2, 2)
+
+
+def test_a_stored_run_keeps_the_inputs_and_the_order_of_classes_that_it_had(datasets, stored):
+    rows = {"x": [[n, -n] for n in range(20)], "size": [0.5, 1.5] * 10, "label": [0, 1] * 10}
+    source = source_of(**stored({"label": datasets.ClassLabel(names=["z", "a"])}, train=rows))
+    data = source.split_by(SplitByPosition()).load(Randomness(0))
+    assert (data.class_names, data.input_shape) == (("a", "z"), (1,))
+
+
+def test_inspect_takes_the_split_that_its_message_asks_for(datasets, command):
+    rows = datasets.Dataset.from_dict({"size": [0.5, 1.5] * 10, "label": [0, 1] * 10})
+    datasets.DatasetDict(fit=rows).save_to_disk("saved")
+    assert 'Set data.split to "fit"' in command("data", "inspect", "saved").err
+    printed = command("data", "inspect", "saved", "--set", "data.split=fit").out
+    assert 'split = "fit"' in printed and "To decide" not in printed
 
 
 def test_sequences_of_different_lengths_are_refused_with_the_row(stored):

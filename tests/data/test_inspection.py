@@ -161,3 +161,12 @@ def test_a_column_that_one_site_lacks_is_left_out_of_the_draft(command):
     report, data = drafted(command, "sites")
     assert data["columns"]["ward"] == {"type": "ignore"}
     assert "not in all files" in report and "To decide" not in report
+
+
+def test_of_a_folder_like_movielens_only_the_ratings_are_read(command):
+    rows = ([user, item, 1 + user * item % 5] for user in range(9) for item in range(9))
+    saved([["userId", "movieId", "rating"], *rows], "films/ratings.csv")
+    saved("movieId,title\n1,One\n2,Two\n", "films/movies.csv")
+    report, data = drafted(command, "films")
+    assert "81 rows" in report and 'the rating "rating" that the user "userId"' in report
+    assert data == {"name": "ratings", "path": "films"} and "To decide" not in report

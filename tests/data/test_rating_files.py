@@ -42,8 +42,9 @@ def read(tmp_path, content, encoding=None):
         f"My ratings,,,\n,,,\n{CLEAN},,,\n",
         "Rating,Item ID,USER_ID\n2.5,31,2\n4,7,10\n5,7,2\n.5,100,10",
         'user,item,rating\nann,"b, c",2.5\nbo,a,4\nann,a,5\nbo,d,"0,5"\n',
+        CLEAN.replace("2.5,9", "2.5,a\0b"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_file_gives_the_clean_files_ratings(tmp_path, content):
     assert [column.tolist() for column in read(tmp_path, content)[:3]] == EXPECTED
@@ -91,6 +92,12 @@ def test_ids_may_have_marks_between_their_thousands(mark, decimal, ids):
     path = saved(f"user;item;rating\n1;1;3\n2;1{mark}000;4\n3;1{mark}234;5\n")
     reading = Reading(decimal=decimal, encoding="utf-8")
     assert rating_rows([Path(path)], reading).item_ids == ids
+
+
+def test_a_run_that_was_admitted_keeps_its_ids_as_they_are_written():
+    path = Path(saved("user;item;rating\n1;1.234;3\nNULL;2,345;4\n"))
+    found = rating_rows([path], Reading(), is_admitted=True)
+    assert (found.user_ids, found.item_ids) == (["1", "NULL"], ["1.234", "2,345"])
 
 
 def test_among_names_null_is_a_user(tmp_path):

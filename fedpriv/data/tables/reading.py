@@ -121,9 +121,10 @@ class Reading(Settings):
         if path.suffix.lower() in PARQUET:
             return sifted(read_parquet(path, wanted, skipped or ()))
         if format := format_of(path, is_delimited=bool(self.separator)):
-            return read_text(
-                format, str(path), decoded_lines(path, self.encoding)[0], skipped or ()
-            )
+            lines = decoded_lines(path, self.encoding)[0]
+            table = read_text(format, str(path), lines, skipped or ())
+            # Of these, only JSON is ever exported from a spreadsheet with its sums.
+            return sifted(table) if format == "JSON" else table
         names = [self.names, [n for n in self.names if n != optional]] if self.names else []
         layout = TableLayout(header=self.header, names=names, skip_rows=skipped, wanted=wanted)
         if path.suffix.lower() in _WORKBOOKS:

@@ -93,7 +93,7 @@ def _separator_of(lines: list[str]) -> str:
     # The detector is slow, so of long lines it gets only a few.
     lines = lines[: max(sum(start < _CHARACTERS_EXAMINED for start in starts), 5)]
     sample = _PROSE.sub("x", "".join(lines)).replace("::", _UNIT_SEPARATOR)
-    dialect = clevercsv.Detector().detect(sample, [*_SEPARATORS, _UNIT_SEPARATOR])
+    dialect = clevercsv.Detector().detect(sample.replace("\0", ""), [*_SEPARATORS, _UNIT_SEPARATOR])
     if dialect and dialect.delimiter:
         return dialect.delimiter.replace(_UNIT_SEPARATOR, "::")
     return " " if _are_aligned(lines) else ","
