@@ -24,6 +24,8 @@ from fedpriv.privacy.samplers import Sampler
 from fedpriv.randomness import Randomness, Stream
 from fedpriv.robustness import Poisoner, Rule, Scene, Verdict
 from fedpriv.settings.base import Count, Decay, NonNegative, Positive, Rate
+from fedpriv.statistics.interface import Domains, Estimate, Rows, Statistic, SumStatistic
+from fedpriv.statistics.query import NoisySum
 
 __all__ = [
     "Attack",
@@ -32,8 +34,10 @@ __all__ = [
     "DataSource",
     "Dataset",
     "Decay",
+    "Domains",
     "Doubles",
     "Encoder",
+    "Estimate",
     "FinalModelView",
     "Finding",
     "Floats",
@@ -43,6 +47,7 @@ __all__ = [
     "MessageView",
     "Model",
     "ModelAttack",
+    "NoisySum",
     "NonNegative",
     "NotApplicableError",
     "Poisoner",
@@ -51,15 +56,18 @@ __all__ = [
     "Randomizer",
     "Randomness",
     "Rate",
+    "Rows",
     "Rule",
     "Sampler",
     "Scene",
     "ServerNoise",
     "SgdHalf",
     "State",
+    "Statistic",
     "StepStrategy",
     "Strategy",
     "Stream",
+    "SumStatistic",
     "Truth",
     "Turn",
     "Verdict",

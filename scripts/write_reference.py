@@ -55,6 +55,7 @@ _LEADS = {
     "poisoning": "M and s are the honest uploads' mean and deviation. See "
     "[Poisoning](../concepts/methods.md#poisoning).",
     "attacks": "There may be any number. See [Attacks](../guides/attacks.md).",
+    "statistics": "There may be any number. See [Statistics](../guides/statistics.md).",
     "guard": "[Guard rules](../guides/guard.md) has the built-in rules, and the metrics "
     "that yours may read.",
     "evaluation": "These change neither the model nor its privacy.",
@@ -80,7 +81,7 @@ def page() -> str:
     """Raises ValueError for a setting, a plugin or a flag that lacks its sentence."""
     blocks = [_OPENING, *_commands(), _EXPERIMENTS, *_fixed("### Top level", TopSettings)]
     for name in dict.fromkeys([*_LEADS, *sections.NAMES]):
-        heading = f"### `[[{name}]]`" if name == "attacks" else f"### `[{name}]`"
+        heading = f"### `[[{name}]]`" if name in sections.LISTS else f"### `[{name}]`"
         blocks += [heading, _LEADS.get(name, "")]
         if name in sections.FIXED:
             blocks += _fixed("", sections.FIXED[name], home=name)

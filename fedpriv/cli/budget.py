@@ -80,14 +80,44 @@ def _answer(plan: PrivacyPlan) -> dict[str, Any]:
         "exact_noise": plan.mechanism.noise_is_exact,
         "privacy": [asdict(claim) for claim in claims],
         "advantage": advantage,
+        **({"shares": shares} if (shares := _shares(plan)) else {}),
     }
+
+
+def _shares(plan: PrivacyPlan) -> list[dict[str, Any]]:
+    """Returns each query's part of the budget, and then what is left for training."""
+    demands = [own.demand for own in plan.queries.values() if own.demand and own.noise_multiplier]
+    totals = {
+        apart: sum(d.share for d in demands if d.is_apart == apart) for apart in (False, True)
+    }
+    shares = [
+        {
+            "name": demand.name,
+            "share": demand.share
+            / (totals[demand.is_apart] if demand.is_apart or not plan.facts.rounds else 1),
+            "own_budget": demand.is_apart,
+            "noise_std": plan.queries[demand.name].noise_std_on_sum if demand.is_sum else None,
+        }
+        for demand in demands
+    ]
+    if shares and plan.facts.rounds:
+        left = {"share": 1 - totals[False], "own_budget": False, "noise_std": None}
+        shares.append({"name": "training", **left})
+    return shares
+
+
+def _share_text(part: Mapping[str, Any], unit: str) -> str:
+    whole = "a budget of the test rows' own" if part["own_budget"] else "the budget"
+    noise = part["noise_std"] and f"; noise like {part['noise_std']:.3g} {unit}s on each sum"
+    return f"{100 * part['share']:.3g}% of {whole}{noise or ''}"
 
 
 def _rows(plan: PrivacyPlan, answer: Mapping[str, Any]) -> Iterator[Row]:
     facts = plan.facts
     rounds = counted(facts.rounds, "round")
-    yield Row("Run", "Schedule", f"{rounds}, sampling {facts.sampling} at rate {facts.rate:g}")
-    if plan.guarantee.is_charged:
+    schedule = f"{rounds}, sampling {facts.sampling} at rate {facts.rate:g}"
+    yield Row("Run", "Schedule", schedule if facts.rounds else "statistics alone")
+    if plan.guarantee.is_charged and facts.rounds:
         each = "each step" if facts.records else "each message"
         where = "the sum" if plan.mechanism.noise_is_on_the_sum else each
         law = "discrete-gaussian" if plan.mechanism.noise_is_exact else plan.events[0].law
@@ -95,7 +125,7 @@ def _rows(plan: PrivacyPlan, answer: Mapping[str, Any]) -> Iterator[Row]:
         yield Row("Run", "Noise multiplier", noise)
         if plan.opening:
             yield Row("Run", "For the start", f"{plan.opening.noise_multiplier:.6g}")
-    if plan.correlated_multiplier:
+    if plan.correlated_multiplier and facts.rounds:
         yield Row("Run", "Correlated multiplier", f"{plan.correlated_multiplier:.6g} for each pair")
     if correlation := facts.correlation:
         turns = f"{counted(correlation.separation, 'group')} take turns"
@@ -109,6 +139,8 @@ def _rows(plan: PrivacyPlan, answer: Mapping[str, Any]) -> Iterator[Row]:
             "A person is at",
             f"{counted(plan.guarantee.clients_per_person, 'client')} or fewer",
         )
+    for part in answer.get("shares", ()):
+        yield Row("Shares", part["name"], _share_text(part, plan.guarantee.unit))
     for claim in answer["privacy"]:
         yield claim_row(claim)
     if advantage := answer["advantage"]:

@@ -52,6 +52,7 @@ _MAIN_METHODS = {
     "dataset": ("load",),
     "poisoner": ("forge", "labels"),
     "attack": ("guess", "score"),
+    "statistic": ("vectors", "estimate"),
 }
 KINDS = tuple(_MAIN_METHODS)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fedpriv.contract import by_itself, in_a_run
+from fedpriv.contract import by_itself, in_a_run, statistics
 from fedpriv.contract.candidate import KINDS, BreachError, Candidate, Clause, NotForItError
 from fedpriv.errors import InputError
 from fedpriv.models.network import single_thread
@@ -61,6 +61,13 @@ _CLAUSES: dict[str, dict[str, Clause]] = {
         "non-finite input": in_a_run.finding_on_non_finite_input,
         "dropouts": in_a_run.finding_under_dropouts,
         "ceiling": in_a_run.ceiling,
+    },
+    "statistic": {
+        "a whole run": statistics.whole_run,
+        "vectors": statistics.vectors,
+        "each row alone": statistics.each_row_alone,
+        "any noise": statistics.any_noise,
+        "interval": statistics.interval,
     },
 }
 
@@ -137,7 +144,9 @@ def _candidate(plugin: Any, options: dict[str, Any], kind: str | None) -> Candid
         )
     kind = kind or _kind_of(plugin)
     cls = plugins.find(kind, plugin, key=kind)
-    usual = {"clients": 1} if kind == "poisoner" else {}
+    usual: dict[str, Any] = {"clients": 1} if kind == "poisoner" else {}
+    if kind == "statistic":
+        usual = statistics.usual_options(cls)
     candidate = Candidate(kind, cls, usual | options, {cls.__module__})
     try:
         made = candidate.make()

@@ -106,6 +106,8 @@ def taken_on_trust(code: Mapping[str, Code], plan: PrivacyPlan) -> list[str]:
     words = {"privacy.randomizer": f"that its bound and noise are {plan.facts.law}"}
     if any(event.sampling != "all" for event in plan.events) and not plan.facts.records:
         words["sampling.name"] = f"that it draws by the {plan.facts.sampling} scheme"
+    alone = "that a row's vector depends on no other row"
+    words |= {key: alone for key in code if key.startswith("statistics.")}
     return [
         f"The epsilon rests on the word of the plugin {code[key].qualname} ({key}) {promise}. "
         "`fedpriv check` tests that."

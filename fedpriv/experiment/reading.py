@@ -147,7 +147,7 @@ def _assign(content: dict[str, Any], key: str, value: Any) -> None:
         if isinstance(table, list) and part.isdecimal() and int(part) < len(table):
             table = table[int(part)]
         elif isinstance(table, dict):
-            table = table.setdefault(part, [] if part == "attacks" else {})
+            table = table.setdefault(part, [] if part in sections.LISTS else {})
         else:
             break
     else:

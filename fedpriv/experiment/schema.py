@@ -10,6 +10,7 @@ from fedpriv.data.dataset import DataSource, TaskKind
 from fedpriv.data.files import explaining_moves
 from fedpriv.data.population import Population, remaining
 from fedpriv.data.splits import Splitter
+from fedpriv.experiment import statistics_alone as alone
 from fedpriv.experiment.facts import (
     records_of,
     require_room_for_all,
@@ -33,11 +34,11 @@ from fedpriv.experiment.sections import (
     fill_in_options,
     name_classes,
     named_parts,
-    read_attack_tables,
     read_fixed,
     read_model_table,
     read_named,
     read_table,
+    read_tables,
     read_top,
 )
 from fedpriv.experiment.settings import (
@@ -58,6 +59,8 @@ from fedpriv.randomness import Randomness
 from fedpriv.robustness import Poisoner
 from fedpriv.settings import plugins
 from fedpriv.settings.plugin_code import Code, code_of
+from fedpriv.statistics.asking import Statistics
+from fedpriv.statistics.interface import Statistic
 from fedpriv.statistics.query import Query
 from fedpriv.tracking.settings import TrackingSettings
 
@@ -91,6 +94,8 @@ class Experiment:
     is_personal: bool
     poisoning: Named[Poisoner] | None
     attacks: "list[Named[Attack]]"
+    statistics: list[Named[Statistic]]
+    asking: Statistics
     guard: GuardSettings | None
     evaluation: EvaluationSettings
     engine: EngineSettings
@@ -132,11 +137,14 @@ class Experiment:
 
     def content(self) -> dict[str, Any]:
         """Returns the experiment as TOML's tables. Reading them back gives the same run."""
-        return {
+        content = {
             **self.top.table(),
             **{name: part.table() for name in _TABLES if (part := getattr(self, name))},
             "attacks": [attack.table() for attack in self.attacks],
         }
+        if self.statistics:
+            content["statistics"] = [statistic.table() for statistic in self.statistics]
+        return content if self.top.rounds else alone.without_training(content)
 
 
 def load_experiment(
@@ -158,7 +166,8 @@ def load_experiment(
     document = read_document(source)
     content = _settled(document.content, {} if overrides is None else overrides)
     top = read_top(content)
-    data = data or read_named("data", read_table("data", content))
+    content, idle = alone.settled(content, top)
+    data = data or alone.read_data(content, top)
     training = read_fixed(TrainingSettings, "training", content)
     privacy = read_fixed(PrivacySettings, "privacy", content)
     privacy = _with_randomness(privacy, data.plugin, usual_randomness)
@@ -170,12 +179,16 @@ def load_experiment(
     poisoning = None
     if "poisoning" in content:
         poisoning = read_named("poisoning", read_table("poisoning", content))
-    attacks = [read_named("attacks", table) for table in read_attack_tables(content)]
+    attacks = [read_named("attacks", table) for table in read_tables("attacks", content)]
+    statistics = [read_named("statistics", table) for table in read_tables("statistics", content)]
     usual_model = {"name": data.plugin.usual_model}
     model = read_model_table(usual_model | read_table("model", content), document.folder)
     suited = data.plugin.suited_to(model.plugin.default_features)
-    data = Named(data.name, suited.split_by(splitter or splitter_for(privacy)))
-    with explaining_moves(data.plugin):
+    splitter = splitter or replace(splitter_for(privacy), draws_test_rows=bool(top.rounds))
+    suited = suited.split_by(splitter)
+    with explaining_moves(suited):
+        asking = Statistics([(one.name, one.plugin) for one in statistics], suited, privacy)
+        data = Named(data.name, suited.keeping(asking.kept) if asking.kept else suited)
         task = data.plugin.task
     population = populate(data.plugin, Randomness(top.seed, privacy.is_secure))
     population = remaining(population)
@@ -211,13 +224,14 @@ def load_experiment(
     facts = with_public_counts(
         facts, privacy, population, sampling.plugin, is_poisoned=bool(poisoners)
     )
-    queries: list[Query] = []
+    queries: list[Query] = [*asking.queries]
     facts = replace(facts, queries=tuple(queries), most_epsilon=guard.max_epsilon)
     strategy.plugin.check(facts)
     plan = plan_privacy(privacy, facts)
     require_room_for_all(privacy, plan, population)
+    asking.require_enough_units(plan)
     code = _foreign_code(content, strategy.plugin, document.folder)
-    warnings += [*idle_limits(privacy, plan), *taken_on_trust(code, plan)]
+    warnings += [*idle, *idle_limits(privacy, plan), *taken_on_trust(code, plan)]
     experiment = Experiment(
         title=document.title,
         top=top,
@@ -234,6 +248,8 @@ def load_experiment(
         is_personal=is_personal,
         poisoning=poisoning,
         attacks=attacks,
+        statistics=statistics,
+        asking=asking,
         guard=guard if guard.table() else None,
         evaluation=evaluation,
         engine=engine,

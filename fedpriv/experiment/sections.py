@@ -46,7 +46,10 @@ PLUGIN_KINDS = {
     "strategy": "strategy",
     "poisoning": "poisoner",
     "attacks": "attack",
+    "statistics": "statistic",
 }
+# Each of these is a list of tables. The value is a name that one of them may have.
+LISTS = {"attacks": "membership", "statistics": "count"}
 NAMES = (*FIXED, *PLUGIN_KINDS)
 # The core names no other strategy.
 DEFAULT_STRATEGY = "fedavg"
@@ -153,12 +156,13 @@ def read_table(section: str, content: Mapping[str, Any]) -> dict[str, Any]:
     return table
 
 
-def read_attack_tables(content: Mapping[str, Any]) -> list[dict[str, Any]]:
-    tables = content.get("attacks", [])
+def read_tables(section: str, content: Mapping[str, Any]) -> list[dict[str, Any]]:
+    tables = content.get(section, [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise InputError(
-            f"attacks = {show(tables)} is not a list of tables. Start each attack with [[attacks]] "
-            'and give it a name, as in attacks = [{name = "membership"}].'
+            f"{section} = {show(tables)} is not a list of tables. Start each "
+            f"{PLUGIN_KINDS[section]} with [[{section}]] and give it a name, as in "
+            f'{section} = [{{name = "{LISTS[section]}"}}].'
         )
     return tables
 

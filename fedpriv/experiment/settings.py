@@ -24,8 +24,8 @@ class TopSettings(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the partition, the first weights and the batches; with seeded randomness also the
     cohorts and the noise."""
-    rounds: Annotated[int, Field(ge=1, le=MOST_ROUNDS)] = 40
-    """How many rounds to train."""
+    rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] = 40
+    """How many rounds to train. With 0 the run has only its `[[statistics]]`."""
 
 
 class TrainingSettings(Settings):

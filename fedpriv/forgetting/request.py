@@ -80,6 +80,7 @@ class Origin:
 
     def __init__(self, run_dir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> None:
         self.run = load(run_dir)
+        self.run._require_model()
         self.path, self.summary, self.overrides = user_path(run_dir), self.run.summary, overrides
         if self.summary["status"] not in files.ENDINGS:
             raise InputError(

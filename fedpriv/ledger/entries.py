@@ -341,7 +341,7 @@ class Ledger:
         self.append("ack", round, {"command": command})
         self.sign()
 
-    def finish(self, round: int, *, status: str, model_sha256: str) -> None:
+    def finish(self, round: int, *, status: str, model_sha256: str | None) -> None:
         self.skip()
         # Nothing may follow a line that a full disk or an interrupt has cut short.
         if not self._is_torn:

@@ -150,7 +150,7 @@ class PrivacyPlan:
                 "colluding_share": tolerance and tolerance.colluding_share,
                 "adjacency": self.guarantee.adjacency,
                 "delta": self.guarantee.delta,
-                "max_participations": turns or self.guarantee.max_participations,
+                "max_participations": turns or self.guarantee.max_participations or None,
                 "clients_per_person": self.guarantee.clients_per_person if counts_persons else None,
                 "min_cohort": self.guarantee.min_cohort,
                 "clip_norm": self.clip_norm,

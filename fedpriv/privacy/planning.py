@@ -181,10 +181,12 @@ def _with_words(plan: PrivacyPlan, privacy: PrivacySettings) -> PrivacyPlan:
 def _within_budget(plan: PrivacyPlan, budget: float) -> PrivacyPlan:
     counts = range(1, (plan.guarantee.max_participations or 0) + 1)
     affordable = bisect.bisect_right(counts, budget, key=lambda count: _price(plan, count))
+    if not counts and _price(plan) <= budget:
+        return plan
     if not affordable:
         raise InputError(
             f"privacy.client_budget = {budget} does not cover one round, which costs epsilon "
-            f"{_price(plan, 1):.4g}. Raise it, or raise privacy.noise_multiplier."
+            f"{_price(plan, min(len(counts), 1)):.4g}. Raise it, or raise privacy.noise_multiplier."
         )
     return replace(plan, guarantee=replace(plan.guarantee, max_participations=affordable))
 

@@ -57,6 +57,8 @@ class PrivacySettings(Settings):
     delta: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, _PRIVATE] = None
     """By default 1e-5, or 0.1 over the number of units if that is less. At least 1e-12, or 0 where
     the noise is not Gaussian."""
+    statistics_share: Annotated[Annotated[float, Field(ge=1e-3, le=0.9)] | None, _PRIVATE] = None
+    """The part of the budget that `[[statistics]]` take beside training, by default 0.15."""
     randomizer: str = "gaussian"
     """The norm that is clipped, and the law of the noise."""
     randomizer_options: dict[str, Any] | None = None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fedpriv.guard import admission
 from fedpriv.report.leakage import attack_title, result_text
 from fedpriv.report.per_client import client_lines
+from fedpriv.report.statistics import statistics_lines
 from fedpriv.report.text import (
     FURTHER_SCORES,
     SCORE_NAMES,
@@ -49,6 +50,7 @@ _ON_PRIVATE_DATA = (
     "fact that the rule fired, so keep the ledger and this report private."
 )
 
+_SYNTHETIC = "synthetic: made up from the seed, and about nobody"
 _MASKS = {"pairwise": "pairwise masks", "skipped": "simulated, with the masks skipped"}
 _LAYOUTS = {
     "bucketed": "two servers, neither of which sees a user's items or update",
@@ -153,11 +155,20 @@ class Row(NamedTuple):
 
 
 def figure_rows(summary: Mapping[str, Any]) -> list[Row]:
+    asked = [Row("Statistics", *line) for line in statistics_lines(summary.get("statistics", []))]
+    if "model" not in summary:
+        return [*_without_training(summary), *asked, *_privacy(summary)]
     clients = (Row("Per client", *line) for line in client_lines(summary))
     forgetting = (Row("Forgetting", *line) for line in forgetting_lines(summary))
     guarding = (Row("Guard", *line) for line in guard_lines(summary))
     measured = [*_utility(summary), *clients, *_privacy(summary), *guarding, *_leakage(summary)]
-    return [*forgetting, *measured, *_cost(summary)]
+    return [*forgetting, *asked, *measured, *_cost(summary)]
+
+
+def _without_training(summary: Mapping[str, Any]) -> Iterator[Row]:
+    yield Row("Run", "Status", f"{summary['status']}; statistics alone, with no model")
+    if summary["data"].get("synthetic"):
+        yield Row("Run", "Data", _SYNTHETIC)
 
 
 def status_text(summary: Mapping[str, Any]) -> str:
@@ -207,7 +218,7 @@ def _utility(summary: Mapping[str, Any]) -> Iterator[Row]:
     if (shared := scores.get("global_accuracy")) is not None:
         yield Row("Utility", "Before fine-tuning", score_text("accuracy", shared))
     if data.get("synthetic"):
-        yield Row("Utility", "Data", "synthetic: made up from the seed, and about nobody")
+        yield Row("Utility", "Data", _SYNTHETIC)
     if poisoning := summary.get("poisoning"):
         text = f"{poisoning['name']}, by {counted(len(poisoning['clients']), 'client')}"
         if "rule_weights" in summary:
@@ -241,6 +252,8 @@ def _privacy(summary: Mapping[str, Any]) -> Iterator[Row]:
             noise += f"; {mechanism['masks']} masks of {mechanism['correlated_multiplier']:.5g}"
         if "start" in mechanism:
             noise += f"; {mechanism['start']['noise_multiplier']:.5g} for the start"
+        if "model" not in summary:
+            noise = f"{mechanism['mode']}, {mechanism['randomness']}"
         yield Row("Privacy", "Noise", noise)
     if secure := mechanism.get("secure_aggregation"):
         masks = _MASKS[secure["masks"]]

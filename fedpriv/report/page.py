@@ -12,6 +12,7 @@ from fedpriv.data.withdrawals import without_marks
 from fedpriv.report import leakage, plots, text, trust
 from fedpriv.report.figures import figure_rows
 from fedpriv.report.per_client import client_section
+from fedpriv.report.statistics import render_statistics
 
 
 def render_page(
@@ -52,8 +53,11 @@ def _context(
     return {
         "summary": summary,
         "groups": [
-            (group, list(rows)) for group, rows in groupby(figure_rows(summary), lambda r: r.group)
+            (group, list(rows))
+            for group, rows in groupby(figure_rows(summary), lambda r: r.group)
+            if group != "Statistics"
         ],
+        "statistics": render_statistics(asked) if (asked := summary.get("statistics")) else "",
         "review": list(leakage.review_sentences(summary)) if summary["leakage"] else [],
         "protection": list(trust.protection_sentences(summary)),
         "round_plots": plots.round_plots(summary, metrics),

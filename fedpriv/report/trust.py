@@ -37,15 +37,16 @@ def protection_sentences(summary: Mapping[str, Any]) -> Iterator[str]:
     yield from summary.get("forgetting", {}).get("statements", ())
     mechanism, (public, server, *_) = summary["mechanism"], summary["privacy"]
     is_deployed = "deployment" in summary
-    if summary["model"].get("shared") == "nothing":
+    if summary.get("model", {}).get("shared") == "nothing":
         yield "Nothing leaves any client, so nobody learns anything: epsilon is 0."
         return
     if public["epsilon"] is None:
         yield from _without_guarantee(summary)
         return
-    who = "Someone who sees every model"
+    who = "Someone who sees every model" if "model" in summary else "Someone who sees the results"
     if server["epsilon"] is not None:
         who = "The server, which sees every message, or anyone who sees the models,"
+        who = who if "model" in summary else who.replace("models", "results")
         if "layout" in mechanism:
             who = "Either server alone, or anyone who sees the models,"
     question = _QUESTIONS[public["adjacency"]].format(unit=public["unit"])
@@ -86,7 +87,7 @@ def _limits_of_the_claim(summary: Mapping[str, Any], *, is_deployed: bool) -> It
         if public["unit"] != "client":
             secret = f"nothing of which {public['unit']}s were in a batch"
         yield f"The figure counts on sampling. It holds only while the observer learns {secret}."
-    if summary["model"].get("personal"):
+    if summary.get("model", {}).get("personal"):
         score = "which only a simulator can take"
         if is_deployed:
             score = "for which the server fits heads to half of its own test rows"
@@ -101,9 +102,11 @@ def _limits_of_the_claim(summary: Mapping[str, Any], *, is_deployed: bool) -> It
             "nor how long a site took to answer."
         )
     yield f"The claim takes as public: {'; '.join(_taken_as_public(summary))}."
+    covered = {"model": "the models", "statistics": "the statistics"}
     yield (
-        "The claim covers the models. It does not cover this report or the rest of the run's "
-        "folder, nor any choice of settings that was made by looking at the same data."
+        f"The claim covers {' and '.join(covered[key] for key in covered if key in summary)}. It "
+        f"does not cover {'the rest of ' * ('statistics' in summary)}this report or the rest of "
+        "the run's folder, nor any choice of settings that was made by looking at the same data."
     )
 
 
@@ -119,7 +122,7 @@ def _taken_as_public(summary: Mapping[str, Any]) -> Iterator[str]:
     if unit != "client" and not population:
         counts = "rows" if unit == "record" else "persons"
         yield f"clients' numbers of {counts}, counting rows that were left out"
-    if "preprocessing" in summary["data"]:
+    if "preprocessing" in summary["data"] or "statistics" in summary:
         yield "the columns' names and types"
     yield "the settings"
 

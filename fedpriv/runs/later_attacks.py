@@ -68,6 +68,7 @@ def attack_run(
     replay: bool,
 ) -> Run:
     run, warnings = load(run_dir), Warnings()
+    run._require_model()
     path = user_path(run_dir)
     if run.summary["status"] == "incomplete":
         raise InputError(f"The run in {path} has not ended. Attack it once it has.")

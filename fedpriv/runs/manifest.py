@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from fedpriv.data.dataset import digest_of
 from fedpriv.data.withdrawals import without_marks
@@ -18,7 +18,7 @@ from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import dotted, read_toml
 from fedpriv.experiment.schema import Experiment
-from fedpriv.ledger.entries import StoredLedger, canonical
+from fedpriv.ledger.entries import Ledger, StoredLedger, canonical
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
 from fedpriv.runs.stored_model import model_bytes
@@ -143,6 +143,42 @@ def manifest_of(experiment: Experiment) -> dict[str, Any]:
     manifest = {"experiment": _in_the_manifest(experiment.content())}
     manifest |= migrations.lineage_of(experiment)
     return manifest | ({"code": code} if (code := experiment.code_digests) else {})
+
+
+def stored_ledger(
+    folder: files.RunFolder | None, manifest: Mapping[str, Any], site: Site
+) -> StoredLedger | None:
+    """Raises InputError unless a run that the folder holds is this one."""
+    if not (folder and folder.has_begun()):
+        return None
+    stored = migrations.ledger_in(folder.path)
+    require_same_run(folder.path, stored, manifest, site)
+    if folder.stored_summary().get("status") not in files.ENDINGS:
+        folder.signer.take_up(stored.run_id, stored.lines)
+    return stored
+
+
+def new_ledger(
+    experiment: Experiment,
+    site: Site,
+    manifest: Mapping[str, Any],
+    folder: files.RunFolder | None,
+    file: BinaryIO | None,
+    run_id: str | None,
+) -> Ledger:
+    """Returns a ledger that has admitted the run. `run_id` is one that the parties agreed on."""
+    if file:
+        # A kill may have left a part of the first line.
+        file.truncate(0)
+    # The manifest has no digest of the data yet, so a seeded id confirms no guess at it.
+    drawn = site.randomness.secret(f"id of {canonical(manifest).hex()}").read(16).hex()
+    ledger = Ledger(run_id or drawn, file, folder.signer if folder else None)
+    digest = DataDigest.fresh(site.data.sha256, is_public=experiment.data.plugin.is_public)
+    rules = experiment.rulebook.tables()
+    ledger.admit(experiment.plan.guarantee, digest.enter(manifest, folder), rules)
+    ledger.sync()
+    ledger.sign()
+    return ledger
 
 
 def start_of(site: Site) -> str:

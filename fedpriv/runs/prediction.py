@@ -99,6 +99,7 @@ def predict(
     run: "Run", rows: Any, *, keep: Sequence[str] = (), reading: Mapping[str, Any] | None = None
 ) -> pd.DataFrame:
     """Returns a row for each one given. `keep` names columns to copy beside the prediction."""
+    run._require_model()
     saved, data = _preprocessing_of(run), run.summary["data"]
     source = user_path(rows) if isinstance(rows, str | os.PathLike) else rows
     new = read_new_rows(source, saved, reading or {})

@@ -26,6 +26,7 @@ from fedpriv.settings.plugins import OBJECT_PREFIX
 from fedpriv.simulation.backends import choose_backend
 from fedpriv.simulation.transport import Backend
 from fedpriv.tasks.supervised import Loss, SupervisedTask
+from fedpriv.tasks.task import ModelFreeTask
 
 _NOTABLE_BYTES = 100 * 10**6
 # Beside the cohort's updates: the model, its message, sums, and the client that is in training.
@@ -187,6 +188,14 @@ def _network_that_fits(experiment: Experiment, data: Dataset) -> Network:
 
 def prepare_site(experiment: Experiment) -> Site:
     population, model = experiment.population, experiment.model
+    if not experiment.top.rounds:
+        return Site(
+            data=population.data,
+            partition=population.partition,
+            task=ModelFreeTask({}),
+            training=experiment.training,
+            randomness=population.named_randomness,
+        )
     network = _network_that_fits(experiment, population.data)
     loss, shares = loss_for(experiment), experiment.client_half.shares
     if experiment.task != "ratings" and experiment.is_personal and shares != "nothing":

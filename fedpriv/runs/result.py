@@ -31,7 +31,7 @@ class Run:
         summary: dict[str, Any],
         metrics: list[dict[str, Any]],
         experiment: dict[str, Any],
-        make_model: "Callable[[], nn.Module]",
+        make_model: "Callable[[], nn.Module] | None",
         preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
         self.summary = summary
@@ -43,7 +43,17 @@ class Run:
     @cached_property
     def model(self) -> "nn.Module":
         """The final model, in evaluation mode."""
+        self._require_model()
+        assert self._make_model
         return self._make_model()
+
+    def _require_model(self) -> None:
+        """Raises InputError for a run of statistics alone."""
+        if self._experiment.get("rounds") == 0:
+            raise InputError(
+                "This run has rounds = 0, so it holds statistics and no model. To train one, set "
+                "rounds and data.label, and run it again."
+            )
 
     def predict(self, rows: Any) -> "pd.DataFrame":
         """Applies the run's preprocessing and model to a file, folder, DataFrame or array."""

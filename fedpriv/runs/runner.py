@@ -22,7 +22,7 @@ from fedpriv.engine.transport import Transport
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.reading import Source, read_document, read_toml
 from fedpriv.experiment.schema import Experiment, load_experiment
-from fedpriv.ledger.entries import Ledger, ReplayDiffersError, StoredLedger, canonical
+from fedpriv.ledger.entries import Ledger, ReplayDiffersError, StoredLedger
 from fedpriv.ledger.signatures import KeyPath
 from fedpriv.models.network import single_thread
 from fedpriv.paths import PRIVATE_FILE, is_full_disk, unused_path, user_path
@@ -32,12 +32,13 @@ from fedpriv.runs import diagnosis, migrations
 from fedpriv.runs import folder as files
 from fedpriv.runs.checkpointer import Checkpointer
 from fedpriv.runs.folder import RunFolder, folder_at
-from fedpriv.runs.manifest import DataDigest, changed_table, manifest_of, require_same_run
+from fedpriv.runs.manifest import changed_table, manifest_of, new_ledger, stored_ledger
 from fedpriv.runs.metrics import MetricsLog, describe_poisoning
 from fedpriv.runs.per_client import describe_clients
 from fedpriv.runs.preparation import backend_for, prepare_site, setting_warnings
 from fedpriv.runs.result import Run, load
 from fedpriv.runs.scoring import Utility, scorer_for
+from fedpriv.runs.statistics_run import StatisticsRunner, ask_statistics
 from fedpriv.runs.stored_model import model_bytes
 from fedpriv.runs.summary import describe_setup, describe_spending, describe_traffic
 from fedpriv.tracking.trackers import Trackers
@@ -157,6 +158,8 @@ def run(
 
 def carry_out(experiment: Experiment, folder: RunFolder | None, watcher: Watcher) -> Run:
     with single_thread(), ExitStack() as resources:
+        if not experiment.top.rounds:
+            return StatisticsRunner(experiment, folder, resources, annex=Annex()).run(watcher)
         return Runner(experiment, folder, resources).run(watcher)
 
 
@@ -211,6 +214,7 @@ class Runner:
         self._divergence: str | None = None
         self._took_no_step = False
         self._leakage: list[dict[str, Any]] = []
+        self._statistics: list[dict[str, Any]] = []
         self._site = site = prepare_site(experiment)
         self._setup = self._annex.setup(describe_setup(experiment, site))
         self._trackers = Trackers(experiment.tracking, self._warnings.tell)
@@ -273,6 +277,7 @@ class Runner:
                 folder=folder.path if folder else None,
                 is_resumed=bool(self._stored),
             )
+            self._statistics = ask_statistics(experiment, self._ask, watcher, self._warnings)
             self._train(watcher)
             self._diagnose()
             if experiment.attacks and not (server.guard.is_aborted or self._divergence):
@@ -414,30 +419,12 @@ class Runner:
             raise RunError(raised[0])
 
     def _stored_ledger(self) -> StoredLedger | None:
-        """Raises InputError unless a run that the folder holds is this one."""
-        folder = self._folder
-        if not (folder and folder.has_begun()):
-            return None
-        stored = migrations.ledger_in(folder.path)
-        require_same_run(folder.path, stored, self._manifest(), self._site)
-        if folder.stored_summary().get("status") not in files.ENDINGS:
-            folder.signer.take_up(stored.run_id, stored.lines)
-        return stored
+        return stored_ledger(self._folder, self._manifest(), self._site)
 
     def _new_ledger(self) -> Ledger:
-        experiment, folder, manifest = self._experiment, self._folder, self._manifest()
-        if self._file:
-            # A kill may have left a part of the first line.
-            self._file.truncate(0)
-        # The manifest has no digest of the data yet, so a seeded id confirms no guess at it.
-        drawn = self._site.randomness.secret(f"id of {canonical(manifest).hex()}").read(16).hex()
-        ledger = Ledger(self._run_id or drawn, self._file, folder.signer if folder else None)
-        digest = DataDigest.fresh(
-            self._site.data.sha256, is_public=experiment.data.plugin.is_public
+        ledger = new_ledger(
+            self._experiment, self._site, self._manifest(), self._folder, self._file, self._run_id
         )
-        ledger.admit(self._guarantee, digest.enter(manifest, folder), experiment.rulebook.tables())
-        ledger.sync()
-        ledger.sign()
         self._annex.enter(ledger)
         return ledger
 
@@ -484,6 +471,7 @@ class Runner:
             "rounds": len(self._log.lines),
             **({"divergence": self._divergence} if self._divergence else {}),
             **({"took_no_step": True} if self._took_no_step else {}),
+            **({"statistics": self._statistics} if experiment.statistics else {}),
             "utility": utility,
             **(describe_clients(experiment, self._site, weights) if has_clients else {}),
             **describe_spending(self._guarantee, self._ledger.spending),

@@ -58,8 +58,10 @@ def describe_traffic(experiment: Experiment, server: Server) -> dict[str, Any]:
 
 def describe_setup(experiment: Experiment, site: Site) -> dict[str, Any]:
     """Returns the parts of the summary that are known before the first round."""
-    plan, sizes, held = experiment.plan, site.partition.sizes, update_memory(experiment, site)
-    return {
+    plan, sizes = experiment.plan, site.partition.sizes
+    if not experiment.top.rounds:
+        plan = _of_the_statistics(plan)
+    described = {
         "title": experiment.title,
         "mechanism": {
             "mode": plan.guarantee.mode,
@@ -76,11 +78,9 @@ def describe_setup(experiment: Experiment, site: Site) -> dict[str, Any]:
             **_hidden_sum(plan),
             **_opening(plan),
         },
-        "strategy": experiment.content()["strategy"],
-        "weighting": "equal" if plan.clip_norm or plan.facts.reads_each_update else "rows",
         "data": {
             "name": experiment.data.name,
-            "task": experiment.task,
+            **({"task": experiment.task} if experiment.top.rounds else {}),
             "synthetic": site.data.is_synthetic,
             # That of own data would confirm a guessed cell.
             **({"sha256": site.data.sha256} if experiment.data.plugin.is_public else {}),
@@ -92,6 +92,25 @@ def describe_setup(experiment: Experiment, site: Site) -> dict[str, Any]:
             "rows_per_client": {"least": int(sizes.min()), "most": int(sizes.max())},
             **_own_data(site.data),
         },
+        "versions": _versions(),
+        **lineage_of(experiment),
+    }
+    return described | (_training(experiment, site) if experiment.top.rounds else {})
+
+
+def _of_the_statistics(plan: PrivacyPlan) -> PrivacyPlan:
+    """A run without rounds has the mechanism of its query with the least noise."""
+    return min(
+        plan.queries.values(),
+        key=lambda own: (not own.demand or not own.demand.is_sum, own.noise_multiplier),
+    )
+
+
+def _training(experiment: Experiment, site: Site) -> dict[str, Any]:
+    plan, held = experiment.plan, update_memory(experiment, site)
+    return {
+        "strategy": experiment.content()["strategy"],
+        "weighting": "equal" if plan.clip_norm or plan.facts.reads_each_update else "rows",
         "model": {
             "name": experiment.model.name,
             "parameters": site.network.size,
@@ -99,8 +118,6 @@ def describe_setup(experiment: Experiment, site: Site) -> dict[str, Any]:
             "personal": experiment.is_personal,
         },
         **({"update_memory": asdict(held)} if held else {}),
-        "versions": _versions(),
-        **lineage_of(experiment),
     }
 
 

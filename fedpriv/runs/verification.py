@@ -240,6 +240,10 @@ def experiment(run: Evidence) -> str:
 
 def model(run: Evidence) -> str:
     named = run.final["body"]["model_sha256"]
+    if named is None and run.ledger.manifest["experiment"].get("rounds") == 0:
+        if os.path.lexists(run.folder / files.MODEL):
+            raise ValueError(f"the run has rounds = 0, so it did not write this {files.MODEL}")
+        return "there is none, since the run has rounds = 0"
     if not run.has_folder:
         if named != run.ledger.models[max(run.ledger.models)]:
             raise ValueError("the final entry does not name the last round's weights")

@@ -33,6 +33,7 @@ INTERFACES = {
     "dataset": "fedpriv.data.dataset:DataSource",
     "poisoner": "fedpriv.robustness:Poisoner",
     "attack": "fedpriv.attacks.interface:Attack",
+    "statistic": "fedpriv.statistics.interface:Statistic",
 }
 KINDS = tuple(INTERFACES)
 
