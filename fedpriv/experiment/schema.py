@@ -188,7 +188,7 @@ def load_experiment(
     suited = suited.split_by(splitter)
     with explaining_moves(suited):
         asking = Statistics([(one.name, one.plugin) for one in statistics], suited, privacy)
-        data = Named(data.name, suited.keeping(asking.kept) if asking.kept else suited)
+        data = Named(data.name, suited.keeping(asking.kept))
         task = data.plugin.task
     population = populate(data.plugin, Randomness(top.seed, privacy.is_secure))
     population = remaining(population)
@@ -224,7 +224,7 @@ def load_experiment(
     facts = with_public_counts(
         facts, privacy, population, sampling.plugin, is_poisoned=bool(poisoners)
     )
-    queries: list[Query] = [*asking.queries]
+    queries: list[Query] = [*asking.queries(facts)]
     facts = replace(facts, queries=tuple(queries), most_epsilon=guard.max_epsilon)
     strategy.plugin.check(facts)
     plan = plan_privacy(privacy, facts)

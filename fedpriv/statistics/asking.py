@@ -1,5 +1,6 @@
 """A run's statistics together: the columns that they read, their queries, and their results."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -10,10 +11,10 @@ from fedpriv.data.dataset import DataSource
 from fedpriv.data.tables.cells import as_cell, spelled
 from fedpriv.data.tables.columns import Column, Kind, setting_of
 from fedpriv.errors import InputError
+from fedpriv.privacy.facts import RunFacts
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.settings.base import show
-from fedpriv.statistics import unknown_columns
 from fedpriv.statistics.interface import (
     Domain,
     Domains,
@@ -25,6 +26,7 @@ from fedpriv.statistics.interface import (
     day_text,
 )
 from fedpriv.statistics.query import Ask, Query
+from fedpriv.statistics.unknown_columns import UnknownColumn
 
 USUAL_SHARE = 0.15
 # What a statistic gives up of its share, if some of its columns are not declared.
@@ -64,8 +66,7 @@ class Statistics:
         self._parts: list[_Part] = []
         # How the source must keep each column.
         self.kept: dict[str, Literal["number", "category"]] = {}
-        # Each column that must be estimated, with the shares that its statistics give for that.
-        self._unknown: dict[str, tuple[Domain, float]] = {}
+        self._unknown: dict[str, UnknownColumn] = {}
         self._privacy = privacy
         weights = sum(statistic.weight for _, statistic in named)
         for number, (name, statistic) in enumerate(named):
@@ -77,12 +78,12 @@ class Statistics:
                 self._parts.append(self._placed(part, source))
             except InputError as error:
                 raise InputError(f"{part.setting}: {error}") from None
-        texts = (name for part in self._parts for name in part.place.declared)
-        self.kept |= {name: "category" for name in texts if name not in self.kept}
-        self.queries: list[Query] = [
-            *(q for name in self._unknown for q in self._queries_about(name)),
-            *(q for part in self._parts for q in part.statistic.queries(part.place)),
-        ]
+
+    def queries(self, facts: RunFacts) -> list[Query]:
+        own = [query for part in self._parts for query in part.statistic.queries(part.place)]
+        is_alone = not (facts.rounds or own) and len(self._unknown) == 1
+        first = (c.queries(self._privacy, facts, is_alone=is_alone) for c in self._unknown.values())
+        return [*itertools.chain(*first), *own]
 
     def _placed(self, part: _Part, source: DataSource) -> _Part:
         statistic, share = part.statistic, part.place.share
@@ -93,35 +94,31 @@ class Statistics:
         reads = reads | ({statistic.by: "category"} if statistic.by else {})
         declared = {name: _domain_of(source, name, reading) for name, reading in reads.items()}
         for name, domain in declared.items():
-            self._keep(name, domain)
+            self._keep(name, domain, source)
         unknown = [name for name, domain in declared.items() if not domain.is_known]
         given = share * (1.0 if statistic.only_estimates_columns else _SHARE_FOR_COLUMNS)
         for name in unknown:
-            so_far = self._unknown[name][1] if name in self._unknown else 0.0
-            self._unknown[name] = declared[name], so_far + given / len(unknown)
+            so_far = self._unknown[name].share if name in self._unknown else 0.0
+            self._unknown[name] = UnknownColumn(name, declared[name], so_far + given / len(unknown))
         place = part.place._replace(share=share - given * bool(unknown), declared=declared)
         statistic.check(place)
         return replace(part, place=place)
 
-    def _keep(self, name: str, domain: Domain) -> None:
-        if domain.kind == "text":
-            return
-        kind: Literal["number", "category"] = "category" if domain.kind == "category" else "number"
-        if self.kept.setdefault(name, kind) != kind:
+    def _keep(self, name: str, domain: Domain, source: DataSource) -> None:
+        read_as = _kind_of(source, name) if domain.kind == "text" else domain.kind
+        kind: Literal["number", "category"] = "category" if read_as == "category" else "number"
+        if self.kept.setdefault(name, kind) != kind and domain.kind != "text":
             raise InputError(
-                f"It reads {show(name)} as a {kind}, and another statistic does not. Use it in one "
-                "way, or give the table a copy of that column."
+                f"It reads {show(name)} as a {kind}, and another statistic does not. Set "
+                f"{setting_of(name, 'type')}, and use it in that one way."
             )
-
-    def _queries_about(self, column: str) -> list[Query]:
-        return unknown_columns.queries(column, *self._unknown[column], self._privacy)
 
     def require_enough_units(self, plan: PrivacyPlan) -> None:
         """Raises InputError, from public counts alone, where the noise would leave nothing."""
         units, unit = plan.facts.units or 0, plan.guarantee.unit
         needs = [
-            (f"Estimating the column {show(name)}", unknown_columns.least_units(name, *about, plan))
-            for name, about in self._unknown.items()
+            (f"Estimating the column {show(name)}", column.least_units(plan))
+            for name, column in self._unknown.items()
         ]
         for part in self._parts:
             by, declared = part.statistic.by, part.place.declared
@@ -146,12 +143,9 @@ class Statistics:
 
     def domains(self, ask: Ask) -> list[Domains]:
         """Returns each statistic's. One stays unknown if its answer was lost."""
-        found = {
-            name: unknown_columns.estimate(ask, name, *about, self._privacy)
-            for name, about in self._unknown.items()
-        }
+        found = {name: column.estimate(ask) for name, column in self._unknown.items()}
         return [
-            {n: one if one.is_known else found[n] or one for n, one in part.place.declared.items()}
+            {name: one if one.is_known else found[name] for name, one in part.place.declared.items()}
             for part in self._parts
         ]
 
@@ -226,26 +220,32 @@ def _require_room(part: _Part, domains: Domains) -> None:
         )
 
 
+def _kind_of(source: DataSource, name: str) -> Kind:
+    """Returns the declared type, or else the one that the cells show. Types count as public."""
+    if not isinstance(source, HasColumns):
+        return "category"
+    stated = source.column(name).type
+    return stated if stated and stated != "ignore" else source.kind_of_column(name) or "category"
+
+
 def _domain_of(source: DataSource, name: str, reading: Reading) -> Domain:
-    column, kind = Column(), None
-    if isinstance(source, HasColumns):
-        column = source.column(name)
-        kind = None if column.type == "ignore" else column.type
+    column = source.column(name) if isinstance(source, HasColumns) else Column()
     if reading == "text":
         return Domain(kind="text", declared=column)
-    if kind and reading != "any" and (kind == "category") != (reading == "category"):
-        raise InputError(
-            f"It needs a column of {'categories' if reading == 'category' else 'numbers'}, and "
-            f"{setting_of(name)} has the type {show(kind)}. Change that, or choose another column."
-        )
-    if kind is None and reading != "category":
-        shown = source.kind_of_column(name) if isinstance(source, HasColumns) else None
-        kind = shown if reading == "any" or shown == "date" else None
-        kind = kind or "number"
-    names = column.categories and tuple(spelled(as_cell(value)) for value in column.categories)
+    is_stated = column.type not in (None, "ignore")
+    kind = _kind_of(source, name) if is_stated or reading != "category" else "category"
+    if reading != "any" and (kind == "category") != (reading == "category"):
+        if is_stated:
+            raise InputError(
+                f"It needs a column of {'numbers' if reading == 'number' else 'categories'}, and "
+                f"{setting_of(name)} has the type {show(kind)}. Change that, or choose another."
+            )
+        # Reading its cells then names the first one that is no number.
+        kind = "number"
+    names = tuple(spelled(as_cell(value)) for value in column.categories or ())
     return Domain(
-        kind=kind or "category",
-        bounds=column.limits() if column.bounds else None,
-        categories=names or None,
+        kind=kind,
+        bounds=column.limits() if column.bounds and kind != "category" else None,
+        categories=names if names and kind == "category" else None,
         declared=column,
     )

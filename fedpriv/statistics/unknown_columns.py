@@ -1,22 +1,163 @@
 """Estimates the bounds or the categories of a column that is not declared."""
 
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from fedpriv.arrays import Doubles, Indices
+from fedpriv.data.dataset import Dataset
 from fedpriv.data.tables.columns import setting_of
 from fedpriv.errors import InputError
+from fedpriv.privacy.facts import RunFacts
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.settings import PrivacySettings
-from fedpriv.statistics.interface import Domain
-from fedpriv.statistics.query import Ask, Query
+from fedpriv.settings.base import show
+from fedpriv.statistics import set_union
+from fedpriv.statistics.interface import (
+    Domain,
+    Domains,
+    Estimate,
+    Place,
+    Reading,
+    Statistic,
+    estimated,
+)
+from fedpriv.statistics.query import Ask, Asked, Query, SumQuery, one_hot
+from fedpriv.statistics.scales import Scale, Scales
+
+_SHARE_FOR_TAILS = 0.4
+# Noise alone puts a bin this many deviations high once in three million bins.
+_SEEN = 5.0
+# Bins grow by this factor away from the centre, up to the widest for an asinh or for days.
+_GROWTH, _WIDEST, _WIDEST_DAYS, _MOST_WIDE_BINS = 1.25, 0.5, 730.0, 100
+_LEAST_SCALES = 1.5
+_FINEST = 1e-9
 
 
-def queries(column: str, domain: Domain, share: float, privacy: PrivacySettings) -> list[Query]:
-    raise InputError(f"{setting_of(column)} gives neither bounds nor categories. Declare them.")
+@dataclass(frozen=True)
+class UnknownColumn:
+    """`share` is what the statistics that read the column give up for it."""
+
+    column: str
+    declared: Domain
+    share: float
+
+    @property
+    def _name(self) -> str:
+        what = "categories" if self.declared.kind == "category" else "bounds"
+        return f"statistics: {what} of {self.column}"
+
+    @property
+    def _scales(self) -> Scales:
+        return Scales(
+            prefix=f"{self._name}, step",
+            columns=(self.column,),
+            share=(1 - _SHARE_FOR_TAILS) * self.share,
+            dates=frozenset([self.column] * (self.declared.kind == "date")),
+        )
+
+    def queries(self, privacy: PrivacySettings, facts: RunFacts, *, is_alone: bool) -> list[Query]:
+        if self.declared.kind != "category":
+            tails = _Bins(name=self._name, share=_SHARE_FOR_TAILS * self.share, column=self.column)
+            return [*self._scales.queries(), tails]
+        remedy = f"List {setting_of(self.column, 'categories')}."
+        return [
+            set_union.frequent_values(
+                self._name,
+                self.column,
+                privacy,
+                facts,
+                share=self.share,
+                is_alone=is_alone,
+                remedy=remedy,
+            )
+        ]
+
+    def least_units(self, plan: PrivacyPlan) -> float:
+        """Returns how many it takes to see the bulk of the numbers, or a value that all hold."""
+        own = plan.queries[self._name]
+        if not isinstance(query := own.demand, set_union.FrequentValues):
+            return 4 * _SEEN * own.noise_std_on_sum
+        if not own.noise_multiplier:
+            return 0
+        holders = set_union.gaussian_threshold(own.noise_multiplier, own.failure_chance, 1)
+        if query.law == "pure":
+            holders = -query.steps * own.noise_multiplier * math.log(own.failure_chance)
+        records = plan.facts.records
+        return holders * (records.total / max(records.sizes) if records and not query.at_server else 1)
+
+    def estimate(self, ask: Ask) -> Domain:
+        """Returns it as it was declared if an answer was lost."""
+        found = ask(self._name) if self.declared.kind == "category" else self._bounds(ask)
+        return self.declared if found is None else estimated(self.declared, found)
+
+    def _bounds(self, ask: Ask) -> tuple[float, float] | None:
+        """Scales tell where most values lie. Counts in bins around them tell how far the rest go.
+
+        Without those, a mean would lose the whole tail of a column that is mostly 0.
+        """
+        scale = self._scales.estimate(ask)[self.column]
+        edges = _edges_around(scale)
+        if (counts := ask(self._name, edges=edges)) is None:
+            return None
+        low, high = scale.bounds(_LEAST_SCALES)
+        if len(seen := np.flatnonzero(counts.total > _SEEN * counts.std)):
+            # The next bin may hold values too, though fewer than the noise lets one see.
+            beyond = int(counts.std > 0)
+            ends = edges.take([seen[0] - 1 - beyond, seen[-1] + beyond], mode="clip")
+            low, high = min(low, ends[0]), max(high, ends[1])
+        least = 1.0 if scale.is_linear else _FINEST * max(abs(low), abs(high), _FINEST)
+        digits = 1 - math.floor(math.log10(max(high - low, 10 * least)))
+        step = 10.0**-digits
+        low, high = math.floor(low / step) * step, (math.floor(high / step) + 1) * step
+        return round(low, digits), round(high, digits)
 
 
-def least_units(column: str, domain: Domain, share: float, plan: PrivacyPlan) -> float:
-    return 0
+def _edges_around(scale: Scale) -> Doubles:
+    widest = _WIDEST_DAYS if scale.is_linear else _WIDEST
+    first = min(max(scale.scale / 2, _FINEST * widest), widest)
+    growing = first * _GROWTH ** np.arange(math.ceil(math.log(widest / first, _GROWTH)))
+    distances = np.cumsum([0, *growing, *[widest] * _MOST_WIDE_BINS])
+    return np.unique([scale._replace(scale=1.0).bounds(distance) for distance in distances])
 
 
-def estimate(
-    ask: Ask, column: str, domain: Domain, share: float, privacy: PrivacySettings
-) -> Domain | None:
-    return None
+@dataclass(frozen=True, kw_only=True)
+class _Bins(SumQuery):
+    column: str
+
+    def size(self, asked: Asked) -> int:
+        return np.asarray(asked["edges"], dtype=np.float64).size + 1
+
+    def vectors(self, data: Dataset, rows: Indices, asked: Asked) -> sparse.csr_array:
+        cells, edges = data.columns[self.column][rows], np.ravel(asked["edges"]).astype(np.float64)
+        bins = np.searchsorted(edges, cells, side="right")
+        return one_hot(np.where(np.isnan(cells), -1, bins), self.size(asked))
+
+
+class FrequentValues(Statistic):
+    """The values of a column that so many units hold that naming them shows none (set union)."""
+
+    only_estimates_columns = True
+
+    def reads(self) -> dict[str, Reading]:
+        return {self.column: "category"}
+
+    def check(self, place: Place) -> None:
+        if place.declared[self.column].is_known:
+            raise InputError(
+                f"The categories of {show(self.column)} are declared, so there are none to find. "
+                'Use "histogram" for their counts.'
+            )
+        if self.by:
+            raise InputError(
+                f"Values are found in all rows together. Remove by = {show(self.by)}, or use "
+                '"histogram", which finds them and counts them in each group.'
+            )
+
+    def queries(self, place: Place) -> list[Query]:
+        return []
+
+    def estimates(self, ask: Ask, place: Place, domains: Domains) -> list[Estimate]:
+        return [Estimate(list(domains[self.column].categories or ()), None)]

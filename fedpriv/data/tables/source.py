@@ -72,6 +72,11 @@ class TableSource(OwnData, Reading):
                 raise InputError(f"data.label and data.{key}_column are one column. Change one.")
         return Roles(self.label, self.client_column, self.person_column)
 
+    def kind_of_column(self, name: str) -> Kind | None:
+        """Returns what its cells show. Raises InputError if there is no such column."""
+        found = [table.column(name, "a statistic") for table in self._sides.training]
+        return kind_of(found, self.column(name))
+
     def may_bring_test_rows(self) -> bool:
         return bool(self.test_frame)
 
