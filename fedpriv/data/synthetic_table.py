@@ -1,12 +1,11 @@
 """A synthetic table with named columns, for statistics that need no download."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedpriv.data.dataset import ClientCount, Dataset, DataSource, digest_of
+from fedpriv.data.dataset import ClientCount, Dataset, DataSource, Kept, digest_of
 from fedpriv.data.files import require_numbers
 from fedpriv.data.tables.columns import Column, Kind
 from fedpriv.errors import InputError
@@ -28,8 +27,9 @@ _COLUMNS = {
 
 
 class SyntheticPatients(DataSource):
-    """Synthetic: a table of a made-up trial, with the columns `age`, `sex`, `treatment`, `week`,
-    `months`, `relapsed`, `cost` and `diagnosis`. The label is `relapsed`."""
+    """Synthetic: a table of patients in a made-up trial, with named columns for statistics."""
+
+    has_columns = True
 
     clients: ClientCount = 10
     """How many hospitals there are."""
@@ -60,10 +60,13 @@ class SyntheticPatients(DataSource):
     def kind_of_column(self, name: str) -> Kind:
         return "number" if self.column(name).type == "number" else "category"
 
-    def keeping(self, columns: Mapping[str, Any]) -> Self:
+    def keeping(self, columns: Kept) -> Self:
         """It has all its columns anyway."""
-        for name in columns:
-            self.column(name)
+        for name in (name for name, kind in columns.items() if kind != self.column(name).type):
+            raise InputError(
+                f"The synthetic column {show(name)} has the type {show(self.column(name).type)}. "
+                "Choose another."
+            )
         return self
 
     def load(self, randomness: Randomness) -> Dataset:

@@ -145,7 +145,10 @@ class Statistics:
         """Returns each statistic's. One stays unknown if its answer was lost."""
         found = {name: column.estimate(ask) for name, column in self._unknown.items()}
         return [
-            {name: one if one.is_known else found[name] for name, one in part.place.declared.items()}
+            {
+                name: one if one.is_known else found[name]
+                for name, one in part.place.declared.items()
+            }
             for part in self._parts
         ]
 

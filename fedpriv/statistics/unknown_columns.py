@@ -86,7 +86,9 @@ class UnknownColumn:
         if query.law == "pure":
             holders = -query.steps * own.noise_multiplier * math.log(own.failure_chance)
         records = plan.facts.records
-        return holders * (records.total / max(records.sizes) if records and not query.at_server else 1)
+        return holders * (
+            records.total / max(records.sizes) if records and not query.at_server else 1
+        )
 
     def estimate(self, ask: Ask) -> Domain:
         """Returns it as it was declared if an answer was lost."""

@@ -59,6 +59,9 @@ def test_an_example_experiment_learns(block):
         content = arms_of(read_study(content))[0].candidates[0].content
     summary = fedpriv.run(content).summary
     assert summary["status"] == ("stopped" if "max_epsilon" in block else "completed")
+    if content.get("rounds") == 0:
+        assert all(entry["value"] is not None for entry in summary["statistics"])
+        return
     scores = summary["utility"]
     assert scores["accuracy"] > 0.3 if "accuracy" in scores else scores.get("rmse", 1) < 0.98
 

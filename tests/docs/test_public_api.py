@@ -19,6 +19,7 @@ HANDED = {
     "facts": "fedpriv.engine.strategy:Facts",
     "site": "fedpriv.engine.client_half:Site",
     "partition": "fedpriv.data.partitions:Partition",
+    "domain": "fedpriv.statistics.interface:Domain",
     "background": "fedpriv.attacks.interface:Background",
     "sighting": "fedpriv.attacks.interface:Sighting",
     "source": "fedpriv.attacks.interface:Source",

@@ -21,7 +21,14 @@ from fedpriv.data.preprocessing import (
 )
 from fedpriv.data.roles import site_names
 from fedpriv.data.tables.cells import name_key, natural_order
-from fedpriv.data.tables.columns import Column, conventions_of, holds_codes, kind_of, setting_of
+from fedpriv.data.tables.columns import (
+    Column,
+    Kind,
+    conventions_of,
+    holds_codes,
+    kind_of,
+    setting_of,
+)
 from fedpriv.data.tables.reading import TABLE_SUFFIXES, Reading, files_at
 from fedpriv.data.tables.table import Cells, Table, listed
 from fedpriv.errors import InputError
