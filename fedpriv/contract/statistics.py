@@ -108,7 +108,7 @@ class _Sums:
         usable = usable_rows(self._data, rows, self.domains)[1]
         for name in (name for name, domain in self.domains.items() if domain.bounds):
             usable[name][:] *= factor
-        found = self.statistic.vectors(usable, self.domains)
+        found: Any = self.statistic.vectors(usable, self.domains)
         found = found.toarray() if sparse.issparse(found) else np.asarray(found)
         require(
             found.shape == (len(rows), self.size),

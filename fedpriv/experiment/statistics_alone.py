@@ -31,7 +31,7 @@ def settled(content: dict[str, Any], top: TopSettings) -> tuple[dict[str, Any], 
     has_statistics = bool(content.get("statistics"))
     if not (top.rounds or has_statistics):
         raise InputError(
-            "rounds = 0 trains nothing, and there are no statistics. Set rounds to at least 1, or "
+            "rounds = 0 trains nothing, and there are no statistics. Set it to at least 1, or "
             'add a table such as [[statistics]] with name = "count".'
         )
     if "statistics_share" in read_table("privacy", content) and not has_statistics:

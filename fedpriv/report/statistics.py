@@ -190,7 +190,7 @@ def _draw_curves(axes: "Axes", groups: Sequence[Entry]) -> list[Any]:
 
 def _draw_points(axes: "Axes", groups: Sequence[Entry]) -> list[Any]:
     """Draws a row for each label: bars for amounts, and dots for values of the column."""
-    first, labels, handles = groups[0], _labels(groups[0]), []
+    first, labels, handles = groups[0], _labels(groups[0]), list[Any]()
     kept = list(range(len(labels))) if "edges" in first else _largest(groups, _MOST_BARS)
     height = 0.8 / len(groups)
     for number, (entry, colour) in enumerate(zip(groups, _COLOURS, strict=False)):
