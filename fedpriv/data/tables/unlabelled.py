@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from fedpriv.arrays import Indices
-from fedpriv.data.dataset import Dataset
-from fedpriv.data.own_data import Roles, fingerprinted
+from fedpriv.data.dataset import Dataset, digest_of
+from fedpriv.data.own_data import Roles
 from fedpriv.data.repeats import refuse_copies
 from fedpriv.data.tables.cells import name_key
 from fedpriv.data.tables.columns import Coded
@@ -71,7 +71,9 @@ class UnlabelledTable(TableSource):
         )
         data = self._with_kept(data, tables, [])
         notes = dict.fromkeys(note for table in tables for note in table.notes)
-        return fingerprinted(replace(data, warnings=tuple(notes)))
+        cells = (stable_ids(c.tolist()) if c.dtype == object else c for c in data.columns.values())
+        ids = (ids for ids in (data.owners, data.persons) if ids is not None)
+        return replace(data, sha256=digest_of(data.labels, *ids, *cells), warnings=tuple(notes))
 
 
 def _row_digests(table: Table) -> Indices:
