@@ -33,7 +33,7 @@ from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.samplers import Everyone
 from fedpriv.settings import plugins
 from fedpriv.simulation.transport import LocalBackend, SimulatedTransport
-from fedpriv.statistics.query import Asked, Noise, NoisySum, ReportQuery, SumQuery
+from fedpriv.statistics.query import Ask, Asked, Noise, NoisySum, ReportQuery, SumQuery
 from fedpriv.tasks.task import Task
 
 # Keys of a message's config: which query it belongs to, and what the server says with it.
@@ -61,15 +61,11 @@ class Querier:
         self._ledger, self._transport = ledger, transport
 
     def __call__(self, name: str, /, **asked: Any) -> Any:
-        query = self.experiment.queries[name]
         # Seeded noise comes out as it did, so asking again releases nothing new.
         may_repeat = not self.experiment.privacy.is_secure
         if name not in self.answers or (self.answers[name] is None and may_repeat):
             self.answers[name] = self._ask(name, asked)
-        answer = self.answers[name]
-        if answer is None or not query.is_sum:
-            return answer
-        return NoisySum(np.array(answer["total"], dtype=np.float64), answer["std"])
+        return stored_ask(self.experiment, self.answers)(name)
 
     def _ask(self, name: str, asked: Asked) -> Any:
         query, plan = self.experiment.queries[name], self.experiment.plan.queries[name]
@@ -120,6 +116,18 @@ class Querier:
             return dict(_reports_in(replies))
 
         return query.collect(reports_of, clients, asked, _noise(self.experiment, query, -1))
+
+
+def stored_ask(experiment: Experiment, answers: Mapping[str, Any]) -> Ask:
+    """Returns what answers from a ledger alone. A query that it lacks counts as lost."""
+
+    def ask(name: str, /, **asked: Any) -> Any:
+        answer = answers.get(name)
+        if answer is None or not experiment.queries[name].is_sum:
+            return answer
+        return NoisySum(np.array(answer["total"], dtype=np.float64), answer["std"])
+
+    return ask
 
 
 def app_for(experiment: Experiment, message: Message, run_id: str) -> ClientApp:

@@ -63,6 +63,8 @@ class Dataset:
     repeated_tests: int = 0
     client_names: tuple[str, ...] = ()
     class_names: tuple[str, ...] = ()
+    # Noisy counts of the classes, in a run with noise whose weights are to follow them
+    class_counts: tuple[float, ...] | None = None
     # A difference of 1 between two real labels is this much in the user's own unit.
     label_scale: float = 1.0
     # How new rows become inputs, as JSON. It is saved with the model.

@@ -115,7 +115,7 @@ def anchor_paths(table: dict[str, Any], folder: Path) -> None:
     def anchored(path: Any) -> Any:
         return str(folder / user_path(path)) if isinstance(path, str) and path else path
 
-    for key in table.keys() & {"path", "test_path"}:
+    for key in table.keys() & {"path", "test_path", "catalogue"}:
         given = table[key]
         table[key] = list(map(anchored, given)) if isinstance(given, list) else anchored(given)
 
@@ -126,7 +126,7 @@ def explaining_moves(source: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        for key in ("path", "test_path"):
+        for key in ("path", "test_path", "catalogue"):
             given = getattr(source, key, None) or []
             paths = list(map(str, given if isinstance(given, list) else [given]))
             lost = [path for path in paths if not os.path.lexists(user_path(path))]

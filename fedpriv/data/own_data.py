@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from fedpriv.arrays import Flags, Floats, Indices
@@ -27,6 +28,8 @@ from fedpriv.data.preprocessing import (
     Preprocessing,
     declared_encoder,
     fitted_encoder,
+    raw_name,
+    unfitted_label,
 )
 from fedpriv.data.repeats import refuse_copies, repeated_tests, row_digests, training_score_warning
 from fedpriv.data.roles import (
@@ -43,7 +46,7 @@ from fedpriv.data.tables.table import Table, listed
 from fedpriv.data.tables.units import unit_of
 from fedpriv.data.withdrawals import Mark
 from fedpriv.errors import InputError
-from fedpriv.randomness import Randomness
+from fedpriv.randomness import Randomness, stable_ids
 from fedpriv.settings.base import OnlyWith, show
 
 Paths = DataPath | Annotated[list[DataPath], Field(min_length=1)]
@@ -60,15 +63,18 @@ def dataset_of(
     persons: Indices | None,
 ) -> Dataset:
     """All its rows are training rows, and it has no digest yet."""
-    fitted = [part.name for part in (*(preprocessing.columns or ()), label) if part.fitted]
+    encoders = [*(preprocessing.columns or ()), label]
+    raw = {
+        raw_name(encoder.name): _raw_cells(encoder, tables)
+        for encoder in encoders
+        if encoder.estimated and not encoder.buckets
+    }
     warnings = list(dict.fromkeys(itertools.chain(*(table.notes for table in tables))))
-    if fitted:
-        warnings.append(
-            f"The scales or categories of {listed(fitted)} were fitted on the private rows. "
-            "That is outside the guarantee, and both the model and its saved preprocessing "
-            "depend on it. Declare them under [data.columns]; `fedpriv data inspect` drafts it."
-        )
-    update = {"label": label, "fitted": bool(fitted) or preprocessing.fitted}
+    update = {
+        "label": label,
+        "fitted": any(encoder.fitted for encoder in encoders),
+        "estimated": any(encoder.estimated for encoder in encoders) or None,
+    }
     return Dataset(
         inputs=inputs,
         labels=labels,
@@ -77,12 +83,20 @@ def dataset_of(
         sha256="",
         owners=clients.codes if clients else None,
         persons=persons,
+        columns=raw,
         client_names=tuple(clients.names if clients else ()),
         class_names=label.class_names,
         label_scale=label.scale,
         preprocessing=preprocessing.model_copy(update=update).saved(),
         warnings=tuple(warnings),
     )
+
+
+def _raw_cells(encoder: ColumnEncoder, tables: Sequence[Table]) -> NDArray[Any]:
+    if not tables:
+        return np.zeros(0, dtype=object if encoder.type == "category" else np.float64)
+    unlisted = encoder.model_copy(update={"categories": None})
+    return cells_in(encoder.parts_of(tables), unlisted, encoder.type, as_shown=True)
 
 
 def with_left_out(data: Dataset, left_out: Flags) -> Dataset:
@@ -97,6 +111,10 @@ def with_left_out(data: Dataset, left_out: Flags) -> Dataset:
 def fingerprinted(data: Dataset) -> Dataset:
     """The digest is of what training sees, so a file that was only saved again keeps it."""
     ids = [ids for ids in (data.owners, data.persons, data.left_out) if ids is not None]
+    # Estimates may bring out differences that the first encoding rounds away.
+    for name, cells in data.columns.items():
+        if name.startswith(raw_name("")):
+            ids.append(stable_ids(cells.tolist()) if cells.dtype == object else cells)
     digest = digest_of(data.inputs.reshape(-1), data.labels, *ids, np.array([data.train_count]))
     return replace(data, sha256=digest)
 
@@ -168,7 +186,9 @@ class OwnData(PooledSource):
     @cached_property
     def task(self) -> TaskKind:  # type: ignore[override]
         name = self.roles().label
-        kind = self.column(name).type or guessed_kind(name, self.column(name), self._sides.training)
+        kind = self.column(name).type or guessed_kind(
+            name, self.column(name), self._sides.training, is_public=self.splitter.estimates
+        )
         if kind not in ("category", "number"):
             raise InputError(
                 f'The label {show(name)} cannot have the type "{kind}". Set '
@@ -263,12 +283,20 @@ class OwnData(PooledSource):
 
     def require_declared(self) -> None:
         label = self.roles().label
-        if not (self.column(label).bounds or self.column(label).categories):
+        if self.column(label).type == "ignore" or not self.is_settled(self.column(label)):
             raise InputError(
-                f"{setting_of(label)} gives neither categories nor bounds, so each site would "
+                f"{setting_of(label)} gives {self.lacking}, so each site would "
                 "encode its rows in a way of its own. Declare the label and every input under "
-                "[data.columns]; `fedpriv data inspect PATH` drafts that."
+                "[data.columns]; `fedpriv data inspect PATH` drafts their types."
             )
+
+    def is_settled(self, column: Column) -> bool:
+        """Tells whether every site would encode it alike. Where the run estimates, a type does."""
+        return column.is_public or bool(column.type and self.splitter.estimates)
+
+    @property
+    def lacking(self) -> str:
+        return "no type" if self.splitter.estimates else "neither categories nor bounds"
 
     def read_part(self, path: Path | None, *, test: bool = False) -> Dataset:
         self.require_declared()
@@ -278,7 +306,12 @@ class OwnData(PooledSource):
         labels = np.zeros(0, dtype=np.int64 if label.categories else np.float32)
         is_labelled, persons = np.zeros(0, dtype=bool), None
         if tables:
-            labels, is_labelled = checked_labels(label, tables)
+            # One site may hold a single class, and no row's is known before the estimates are.
+            if label.fitted:
+                is_labelled = _raw_cells(label, tables) != ""
+                labels = np.zeros(len(is_labelled), dtype=np.int64)
+            else:
+                labels, is_labelled = checked_labels(label, tables)
             persons = None if test else self._persons(tables, [])
         data = dataset_of(tables, inputs, labels, label, preprocessing, None, persons)
         data = with_left_out(self._with_kept(data, tables, []), ~is_labelled)
@@ -311,6 +344,8 @@ class OwnData(PooledSource):
         if (column := self.column(name)).is_public:
             return declared_encoder(name, column)
         parts = [(table, table.column(name, "data.label")) for table in tables]
+        if self.splitter.estimates:
+            return unfitted_label(name, column, kind, parts)
         rows = np.ones(sum(map(len, tables)), dtype=bool) if rows is None else rows
         return fitted_encoder(name, column, kind, parts, rows)
 

@@ -1,14 +1,16 @@
 """A run's data and its division among clients, each made when it is first needed."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.arrays import Flags, Indices
 from fedpriv.data.dataset import Dataset, DataSource, PooledSource
+from fedpriv.data.estimates import Estimates, with_estimates
 from fedpriv.data.files import explaining_moves
 from fedpriv.data.own_data import OwnData
 from fedpriv.data.partitions import Partition, bands_of, blanks, main_axis_positions, partition
@@ -111,6 +113,15 @@ class Population:
             )
         return ids
 
+    def estimated(self, estimates: Estimates) -> Self:
+        """Returns it with its rows `arranged` in that encoding. Every row keeps its client."""
+        data, training, held_out = self.arranged
+        other = copy.copy(self)
+        for derived in ("data", "partition", "held_out", "personal_tests"):
+            vars(other).pop(derived, None)
+        vars(other)["arranged"] = _with_blanks(with_estimates(data, estimates), training, held_out)
+        return other
+
     def divide(self, rows: Indices, randomness: Randomness) -> Partition:
         return self._divide(self.arranged.data, rows, randomness)
 
@@ -182,7 +193,7 @@ class Population:
         return Partition.by_owner(rows, owners, self.clients)
 
     def _own_labels(self, owners: Indices, classes: Indices) -> Indices:
-        names = np.tile(np.arange(self.loaded.classes), (self.clients, 1))
+        names = np.tile(np.arange(self.arranged.data.classes), (self.clients, 1))
         generator = self.randomness.public("own labels").numpy_generator()
         return generator.permuted(names, axis=1)[owners, classes]
 
@@ -232,6 +243,27 @@ def arrange(data: Dataset, dealt: Partition, held: Flags) -> Arrangement:
         replace(part(trains), with_blanks=None if usable.all() else part(~held)),
         part(aside),
     )
+
+
+def _with_blanks(data: Dataset, training: Partition, held_out: Partition) -> Arrangement:
+    """Takes out the rows that are left out. On its client's roll, each keeps its place."""
+    if data.left_out is None:
+        return Arrangement(data, training, held_out)
+    stays, roll = ~data.left_out, training.roll
+    places = blanks(np.zeros(len(stays), np.int64) if data.persons is None else data.persons)
+    places[stays] = np.arange(stays.sum())
+
+    def part(own: Partition) -> Partition:
+        kept = stays[own.rows]
+        return Partition.by_owner(places[own.rows[kept]], own.owners[kept], len(own))
+
+    left = data.rearranged(
+        np.flatnonzero(stays),
+        train_count=int(stays[data.train_rows].sum()),
+        held_out_count=int(stays[len(stays) - data.held_out_count :].sum()),
+    )
+    roll = roll.renumbered(places, np.ones(len(roll), dtype=bool))
+    return Arrangement(left, replace(part(training), with_blanks=roll), part(held_out))
 
 
 def _deal(
@@ -303,7 +335,8 @@ class _Remaining(Population):
     def loaded(self) -> Dataset:
         """Scales and categories are fitted again. The digest still names the whole of the data."""
         data, withdrawn = self.everyone.loaded, self._withdrawn
-        if isinstance(self.source, OwnData) and (data.preprocessing or {}).get("fitted"):
+        is_fitted = (data.preprocessing or {}).get("fitted") and not self.source.splitter.estimates
+        if isinstance(self.source, OwnData) and is_fitted:
             theirs = np.union1d(
                 self._rows_of_the_gone(self.dealt), np.flatnonzero(withdrawn[data.train_rows])
             )

@@ -1,5 +1,6 @@
 """How rows become a model's inputs and labels. It is saved with the model."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -10,13 +11,14 @@ from pydantic import Field, ValidationError
 from fedpriv.arrays import Doubles, Flags, Floats
 from fedpriv.data.dataset import Features
 from fedpriv.data.files import MOST_CATEGORIES, require_numbers
-from fedpriv.data.tables.cells import as_cell, spelled
+from fedpriv.data.tables.cells import as_cell, name_key, spelled
 from fedpriv.data.tables.columns import (
     Column,
     Kind,
     Parts,
     as_declared,
     categories_in,
+    cells_in,
     numbers_in,
     setting_of,
 )
@@ -34,7 +36,13 @@ _LARGEST_FITTED = 1e100
 # days since 1970, where they span 1950 to 2050.
 FIRST_SCALES = {"number": (0.0, 8.0), "date": (10957.0, 18262.0)}
 
-FORMAT = 1
+_LARGEST_ESTIMATED_INPUT = 1.5
+# The hashed columns share these. With two for each value, hardly any two values look alike.
+_BUCKETS_FOR_A_COLUMN, _FEWEST_BUCKETS, _MOST_BUCKETS = 32, 256, 2048
+BUCKET_WEIGHT = 0.5**0.5
+
+# The first has no estimated or hashed columns, and is still written where that is enough.
+FORMATS = (1, 2)
 _NORMALISED_LENGTH = 10
 _BLOCK_ROWS = 256
 
@@ -42,7 +50,9 @@ _BLOCK_ROWS = 256
 class ColumnEncoder(Column):
     """A number becomes (x - centre) / scale, and a category one input for each of its values.
 
-    A missing value becomes zeros, and with `marks_missing` a 1 in a further input.
+    A missing value becomes zeros, and with `marks_missing` a 1 in a further input. With `curve`,
+    x is the number's asinh. With `buckets`, a value adds `BUCKET_WEIGHT` to two of so many inputs,
+    which all such columns share, after the others.
     """
 
     name: str
@@ -51,10 +61,23 @@ class ColumnEncoder(Column):
     scale: Positive = 1.0
     marks_missing: bool = False
     fitted: bool = False
+    # It is not declared, and follows from nothing or from the run's noisy answers.
+    estimated: bool | None = None
+    curve: Literal["asinh"] | None = None
+    # The most that the scaled number may be, either way
+    limit: Positive | None = None
+    buckets: Annotated[int, Field(ge=2, le=_MOST_BUCKETS)] | None = None
 
     @property
     def is_public(self) -> bool:
-        return not self.fitted
+        return not (self.fitted or self.estimated)
+
+    def buckets_of(self, key: str) -> tuple[int, int]:
+        """Takes a value's `key_of`. It depends on no other value, and stores no name."""
+        assert self.buckets
+        text = f"{name_key(self.name)}\n{key}".encode(errors="surrogatepass")
+        rest, first = divmod(int.from_bytes(hashlib.sha256(text).digest()), self.buckets)
+        return first, (first + 1 + rest % (self.buckets - 1)) % self.buckets
 
     @property
     def width(self) -> int:
@@ -81,7 +104,8 @@ class ColumnEncoder(Column):
         values = _numbers(parts, self, self.type)
         if self.type == "number":
             unit_of(parts, self)
-            require_one_scale(parts, self, abs(self.centre) + self.scale)
+            # An estimated scale suits whatever the rows hold, fractions too.
+            require_one_scale(parts, self, 0 if self.estimated else abs(self.centre) + self.scale)
         return values
 
     def with_unit_of(self, tables: Sequence[Table]) -> Self:
@@ -94,9 +118,15 @@ class ColumnEncoder(Column):
         return self.model_copy(update={"unit": unit}) if is_kept else self
 
     def scaled(self, values: Doubles) -> Floats:
+        values, limit = np.arcsinh(values) if self.curve else values, self.limit or _LARGEST_INPUT
         with np.errstate(over="ignore"):
             scaled = np.nan_to_num((values - self.centre) / self.scale)
-        return scaled.clip(-_LARGEST_INPUT, _LARGEST_INPUT).astype(np.float32)
+        return scaled.clip(-limit, limit).astype(np.float32)
+
+
+def raw_name(column: str) -> str:
+    """Returns where `Dataset.columns` has the cells of an estimated column. No header has it."""
+    return f"\0{column}"
 
 
 def declared_encoder(name: str, column: Column) -> ColumnEncoder:
@@ -107,6 +137,45 @@ def declared_encoder(name: str, column: Column) -> ColumnEncoder:
     low, high = column.limits()
     stated |= {"centre": low / 2 + high / 2, "scale": min((high - low) / 2, _LARGEST_FITTED)}
     return ColumnEncoder(**stated, marks_missing=column.missing is not None)
+
+
+def unfitted_inputs(columns: Mapping[str, tuple[Column, Kind]]) -> list[ColumnEncoder]:
+    """Returns encoders that follow from the columns' names and types alone."""
+    hashed = sum(kind == "category" for _, kind in columns.values())
+    buckets = min(max(hashed * _BUCKETS_FOR_A_COLUMN, _FEWEST_BUCKETS), _MOST_BUCKETS)
+    encoders = []
+    for name, (column, kind) in columns.items():
+        own: dict[str, Any] = {"buckets": buckets}
+        if kind != "category":
+            own = dict(zip(("centre", "scale"), FIRST_SCALES[kind], strict=True))
+            own |= {"marks_missing": True, "limit": _LARGEST_ESTIMATED_INPUT}
+            own |= {"curve": "asinh" if kind == "number" else None}
+        stated = column.model_dump() | {"name": name, "type": kind, "estimated": True}
+        encoders.append(ColumnEncoder(**stated | own))
+    return encoders
+
+
+def unfitted_label(name: str, column: Column, kind: Kind, parts: Parts) -> ColumnEncoder:
+    """Until they are estimated, classes are the rows' own, or without `parts` two stand-ins."""
+    stated = column.model_dump() | {"name": name, "type": kind, "estimated": True}
+    if kind != "category":
+        return ColumnEncoder(**stated)
+    names = categories_in(parts, column).names if parts else ["0", "1"]
+    _require_few(name, len(names))
+    return ColumnEncoder(**stated | {"categories": names, "fitted": True})
+
+
+def _require_few(name: str, categories: int) -> None:
+    if categories > MOST_CATEGORIES:
+        raise InputError(
+            f"The column {show(name)} has {categories:,} categories, and the limit is "
+            f'{MOST_CATEGORIES:,}. Group them, or set {setting_of(name, "type")} = "ignore".'
+        )
+
+
+def width_of(encoders: Sequence[ColumnEncoder]) -> int:
+    buckets = max((encoder.buckets or 0 for encoder in encoders), default=0)
+    return sum(encoder.width for encoder in encoders) + buckets
 
 
 def fitted_encoder(
@@ -120,11 +189,7 @@ def fitted_encoder(
         coded, stated["exact"] = categories_in(parts, column), column.exact
         used = np.unique(coded.codes[rows & (coded.codes >= 0)]).tolist()
         used = list(range(len(coded.names))) if column.categories else used
-        if len(used) > MOST_CATEGORIES:
-            raise InputError(
-                f"The column {show(name)} has {len(used):,} categories, and the limit is "
-                f'{MOST_CATEGORIES:,}. Group them, or set {setting_of(name, "type")} = "ignore".'
-            )
+        _require_few(name, len(used))
         return ColumnEncoder.model_validate(
             stated | {"categories": [coded.names[code] for code in used]}
         )
@@ -142,16 +207,21 @@ def fitted_encoder(
 
 def encode(encoders: Sequence[ColumnEncoder], tables: Sequence[Table]) -> Floats:
     """Returns a row of inputs for each row of the tables. The first gets notes of what changed."""
-    count, width = sum(map(len, tables)), sum(encoder.width for encoder in encoders)
+    count, width = sum(map(len, tables)), width_of(encoders)
     widest = max(encoders, key=lambda encoder: encoder.width).name
     require_numbers(
         count * width, f'Use fewer rows, or set {setting_of(widest, "type")} = "ignore".'
     )
     inputs, start = np.zeros((count, width), dtype=np.float32), 0
     gaps, clipped = {}, {}
-    for encoder in (encoder for encoder in encoders if count and encoder.width):
+    for encoder in (encoder for encoder in encoders if count and width_of([encoder])):
         parts = encoder.parts_of(tables)
-        if encoder.type == "category":
+        if encoder.buckets:
+            keys = cells_in(parts, encoder, "category")
+            missing, places = keys == "", {key: encoder.buckets_of(key) for key in set(keys)}
+            pairs = np.array([places[key] for key in keys[~missing]], dtype=np.int64)
+            inputs[np.argwhere(~missing), pairs.reshape(-1, 2) - encoder.buckets] += BUCKET_WEIGHT
+        elif encoder.type == "category":
             codes = categories_in(parts, encoder).codes
             missing = codes < 0
             inputs[~missing, start + codes[~missing]] = 1
@@ -188,9 +258,11 @@ class Pictures(Settings):
 
 
 class Preprocessing(Settings):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     # Some of it was taken from private rows, and no guarantee covers that.
     fitted: bool = False
+    # What is not declared follows from nothing, or from the run's noisy answers.
+    estimated: bool | None = None
     label: ColumnEncoder | None = None
     # One of the next four says what the inputs are. Columns are in the order of the inputs.
     columns: list[ColumnEncoder] | None = None
@@ -204,14 +276,14 @@ class Preprocessing(Settings):
     reads_units: bool | None = None
 
     def saved(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True)
+        return self.model_dump(exclude_none=True) | {"format": FORMATS[bool(self.estimated)]}
 
     @classmethod
     def restored(cls, saved: Mapping[str, Any]) -> Self:
-        if isinstance(saved, Mapping) and saved.get("format") != FORMAT:
+        if isinstance(saved, Mapping) and saved.get("format") not in FORMATS:
             raise InputError(
                 f"The run's preprocessing has format {show(saved.get('format'))}, and this fedpriv "
-                f"reads format {FORMAT}. Upgrade fedpriv."
+                f"reads up to format {FORMATS[-1]}. Upgrade fedpriv."
             )
         try:
             return cls.model_validate(saved)

@@ -23,7 +23,7 @@ from fedpriv.data.dataset import (
     held_in,
     value_of,
 )
-from fedpriv.data.preprocessing import Preprocessing
+from fedpriv.data.preprocessing import Preprocessing, raw_name
 from fedpriv.data.repeats import training_score_warning
 from fedpriv.data.splits import TestShare
 from fedpriv.data.tables.cells import BLANKS, GAPS, natural_order, spelled, tidy
@@ -43,6 +43,7 @@ _NAMES = {
 # A whole number as a spreadsheet shows it, with marks between the thousands.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,. '])\d{3}(?:\1\d{3})*")
 _LARGEST_RATING = 1e6
+ITEM = "item"
 _LAYOUT = "Each row must hold a user, an item and a rating."
 
 _SYNTHETIC = OnlyWith("path", None)
@@ -88,11 +89,7 @@ class RatingRows:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        notes = [
-            "The list of items was read from the ratings. It counts as public, and no guarantee "
-            "covers it: an item that one user alone rated shows that user's interest.",
-            *(note for table in self.tables for note in table.notes),
-        ]
+        notes = [note for table in self.tables for note in table.notes]
         if self.repeated_tests:
             notes.append(training_score_warning(self.repeated_tests, self.tables[1].origin))
         return tuple(notes)
@@ -122,6 +119,22 @@ def rating_rows(
         user_ids=user_ids,
         item_ids=item_ids,
     )
+
+
+def catalogue_in(path: Path) -> list[str]:
+    """Returns the ids in a table's column of items, or without a header in its first."""
+    table = Reading().read_table(path, finds_sums=False)
+    table.require_rows()
+    found = table.columns[:1]
+    if table.has_header:
+        found = list(filter(None, [table.find("id")])) or _columns_for(table, ITEM)
+    if len(found) != 1:
+        raise InputError(
+            f"{table.origin} has {len(found)} columns that could list the items. Give it a header "
+            'that names one column "item", and no other like it.'
+        )
+    ids = itertools.compress(_ungrouped_ids(table, found[0]), ~_gaps(found[0], ITEM))
+    return sorted(set(ids), key=natural_order)
 
 
 def holds_ratings(table: Table) -> bool:
@@ -261,6 +274,9 @@ class Ratings(DataSource, Reading):
     """From Python, a DataFrame."""
     test_path: DataPath | None = None
     """A file of test ratings."""
+    catalogue: DataPath | None = None
+    """A public table of the items, such as `movies.csv`. Ratings of any other are left out. By
+    default the items are those rated, and in a run with noise those that many users rated."""
     clients: Annotated[ClientCount, Field(le=_MOST_SYNTHETIC_USERS), _SYNTHETIC] = 943
     """Users of the synthetic ratings, which have a long tail and are about nobody."""
     items: Annotated[int, Field(ge=1, le=10**7), _SYNTHETIC] = 1682
@@ -287,8 +303,8 @@ class Ratings(DataSource, Reading):
     def load(self, randomness: Randomness) -> Dataset:
         if not self.is_public:
             return self.rated_items(self.read(), randomness)
-        if self.test_path:
-            raise InputError("data.test_path is set and data.path is not. Set both, or neither.")
+        for key in (key for key in ("test_path", "catalogue") if getattr(self, key)):
+            raise InputError(f"data.{key} is set and data.path is not. Set both, or neither.")
         users, items, ratings = self._made_up(randomness.public("synthetic data"))
         kept = np.bincount(users)[users] >= self.min_ratings
         users = np.unique(users[kept], return_inverse=True)[1]
@@ -313,14 +329,31 @@ class Ratings(DataSource, Reading):
             tested = self.splitter.test_ratings(users, self.test_share, named)
         # These also apply to new rows.
         reading = Reading(names=self.names, decimal=self.decimal)
+        ids, items, warnings = found.item_ids, found.items[rows], found.warnings
+        if self.catalogue:
+            ids = catalogue_in(Path(self.catalogue))
+            places = {id: place for place, id in enumerate(ids)}
+            items = np.array([places.get(id, -1) for id in found.item_ids], dtype=np.int64)[items]
+            if (is_listed := items >= 0).sum() < len(items):
+                if not is_listed.any():
+                    raise InputError(f"{self.catalogue} lists no rated item. Check data.catalogue.")
+                unlisted = f"{np.sum(~is_listed):,} ratings are of items that data.catalogue lacks"
+                warnings += (f"{unlisted}, and were left out.",)
+            rows, users, items, tested = (own[is_listed] for own in (rows, users, items, tested))
         saved = Preprocessing(
-            items=found.item_ids, fitted=True, reading=reading if reading.table() else None
+            items=ids,
+            fitted=not self.catalogue,
+            estimated=(self.splitter.estimates and not self.catalogue) or None,
+            reading=reading if reading.table() else None,
         )
+        data = self._split(users, items, found.ratings[rows], tested, len(ids))
+        raw = {raw_name(ITEM): np.array(ids, dtype=object)[data.inputs]} if saved.estimated else {}
         return replace(
-            self._split(users, found.items[rows], found.ratings[rows], tested, len(found.item_ids)),
+            data,
+            columns=raw,
             client_names=names,
             repeated_tests=found.repeated_tests,
-            warnings=found.warnings,
+            warnings=warnings,
             preprocessing=saved.saved(),
         )
 

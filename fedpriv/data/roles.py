@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedpriv.arrays import Flags
 from fedpriv.data.preprocessing import ColumnEncoder
+from fedpriv.data.tables.cells import has_leading_zero
 from fedpriv.data.tables.columns import (
     Coded,
     Column,
@@ -25,6 +26,8 @@ from fedpriv.errors import InputError
 from fedpriv.settings.base import show
 
 _MOST_GUESSED_CLASSES = 20
+# In a run with noise, fewer rows than this may not decide what counts as public.
+_FEW_ROWS = 5
 
 
 def ids_in(tables: Sequence[Table], name: str, column: Column, role: str) -> Coded:
@@ -91,18 +94,43 @@ def site_names(files: Sequence[Path]) -> list[str]:
 
 def are_few_classes(distinct: int, rows: int) -> bool:
     """Tells whether so many different whole numbers are taken for classes."""
-    return distinct <= min(_MOST_GUESSED_CLASSES, max(rows // 2, 2))
+    return distinct <= _most_classes(rows)
 
 
-def guessed_kind(name: str, column: Column, tables: Sequence[Table]) -> Kind:
-    """Text is a class, and so are a few whole numbers."""
+def _most_classes(rows: int) -> int:
+    return min(_MOST_GUESSED_CLASSES, max(rows // 2, 2))
+
+
+def are_few(rows: int, among: int) -> bool:
+    return 0 < rows < min(_FEW_ROWS, among / 2)
+
+
+def undecided(what: str, rows: str, column: str) -> str:
+    return (
+        f"The type of {what} rests on a few rows, of which {rows}. In a run with noise they may "
+        f'not decide it for the others. Set {setting_of(column, "type")} to "number", "category" '
+        'or, for an input, "date" or "ignore".'
+    )
+
+
+def guessed_kind(name: str, column: Column, tables: Sequence[Table], *, is_public: bool) -> Kind:
+    """Text is a class, and so are a few whole numbers. If `is_public`, no few rows may decide."""
+
+    def require_many(rows: int, what: str) -> None:
+        if is_public and are_few(rows, sum(map(len, tables))):
+            raise InputError(undecided(f"the label {show(name)}", f"{rows} {what}", name))
+
     parts = [(table, table.column(name, "data.label")) for table in tables]
     if kind_of([cells for _, cells in parts], column) != "number":
+        padded = (c.counts[list(map(has_leading_zero, c.distinct))].sum() for _, c in parts)
+        require_many(int(sum(padded)), "have leading zeros")
         return "category"
     values = np.concatenate([numbers_in(*part, column, "number") for part in parts])
-    distinct = np.unique(values[~np.isnan(values)])
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     is_whole = not (distinct % 1).any()
     are_classes = is_whole and are_few_classes(len(distinct), len(values))
+    commonest = np.sort(counts[distinct % 1 == 0])[::-1][: _most_classes(len(values))]
+    require_many(int(counts.sum() - commonest.sum()), "keep it from being classes")
     if is_whole and len(distinct) > 2:
         reading, other = ("classes", "number") if are_classes else ("amounts", "category")
         tables[0].notes.append(

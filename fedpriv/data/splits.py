@@ -59,6 +59,8 @@ class Splitter:
     unit: str = "client"
     # The run adds noise, so nothing may be decided by a look at other units' rows.
     has_claim: bool = False
+    # There is noise indeed, so what is not declared is estimated under the budget, and not fitted.
+    estimates: bool = False
     # One unit more or fewer must not show, so no choice may depend on which others there are.
     hides_roster: bool = False
     # Otherwise every row stays with its client, and the only test rows are those given as such.

@@ -137,6 +137,7 @@ def splitter_for(privacy: PrivacySettings) -> Splitter:
     return Splitter(
         unit=privacy.unit,
         has_claim=privacy.mode != "none",
+        estimates=privacy.mode != "none" and privacy.noise_multiplier != 0,
         hides_roster=privacy.population is not None,
     )
 

@@ -27,6 +27,7 @@ from fedpriv.experiment.matching import (
     strategy_defaults,
     taken_on_trust,
 )
+from fedpriv.experiment.preprocessing import estimator_of, with_classes_of
 from fedpriv.experiment.reading import Source, apply_overrides, read_document
 from fedpriv.experiment.sections import (
     Named,
@@ -61,6 +62,7 @@ from fedpriv.settings import plugins
 from fedpriv.settings.plugin_code import Code, code_of
 from fedpriv.statistics.asking import Statistics
 from fedpriv.statistics.interface import Statistic
+from fedpriv.statistics.preprocessing import Estimator
 from fedpriv.statistics.query import Query
 from fedpriv.tracking.settings import TrackingSettings
 
@@ -103,6 +105,8 @@ class Experiment:
     warnings: list[str]
     # By name, all that the run asks the clients beside training.
     queries: dict[str, Query] = field(default_factory=dict)
+    # Set until `runs.preparation.estimated` has put the rows in the encoding that it asks for.
+    estimator: Estimator | None = None
     # By setting, the code of each part that is not fedpriv's own.
     code: dict[str, Code] = field(default_factory=dict)
 
@@ -191,7 +195,7 @@ def load_experiment(
         data = Named(data.name, suited.keeping(asking.kept))
         task = data.plugin.task
     population = populate(data.plugin, Randomness(top.seed, privacy.is_secure))
-    population = remaining(population)
+    population = with_classes_of(model.plugin, remaining(population))
     poisoners = len(poisoning.plugin.ids(population.clients)) if poisoning else 0
     table = read_table("strategy", content)
     defaults = {"malicious": poisoners} if poisoning else {}
@@ -224,8 +228,11 @@ def load_experiment(
     facts = with_public_counts(
         facts, privacy, population, sampling.plugin, is_poisoned=bool(poisoners)
     )
-    queries: list[Query] = [*asking.queries(facts)]
-    facts = replace(facts, queries=tuple(queries), most_epsilon=guard.max_epsilon)
+    facts = replace(facts, most_epsilon=guard.max_epsilon)
+    estimator = estimator_of(population, privacy, training, half, facts)
+    warnings += estimator.warnings if estimator else ()
+    queries: list[Query] = [*(estimator.queries() if estimator else ()), *asking.queries(facts)]
+    facts = replace(facts, queries=tuple(queries))
     strategy.plugin.check(facts)
     plan = plan_privacy(privacy, facts)
     require_room_for_all(privacy, plan, population)
@@ -256,6 +263,7 @@ def load_experiment(
         tracking=tracking if tracking.model_fields_set else None,
         warnings=warnings,
         queries={query.name: query for query in queries},
+        estimator=estimator,
         code=code,
     )
     # Admission comes before any work.

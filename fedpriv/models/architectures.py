@@ -35,6 +35,10 @@ class Model(Settings):
         torch's generator is seeded.
         """
 
+    def fixed_outputs(self, input_shape: tuple[int, ...]) -> int | None:
+        """Returns the number of outputs, if it does not follow `classes`."""
+        return None
+
 
 class Linear(Model):
     """Softmax or linear regression, starting from zero."""

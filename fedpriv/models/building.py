@@ -35,6 +35,9 @@ class GivenModel(Model):
     def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
         return copy.deepcopy(self._module)
 
+    def fixed_outputs(self, input_shape: tuple[int, ...]) -> int | None:
+        return _outputs_of(self, input_shape)
+
 
 def given_model(module: nn.Module) -> tuple[str, GivenModel]:
     """Returns the model and a name, whose digest tells a resumed run if the module has changed."""
@@ -67,6 +70,22 @@ class FactoryModel(Model):
         offered = {"input_shape": input_shape, "classes": classes}
         wanted = inspect.signature(self._make).parameters
         return self._make(**{name: value for name, value in offered.items() if name in wanted})
+
+    def fixed_outputs(self, input_shape: tuple[int, ...]) -> int | None:
+        is_told = "classes" in inspect.signature(self._make).parameters
+        return None if is_told else _outputs_of(self, input_shape)
+
+
+def _outputs_of(model: Model, input_shape: tuple[int, ...]) -> int | None:
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            module = model.build(input_shape, 0)
+            _adapt_embeddings(module)
+            _, outputs = module.eval()(torch.zeros(2, *input_shape)).shape
+    # `build_network` explains whatever is wrong with the user's code.
+    except Exception:
+        return None
+    return int(outputs)
 
 
 def factory_model(source: str | Callable[..., Any]) -> tuple[str, Model]:

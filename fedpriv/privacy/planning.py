@@ -11,7 +11,7 @@ from fedpriv.privacy.accountant import calibrate
 from fedpriv.privacy.analysis import decide_guarantee
 from fedpriv.privacy.claims import Guarantee, privacy_curve
 from fedpriv.privacy.clipping import AdaptiveClipping, update_multiplier
-from fedpriv.privacy.facts import RunFacts
+from fedpriv.privacy.facts import Demand, RunFacts
 from fedpriv.privacy.hidden_sums import SecureSum, plan_secure_sum, plan_words
 from fedpriv.privacy.mechanisms import PairwiseNoise
 from fedpriv.privacy.noise_across_rounds import Correlation, usual_separation
@@ -37,7 +37,13 @@ def plan_privacy(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
     return plan.in_each_stage(lambda stage: replace(stage, encoder=encoder))
 
 
-def _plan(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
+def plan_of_a_query(privacy: PrivacySettings, facts: RunFacts, demand: Demand) -> PrivacyPlan:
+    """Returns the plan that it would get as the run's only query. No round is calibrated."""
+    facts = replace(facts, correlation=_correlation(privacy, facts), queries=(demand,))
+    return _plan(privacy, facts, only_queries=True).queries[demand.name]
+
+
+def _plan(privacy: PrivacySettings, facts: RunFacts, *, only_queries: bool = False) -> PrivacyPlan:
     guarantee = decide_guarantee(privacy, facts)
     if guarantee.sends_nothing:
         if facts.queries:
@@ -73,12 +79,19 @@ def _plan(privacy: PrivacySettings, facts: RunFacts) -> PrivacyPlan:
             with_noise(noise), multipliers, is_secure=privacy.is_secure
         )
 
+    if only_queries:
+        return whole(1.0)
     if privacy.epsilon and facts.rounds:
         plan = whole(calibrate(lambda noise: _price(whole(noise)), privacy.epsilon))
     else:
         # Without rounds, it only says that there is noise.
         plan = whole(privacy.noise_multiplier or float(bool(privacy.epsilon)))
-    plan = query_planning.with_words_for_queries(plan, privacy)
+    return _completed(query_planning.with_words_for_queries(plan, privacy), privacy, is_encoded)
+
+
+def _completed(plan: PrivacyPlan, privacy: PrivacySettings, is_encoded: bool) -> PrivacyPlan:
+    """Adds what follows from the noise, once that is settled."""
+    guarantee, facts = plan.guarantee, plan.facts
     if privacy.client_budget and guarantee.holds_against_server:
         plan = _within_budget(plan, privacy.client_budget)
     if is_encoded and facts.population:

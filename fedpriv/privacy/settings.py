@@ -51,6 +51,9 @@ class PrivacySettings(Settings):
     """How two runs that must look alike differ. The default depends on the mode."""
     epsilon: Annotated[Positive | None, _PRIVATE] = None
     """The target for the whole run. The noise is calibrated to 99 to 100% of it."""
+    preprocessing_share: Annotated[Annotated[float, Field(ge=0, le=0.9)] | None, _PRIVATE] = None
+    """The share of the budget for the scales, classes and items that are not declared. By default
+    at most a quarter, and less the more units there are."""
     noise_multiplier: Annotated[NonNegative | None, _PRIVATE] = None
     """The noise's standard deviation over `clip_norm`: on the sum under `central` and
     `distributed`, and otherwise on each message, or each step of DP-SGD."""

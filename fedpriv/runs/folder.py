@@ -158,6 +158,13 @@ class RunFolder:
             stack.callback(_close_quietly, ledger)
             yield ledger
 
+    def discard(self) -> None:
+        """Removes a run that was refused before it began, and the folder if it holds no more."""
+        for path in filter(_is_a_runs, list(self.path.iterdir())):
+            path.unlink()
+        with suppress(OSError):
+            self.path.rmdir()
+
     def has_begun(self) -> bool:
         """Tells whether a run wrote more than its key and a part of its ledger's first line."""
         with (self.path / LEDGER).open("rb") as ledger:

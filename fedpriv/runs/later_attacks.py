@@ -23,7 +23,7 @@ from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
 from fedpriv.runs.folder import RunFolder, folder_at
 from fedpriv.runs.manifest import added_table, changed_table, is_its_data
-from fedpriv.runs.preparation import backend_for, prepare_site
+from fedpriv.runs.preparation import as_stored, backend_for, prepare_site
 from fedpriv.runs.result import Run, load
 from fedpriv.watcher import Warnings, Watcher
 
@@ -84,9 +84,10 @@ def attack_run(
     _require_references(experiment, kept)
     missing = _take_recorded(experiment, kept)
     with single_thread(), ExitStack() as resources:
-        site = prepare_site(experiment)
-        if not is_its_data(path, ledger.manifest, site.data.sha256):
+        if not is_its_data(path, ledger.manifest, experiment.population.data.sha256):
             raise InputError(f"The data is no longer that of the run in {path}. Restore it.")
+        experiment = as_stored(experiment, ledger)
+        site = prepare_site(experiment)
         folder = resources.enter_context(out.staged()) if out else None
         target_run = TargetRun(
             experiment=experiment,

@@ -32,12 +32,12 @@ DATA_ENTRIES = (_PLAIN, _KEYED)
 # These tables cannot change the model.
 FREE_TABLES = ("engine", "evaluation", "attacks", "tracking")
 # Files may move. The data's digest speaks for its own.
-_PLACES = ("path", "test_path")
+_PLACES = ("path", "test_path", "catalogue")
 
 # The seed would give away the noise.
 _NOT_IN_THE_MANIFEST = ("seed", *FREE_TABLES)
 # The data's hash speaks for these, so the files may move.
-_MAY_MOVE = ("data.path", "data.test_path")
+_MAY_MOVE = ("data.path", "data.test_path", "data.catalogue")
 _OR_ANEW = "or start a new run in another folder, without resuming."
 
 

@@ -1,7 +1,7 @@
 """Loads what a run needs. Whatever is wrong with the input shows here, before any file is made."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -13,18 +13,22 @@ from fedpriv import resources
 from fedpriv.assembly import client_policies
 from fedpriv.attacks.harness.measuring import check_attacks, whole_federations
 from fedpriv.data.dataset import Dataset
+from fedpriv.data.estimates import Estimates
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
+from fedpriv.ledger.entries import StoredLedger
 from fedpriv.models.building import build_network, without_head
 from fedpriv.models.network import Network
 from fedpriv.privacy.planning import plan_warnings
+from fedpriv.querying import stored_ask
 from fedpriv.settings import plugins
 from fedpriv.settings.base import did_you_mean, one_of, show
 from fedpriv.settings.plugins import OBJECT_PREFIX
 from fedpriv.simulation.backends import choose_backend
 from fedpriv.simulation.transport import Backend
+from fedpriv.statistics.query import Ask
 from fedpriv.tasks.supervised import Loss, SupervisedTask
 from fedpriv.tasks.task import ModelFreeTask
 
@@ -99,12 +103,10 @@ def loss_for(experiment: Experiment) -> Loss:
     if experiment.task != "classification":
         raise InputError(f"{given} needs classes, and this task is {experiment.task}. Remove it.")
     if isinstance(asked, str):
-        if experiment.data.plugin.splitter.has_claim:
-            raise InputError(
-                f"{given} counts the labels without noise, so one row would change every "
-                "other's weight. Give weights from public knowledge, as a table by label."
-            )
-        counts = np.bincount(data.labels[experiment.population.partition.rows])
+        if experiment.data.plugin.splitter.estimates:
+            counts = np.array(data.class_counts or [1.0] * data.classes)
+        else:
+            counts = np.bincount(data.labels[experiment.population.partition.rows])
         present = np.flatnonzero(counts)
         weights = np.ones(data.classes)
         weights[present] = counts.sum() / (len(present) * counts[present])
@@ -184,6 +186,24 @@ def _network_that_fits(experiment: Experiment, data: Dataset) -> Network:
         )
     require_room_for(network.size, _COPIES_OF_A_TRAINED_WEIGHT)
     return network
+
+
+def estimated(experiment: Experiment, ask: Ask) -> Experiment:
+    """Returns it with its rows encoded as the answers say. Raises InputError."""
+    if experiment.estimator is None:
+        return experiment
+    return with_estimates(experiment, experiment.estimator.estimate(ask))
+
+
+def with_estimates(experiment: Experiment, estimates: Estimates) -> Experiment:
+    """It asks nothing, so a site can be sent the estimates that its server made."""
+    population = experiment.population.estimated(estimates)
+    return replace(experiment, population=population, estimator=None)
+
+
+def as_stored(experiment: Experiment, ledger: StoredLedger) -> Experiment:
+    """Returns it as the run with that ledger encoded it. Nothing is asked again."""
+    return estimated(experiment, stored_ask(experiment, ledger.answers))
 
 
 def prepare_site(experiment: Experiment) -> Site:

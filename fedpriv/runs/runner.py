@@ -35,7 +35,7 @@ from fedpriv.runs.folder import RunFolder, folder_at
 from fedpriv.runs.manifest import changed_table, manifest_of, new_ledger, stored_ledger
 from fedpriv.runs.metrics import MetricsLog, describe_poisoning
 from fedpriv.runs.per_client import describe_clients
-from fedpriv.runs.preparation import backend_for, prepare_site, setting_warnings
+from fedpriv.runs.preparation import backend_for, estimated, prepare_site, setting_warnings
 from fedpriv.runs.result import Run, load
 from fedpriv.runs.scoring import Utility, scorer_for
 from fedpriv.runs.statistics_run import StatisticsRunner, ask_statistics
@@ -215,8 +215,8 @@ class Runner:
         self._took_no_step = False
         self._leakage: list[dict[str, Any]] = []
         self._statistics: list[dict[str, Any]] = []
+        # Bad input shows here, in the encoding that needs no answers, before any file is made.
         self._site = site = prepare_site(experiment)
-        self._setup = self._annex.setup(describe_setup(experiment, site))
         self._trackers = Trackers(experiment.tracking, self._warnings.tell)
         self._backend = backend_for(experiment, site, self._warnings.tell)
         resources.enter_context(closing(self._backend))
@@ -230,11 +230,15 @@ class Runner:
             # The claim is the one that was admitted, whichever version goes on with the run.
             simulated = stored.guarantee.simulated or self._guarantee.simulated
             self._guarantee = replace(stored.guarantee, simulated=simulated)
-            self._setup |= migrations.lineage_in(stored.manifest)
         self._ledger = Ledger.reopened(stored) if stored else self._new_ledger()
         self._ask = Querier(
             experiment, self._open_ledger, stored.answers if stored else {}, transport
         )
+        if experiment.estimator:
+            self._estimate()
+            experiment, site = self._experiment, self._site
+        self._setup = self._annex.setup(describe_setup(experiment, site))
+        self._setup |= migrations.lineage_in(stored.manifest) if stored else {}
         self._assemble(self._ledger)
         self._warnings.tell(
             *setting_warnings(experiment, site),
@@ -244,6 +248,18 @@ class Runner:
         )
         known = self._setup | {"warnings": self._warnings.told}
         self._warnings.tell(*migrations.doubts_about(experiment.content(), known))
+
+    def _estimate(self) -> None:
+        """Puts the rows in the encoding that the noisy answers give."""
+        try:
+            self._experiment = self._ask.experiment = estimated(self._experiment, self._ask)
+            self._site = prepare_site(self._experiment)
+        except InputError:
+            # Real sites have answered, and the ledger must show that. A simulation told nobody.
+            if self._folder and not (self._stored or self._transport):
+                self._resources.close()
+                self._folder.discard()
+            raise
 
     def _assemble(self, ledger: Ledger) -> None:
         """Makes all that holds the run's state, as it is before the first round."""

@@ -129,7 +129,8 @@ def _own_data(data: Dataset) -> dict[str, Any]:
         "client_names": list(data.client_names) if len(data.client_names) <= _MOST_NAMES else [],
     }
     if data.preprocessing:
-        described["preprocessing"] = "fitted" if data.preprocessing["fitted"] else "declared"
+        ways = (way for way in ("fitted", "estimated") if data.preprocessing.get(way))
+        described["preprocessing"] = next(ways, "declared")
     return {key: value for key, value in described.items() if value}
 
 

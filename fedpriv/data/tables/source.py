@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,16 @@ from fedpriv.data.preprocessing import (
     declared_encoder,
     encode,
     fitted_encoder,
+    unfitted_inputs,
+    width_of,
 )
-from fedpriv.data.roles import site_names
-from fedpriv.data.tables.cells import name_key, natural_order
+from fedpriv.data.roles import are_few, site_names, undecided
+from fedpriv.data.tables.cells import has_leading_zero, name_key, natural_order
 from fedpriv.data.tables.columns import (
     Column,
     Kind,
     conventions_of,
+    gaps_in,
     holds_codes,
     kind_of,
     setting_of,
@@ -36,6 +39,7 @@ from fedpriv.settings.base import show
 
 _FEWEST_IDS = 20
 _ID = re.compile(r"(?i:(^|[ _.-])id$)|[a-z]I[dD]$")
+_UNNAMED, _NAMED_ID = "the header gives it no name", "its name is that of an id"
 _INDEX = "it numbers the rows, like a saved index"
 _INDEX_NAME = re.compile(r"index|idx|level0|row(number|num|no|names?)?|#|n[or]\.?|s\.?no\.?")
 # What pandas, Arrow and R's readr call a column that had no name.
@@ -119,12 +123,12 @@ class TableSource(OwnData, Reading):
                 "data.skip_rows counts the rows of one file, and each site has its own. Remove it, "
                 "and delete those rows from their file."
             )
-        if loose := [name for name, column in self._stated().items() if not column.is_public]:
+        if loose := [name for name, own in self._stated().items() if not self.is_settled(own)]:
             raise InputError(
-                f"{setting_of(loose[0])} gives neither categories nor bounds, so each site would "
-                'encode it in a way of its own. Give one of them, or set its type to "ignore".'
+                f"{setting_of(loose[0])} gives {self.lacking}, so each site would "
+                'encode it in a way of its own. Declare it, or set its type to "ignore".'
             )
-        if not self._declared_encoders():
+        if all(column.type == "ignore" for column in self._stated().values()):
             raise InputError(
                 "[data.columns] declares no input, so the sites could not encode their rows alike. "
                 "Declare each one; `fedpriv data inspect PATH` drafts that."
@@ -137,10 +141,19 @@ class TableSource(OwnData, Reading):
         if training is not None:
             trains = np.split(training, np.cumsum(list(map(len, tables))))
             used = list(itertools.compress(tables, map(np.any, trains)))
-            encoders += self._fitted_encoders(tables, used, training)
-        elif tables and (others := [cells.name for cells in self._unstated(tables[0])]):
-            tables[0].notes.append(f"[data.columns] lacks {listed(others)}, which were left out.")
-        if not sum(encoder.width for encoder in encoders):
+            encoders += self._other_encoders(tables, used, training)
+        else:
+            stated = self._stated().items()
+            encoders += unfitted_inputs(
+                {
+                    n: (c, c.type)
+                    for n, c in stated
+                    if c.type != "ignore" and c.type and not c.is_public
+                }
+            )
+            if tables and (others := listed(cells.name for cells in self._unstated(tables[0]))):
+                tables[0].notes.append(f"[data.columns] lacks {others}, which were left out.")
+        if not width_of(encoders):
             raise InputError(
                 f"{tables[0].origin} has no column to learn from beside the label. Check "
                 "data.separator, and give a column that was left out a type under [data.columns]."
@@ -186,7 +199,7 @@ class TableSource(OwnData, Reading):
         stated = self._stated().items()
         return [declared_encoder(n, c) for n, c in stated if c.is_public and c.type != "ignore"]
 
-    def _fitted_encoders(
+    def _other_encoders(
         self, tables: Sequence[Table], used: Sequence[Table], training: Flags
     ) -> list[ColumnEncoder]:
         """`used` are those of the tables that hold training rows."""
@@ -198,11 +211,13 @@ class TableSource(OwnData, Reading):
         for table in used:
             known = {table.find(name) for name in wanted}
             wanted |= {c.name: Column() for c in self._unstated(table) if c not in known}
-        encoders = []
+        chosen: dict[str, tuple[Column, Kind]] = {}
         for name, column in wanted.items():
             found = [cells for table in used if (cells := table.find(name))]
             kind = kind_of(found, column)
             reason = None if column.type else reason_to_leave_out(found, kind)
+            if self.splitter.estimates and not column.type:
+                _require_a_clear_type(name, found, column, kind, reason)
             if self.splitter.is_admitted and reason == _INDEX:
                 reason = None
             if kind is None or reason:
@@ -216,20 +231,61 @@ class TableSource(OwnData, Reading):
                     f"The column {show(name)} has leading zeros, so it was read as categories. If "
                     f'it holds amounts, set {setting_of(name, "type")} = "number".'
                 )
+            chosen[name] = column, kind
+        if self.splitter.estimates:
+            return unfitted_inputs(chosen)
+        encoders = []
+        for name, (column, kind) in chosen.items():
             need = f'{setting_of(name, "type")}, unless it is "ignore",'
             parts = [(table, table.column(name, need)) for table in tables]
             encoders.append(fitted_encoder(name, column, kind, parts, training))
         return encoders
 
 
-def _is_an_index(cells: Cells) -> bool:
-    """It has such a name, and a whole number of its own for each row."""
-    numbers, is_named = cells.numbers[cells.codes, 0], _INDEX_NAME.fullmatch(name_key(cells.name))
-    if is_named:
-        return len(cells.distinct) == len(numbers) and not (numbers % 1).any()
+def _require_a_clear_type(
+    name: str, found: Sequence[Cells], column: Column, kind: Kind | None, reason: str | None
+) -> None:
+    """Types count as public. So a guess is refused where a few rows more could overturn it."""
+    rows = sum(len(cells.codes) for cells in found)
+
+    def count(marks: Callable[[Cells], Any]) -> int:
+        return sum(int(cells.counts[np.asarray(marks(cells), dtype=bool)].sum()) for cells in found)
+
+    if kind is None or reason in (_UNNAMED, _NAMED_ID) or _MADE_UP_NAME.fullmatch(found[0].name):
+        return
+    filled = count(lambda cells: ~gaps_in(cells, column, kind))
+    numbers = count(lambda cells: ~np.isnan(cells.numbers).all(axis=1))
+    deciding = {"are filled in": (filled, rows)}
+    if 2 * numbers > filled and not any(cells.declared for cells in found):
+        padded = count(lambda cells: list(map(has_leading_zero, cells.distinct)))
+        fractions = count(lambda cells: (np.nan_to_num(cells.numbers) % 1).any(axis=1))
+        deciding["have leading zeros"] = padded * (not fractions), filled
+        deciding["are not whole numbers"] = fractions * bool(padded), filled
+    if kind == "date":
+        deciding["are dates"] = filled - numbers, filled
+    if reason is None and kind == "category":
+        margin = max(_FEWEST_IDS, rows // 2) + 1 - _distinct_in(found)
+        deciding["could make it one of ids"] = margin, rows
+    if reason is None and (misfits := [_misfits_of_an_index(cells) for cells in found]):
+        deciding["keep it from being a saved index"] = sum(misfits), rows
+    for what, (few, among) in deciding.items():
+        if are_few(few, among):
+            raise InputError(undecided(f"the column {show(name)}", f"{few} {what}", name))
+
+
+def _misfits_of_an_index(cells: Cells) -> int:
+    """Counts the rows that speak against it. An index has such a name, and a number for each."""
+    numbers = cells.numbers[cells.codes, 0]
+    if _INDEX_NAME.fullmatch(name_key(cells.name)):
+        return len(numbers) - len(cells.distinct) + int(np.count_nonzero(numbers % 1))
     # R calls an index X, and a file without a header has no name for it. Both may hold data too.
-    is_first = cells.name in ("X", "column_1") and len(numbers) >= _FEWEST_IDS
-    return is_first and numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())
+    if cells.name in ("X", "column_1") and len(numbers) >= _FEWEST_IDS:
+        return int(numbers[0] not in (0, 1)) + int(np.sum(np.diff(numbers) != 1))
+    return len(numbers)
+
+
+def _distinct_in(found: Sequence[Cells]) -> int:
+    return len(set[str]().union(*(cells.keys for cells in found)))
 
 
 def reason_to_leave_out(found: Sequence[Cells], kind: str | None) -> str | None:
@@ -237,15 +293,14 @@ def reason_to_leave_out(found: Sequence[Cells], kind: str | None) -> str | None:
     if kind is None:
         return "it holds no value"
     if found[0].is_unnamed:
-        return "the header gives it no name"
-    if _MADE_UP_NAME.fullmatch(found[0].name) or all(map(_is_an_index, found)):
+        return _UNNAMED
+    if _MADE_UP_NAME.fullmatch(found[0].name) or not any(map(_misfits_of_an_index, found)):
         return _INDEX
     if _ID.search(found[0].name):
-        return "its name is that of an id"
+        return _NAMED_ID
     if kind != "category":
         return None
-    distinct = len(set[str]().union(*(cells.keys for cells in found)))
-    rows = sum(len(cells.codes) for cells in found)
+    distinct, rows = _distinct_in(found), sum(len(cells.codes) for cells in found)
     is_id = distinct == rows and any(map(holds_codes, found))
     if is_id or distinct > max(_FEWEST_IDS, rows / 2):
         return "most of its values occur once, like ids or free text"

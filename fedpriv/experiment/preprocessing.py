@@ -1,0 +1,64 @@
+"""Decides what an experiment must estimate before it can encode its rows."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedpriv.data.estimates import Estimates, places_in
+from fedpriv.data.own_data import OwnData
+from fedpriv.data.population import Population
+from fedpriv.data.preprocessing import Preprocessing, raw_name
+from fedpriv.data.ratings import Ratings
+from fedpriv.data.roles import are_few
+from fedpriv.data.tables.columns import setting_of
+from fedpriv.errors import InputError
+from fedpriv.experiment.settings import TrainingSettings
+from fedpriv.privacy.facts import RunFacts
+from fedpriv.privacy.settings import PrivacySettings
+from fedpriv.statistics.preprocessing import Estimator, estimator_for
+
+if TYPE_CHECKING:
+    from fedpriv.engine.client_half import ClientHalf
+    from fedpriv.models.architectures import Model
+
+
+def with_classes_of(model: "Model", population: Population) -> Population:
+    """For labels from 0 up, the width of the user's own model declares the classes."""
+    if population.is_deployed or not _may_estimate(population):
+        return population
+    data = population.data
+    label = Preprocessing.restored(data.preprocessing).label if data.preprocessing else None
+    if not (label and label.fitted and (width := model.fixed_outputs(data.input_shape))):
+        return population
+    names, cells = list(map(str, range(width))), data.columns[raw_name(label.name)]
+    others = int(np.sum(places_in(cells, names, label.key_of) < 0))
+    if are_few(others, len(cells)):
+        raise InputError(
+            f"The model has {width} outputs, and {others} of the labels are not among 0 to "
+            f"{width - 1}. Correct them, or list the classes in "
+            f"{setting_of(label.name, 'categories')}."
+        )
+    return population if others or width < 2 else population.estimated(Estimates(classes=names))
+
+
+def estimator_of(
+    population: Population,
+    privacy: PrivacySettings,
+    training: TrainingSettings,
+    half: "type[ClientHalf]",
+    facts: RunFacts,
+) -> Estimator | None:
+    source = population.source
+    is_balanced = isinstance(training.class_weights, str) and "loss" not in half.ignores
+    is_balanced &= source.splitter.estimates and source.task == "classification"
+    if not (is_balanced or _may_estimate(population)):
+        return None
+    data = population.data
+    classes = data.classes if is_balanced else 0
+    return estimator_for(data.preprocessing, privacy, facts, balanced_classes=classes)
+
+
+def _may_estimate(population: Population) -> bool:
+    source = population.source
+    is_own = isinstance(source, OwnData | Ratings) and not source.is_public
+    return is_own and source.splitter.estimates

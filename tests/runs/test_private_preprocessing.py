@@ -1,0 +1,278 @@
+"""In a run with noise, scales, classes, items and class weights come from noisy answers."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import fedpriv
+from fedpriv import InputError
+from fedpriv.data.estimates import Estimates
+from fedpriv.experiment.schema import load_experiment
+from fedpriv.ledger.entries import Ledger
+from fedpriv.querying import Querier
+from fedpriv.runs import migrations
+from fedpriv.runs.preparation import as_stored, estimated, prepare_site, with_estimates
+
+ROWS = 600
+_RANDOM = np.random.default_rng(0)
+PATIENTS = pd.DataFrame(
+    {
+        "hospital": ["N", "S", "W"] * (ROWS // 3),
+        "salary": _RANDOM.integers(20_000, 90_000, ROWS),
+        "born": _RANDOM.integers(1950, 1960, ROWS),
+        "seen": (pd.Timestamp("2021-01-01") + pd.to_timedelta(np.arange(ROWS) % 90, "D")).date,
+        "drug": _RANDOM.choice(["aspirin", "statin"], ROWS),
+    }
+)
+PATIENTS["outcome"] = np.where(PATIENTS.salary > 40_000, "Healthy", "Sick")
+PATIENTS.loc[:2, ["drug", "outcome"]] = [["dolutegravir", "Kuru"], *[["statin", "SICK"]] * 2]
+PRIVATE = {"mode": "local", "unit": "record", "noise_multiplier": 0.7, "randomness": "seeded"}
+DECLARED = {"outcome": {"categories": ["Healthy", "Sick", "Kuru"]}}
+RATINGS = pd.DataFrame(
+    [(user, item, 1 + (user + item) % 5) for user in range(60) for item in range(4)]
+    + [(9, "rare-title", 5)],
+    columns=["user", "item", "rating"],
+)
+
+
+def content_for(rows=PATIENTS, privacy=(), *, label="outcome", training=(), **data):
+    return {
+        "rounds": 4,
+        "data": {"frame": rows, "label": label, "client_column": "hospital", **data},
+        "training": {"steps": 2, "batch_size": 80, "learning_rate": 1.0, **dict(training)},
+        "privacy": PRIVATE | {"clip_norm": 1.0} | dict(privacy),
+    }
+
+
+def ready(content):
+    experiment, ledger = load_experiment(content), Ledger("test")
+    return estimated(experiment, Querier(experiment, lambda: ledger))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("private")
+    PATIENTS.to_csv(folder / "rows.csv", index=False)
+    content = content_for(path=str(folder / "rows.csv"))
+    del content["data"]["frame"]
+    fedpriv.run(content, out=folder / "run")
+    return folder / "run"
+
+
+def test_a_raw_table_trains_and_no_file_holds_a_rare_value(folder):
+    run = fedpriv.load(folder)
+
+    assert run.summary["data"]["preprocessing"] == "estimated"
+    assert run.summary["data"]["class_names"] == ["Healthy", "Sick"]
+    assert run.summary["utility"]["accuracy"] > 0.8
+    assert any(w.startswith("1 of the 600 rows are of a class") for w in run.summary["warnings"])
+    for path in folder.iterdir():
+        assert not any(word in path.read_bytes().lower() for word in (b"dolutegravir", b"kuru"))
+
+
+def test_the_stored_preprocessing_predicts_what_the_run_scored(folder):
+    run, ledger = fedpriv.load(folder), migrations.ledger_in(folder)
+    experiment = as_stored(load_experiment(folder / "experiment.toml"), ledger)
+    data = experiment.population.data
+
+    saved = json.loads((folder / "preprocessing.json").read_text())
+    predicted = run.predict(PATIENTS[1:].drop(columns="outcome"))["prediction"]
+
+    assert saved == data.preprocessing
+    assert (saved["format"], saved["fitted"]) == (2, False)
+    outputs = run.model(torch.from_numpy(data.inputs)).argmax(dim=1).numpy()
+    assert np.sum(predicted == "Sick") == outputs.sum() > 0
+
+
+def test_years_dates_and_amounts_all_get_a_spread_near_one(folder):
+    experiment = load_experiment(folder / "experiment.toml")
+    data = as_stored(experiment, migrations.ledger_in(folder)).population.data
+
+    numbers = data.inputs[:, [0, 2, 4]]
+
+    assert np.abs(numbers.mean(axis=0)).max() < 0.3
+    assert numbers.std(axis=0) == pytest.approx([0.6] * 3, abs=0.25)
+
+
+def test_a_later_attack_and_a_resume_ask_nothing_again(folder):
+    before = (folder / "ledger.jsonl").read_bytes()
+
+    attacked = fedpriv.attack(folder, ["membership"])
+    fedpriv.run(folder, resume=True)
+
+    assert attacked.summary["leakage"]
+    assert (folder / "ledger.jsonl").read_bytes() == before
+
+
+def test_a_row_of_a_class_that_is_not_found_keeps_its_place():
+    before = load_experiment(content_for(test_frame=PATIENTS[5:50]))
+
+    after = with_estimates(before, Estimates(classes=["Sick", "SICK", "Healthy"]))
+
+    roll, data = after.population.partition.roll, after.population.data
+    assert roll.sizes.tolist() == before.population.partition.sizes.tolist()
+    assert np.flatnonzero(roll.rows < 0).tolist() == [0]
+    assert data.sha256 == before.population.data.sha256
+    assert (data.labels[: ROWS - 1] == (PATIENTS.outcome[1:].str.lower() == "sick")).all()
+
+
+def test_until_it_has_asked_an_experiment_has_fitted_only_its_classes():
+    other = PATIENTS.assign(salary=PATIENTS.salary * 7, drug="other")
+    one, two = (
+        prepare_site(load_experiment(content_for(rows, columns=DECLARED))).data.preprocessing
+        for rows in (PATIENTS, other)
+    )
+
+    assert one == two
+    assert not one["fitted"]
+    assert load_experiment(content_for()).population.data.preprocessing["fitted"]
+
+
+def test_too_few_classes_are_refused_and_leave_no_folder(tmp_path):
+    rows = PATIENTS.assign(outcome=["rare"] * 2 + ["usual"] * (ROWS - 2))
+
+    with pytest.raises(InputError, match=r"Fewer than two.*data.columns.outcome.categories"):
+        fedpriv.run(content_for(rows), out=tmp_path / "run")
+
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_clients_classes_must_be_declared_without_a_trusted_server():
+    with pytest.raises(InputError, match=r"trusted server.*data.columns.outcome.categories"):
+        load_experiment(content_for(privacy={"unit": "client"}))
+
+
+def test_declared_columns_cost_nothing():
+    rows = PATIENTS[["hospital", "salary", "outcome"]]
+
+    experiment = load_experiment(
+        content_for(rows, columns=DECLARED | {"salary": {"bounds": [0, 1e5]}})
+    )
+
+    assert not experiment.queries
+    assert experiment.population.data.preprocessing["format"] == 1
+
+
+def test_without_noise_the_fit_is_exact():
+    experiment = load_experiment(content_for(privacy={"noise_multiplier": 0.0}))
+
+    assert not experiment.queries
+    assert experiment.population.data.class_names == ("Healthy", "Kuru", "Sick")
+
+
+def test_the_share_follows_the_sizes_unless_it_is_set():
+    def share(rows=PATIENTS, **privacy):
+        experiment = load_experiment(content_for(rows, privacy, columns=DECLARED))
+        return sum(query.share for query in experiment.queries.values())
+
+    assert share(noise_multiplier=0.3) < share(noise_multiplier=4.0) == pytest.approx(0.25)
+    assert share(preprocessing_share=0.4) == pytest.approx(0.4)
+    assert share(preprocessing_share=0.0) == 0
+
+
+def test_nothing_is_spent_on_what_the_noise_would_swamp():
+    weights = {"class_weights": "balanced"}
+    content = content_for(privacy={"noise_multiplier": 60.0}, training=weights, columns=DECLARED)
+
+    experiment = load_experiment(content)
+
+    assert not experiment.queries
+    assert sum("The budget is too small" in warning for warning in experiment.warnings) == 2
+
+
+def test_a_regressions_label_is_scaled_in_its_own_unit():
+    data = ready(content_for(label="salary")).population.data
+
+    # Over an even spread, the mean distance from the middle is half of half the range.
+    assert data.label_scale == pytest.approx(35_000, rel=0.3)
+    assert data.labels.std() * data.label_scale == pytest.approx(PATIENTS.salary.std(), rel=1e-2)
+
+
+def test_balanced_weights_follow_noisy_counts():
+    experiment = ready(content_for(training={"class_weights": "balanced"}))
+
+    counts = np.bincount(experiment.population.data.labels[experiment.population.partition.rows])
+    weights = prepare_site(experiment).task.loss.class_weights
+
+    exact = counts.sum() / (2 * counts)
+    assert weights == pytest.approx(exact, rel=0.2)
+    assert weights != pytest.approx(exact, rel=1e-4)
+
+
+def test_laplace_noise_estimates_without_a_delta():
+    privacy = {
+        "mode": "central",
+        "unit": "client",
+        "randomizer": "laplace",
+        "noise_multiplier": 0.01,
+    }
+
+    experiment = ready(content_for(privacy=privacy | {"delta": 0.0}, columns=DECLARED))
+
+    assert not experiment.plan.guarantee.delta
+    assert experiment.population.data.inputs[:, 2].std() > 0.3
+
+
+def test_the_width_of_an_own_model_declares_numbered_classes():
+    arrays = {"inputs": np.ones((40, 3), "f4"), "labels": np.arange(40) % 2, "clients": 2}
+    content = content_for() | {"data": arrays, "model": {"name": nn.Linear(3, 5)}}
+
+    experiment = load_experiment(content)
+
+    assert not experiment.queries
+    assert prepare_site(experiment).data.class_names == tuple("01234")
+    assert not experiment.population.data.preprocessing["fitted"]
+
+
+def rated(strategy, **data):
+    return {
+        "rounds": 1,
+        "data": {"name": "ratings", "frame": RATINGS, **data},
+        "sampling": {"name": "all"},
+        "strategy": strategy,
+        "privacy": {"mode": "central", "noise_multiplier": 0.3, "randomness": "seeded"},
+    }
+
+
+def test_a_trusted_server_finds_the_frequent_items():
+    run = fedpriv.run(rated({"name": "secemb", "layout": "plain"}))
+
+    assert run._preprocessing["items"] == list("0123")
+    assert not run._preprocessing["fitted"]
+
+
+def test_two_servers_need_a_catalogue(tmp_path):
+    (tmp_path / "films.csv").write_text("title,movieId\nA,3\nB,2\nC,77\n")
+    with pytest.raises(InputError, match=r"data\.catalogue"):
+        load_experiment(rated({"name": "secemb"}))
+
+    experiment = load_experiment(rated({"name": "secemb"}, catalogue=str(tmp_path / "films.csv")))
+
+    data = experiment.population.data
+    assert (data.preprocessing["items"], data.preprocessing["fitted"]) == (["2", "3", "77"], False)
+    assert np.bincount(data.inputs).tolist() == [60, 60]
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "rows"),
+    [
+        ("dose", ["007", *map(str, range(1, ROWS))], "1 have leading zeros"),
+        ("dose", ["1.5", *(f"{n % 9:03}" for n in range(1, ROWS))], "1 are not whole"),
+        ("note", ["x", "y", *[""] * (ROWS - 2)], "2 are filled in"),
+        ("index", [1, *range(1, ROWS)], "1 keep it from being a saved index"),
+        ("word", [f"w{n % (ROWS // 2)}" for n in range(ROWS)], "1 could make it one of ids"),
+        ("outcome", [0.5, *np.arange(1, ROWS) % 2], "1 keep it from being classes"),
+        ("outcome", [99, *np.arange(1, ROWS) % 20], "1 keep it from being classes"),
+    ],
+)
+def test_no_few_rows_decide_a_type(name, cells, rows):
+    table = PATIENTS.assign(**{name: cells})
+
+    with pytest.raises(InputError, match=rf"{rows}.*data\.columns\.{name}\.type"):
+        load_experiment(content_for(table))
+
+    assert load_experiment(content_for(table, columns={name: {"type": "category"}})).queries
