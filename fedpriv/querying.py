@@ -5,7 +5,9 @@ and checks. A run that resumes, or is opened again, finds its answers in the led
 """
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+import logging
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,7 +42,16 @@ from fedpriv.tasks.task import Task
 QUERY, ASKED = "query", "asked"
 REPORT = wire.message_type("report")
 
+# The longest vector that a real node will make.
+MOST_NUMBERS = 2**22
+
 _ROWS_AT_ONCE = 10_000
+_NO_ROWS = np.zeros(0, dtype=np.int64)
+_log = logging.getLogger("fedpriv")
+
+
+class AbsurdQueryError(Exception):
+    """What the server said with a query cannot be answered, whichever rows the node holds."""
 
 
 class Querier:
@@ -81,7 +92,7 @@ class Querier:
         return None if answer is None else ledger.answer(name, answer)
 
     def _summed(self, query: SumQuery, asked: Asked, ledger: Ledger) -> dict[str, Any] | None:
-        experiment, site = _as_a_run(self.experiment, query, asked)
+        experiment, site = _as_a_run(self.experiment, QueryTask(query, asked, query.size(asked)))
         plan, own = experiment.plan, Ledger(run_id_of(ledger.run_id, query.name))
         server = server_for(experiment, site, own, transport=self._transport)
         assert isinstance(server.strategy, _Asking)
@@ -131,12 +142,32 @@ def stored_ask(experiment: Experiment, answers: Mapping[str, Any]) -> Ask:
 
 
 def app_for(experiment: Experiment, message: Message, run_id: str) -> ClientApp:
-    """Returns what answers a query's message at a real node, which must allow each query once."""
-    query = experiment.queries[wire.config_of(message)[QUERY]]
+    """Returns what answers a query's message at a real node, which must allow each query once.
+
+    The server chooses what is asked, so whether the node fails may not depend on its rows. The
+    query is first tried on none, and raises AbsurdQueryError if that fails.
+    """
+    query, data = experiment.queries[wire.config_of(message)[QUERY]], experiment.population.data
+    run_id = run_id_of(run_id, query.name)
     if isinstance(query, ReportQuery):
-        return _ReportingApp(experiment, query)
-    as_run, site = _as_a_run(experiment, query, _asked_in(message))
-    return node_apps(as_run, site, run_id_of(run_id, query.name))[0]
+        return _ReportingApp(experiment, query, is_real=True)
+    if wire.is_query(message):
+        # The other steps of a secure sum do not depend on the vector.
+        task = QueryTask(query, {}, length=1)
+    else:
+        try:
+            asked = _asked_in(message)
+            if not 0 < (size := operator.index(query.size(asked))) <= MOST_NUMBERS:
+                raise ValueError(f"its vector must have 1 to {MOST_NUMBERS:,} numbers")
+            is_sparse = sparse.issparse(query.vectors(data, _NO_ROWS, asked))
+        except Exception as error:
+            raise AbsurdQueryError(f'The query "{query.name}" is absurd: {error!r}') from error
+        at_once = _ROWS_AT_ONCE if is_sparse else min(_ROWS_AT_ONCE, 4 * MOST_NUMBERS // size)
+        task = QueryTask(query, asked, length=size, rows_at_once=at_once, is_real=True)
+        if experiment.plan.mechanism.has_masks:
+            # Peers that were told different lengths must not draw from one stream.
+            run_id = f"{run_id} {size}"
+    return node_apps(*_as_a_run(experiment, task), run_id)[0]
 
 
 def run_id_of(run_id: str, query: str) -> str:
@@ -150,11 +181,15 @@ class QueryTask(Task):
 
     query: SumQuery
     asked: Asked
+    length: int
     # What every vector is multiplied by, after its clip.
-    scale: float
+    scale: float = 1.0
+    rows_at_once: int = _ROWS_AT_ONCE
+    # At a real node, a row whose vector raises counts as zero.
+    is_real: bool = False
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {self.query.name: (self.query.size(self.asked),)}
+        return {self.query.name: (self.length,)}
 
     def first_weights(self) -> Floats:
         return np.zeros(self.size, dtype=np.float32)
@@ -203,9 +238,7 @@ class _Answering(ClientHalf):
         task, total = self.site.task, np.zeros(self.site.task.size)
         assert isinstance(task, QueryTask)
         power = 1 if task.query.law == "laplace" else 2
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            some = slice(start, start + _ROWS_AT_ONCE)
-            vectors = task.query.vectors(self.site.data, rows[some], task.asked).astype(np.float64)
+        for some, vectors in self._vectors(task, rows):
             with np.errstate(over="ignore"):
                 norms = (abs(vectors) ** power).sum(axis=1) ** (1 / power)
             # A vector that is not finite counts as zero: raising would tell about the data.
@@ -215,17 +248,51 @@ class _Answering(ClientHalf):
             total += (factors * weights[some]) @ vectors
         return total * task.scale
 
+    def _vectors(self, task: QueryTask, rows: Indices) -> Iterator[tuple[Indices, Any]]:
+        """Yields places in `rows`, and their vectors."""
+        places, step, failure = np.arange(len(rows)), task.rows_at_once, None
+        parts = [places[start : start + step] for start in range(0, len(rows), step)][::-1]
+        while parts:
+            some = parts.pop()
+            try:
+                vectors = task.query.vectors(self.site.data, rows[some], task.asked)
+                if vectors.shape != (len(some), task.length):
+                    raise ValueError(f"The query gave vectors of shape {vectors.shape}.")
+            except Exception as error:
+                if not task.is_real:
+                    raise
+                # To drop them all would let one row take the others out of the sum.
+                parts += np.array_split(some, 2) if len(some) > 1 else []
+                failure = error
+            else:
+                yield some, vectors.astype(np.float64)
+        if failure:
+            _log.error('Some rows count as zeros in "%s".', task.query.name, exc_info=failure)
+
 
 class _ReportingApp(ClientApp):
-    def __init__(self, experiment: Experiment, query: ReportQuery) -> None:
+    def __init__(
+        self, experiment: Experiment, query: ReportQuery, *, is_real: bool = False
+    ) -> None:
         super().__init__()
-        self._experiment, self._query = experiment, query
+        self._experiment, self._query, self._is_real = experiment, query, is_real
         self._rows = _rows_asked_about(experiment, query)
         self.train("report")(self._report)
 
     def _report(self, message: Message, context: Context) -> Message:
-        client, data = int(context.node_config["partition-id"]), self._experiment.population.data
-        rows = self._rows.rows_of(client)
+        client, report = int(context.node_config["partition-id"]), ""
+        if self._is_real:
+            report = self._report_on(_NO_ROWS, client, message)
+        try:
+            report = self._report_on(self._rows.rows_of(client), client, message)
+        except Exception:
+            if not self._is_real:
+                raise
+            _log.exception('The report for "%s" is that of no rows.', self._query.name)
+        return Message(RecordDict({wire.CONFIG: ConfigRecord({REPORT: report})}), reply_to=message)
+
+    def _report_on(self, rows: Indices, client: int, message: Message) -> str:
+        data = self._experiment.population.data
         match self._experiment.plan.queries[self._query.name].guarantee.unit:
             case "person" if data.persons is not None:
                 units = [own for _, own in rows_by_person(rows, persons_on(rows, data.persons))]
@@ -234,17 +301,17 @@ class _ReportingApp(ClientApp):
             case _:
                 units = [rows]
         noise = _noise(self._experiment, self._query, client)
-        report = json.dumps(self._query.report(data, units, _asked_in(message), noise))
-        return Message(RecordDict({wire.CONFIG: ConfigRecord({REPORT: report})}), reply_to=message)
+        return json.dumps(self._query.report(data, units, _asked_in(message), noise))
 
 
-def _as_a_run(experiment: Experiment, query: SumQuery, asked: Asked) -> tuple[Experiment, Site]:
+def _as_a_run(experiment: Experiment, task: QueryTask) -> tuple[Experiment, Site]:
     """Returns the experiment of one round that takes the query's sum."""
+    query = task.query
     plan, population = experiment.plan.queries[query.name], experiment.population
     site = Site(
         data=population.data,
         partition=_rows_asked_about(experiment, query),
-        task=QueryTask(query, asked, _room_for_rounding(plan)),
+        task=replace(task, scale=_room_for_rounding(plan)),
         training=experiment.training,
         randomness=population.named_randomness.detached(f"query {query.name}"),
     )

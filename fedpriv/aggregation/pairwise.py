@@ -1,16 +1,17 @@
 """Correlated noise in messages: the clients' keys, which the server passes on, and the masks."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from fedpriv.arrays import Floats
 from fedpriv.crypto import sealing
 from fedpriv.data.partitions import Partition
 from fedpriv.engine import wire
-from fedpriv.engine.aggregator import Aggregator, ClientRequest, Exchange, Uplink
+from fedpriv.engine.aggregator import Aggregator, ClientRequest, Exchange, Uplink, requests_in
 from fedpriv.engine.client_half import Turn
 from fedpriv.engine.transport import Transport
 from fedpriv.privacy import pairwise_noise
@@ -70,11 +71,7 @@ class PairwiseUplink(Uplink):
         return masks * np.float32(policy.masking.multiplier * policy.clip_norm)
 
     def _public_keys(self, requests: list[ClientRequest]) -> list[RecordDict | None]:
-        keys = (
-            sealing.public_key(_private_key(request, self.policy.randomness))
-            for request in requests
-        )
-        return [RecordDict({wire.CONFIG: ConfigRecord({_KEY: key})}) for key in keys]
+        return [_public_key(request, self.policy.randomness) for request in requests]
 
 
 def unit_masks(
@@ -111,9 +108,31 @@ def give_key(state: RecordDict, private_key: bytes) -> None:
     state[_SECRETS] = ConfigRecord({_KEY: private_key})
 
 
+def key_reply(message: Message, context: Context, randomness: Randomness) -> Message:
+    """Answers `KEY_QUERY` at a node that is one client."""
+    (request,) = requests_in(message, context, clients_per_node=1)
+    return Message(_public_key(request, randomness), reply_to=message)
+
+
+@contextmanager
+def lending_key(state: RecordDict, other: RecordDict) -> Iterator[None]:
+    """A client has one lasting key, also where it keeps a part of its state apart."""
+    if _SECRETS in state:
+        other[_SECRETS] = state[_SECRETS]
+    try:
+        yield
+    finally:
+        other.pop(_SECRETS, None)
+
+
 def private_key_in(state: RecordDict) -> bytes:
     """Returns a client's key from its own state, as one that colludes would hand it over."""
     return cast(bytes, state[_SECRETS][_KEY])
+
+
+def _public_key(request: ClientRequest, randomness: Randomness) -> RecordDict:
+    key = sealing.public_key(_private_key(request, randomness))
+    return RecordDict({wire.CONFIG: ConfigRecord({_KEY: key})})
 
 
 def _private_key(request: ClientRequest, randomness: Randomness) -> bytes:

@@ -27,6 +27,7 @@ from fedpriv.crypto import sealing, secure_sum
 from fedpriv.deploy.agreement import FederationFile, Refusal, RefusedError
 from fedpriv.engine import wire
 from fedpriv.ledger.entries import canonical
+from fedpriv.querying import QUERY
 
 _VALID_FOR = timedelta(days=825)
 # Another machine's clock may be behind.
@@ -203,7 +204,7 @@ class Peers:
             return wire.by_client(reply, secure_sum.PUBLIC_BYTES)[client]
         if message.metadata.message_type == wire.query_type(rows.ASK):
             return wire.part(reply, "box", np.uint8, rows.BOX_BYTES).tobytes()
-        if self._helper and not wire.is_query(message):
+        if self._helper and not (wire.is_query(message) or QUERY in wire.config_of(message)):
             # The final words come first in the upload, and are as many as those of the answer.
             count = wire.part(message, "answer", np.uint32, None).size
             return wire.vector_of(reply)[:count].tobytes()
@@ -218,7 +219,7 @@ class Peers:
         return True
 
     def _statement(self, message: Message, round: int, content: bytes) -> bytes:
-        """It names the cohort, so that two neighbours cannot have been told different ones."""
-        config = wire.config_of(message)
+        """It names the query and the cohort, so that no two neighbours were told different ones."""
+        config, digest = wire.config_of(message), hashlib.sha256(content).hexdigest()
         cohort, phase = config.get(wire.COHORT, []), config.get(wire.PHASE)
-        return canonical([self._run_id, round, phase, cohort, hashlib.sha256(content).hexdigest()])
+        return canonical([self._run_id, config.get(QUERY), round, phase, cohort, digest])

@@ -11,11 +11,9 @@ from typing import cast
 import numpy as np
 from filelock import FileLock, Timeout
 from flwr.app import Context, Message, RecordDict
-from flwr.clientapp import ClientApp
 
 from fedpriv.aggregation import pairwise, two_server
 from fedpriv.arrays import Floats
-from fedpriv.assembly import node_apps
 from fedpriv.deploy import layout
 from fedpriv.deploy.agreement import Agreement, Refusal, RefusedError
 from fedpriv.deploy.flower_runtime import SuperNode
@@ -28,8 +26,8 @@ from fedpriv.engine.client_half import ClientHalf, Turn
 from fedpriv.engine.state import StateStore, states_among
 from fedpriv.errors import InputError, RunError
 from fedpriv.models.network import single_thread
+from fedpriv.nodes import Node, query_of
 from fedpriv.runs import migrations
-from fedpriv.runs.preparation import prepare_site
 
 ROLL_CALL = wire.query_type("roll_call")
 # The record of a site's last turn, in its file
@@ -99,7 +97,7 @@ class NodeApp:
         self._is_helper = settings.name == layout.HELPER
         own = None if self._is_helper else party / settings.data
         experiment = load_party(party, federation_file, own, client=self._number)
-        site, self._plan = prepare_site(experiment), experiment.plan
+        self._node, self._plan = Node(experiment, federation_file.run_id), experiment.plan
         self._state = SiteState(party, federation_file.run_id, self._number)
         self._peers, self._identity = Peers(federation_file), identity
         self._budget = SiteBudget(
@@ -112,10 +110,8 @@ class NodeApp:
         )
         if objection := self._budget.objection():
             _log.warning("%s This site will refuse the run.", objection)
-        app, helper = node_apps(experiment, site, federation_file.run_id)
-        self._app: ClientApp = app
+        app, helper = self._node.apps
         if self._is_helper and helper:
-            self._app = helper
             two_server.give_key(self._state.records, identity.exchange_key)
         else:
             _keep_from_failing(app.half)
@@ -140,6 +136,8 @@ class NodeApp:
         self._budget.join()
         if kind == ROLL_CALL:
             return Message(RecordDict(), reply_to=message)
+        if (query := query_of(message)) is not None:
+            return self._answer_query(query, message)
         if kind in (pairwise.KEY_QUERY, two_server.KEY_QUERY):
             return self._reply(message)
         round, carries_data = self._round_of(message), not wire.is_query(message)
@@ -156,6 +154,23 @@ class NodeApp:
             self._budget.charge(round)
             _log.info("Answered round %d.", round)
         self._state.save()
+        return reply
+
+    def _answer_query(self, name: object, message: Message) -> Message:
+        """A query's turns are among the node's records, which are saved before it replies."""
+        if self._is_helper or not isinstance(name, str) or name not in self._plan.queries:
+            raise RefusedError(Refusal.REPEATED, "The query is not in the plan.")
+        self._peers.check(message, round=1)
+        if carries_data := not wire.is_query(message):
+            self._budget.charge_query(name, only_check=True)
+        try:
+            reply = self._reply(message)
+        finally:
+            self._state.save()
+        self._peers.sign(message, 1, reply, self._number, self._identity)
+        if carries_data:
+            self._budget.charge_query(name)
+            _log.info('Answered the query "%s".', name)
         return reply
 
     def _round_of(self, message: Message) -> int:
@@ -175,7 +190,7 @@ class NodeApp:
             state=self._state.records,
             run_config={},
         )
-        reply = self._app(message, context)
+        reply = self._node(message, context)
         if reply.has_error():
             raise RefusedError(Refusal.DECLINED, reply.error.reason or "")
         return reply

@@ -1,5 +1,6 @@
 """A site's own policy, and its ledger of every run on its data."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -22,6 +23,10 @@ from fedpriv.privacy.plan import PrivacyPlan
 
 # The decimals to which a new policy rounds its figures
 _DIGITS = 4
+# Each run with test rows of its own doubles the cases to price. Earlier ones are charged for both.
+_MOST_RUNS_APART = 4
+
+Releases = list[tuple[DpEvent, int]]
 
 
 class RunEntry(BaseModel):
@@ -35,7 +40,10 @@ class RunEntry(BaseModel):
     breach_probability: float
     rounds: list[int] = []
     # The name is that of the stored key.
-    releases: list[tuple[DpEvent, int]] = []
+    releases: Releases = []
+    queries: list[str] = []
+    # Queries about the run's test rows. Within the run a unit has these or `releases`, never both.
+    apart: Releases = []
 
     def covers(self, policy: SiteSettings) -> bool:
         return (
@@ -44,14 +52,20 @@ class RunEntry(BaseModel):
             and (policy.adjacency != "add-remove" or self.allows_add_remove)
         )
 
-    def add(self, events: Counter[DpEvent]) -> None:
-        self.releases = list((Counter(dict(self.releases)) + events).items())
+    def add(self, events: Counter[DpEvent], *, is_apart: bool = False) -> None:
+        side = self.apart if is_apart else self.releases
+        side[:] = (Counter(dict(side)) + events).items()
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.rounds or self.releases or self.queries or self.apart)
 
 
 class SiteLedger(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1] = 1
+    # Format 1 had no queries.
+    format: Literal[1, 2] = 2
     runs: dict[str, RunEntry] = {}
 
     @classmethod
@@ -66,15 +80,31 @@ class SiteLedger(BaseModel):
 
     def epsilon(self, policy: SiteSettings) -> float:
         """Prices all runs together. One that the policy's terms do not cover has no bound."""
-        runs = [run for run in self.runs.values() if run.rounds or run.releases]
+        runs = [run for run in self.runs.values() if run.has_begun]
         if policy.adjacency is None or not all(run.covers(policy) for run in runs):
             return math.inf
         delta = (policy.delta or 0) - sum(run.breach_probability for run in runs)
-        events: Counter[DpEvent] = sum((Counter(dict(run.releases)) for run in runs), Counter())
-        return math.inf if delta < 0 else _price(tuple(events.items()), policy.adjacency, delta)
+        if delta < 0:
+            return math.inf
+        return max(_price(events, policy.adjacency, delta) for events in _cases(runs))
 
 
-@lru_cache(maxsize=1)
+def _cases(runs: list[RunEntry]) -> set[tuple[tuple[DpEvent, int], ...]]:
+    """Returns all that one unit may have been charged: one run's test row may train in the next."""
+    sides = [[run.releases] for run in runs if not run.apart]
+    for age, run in enumerate(run for run in reversed(runs) if run.apart):
+        is_recent = age < _MOST_RUNS_APART
+        sides.append([run.releases, run.apart] if is_recent else [run.releases + run.apart])
+    cases = set()
+    for chosen in itertools.product(*sides):
+        events = Counter[DpEvent]()
+        for event, count in itertools.chain(*chosen):
+            events[event] += count
+        cases.add(tuple(events.items()))
+    return cases
+
+
+@lru_cache(maxsize=2**_MOST_RUNS_APART)
 def _price(events: tuple[tuple[DpEvent, int], ...], adjacency: Adjacency, delta: float) -> float:
     """A round is checked before training and charged after it, and is priced once for both."""
     return Accountant(dict(events), adjacency).epsilon(delta)
@@ -99,7 +129,8 @@ def policy_for(plan: PrivacyPlan, target: float | None) -> dict[str, Any]:
 def _terms_of(plan: PrivacyPlan, title: str) -> RunEntry:
     """Returns a run's entry, with nothing spent."""
     guarantee, observers = plan.guarantee, []
-    if guarantee.is_charged and plan.noise_multiplier + plan.correlated_multiplier > 0:
+    parts = [*plan.queries.values(), *([plan] if plan.facts.rounds else [])]
+    if guarantee.is_charged and all(p.noise_multiplier + p.correlated_multiplier for p in parts):
         observers = ["public", "server"] if guarantee.holds_against_server else ["public"]
     return RunEntry(
         title=title,
@@ -161,6 +192,7 @@ class SiteBudget:
             if run.holds_against == ["public"] and not run.releases:
                 whole = self._plan.forecast()
                 run.add(whole.events + whole.uncapped)
+                run.add(whole.apart, is_apart=True)
 
     def charge(self, round: int, *, only_check: bool = False) -> None:
         """Returns once the round is on the disk, or refuses it. A round is charged once."""
@@ -170,6 +202,15 @@ class SiteBudget:
                 has_units = self._units or run.unit == "client"
                 if "server" in run.holds_against and has_units:
                     run.add(Counter([self._plan.stages[min(round, 1)].event_for(self._units)]))
+
+    def charge_query(self, name: str, *, only_check: bool = False) -> None:
+        """Returns once the query is on the disk, or refuses it. A query is charged once."""
+        plan = self._plan.queries[name]
+        with self._entry(keep=not only_check) as run:
+            if name not in run.queries:
+                run.queries.append(name)
+                if "server" in run.holds_against and plan.demand and (event := plan.query_event):
+                    run.add(Counter([event]), is_apart=plan.demand.is_apart)
 
     @contextmanager
     def _entry(self, *, keep: bool = True) -> Iterator[RunEntry]:
@@ -188,4 +229,5 @@ class SiteBudget:
                     f"{policy.max_epsilon:g}.",
                 )
             if keep:
+                ledger.format = 2
                 layout.write_privately(self._path, ledger.model_dump_json(indent=2).encode())

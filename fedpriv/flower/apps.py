@@ -13,7 +13,6 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from fedpriv.assembly import node_apps
 from fedpriv.engine import wire
 from fedpriv.engine.transport import Transport
 from fedpriv.errors import InputError, RunError
@@ -21,8 +20,8 @@ from fedpriv.experiment.reading import Source
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.flower.stock_nodes import await_nodes
 from fedpriv.models.network import single_thread
+from fedpriv.nodes import Node
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.preparation import prepare_site
 from fedpriv.runs.runner import Runner
 from fedpriv.watcher import Watcher
 
@@ -124,8 +123,7 @@ class _NodeApp(ClientApp):
                 named = RecordDict({wire.CONFIG: ConfigRecord({PARTITION: number})})
                 return Message(named, reply_to=message)
             with single_thread():
-                clients, app, helper = _apps_of(self._recipe, context.run_id)
-                return (helper if helper and number == clients else app)(message, context)
+                return _node_of(self._recipe, context.run_id)(message, context)
         except Exception:
             # Flower would send the exception's text, which can hold private data.
             logging.getLogger("flwr").exception("This node could not answer.")
@@ -133,10 +131,8 @@ class _NodeApp(ClientApp):
 
 
 @lru_cache(maxsize=1)
-def _apps_of(recipe: _Recipe, flower_run: int) -> tuple[int, ClientApp, ClientApp | None]:
-    experiment = recipe.load()
-    site, run_id = prepare_site(experiment), _run_id(flower_run)
-    return experiment.population.clients, *node_apps(experiment, site, run_id)
+def _node_of(recipe: _Recipe, flower_run: int) -> Node:
+    return Node(recipe.load(), _run_id(flower_run))
 
 
 def _serve(
