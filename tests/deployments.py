@@ -21,7 +21,7 @@ from fedpriv.deploy import layout, project
 from fedpriv.deploy.adapting import adapt
 from fedpriv.deploy.agreement import Agreement
 from fedpriv.deploy.drivers import run_folder
-from fedpriv.deploy.holdings import SERVER, load_party
+from fedpriv.deploy.holdings import load_party
 from fedpriv.deploy.node_app import NodeApp
 from fedpriv.deploy.party_settings import read_server_settings, read_site_settings
 from fedpriv.deploy.project import write_next_run
@@ -165,9 +165,7 @@ class DirectLink(wire.SynchronousGrid):
     def run(self, **changes):
         server = self.folder / layout.SERVER
         settings = read_server_settings(server).model_copy(update=changes)
-        experiment = load_party(
-            server, self.bundle.federation_file, server / layout.ROWS, client=SERVER
-        )
+        experiment = load_party(server, self.bundle.federation_file, server / layout.ROWS)
         sites = DeployedTransport(self, self.ids, settings, self.bundle.federation_file)
         # The server's clock moves only when it sleeps, so no deadline depends on the machine.
         slept = []

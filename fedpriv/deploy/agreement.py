@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -64,7 +64,11 @@ class DataFacts(_Record):
     is_synthetic: bool = False
     # The sites were made up, by dealing out one pool of rows.
     is_dealt: bool = False
-    # Each site's number of records or persons, only where the privacy unit makes it public.
+    # The kinds of `Dataset.columns`, which queries read
+    columns: dict[str, Literal["number", "category"]] = {}
+    # Each site sets a share of its rows aside, and is asked for scores on those.
+    keeps_tests: bool = False
+    # The most records or persons that each site has, only where the privacy unit makes it public.
     sizes: list[int] | None = None
     # Set where the unit is a person: the most sites at which one is found.
     clients_per_person: int | None = None

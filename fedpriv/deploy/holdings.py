@@ -1,31 +1,36 @@
 """The rows that one party holds, and the experiment as that party sees it."""
 
+import json
 import secrets
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import safetensors
 from numpy.typing import NDArray
 from safetensors import numpy as safetensors_numpy
 
-from fedpriv.arrays import Indices
+from fedpriv.arrays import Flags, Indices
 from fedpriv.data.dataset import Dataset, DataSource, digest_of
+from fedpriv.data.own_data import OwnData
 from fedpriv.data.partitions import Partition, persons_on
-from fedpriv.data.population import GivenPopulation, Population, arrange
-from fedpriv.data.splits import Splitter
+from fedpriv.data.population import GivenPopulation, Population
+from fedpriv.data.splits import Holders, Splitter
+from fedpriv.data.tables.table import listed
 from fedpriv.deploy import layout
 from fedpriv.deploy.agreement import EXPERIMENT, DataFacts, FederationFile
+from fedpriv.deploy.places import Digests, Places
 from fedpriv.errors import InputError
-from fedpriv.experiment.facts import PersonCounts, count_persons
+from fedpriv.experiment.facts import PersonCounts
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.randomness import Randomness
 from fedpriv.runs import migrations
 
-SERVER = -1
 _COLUMNS = ("inputs", "labels", "owners", "persons", "left_out")
+# In a file of rows, it comes before the name of each of `Dataset.columns`.
+_CELLS = "cells of "
 _OF_THE_ROWS = {"classes", "class_names", "label_scale", "preprocessing", "is_synthetic"}
 # Stands for another site's row. Reading it raises.
 _ELSEWHERE = np.iinfo(np.int64).max
@@ -33,7 +38,7 @@ _ELSEWHERE = np.iinfo(np.int64).max
 
 @dataclass(frozen=True, kw_only=True)
 class Holding(Dataset):
-    """A site's training rows, or the server's test rows."""
+    """A site's rows, or the server's test rows."""
 
     shape: tuple[int, ...]
 
@@ -54,8 +59,6 @@ class PartyPopulation(GivenPopulation):
     """The federation as one party knows it: its own rows, and what is public about the rest."""
 
     facts: DataFacts
-    # This party's persons where they are the unit, else its rows. Those without a label count.
-    own_units: int
 
     @property
     def is_dealt(self) -> bool:
@@ -75,8 +78,36 @@ class PartyPopulation(GivenPopulation):
 
     @property
     def person_counts(self) -> PersonCounts:
-        sizes, most = _public_sizes(self.facts, self.clients), self.facts.clients_per_person or 1
+        sizes = np.array(self.facts.sizes or [1] * self.clients)
+        most = self.facts.clients_per_person or 1
         return PersonCounts(sizes, max(int(sizes.sum()) // most, 1), most)
+
+    def places_for(self, client: int, rows: Dataset, digests: Digests, file: Path) -> Places:
+        """Gives each of a site's rows a place. Raises InputError if more are there than agreed."""
+        facts, count = self.facts, len(rows.labels)
+        persons = rows.persons if facts.clients_per_person else None
+        units = count if persons is None else len(np.unique(persons))
+        if units > (agreed := facts.sizes[client] if facts.sizes else units):
+            raise InputError(
+                f"{file} has {units:,} {'rows' if persons is None else 'persons'}, counting those "
+                f"without a label, and the noise is sized for at most {agreed:,} at this site. "
+                "Take some out, or ask for a new bundle."
+            )
+        tested = np.zeros(agreed if persons is None else count, dtype=bool)
+        if facts.keeps_tests:
+            tested = _tested(self.source, self.randomness, client, len(tested), rows.persons)
+        if persons is not None and facts.sizes:
+            # Only the site knows how many persons the coins left to train on.
+            tested = np.pad(tested, (0, agreed - len(np.unique(persons[~tested]))))
+        return Places.of(digests, rows.persons, tested)
+
+    def holding(self, client: int, data: Dataset, roll: Indices) -> Self:
+        """Returns it as that site knows it. `roll` has a row or a blank for each training place."""
+        if self.facts.keeps_tests:
+            data = replace(data, owners=np.full(len(data.labels), client))
+        own = _with_rows(self.training, client, roll[roll >= 0])
+        with_blanks = _with_rows(self.training, client, roll)
+        return replace(self, rows=data, training=replace(own, with_blanks=with_blanks))
 
 
 def party_population(
@@ -85,41 +116,46 @@ def party_population(
     *,
     facts: DataFacts,
     sites: int,
-    client: int = SERVER,
-    file: Path | None = None,
+    tests: Path | None = None,
 ) -> PartyPopulation:
-    """Raises InputError unless the file holds what the other parties count on."""
-    columns = _read(file, source, facts)
-    data: Dataset = Holding(
-        **columns,
-        shape=facts.input_shape,
-        train_count=0 if client == SERVER else len(columns["labels"]),
-        sha256=digest_of(columns["inputs"], columns["labels"]),
-        **facts.model_dump(include=_OF_THE_ROWS),
-    )
-    sizes, units = _public_sizes(facts, sites), 0
+    """Returns what every party knows, and so plans alike. `tests` holds the server's test rows."""
+    data = read_rows(tests, source, facts)
+    sizes = np.array(facts.sizes or [1] * sites)
+    if facts.sizes and facts.keeps_tests and not facts.clients_per_person:
+        sizes -= [_tested(source, randomness, *site).sum() for site in enumerate(facts.sizes)]
     partition = Partition(np.full(sizes.sum(), _ELSEWHERE), np.cumsum([0, *sizes]))
-    if 0 <= client < sites:
-        alone = Partition(data.train_rows, np.array([0, data.train_count]))
-        data, own, _ = arrange(data, alone, held=np.zeros(data.train_count, dtype=bool))
-        units, counted = len(own.roll.rows), "rows"
-        if facts.clients_per_person:
-            units, counted = count_persons(data.persons, own.roll).total, "persons"
-        if facts.sizes and sizes[client] != units:
-            raise InputError(
-                f"{file} has {units:,} {counted}, counting those without a label, and the noise is "
-                f"sized for {sizes[client]:,} at this site. Give those rows, or ask for a new "
-                "bundle."
-            )
-        roll = _with_rows(partition, client, own.roll.rows)
-        partition = replace(_with_rows(partition, client, own.rows), with_blanks=roll)
-    return PartyPopulation(source, randomness, data, partition, facts, units, is_deployed=True)
+    data = replace(data, train_count=0, sha256=digest_of(data.inputs, data.labels))
+    return PartyPopulation(source, randomness, data, partition, facts, is_deployed=True)
+
+
+def _tested(
+    source: DataSource,
+    randomness: Randomness,
+    client: int,
+    places: int,
+    persons: Indices | None = None,
+) -> Flags:
+    """Marks a site's places for test rows, as a simulation does for a client of the site's name."""
+    assert isinstance(source, OwnData)
+    splitter = source.splitter
+    if splitter.hides_roster:
+        # One unit more would shift the numbers of the sites, or of a bundle's persons.
+        randomness = Randomness(secrets.randbits(128))
+    if splitter.unit == "person":
+        # Nobody knows whether a site has just one person, so nobody is on both sides.
+        splitter = replace(splitter, hides_roster=True)
+    holders = Holders(np.zeros(places, dtype=np.int64), splitter.kept_together(persons))
+    named = splitter.named(randomness, [layout.site_name(client)])
+    return splitter.set_aside(holders, source.test_share, named, "test rows")
 
 
 def load_party(
-    party: Path, federation_file: FederationFile, file: Path | None, *, client: int
+    party: Path, federation_file: FederationFile, tests: Path | None = None
 ) -> Experiment:
-    """Loads the plugins of the party's `app` folder, so a site must check its pin first."""
+    """Returns the run without any site's rows. `tests` holds the server's test rows.
+
+    It loads the plugins of the party's `app` folder, so a site must check its pin first.
+    """
 
     def populate(source: DataSource, randomness: Randomness) -> Population:
         splitter = migrations.splitter_of_bundle(federation_file.format) or _Agreed(
@@ -130,8 +166,7 @@ def load_party(
             randomness,
             facts=federation_file.data,
             sites=len(federation_file.sites),
-            client=client,
-            file=file,
+            tests=tests,
         )
 
     experiment = load_experiment(party / layout.APP / EXPERIMENT, populate=populate)
@@ -145,19 +180,20 @@ def load_party(
 
 def facts_of(data: Dataset, **others: Any) -> DataFacts:
     shared = {name: getattr(data, name) for name in _OF_THE_ROWS}
-    return DataFacts(input_shape=data.input_shape, **shared, **others)
+    kinds = {n: "number" if c.dtype.kind == "f" else "category" for n, c in data.columns.items()}
+    return DataFacts(input_shape=data.input_shape, columns=kinds, **shared, **others)
 
 
 def rows_bytes(data: Dataset, roll: Indices) -> bytes:
     """Returns a file of those rows alone. Persons are numbered afresh, so none can be linked."""
     return safetensors_numpy.save(
-        _columns(data, roll), metadata={"format": str(layout.BUNDLE_FORMAT)}
+        _columns(data, roll) | _cells(data, roll), metadata={"format": str(layout.BUNDLE_FORMAT)}
     )
 
 
 def holds_rows(file: Path, data: Dataset, roll: Indices) -> bool:
     stored, wanted = _stored_columns(file), _columns(data, roll)
-    return stored.keys() == wanted.keys() and all(
+    return stored.keys() - {"columns"} == wanted.keys() and all(
         np.array_equal(stored[name], wanted[name]) for name in wanted
     )
 
@@ -174,8 +210,16 @@ def _columns(data: Dataset, roll: Indices) -> dict[str, NDArray[Any]]:
     return columns | ({"left_out": is_blank} if is_blank.any() else {})
 
 
-def _public_sizes(facts: DataFacts, sites: int) -> Indices:
-    return np.array(facts.sizes or [1] * sites)
+def _cells(data: Dataset, roll: Indices) -> dict[str, NDArray[Any]]:
+    """Returns the columns that queries read. Text becomes the bytes of a JSON list."""
+    stored = {}
+    for name, cells in data.columns.items():
+        is_text = cells.dtype.kind != "f"
+        own = np.full(len(roll), "" if is_text else np.nan, dtype=object if is_text else float)
+        own[roll >= 0] = cells[roll[roll >= 0]]
+        text = np.frombuffer(json.dumps(own.tolist()).encode(), np.uint8) if is_text else None
+        stored[_CELLS + name] = own if text is None else text
+    return stored
 
 
 def _with_rows(partition: Partition, client: int, rows: Indices) -> Partition:
@@ -184,9 +228,33 @@ def _with_rows(partition: Partition, client: int, rows: Indices) -> Partition:
     return Partition(np.concatenate([before, rows, after]), np.cumsum([0, *sizes]))
 
 
+def read_rows(file: Path | None, source: DataSource, facts: DataFacts) -> Holding:
+    """Returns a party's rows in the file's order, or none. Raises InputError."""
+    fields = _read(file, source, facts)
+    held = fields.get("columns", {})
+    if lacking := [name.lstrip("\0") for name in facts.columns if name not in held and file]:
+        raise InputError(
+            f"{file} lacks the cells of {listed(lacking)}, which this run asks about. Copy it from "
+            "the new bundle."
+        )
+    kinds = {"number": np.float64, "category": object}
+    fields["columns"] = {n: held.get(n, np.zeros(0, kinds[k])) for n, k in facts.columns.items()}
+    return Holding(
+        **fields,
+        shape=facts.input_shape,
+        train_count=len(fields["labels"]),
+        sha256="",
+        **facts.model_dump(include=_OF_THE_ROWS),
+    )
+
+
 def _read(file: Path | None, source: DataSource, facts: DataFacts) -> dict[str, Any]:
     if file is None:
-        return {"inputs": np.zeros((0, *facts.input_shape), np.float32), "labels": np.zeros(0, int)}
+        return {
+            "inputs": np.zeros((0, *facts.input_shape), np.float32),
+            "labels": np.zeros(0, np.int64 if facts.classes > 1 else np.float32),
+            "persons": np.zeros(0, np.int64) if facts.clients_per_person else None,
+        }
     if not file.exists():
         raise InputError(
             f"{file} is missing. Put this party's rows there, or name their file under data in "
@@ -200,15 +268,20 @@ def _read(file: Path | None, source: DataSource, facts: DataFacts) -> dict[str, 
             f"{file} gives inputs of shape {list(part.input_shape)} and {part.classes} classes, "
             f"and the run has {list(facts.input_shape)} and {facts.classes}. Give another file."
         )
-    return {name: getattr(part, name) for name in _COLUMNS}
+    return {name: getattr(part, name) for name in (*_COLUMNS, "columns")}
 
 
-def _stored_columns(file: Path) -> dict[str, NDArray[Any]]:
+def _stored_columns(file: Path) -> dict[str, Any]:
     try:
         with safetensors.safe_open(file, "numpy") as stored:
             if not 1 <= int((stored.metadata() or {}).get("format", 0)) <= layout.BUNDLE_FORMAT:
                 raise ValueError(f"it is not of a format up to {layout.BUNDLE_FORMAT}")
-            names = {"inputs", "labels", *set(_COLUMNS).intersection(stored.keys())}
-            return {name: stored.get_tensor(name) for name in names}
+            keys, cells = stored.keys(), {}
+            for key in (key for key in keys if key.startswith(_CELLS)):
+                if (own := stored.get_tensor(key)).dtype == np.uint8:
+                    own = np.array(json.loads(own.tobytes()), dtype=object)
+                cells[key.removeprefix(_CELLS)] = own
+            names = {"inputs", "labels", *set(_COLUMNS).intersection(keys)}
+            return {name: stored.get_tensor(name) for name in names} | {"columns": cells}
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"{file} cannot be read: {error}. Copy the bundle again.") from None

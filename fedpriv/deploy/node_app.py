@@ -6,7 +6,6 @@ import math
 import time
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -17,14 +16,16 @@ from fedpriv.arrays import Floats
 from fedpriv.deploy import layout
 from fedpriv.deploy.agreement import Agreement, Refusal, RefusedError
 from fedpriv.deploy.flower_runtime import SuperNode
-from fedpriv.deploy.holdings import PartyPopulation, load_party
+from fedpriv.deploy.holdings import load_party
 from fedpriv.deploy.keys import Identity, Peers
 from fedpriv.deploy.party_settings import SiteSettings, read_party_file
 from fedpriv.deploy.site_budget import SiteBudget
+from fedpriv.deploy.site_rows import SiteRows
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Turn
 from fedpriv.engine.state import StateStore, states_among
 from fedpriv.errors import InputError, RunError
+from fedpriv.experiment.schema import Experiment
 from fedpriv.models.network import single_thread
 from fedpriv.nodes import Node, query_of
 from fedpriv.runs import migrations
@@ -95,9 +96,14 @@ class NodeApp:
             )
         self._number = list(federation_file.members).index(settings.name)
         self._is_helper = settings.name == layout.HELPER
-        own = None if self._is_helper else party / settings.data
-        experiment = load_party(party, federation_file, own, client=self._number)
-        self._node, self._plan = Node(experiment, federation_file.run_id), experiment.plan
+        experiment, self._run_id = load_party(party, federation_file), federation_file.run_id
+        self._plan, self._rows = experiment.plan, None
+        if not self._is_helper:
+            places = party / layout.STATE / f"{self._run_id}.places"
+            self._rows = SiteRows(
+                experiment, self._number, party / settings.data, places, identity.secret
+            )
+        self._node = self._node_for(self._rows.experiment if self._rows else experiment)
         self._state = SiteState(party, federation_file.run_id, self._number)
         self._peers, self._identity = Peers(federation_file), identity
         self._budget = SiteBudget(
@@ -106,15 +112,13 @@ class NodeApp:
             experiment.plan,
             run_id=federation_file.run_id,
             title=federation_file.title,
-            units=cast(PartyPopulation, experiment.population).own_units,
+            units=lambda: self._rows.units if self._rows else 0,
         )
         if objection := self._budget.objection():
             _log.warning("%s This site will refuse the run.", objection)
-        app, helper = self._node.apps
-        if self._is_helper and helper:
+        if self._is_helper:
             two_server.give_key(self._state.records, identity.exchange_key)
         else:
-            _keep_from_failing(app.half)
             pairwise.give_key(self._state.records, identity.exchange_key)
 
     def answer(self, message: Message, bundle: Agreement) -> Message:
@@ -134,6 +138,8 @@ class NodeApp:
         if bundle.digest != self._agreement.digest:
             raise RefusedError(Refusal.NOT_PINNED, f"Its digest is {bundle.digest}.")
         self._budget.join()
+        if self._rows and (experiment := self._rows.in_their_places()) is not self._node.experiment:
+            self._node = self._node_for(experiment)
         if kind == ROLL_CALL:
             return Message(RecordDict(), reply_to=message)
         if (query := query_of(message)) is not None:
@@ -155,6 +161,11 @@ class NodeApp:
             _log.info("Answered round %d.", round)
         self._state.save()
         return reply
+
+    def _node_for(self, experiment: Experiment) -> Node:
+        node = Node(experiment, self._run_id)
+        _keep_from_failing(node.apps[0].half)
+        return node
 
     def _answer_query(self, name: object, message: Message) -> Message:
         """A query's turns are among the node's records, which are saved before it replies."""

@@ -18,7 +18,7 @@ from fedpriv.data.partitions import Partition
 from fedpriv.data.population import GivenPopulation
 from fedpriv.deploy import flower_runtime, keys, layout, services
 from fedpriv.deploy.agreement import Agreement, FederationFile, Refusal
-from fedpriv.deploy.holdings import SERVER, load_party
+from fedpriv.deploy.holdings import load_party
 from fedpriv.deploy.node_app import ROLL_CALL
 from fedpriv.deploy.party_settings import ServerSettings, read_party_file
 from fedpriv.engine import wire
@@ -193,7 +193,7 @@ def serve_run(party: Path, settings: ServerSettings, address: str, watcher: Watc
     if folder.stored_summary().get("status") in ENDINGS:
         return load(folder.path)
     federation_file = agreement.federation_file
-    experiment = load_party(party, federation_file, party / layout.ROWS, client=SERVER)
+    experiment = load_party(party, federation_file, party / layout.ROWS)
     # The demo's container runs as nobody whom the host knows, and its results are for the host.
     # Sites that bring their own files may name a public set too, but their rows are not dealt.
     is_public = experiment.data.plugin.is_public and federation_file.data.is_dealt

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -152,8 +152,9 @@ class SiteBudget:
         *,
         run_id: str,
         title: str,
-        units: int,
+        units: Callable[[], int],
     ) -> None:
+        """`units` counts the records or persons that the site draws from, empty places too."""
         self._policy = policy
         self._path = path
         self._plan = plan
@@ -196,12 +197,13 @@ class SiteBudget:
 
     def charge(self, round: int, *, only_check: bool = False) -> None:
         """Returns once the round is on the disk, or refuses it. A round is charged once."""
+        units = self._units()
         with self._entry(keep=not only_check) as run:
             if round not in run.rounds:
                 run.rounds.append(round)
-                has_units = self._units or run.unit == "client"
+                has_units = units or run.unit == "client"
                 if "server" in run.holds_against and has_units:
-                    run.add(Counter([self._plan.stages[min(round, 1)].event_for(self._units)]))
+                    run.add(Counter([self._plan.stages[min(round, 1)].event_for(units)]))
 
     def charge_query(self, name: str, *, only_check: bool = False) -> None:
         """Returns once the query is on the disk, or refuses it. A query is charged once."""

@@ -288,7 +288,13 @@ def _sites_were_dealt(data: Stored) -> bool:
 
 def splitter_of_bundle(bundle_format: int) -> Splitter | None:
     """The counts in a bundle of format 1 leave out rows that have no label."""
-    return SplitByPosition() if bundle_format == 1 else None
+    return _SiteOf010() if bundle_format == 1 else None
+
+
+class _SiteOf010(SplitByPosition):
+    def person_ids(self, names: Sequence[str]) -> Indices:
+        """A site only groups rows by them. Ranks would change when a person's rows are deleted."""
+        return Splitter.person_ids(self, names)
 
 
 def site_file_of_0_1_0(path: Path) -> Path:

@@ -209,8 +209,10 @@ def test_sites_bring_files_that_the_deployments_writer_never_sees(unit, init, tm
     with pytest.raises(fedpriv.InputError, match=r"data\.csv is missing"):
         node_app(tmp_path / "d/site-0")
     write_patients(tmp_path / "d/site-0/data.csv", 400, seed=0)
-    write_patients(tmp_path / "d/site-1/data.csv", 200, seed=1)
-    with pytest.raises(fedpriv.InputError, match=f"sized for {300 // per_unit} at this site"):
+    write_patients(tmp_path / "d/site-1/data.csv", 320, seed=1)
+    with pytest.raises(
+        fedpriv.InputError, match=f"sized for at most {300 // per_unit} at this site"
+    ):
         node_app(tmp_path / "d/site-1")
     write_patients(tmp_path / "d/site-1/data.csv", 300, seed=1)
     summary = DirectLink(tmp_path / "d").run().summary

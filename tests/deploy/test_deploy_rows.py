@@ -11,7 +11,7 @@ import fedpriv
 from deployments import DirectLink, images, largest_difference, node_app
 from fedpriv.deploy.adapting import adapt
 from fedpriv.deploy.agreement import Agreement
-from fedpriv.deploy.holdings import SERVER, load_party
+from fedpriv.deploy.holdings import load_party
 
 COLUMNS = {"age": {"bounds": [0, 100]}, "ill": {"categories": ["no", "yes"]}}
 NOISE = {"noise_multiplier": 1.0, "clip_norm": 1.0}
@@ -153,9 +153,8 @@ def test_every_party_derives_the_terms_that_init_did(
     )
     federation_file = Agreement.read(tmp_path / "d/server").federation_file
     assert bool(federation_file.data.sizes) == (privacy.keys() == {"unit"})
-    for name, client in (("server", SERVER), ("site-0", 0), ("site-1", 1)):
-        party = tmp_path / "d" / name
-        plan = load_party(party, federation_file, party / "data.safetensors", client=client).plan
+    for name in ("server", "site-0", "site-1"):
+        plan = load_party(tmp_path / "d" / name, federation_file).plan
         assert (plan.guarantee, plan.events) == (planned.guarantee, planned.events)
         assert plan.noise_std_on_sum == planned.noise_std_on_sum
     claim = DirectLink(tmp_path / "d").run().summary["privacy"][0]
