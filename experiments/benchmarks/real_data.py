@@ -29,6 +29,8 @@ NOISY_SECEMB = {
     "privacy": {"mode": "distributed", "epsilon": 8, "delta": 1e-5, "clip_norm": 1.0},
     "strategy": {"layout": "ideal", "server_learning_rate": 20.0},
 }
+# With noise, SecEmb's items must come from a public list.
+CATALOGUES = {"ml-latest-small": "movies.csv", "movietweetings-100k": "movies.dat"}
 # Further runs of an experiment, beside the one that its file describes.
 VARIANTS = {
     "parkinsons": {"fine-tuned": {"evaluation.fine_tune": True}},
@@ -89,6 +91,8 @@ def measure(name: str, folder: Path, seeds: int) -> None:
     turns = []
     for seeded in (experiment | {"seed": seed} for seed in range(seeds)):
         runs = {"federated": {}} | VARIANTS.get(name, {})
+        if name in CATALOGUES:
+            runs["with noise"] |= {"data.catalogue": str(folder / name / CATALOGUES[name])}
         turns.append({k: score_of(seeded, v) for k, v in runs.items()} | baselines(seeded))
     for column in turns[0]:
         values = [turn[column] for turn in turns]

@@ -33,7 +33,6 @@ from fedpriv.studies.comparing import StudyWatcher, carry_out_study
 from fedpriv.studies.study import read_study, ready_studies
 from fedpriv.watcher import Watcher
 
-_DECLARE = "Declare the label and every input under [data.columns]."
 _CHECK_PLUGINS = "Check that the data source, the model and the client half treat each unit alone."
 _CHANGES = {"replace": "Replaced", "zero-out": "Zeroed", "add-remove": "Removed"}
 
@@ -90,10 +89,9 @@ def show_audit(
         print()
         print_groups(_rows(result))
     if faults := [fault for entry in result["neighbours"] for fault in entry["faults"]]:
-        is_fitted = any("preprocessing" in fault for fault in faults)
         raise RunError(
             f"One {result['unit']} moves more than the claim allows: {faults[0]}. Do not rely on "
-            f"the claim. {_DECLARE if is_fitted else _CHECK_PLUGINS}"
+            f"the claim. {_CHECK_PLUGINS}"
         )
     if result["refuted"]:
         raise RunError(

@@ -1,6 +1,5 @@
 """Drafts an experiment for data that has been inspected, with its `[data.columns]`."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,6 @@ from fedpriv.data.ratings import holds_ratings, rating_columns
 from fedpriv.data.roles import are_few_classes
 from fedpriv.data.tables.cells import name_key
 from fedpriv.data.tables.columns import setting_of, toml_key
-from fedpriv.data.tables.dates import date_of
 from fedpriv.errors import InputError
 from fedpriv.experiment.matching import strategy_with
 from fedpriv.settings.base import show
@@ -30,8 +28,8 @@ _GUESSES = {
 _CLIENTS_FOR_CLIENT_LEVEL = 100
 _ROWS_OF_A_CLIENT = 20
 _COLUMNS_NOTE = """\
-# Drafted from the rows themselves. Bounds and categories count as public, so replace each with
-# what is known without the data: a rare category or an extreme bound can give a person away.
+# Names and types count as public. A run with noise spends some of its budget on the scales and
+# classes. To save that, give the bounds and categories that are known without a look at the data.
 """
 
 
@@ -70,14 +68,16 @@ def draft_experiment(found: Inspection, hints: Hints, *, path: str) -> Draft:
     for column in found.columns:
         drafted = {}
         if column is label:
-            drafted = _label_declaration(label, found.rows)
+            drafted = {"type": _label_type(label, found.rows)}
         elif not has_tensors and column not in roles.values():
-            drafted = _input_declaration(column)
+            is_vast = column.kind == "category" and column.distinct > MOST_CATEGORIES
+            drafted = {"type": "ignore" if column.unused_because or is_vast else column.kind}
         stated = column.stated.table()
         if declaration := stated if column.stated.is_public else drafted | stated:
             declarations[column.name] = declaration
     if not label.stated.type:
-        guesses.append(_task_guess(label, has_classes="categories" in declarations[label.name]))
+        has_classes = declarations[label.name]["type"] == "category"
+        guesses.append(_task_guess(label, has_classes=has_classes))
     settings = _settings(clients, has_persons="person_column" in roles)
     text = tomli_w.dumps({"rounds": settings.pop("rounds"), "data": data})
     lines = "".join(f"{toml_key(name)} = {_inline(own)}\n" for name, own in declarations.items())
@@ -125,20 +125,16 @@ def _named(columns: Sequence[ColumnFacts], words: Sequence[str]) -> ColumnFacts 
     return next((column for word in words for name, column in bare if name == word), None)
 
 
-def _label_declaration(label: ColumnFacts, rows: int) -> dict[str, Any]:
-    if label.kind == "category":
-        return {"categories": label.categories} if label.categories else {"type": "category"}
-    if not label.extent:
-        return {"type": label.kind}
+def _label_type(label: ColumnFacts, rows: int) -> str:
+    if label.kind != "number" or not label.extent or label.stated.type:
+        return label.kind
     low, high = label.extent
     # Classes are numbered from 0 or 1 without a gap, however many there are.
     are_numbered = low in (0, 1) and high - low + 1 == label.distinct <= rows / 2
     are_classes = are_few_classes(label.distinct, rows) or (
         are_numbered and _named([label], _LABELS)
     )
-    if label.categories and are_classes and not label.stated.type:
-        return {"categories": list(map(int, label.categories))}
-    return {"bounds": _bounds(label)}
+    return "category" if label.categories and are_classes else "number"
 
 
 def _task_guess(label: ColumnFacts, *, has_classes: bool) -> str:
@@ -149,29 +145,6 @@ def _task_guess(label: ColumnFacts, *, has_classes: bool) -> str:
         return guess
     task, kind = ("regression", "number") if has_classes else ("classification", "category")
     return f'{guess} For {task}, inspect again with {setting_of(label.name, "type")} = "{kind}".'
-
-
-def _input_declaration(column: ColumnFacts) -> dict[str, Any]:
-    is_vast = column.kind == "category" and column.distinct > MOST_CATEGORIES
-    if column.unused_because or is_vast:
-        return {"type": "ignore"}
-    if column.kind == "category":
-        return {"categories": column.categories} if column.categories else {"type": "category"}
-    stated = {"bounds": _bounds(column)} if column.extent else {"type": column.kind}
-    return stated | ({"missing": column.missing_codes} if column.missing else {})
-
-
-def _bounds(column: ColumnFacts) -> list[Any]:
-    """Rounded outwards, so that they are not two persons' own values."""
-    assert column.extent
-    low, high = column.extent
-    if column.kind == "date":
-        first, last = date_of(low), date_of(high)
-        return [f"{first.year:04}-01-01", f"{last.year:04}-12-31"]
-    step = 10.0 ** math.floor(math.log10((high / 2 - low / 2) or abs(high) or 1) + 0.3)
-    ends = math.floor(low / step), max(math.ceil(high / step), math.floor(low / step) + 1)
-    rounded = [float(f"{end * step:.15g}") for end in ends]
-    return [int(end) if end.is_integer() and abs(end) < 1e15 else end for end in rounded]
 
 
 def _settings(clients: int, *, has_persons: bool) -> dict[str, Any]:

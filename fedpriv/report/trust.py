@@ -123,7 +123,7 @@ def _taken_as_public(summary: Mapping[str, Any]) -> Iterator[str]:
         counts = "rows" if unit == "record" else "persons"
         yield f"clients' numbers of {counts}, counting rows that were left out"
     if "preprocessing" in summary["data"] or "statistics" in summary:
-        yield "the columns' names and types"
+        yield "the columns' names and types, and which are used"
     yield "the settings"
 
 

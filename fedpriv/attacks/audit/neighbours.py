@@ -100,7 +100,7 @@ def of_tables(source: OwnData, experiment: Experiment, load: Loader) -> Iterator
 
 
 def of_ratings(source: Ratings, experiment: Experiment, load: Loader) -> Iterator[list[Neighbour]]:
-    """The list of items counts as public, so it stays as it is."""
+    """Yields those of one user after another: the first, the last, the least active, ..."""
     found = source.read()
 
     def changed(user: int, change: Adjacency) -> Experiment:

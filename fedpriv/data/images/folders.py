@@ -14,7 +14,7 @@ from fedpriv.data.arrays import LABEL, TensorSource, table_of_arrays
 from fedpriv.data.files import DEEPEST_FOLDER, IMAGE_SUFFIXES, MOST_FILES, require_numbers
 from fedpriv.data.own_data import Roles, Sides, paths_in
 from fedpriv.data.preprocessing import Pictures, Preprocessing
-from fedpriv.data.roles import site_names
+from fedpriv.data.roles import are_few, site_names
 from fedpriv.data.tables.cells import natural_order
 from fedpriv.data.tables.table import Table, listed
 from fedpriv.errors import InputError
@@ -124,6 +124,13 @@ class ImageSource(TensorSource):
             if tensor.shape[2:] != tensors[0].shape[2:]:
                 raise InputError(f"The images of {table.origin} differ in size. Set data.size.")
             table.tensor = np.broadcast_to(tensor, (len(tensor), channels, *tensor.shape[2:]))
+        if channels > 1 and self.colour is None and self.splitter.estimates:
+            coloured = sum(int((t != t[:, :1]).any(axis=(1, 2, 3)).sum()) for t in tensors)
+            if are_few(coloured, sum(map(len, tensors))) or not coloured:
+                raise InputError(
+                    f"Only {coloured} of the images have colours, and in a run with noise so few "
+                    "may not decide the model's shape. Set data.colour to true or false."
+                )
         return self.tensor_inputs(tables, None)
 
 
