@@ -21,6 +21,7 @@ from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.dp_sgd import DpSgdSampler
 from fedpriv.privacy.mechanisms import Mechanism
 from fedpriv.privacy.policy import ClientPolicy
+from fedpriv.querying import Querier
 
 CLIENTS = ["ash", "birch", "cedar", "elm", "fir", "oak", "pine", "yew"]
 INPUTS = ["a", "b", "c", "d"]
@@ -43,6 +44,8 @@ class Case:
     strategy: dict = field(default_factory=dict)
     holdout: dict | None = None
     has_dropout: bool = False
+    # Nothing but the types is declared, and the class weights are balanced.
+    is_raw: bool = False
     who: str = "first"
     seed: int = 0
 
@@ -99,7 +102,13 @@ def saved(rows, case):
     """Writes the files, and returns their `[data]` table."""
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir()
-    return {"holdout": case.holdout, **WRITERS[case.source](rows, case)}
+    data = {"holdout": case.holdout, **WRITERS[case.source](rows, case)}
+    if case.is_raw:
+        data.pop("catalogue", None)
+        for name, column in data.get("columns", {}).items():
+            if name != "client" and "type" not in column:
+                data["columns"][name] = {"type": "number" if "bounds" in column else "category"}
+    return data
 
 
 def _table(rows, case):
@@ -144,7 +153,9 @@ def _ratings(rows, case):
     rated = rows[rows.label.notna() | (rows["item"] == 1)]
     ratings = {"user": rated.client, "item": rated["item"], "rating": 3 + rated.b.clip(-2, 2)}
     pd.DataFrame(ratings).to_csv(FOLDER / "ratings.csv", index=False)
-    return {"name": "ratings", "path": str(FOLDER / "ratings.csv"), "min_ratings": 12}
+    pd.DataFrame({"item": range(19)}).to_csv(FOLDER / "items.csv", index=False)
+    files = {"path": str(FOLDER / "ratings.csv"), "catalogue": str(FOLDER / "items.csv")}
+    return {"name": "ratings", "min_ratings": 12, **files}
 
 
 WRITERS = dict.fromkeys(("table", "amounts", "files", "dealt"), _table)
@@ -157,6 +168,10 @@ def experiment_of(case, data):
     training = {"batch_size": 5, "steps": 1 if case.mode != "local" else 2, "learning_rate": 0.5}
     if case.unit == "person" and case.population:
         privacy["clients_per_person"] = 2
+    if case.is_raw:
+        # So few units can be told about only under little noise.
+        privacy["noise_multiplier"] = 0.02
+        training |= {} if case.source in ("amounts", "ratings") else {"class_weights": "balanced"}
     model = {"name": with_dropout} if case.has_dropout else {}
     if case.strategy.get("name") == "private-fedrep":
         model = {"name": "subspace" if case.source == "amounts" else "mlp"}
@@ -187,8 +202,9 @@ class Watched:
     def __init__(self, experiment, earlier=None):
         self.charges, self.counts, self.replies = [], [], []
         self.updates, self.steps, self.noisy_steps = {}, {}, {}
-        self._earlier = earlier
+        self._earlier, self._is_asking, self.answers = earlier, False, {}
         with pytest.MonkeyPatch.context() as patch:
+            self._around(patch, Querier, "_ask", self._ask)
             self._around(patch, Ledger, "charge", self._charge)
             self._around(patch, ClientPolicy, "protect", self._protect)
             self._around(patch, ClientPolicy, "dp_sgd", self._guard)
@@ -208,10 +224,20 @@ class Watched:
             "shapes": {name: values.shape for name, values in self.run.model.state_dict().items()},
         }
 
-    @staticmethod
-    def _around(patch, owner, name, tap):
+    def _around(self, patch, owner, name, tap):
         real = getattr(owner, name)
-        patch.setattr(owner, name, lambda *given, **named: tap(real, *given, **named))
+
+        def tapped(*given, **named):
+            return real(*given, **named) if self._is_asking else tap(real, *given, **named)
+
+        patch.setattr(owner, name, tapped)
+
+    def _ask(self, real, querier, name, asked):
+        """The noise follows the seed, so two inputs' sums differ by what the unit moved."""
+        self._is_asking = True
+        self.answers[name] = real(querier, name, asked)
+        self._is_asking = False
+        return (self._earlier or self).answers[name]
 
     def _charge(self, real, ledger, *given, **named):
         self.charges.append((given, named))
@@ -265,6 +291,12 @@ def check(case):
     for one, other in zip(first.counts, second.counts, strict=True):
         assert abs(one - other) <= radii / 2 + ROUNDING, "the count moved too far"
     clients = mechanism.get("clients_per_person", 1)
+    assert first.answers.keys() == second.answers.keys()
+    assert first.answers or not case.is_raw
+    for name, answer in first.answers.items():
+        if isinstance(answer, dict):
+            shift = np.linalg.norm(np.subtract(answer["total"], second.answers[name]["total"]))
+            assert shift <= radii * clients * (1 + ROUNDING), "a query moved too far"
     if case.unit == "client":
         shifts, moved = _shifts_of_sums(first, second, case), _moved(first.updates, second.updates)
     else:

@@ -13,10 +13,12 @@ from neighbours import CLIENTS, WRITERS, Case, check, everyone, experiment_of, s
 import fedpriv
 from fedpriv import InputError
 from fedpriv.data.population import Population
+from fedpriv.data.splits import Splitter
 from fedpriv.experiment import schema
 from fedpriv.plugins import Dataset, DataSource, SgdHalf, StepStrategy, digest_of
 from fedpriv.privacy import clipping
 from fedpriv.runs.migrations import SplitByPosition
+from fedpriv.statistics.scales import _Step
 
 SAMPLERS = [{}, {"rate": 0.7}, {"clients_per_round": 6}, {"dropout_rate": 0.1}]
 HOLDOUTS = [None, {"rows": 0.2}, {"rows": 0.2, "clients": 0.2}]
@@ -210,7 +212,8 @@ def test_the_audit_catches_a_client_half_that_mixes_clients():
     assert "other clients' updates" in faults_in(audited(Case(strategy={"name": Gossiping})))
 
 
-def test_the_audit_names_preprocessing_that_is_fitted(command):
+def test_the_audit_names_preprocessing_that_is_fitted(command, monkeypatch):
+    monkeypatch.setattr(schema, "splitter_for", lambda privacy: Splitter(has_claim=True))
     everyone().to_csv("rows.csv", index=False)
     Path("fitted.toml").write_text(
         '[data]\npath = "rows.csv"\nlabel = "label"\nclient_column = "client"\n'
@@ -218,7 +221,47 @@ def test_the_audit_names_preprocessing_that_is_fitted(command):
     )
     done = command("audit", "fitted.toml", "--set", "rounds=2", "--trials", 100)
     assert done.status == 1 and "REFUTED" in done.out
-    assert "changes the preprocessing" in done.err and "[data.columns]" in done.err
+    assert "changes the preprocessing" in done.err
+
+
+RAW = {
+    "only holder of a drug": Case(
+        mode="local", unit="record", adjacency="replace", who="only holder of a category"
+    ),
+    "extreme amount": Case(source="amounts", mode="distributed", unit="record", who="extreme"),
+    "removed client": Case(population=9, who="extreme"),
+    "replaced person": Case(source="arrays", unit="person", adjacency="replace"),
+    "relabelled image": Case(source="images", mode="local", unit="record", adjacency="replace"),
+    "user of a rare item": Case(
+        source="ratings", who="last", strategy={"name": "secemb", "layout": "plain", "slots": 20}
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RAW)
+def test_with_nothing_declared_a_unit_moves_only_its_own_part(name):
+    case = replace(RAW[name], is_raw=True)
+
+    check(case)
+    result = audited(case)
+
+    assert result["neighbours"] and not faults_in(result)
+
+
+def test_a_query_that_looks_at_other_rows_fails_this_test_and_the_audit(monkeypatch):
+    case, real = replace(RAW["extreme amount"], is_raw=True), _Step.vectors
+
+    def by_the_mean(query, data, rows, asked):
+        """It does what fitting did: the rows' own mean decides how each is scaled."""
+        means = [np.nanmean(np.arcsinh(data.columns[n][data.train_rows])) for n in query.columns]
+        tiny = {"centres": means, "scales": [1e-9] * len(means)}
+        return real(query, data, rows, tiny)
+
+    monkeypatch.setattr(_Step, "vectors", by_the_mean)
+    with pytest.raises(AssertionError, match="a query moved too far"):
+        check(case)
+    assert "it moves the query" in faults_in(audited(case))
 
 
 def test_the_audit_of_public_data_changes_loaded_rows(tiny):

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import fedpriv
@@ -276,3 +277,27 @@ def test_no_few_rows_decide_a_type(name, cells, rows):
         load_experiment(content_for(table))
 
     assert load_experiment(content_for(table, columns={name: {"type": "category"}})).queries
+
+
+def test_one_patients_drug_and_salary_change_neither_the_shape_nor_the_means_exactly():
+    other = PATIENTS.copy()
+    other.loc[3, ["drug", "salary"]] = "zidovudine", 123_456
+    tests = {"test_frame": PATIENTS[5:50]}
+
+    one, two = (ready(content_for(rows, **tests)).population.data for rows in (PATIENTS, other))
+
+    assert one.input_shape == two.input_shape
+    assert not any("categories" in column for column in two.preprocessing["columns"])
+    centre = np.sinh(two.preprocessing["columns"][2]["centre"])
+    assert centre != pytest.approx(other.salary.mean(), abs=10)
+
+
+def test_few_coloured_images_do_not_decide_the_channels(tmp_path):
+    for number in range(12):
+        (folder := tmp_path / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        image = Image.new("L", (2, 2), number) if number else Image.new("RGB", (2, 2), "red")
+        image.save(folder / f"{number}.png")
+    data = {"path": str(tmp_path / "images"), "clients": 2}
+
+    with pytest.raises(InputError, match=r"Only 1 of the images.*data\.colour"):
+        load_experiment(content_for() | {"data": data})

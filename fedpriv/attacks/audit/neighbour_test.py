@@ -17,6 +17,7 @@ from pydantic import PrivateAttr
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.assembly import server_for
 from fedpriv.attacks.audit.mechanism import least_cohort
+from fedpriv.attacks.audit.neighbour_queries import Questioning
 from fedpriv.attacks.audit.neighbours import (
     Loader,
     Neighbour,
@@ -42,7 +43,7 @@ from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.privacy.samplers import Sampler
 from fedpriv.randomness import Stream, stable_ids
-from fedpriv.runs.preparation import prepare_site
+from fedpriv.runs.preparation import estimated, prepare_site
 from fedpriv.watcher import Watcher
 
 # The second round shows what a client's state carries over.
@@ -202,9 +203,16 @@ class Movement:
 
 
 class Input:
-    """An experiment with its data loaded, in the terms in which two are compared."""
+    """An experiment with its data loaded, in the terms in which two are compared.
 
-    def __init__(self, experiment: Experiment) -> None:
+    A neighbour goes on from the noisy answers of the `original`.
+    """
+
+    def __init__(self, experiment: Experiment, original: "Input | None" = None) -> None:
+        self.ask: Questioning = Questioning(original and original.ask)
+        experiment = estimated(experiment, self.ask.about(experiment))
+        if experiment.statistics:
+            experiment.asking.results(self.ask.about(experiment))
         self.experiment, self.site = experiment, prepare_site(experiment)
         names, count = self.site.data.client_names, len(self.site.partition)
         self.clients = stable_ids(names) if names else np.arange(count)
@@ -220,6 +228,7 @@ class Input:
             "the class weights": task.loss.class_weights,
             "the divisor of the sum": (plan.facts.cohort_size, plan.update_scale),
             "the noise": (*noise, plan.events),
+            "the queries": [(own.demand, own.noise_multiplier) for own in plan.queries.values()],
             "the claim or its settings": (plan.guarantee, settings),
         }
 
@@ -267,6 +276,11 @@ def compare(one: Input, other: Input, change: Adjacency) -> Movement | None:
     plan, after = one.experiment.plan, other.releasable()
     if differ := [name for name, value in one.releasable().items() if value != after[name]]:
         return Movement(faults=[f"it changes {name}" for name in differ])
+    radii = 2 if "replace" in (change, plan.guarantee.adjacency) else 1
+    for name, shift in one.ask.shifts_from(other.ask):
+        if (share := shift / (radii * plan.guarantee.clients_per_person)) > _PAST_THE_BOUND:
+            fault = f'it moves the query "{name}" {share:.3g} times as far as is charged'
+            return Movement(moved=share, faults=[fault])
     keys = one.units.keys() | other.units.keys()
     changed = [key for key in keys if one.units.get(key, 0) != other.units.get(key, 0)]
     if len(changed) > 1:
@@ -277,7 +291,6 @@ def compare(one: Input, other: Input, change: Adjacency) -> Movement | None:
     watched = other.holders_of(changed[0]) | one.holders_of(changed[0])
     cohort = {*watched, *_clients_near(one, watched, plan)}
     first, second = (side.rehearsal(cohort, watched) for side in (one, other))
-    radii = 2 if "replace" in (change, plan.guarantee.adjacency) else 1
     order = _NORMS[plan.facts.law]
     shifts = [np.linalg.norm(shift, order) for shift in _differences(first.sums, second.sums)]
     moved = float(max(shifts, default=0)) / (radii * plan.guarantee.clients_per_person)
@@ -376,7 +389,7 @@ def _entry(original: Input, neighbour: Neighbour, changed_in: str) -> dict[str, 
     try:
         if (experiment := neighbour.load()) is None:
             return None
-        other = Input(experiment)
+        other = Input(experiment, original)
     except InputError:
         # Nothing is released from data that is refused.
         return None
