@@ -21,6 +21,7 @@ from scipy import sparse
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.assembly import node_apps, server_for
 from fedpriv.data.partitions import Partition, persons_on
+from fedpriv.data.splits import places_within
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Site, Turn
 from fedpriv.engine.strategy import StepStrategy
@@ -334,9 +335,29 @@ def _rows_asked_about(experiment: Experiment, query: SumQuery | ReportQuery) -> 
     population = experiment.population
     if not query.on_test_rows:
         return population.partition
-    rows, owners = population.data.test_rows, population.data.owners
-    owners = np.zeros_like(rows) if owners is None else np.maximum(owners[rows], 0)
+    data, guarantee = population.data, experiment.plan.queries[query.name].guarantee
+    rows = data.test_rows
+    owners = np.zeros_like(rows) if data.owners is None else data.owners[rows]
+    if guarantee.unit == "client":
+        # In the first client's mean, they would let a stranger move that client's vector.
+        rows, owners = rows[owners >= 0], owners[owners >= 0]
+    owners = np.maximum(owners, 0)
+    if guarantee.unit == "person" and data.persons is not None:
+        kept = _ranks_of_clients(data.persons[rows], owners) < guarantee.clients_per_person
+        rows, owners = rows[kept], owners[kept]
     return Partition.by_owner(rows, owners, population.clients)
+
+
+def _ranks_of_clients(persons: Indices, owners: Indices) -> Indices:
+    """Numbers each person's clients from 0, and returns that number for each row.
+
+    A person is charged for as many clients as the training rows show, and may have test rows at
+    more.
+    """
+    width = owners.max(initial=0) + 1
+    numbers = np.unique(persons, return_inverse=True)[1]
+    pairs, of_rows = np.unique(numbers * width + owners, return_inverse=True)
+    return places_within(pairs // width)[of_rows]
 
 
 def _room_for_rounding(plan: PrivacyPlan) -> float:

@@ -23,6 +23,9 @@ Features = Literal["normalised", "standardised", "pixels"]
 TaskKind = Literal["classification", "regression", "ratings"]
 # How to read each of some columns. A date is a number, of days since 1970.
 Kept = Mapping[str, Literal["number", "category"]]
+# The clients' test rows were drawn from their rows by the splitter, or were given as such, or do
+# not say which of the protected units each belongs to.
+TestOrigin = Literal["drawn", "given", "unnamed", "none"]
 
 ClientCount = Annotated[int, Field(ge=1, le=10**7)]
 # Made absolute, so that a run's record names the same file from anywhere.
@@ -135,6 +138,11 @@ class DataSource(Settings):
     def has_stable_ids(self) -> bool:
         """Tells whether a client or a person keeps its id when others come or go."""
         return False
+
+    @property
+    def test_origin(self) -> TestOrigin:
+        """It follows from the settings and the files' structure, and from no cell."""
+        return "unnamed" if self.deals_rows and self.splitter.unit == "client" else "given"
 
     @property
     def splitter(self) -> Splitter:

@@ -20,6 +20,7 @@ from fedpriv.data.dataset import (
     Dealing,
     PooledSource,
     TaskKind,
+    TestOrigin,
     digest_of,
     held_in,
 )
@@ -212,6 +213,27 @@ class OwnData(PooledSource):
     def has_stable_ids(self) -> bool:
         return True
 
+    @property
+    def test_origin(self) -> TestOrigin:
+        unit, named = self.splitter.unit, self._units_named_by_tests
+        if (named is not None and unit not in named) or super().test_origin == "unnamed":
+            return "unnamed"
+        if named is not None:
+            return "given"
+        return "drawn" if self.splitter.draws_test_rows else "none"
+
+    @cached_property
+    def _units_named_by_tests(self) -> set[str] | None:
+        """None means that no test rows were given."""
+        if not (self.test_path or self.may_bring_test_rows()) or not (test := self._sides.test):
+            return None
+        columns = {"client": self.roles().client, "person": self.roles().person}
+        named = {unit for unit, name in columns.items() if name and all(t.find(name) for t in test)}
+        sites = {table.site for table in self._sides.training}
+        if not columns["client"] and any(table.site in sites for table in test):
+            named.add("client")
+        return named | {"record"}
+
     def client_count(self) -> int | None:
         client = self.roles().client
         if "clients" in self.model_fields_set:
@@ -258,7 +280,7 @@ class OwnData(PooledSource):
         order = np.concatenate([np.flatnonzero(trains), np.flatnonzero(is_labelled & tested)])
         data = fingerprinted(data.rearranged(order, train_count=int(trains.sum())))
         # The cells take more memory than the inputs, and whatever needs them is now known.
-        _ = self.task, self._has_own_clients, self._is_one_file
+        _ = self.task, self._has_own_clients, self._is_one_file, self._units_named_by_tests
         del self.__dict__["_sides"]
         return self.thinned(data, randomness)
 

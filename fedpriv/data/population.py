@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.arrays import Flags, Indices
-from fedpriv.data.dataset import Dataset, DataSource, PooledSource
+from fedpriv.data.dataset import Dataset, DataSource, PooledSource, TestOrigin
 from fedpriv.data.estimates import Estimates, with_estimates
 from fedpriv.data.files import explaining_moves
 from fedpriv.data.own_data import OwnData
@@ -61,6 +61,11 @@ class Population:
     @property
     def is_dealt(self) -> bool:
         return self.source.deals_rows
+
+    @property
+    def test_origin(self) -> TestOrigin:
+        """Where the test rows that the clients can score come from."""
+        return "none" if self.is_deployed else self.source.test_origin
 
     def states_clients(self, *, is_simulated: bool) -> bool:
         """Tells whether the number of clients is a setting, which no neighbouring input changes."""

@@ -67,6 +67,8 @@ class Splitter:
     draws_test_rows: bool = True
     # The run has been admitted already, so its input is read as it was then, and not refused.
     is_admitted: ClassVar[bool] = False
+    # Otherwise the run was planned by a version without queries, and has no budget for one.
+    may_ask: ClassVar[bool] = True
 
     def named(self, randomness: Randomness, clients: Sequence[str]) -> Randomness:
         """Returns the source whose streams follow those clients' names."""

@@ -29,6 +29,7 @@ from fedpriv.experiment.matching import (
 )
 from fedpriv.experiment.preprocessing import estimator_of, with_classes_of
 from fedpriv.experiment.reading import Source, apply_overrides, read_document
+from fedpriv.experiment.scores import plan_with_scores
 from fedpriv.experiment.sections import (
     Named,
     anchor_files,
@@ -53,7 +54,6 @@ from fedpriv.guard.admission import Rulebook, admit
 from fedpriv.guard.rules import GuardSettings
 from fedpriv.privacy.clipping import Randomizer
 from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.samplers import Sampler
 from fedpriv.privacy.settings import PrivacySettings
 from fedpriv.randomness import Randomness
@@ -107,6 +107,8 @@ class Experiment:
     queries: dict[str, Query] = field(default_factory=dict)
     # Set until `runs.preparation.estimated` has put the rows in the encoding that it asks for.
     estimator: Estimator | None = None
+    # Why none of those is for scores, in a run that would be expected to have them.
+    why_unscored: str | None = None
     # By setting, the code of each part that is not fedpriv's own.
     code: dict[str, Code] = field(default_factory=dict)
 
@@ -234,7 +236,10 @@ def load_experiment(
     queries: list[Query] = [*(estimator.queries() if estimator else ()), *asking.queries(facts)]
     facts = replace(facts, queries=tuple(queries))
     strategy.plugin.check(facts)
-    plan = plan_privacy(privacy, facts)
+    plan, scoring = plan_with_scores(
+        privacy, facts, population, model, half, is_for_release=usual_randomness == "secure"
+    )
+    queries += scoring.queries
     require_room_for_all(privacy, plan, population)
     asking.require_enough_units(plan)
     code = _foreign_code(content, strategy.plugin, document.folder)
@@ -264,6 +269,7 @@ def load_experiment(
         warnings=warnings,
         queries={query.name: query for query in queries},
         estimator=estimator,
+        why_unscored=scoring.why_not,
         code=code,
     )
     # Admission comes before any work.

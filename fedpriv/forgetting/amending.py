@@ -243,7 +243,7 @@ def covered(request: Request) -> Amended:
         "delta": claim.delta,
         "compared_with": compared_with,
     }
-    kept = (*_SHARED, "engine", "deployment", "poisoning", "warnings")
+    kept = (*_SHARED, "engine", "deployment", "poisoning", "warnings", "scores")
     summary = {key: origin.summary[key] for key in kept if key in origin.summary}
     content = apply_overrides(origin.run._experiment, request.changes)
     summary["cost"] = _cost(started, updates=0, up=0, down=0)

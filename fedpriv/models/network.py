@@ -18,7 +18,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpriv.arrays import Floats, Indices
+from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.randomness import Stream
 
 # They compute the same in training as in evaluation.
@@ -200,6 +200,7 @@ class Network:
         self._front: FrozenFront | None = None
         self._rest: Network | None = None
         self._scorer: nn.Module | None = None
+        self._wide: nn.Module | None = None
         self.size = sum(parameter.numel() for parameter in trained_parameters(module))
 
     def behind_front(self, inputs: Floats, rows: Indices) -> "tuple[Network, Floats] | None":
@@ -243,6 +244,29 @@ class Network:
             self._scorer = self.working_copy()
         load_weights(self._scorer, torch.tensor(weights))
         return self._scorer
+
+    def outputs_apart(self, weights: Floats, inputs: NDArray[Any], rows: Indices) -> Doubles:
+        """Returns [len(rows), outputs], in which no row has a say in another's.
+
+        Each row is a batch of its own. In float32, its rounding could still depend on its place.
+        """
+        if self._wide is None:
+            self._wide = self.module().double()
+        wide = self._wide
+        load_weights(wide, torch.tensor(weights))
+        mend_variances(wide)
+
+        def together(block: Indices) -> Tensor:
+            batches = torch.from_numpy(inputs[block]).double().unsqueeze(1)
+            return torch.func.vmap(wide)(batches).reshape(len(block), -1)
+
+        try:
+            return in_blocks(together, rows, inputs[0].size).astype(np.float64)
+        except RuntimeError:
+            # vmap refuses a layer that branches on its input, and a module may insist on float32.
+            module = self.module(weights)
+            each = (outputs_of(module, inputs, row).ravel() for row in rows[:, None])
+            return np.stack(list(each), dtype=np.float64)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         named = self._first.named_parameters()

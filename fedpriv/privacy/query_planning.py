@@ -140,9 +140,12 @@ def _every_unit(run: PrivacyPlan, demand: Demand, *, by_person: bool) -> Records
     """Its one size is the most units that a client's sum has room for."""
     known = run.facts.records
     most = max(known.sizes) if known and run.guarantee.is_charged else _USUAL_MOST_UNITS
+    if demand.on_test_rows:
+        # Test rows of no client are all with one.
+        most = max(_TESTS_PER_ROW * most, 2 * known.total if known else 0)
     return Records(
         schedule=replace(_EVERY_UNIT_ONCE, by_person=by_person),
-        sizes=(max(most, 1) * (_TESTS_PER_ROW if demand.on_test_rows else 1),),
+        sizes=(max(most, 1),),
         total=run.facts.units or 1,
         step_size=1.0,
     )

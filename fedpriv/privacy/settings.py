@@ -62,6 +62,10 @@ class PrivacySettings(Settings):
     the noise is not Gaussian."""
     statistics_share: Annotated[Annotated[float, Field(ge=1e-3, le=0.9)] | None, _PRIVATE] = None
     """The part of the budget that `[[statistics]]` take beside training, by default 0.15."""
+    scores_share: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    """The part of the budget for private scores on the clients' test rows; 0 turns them off. By
+    default 0.05 on own data, unless they would be all noise. Where no unit can have both test rows
+    and training rows, they take nothing from training."""
     randomizer: str = "gaussian"
     """The norm that is clipped, and the law of the noise."""
     randomizer_options: dict[str, Any] | None = None

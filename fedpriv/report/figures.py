@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fedpriv.guard import admission
 from fedpriv.report.leakage import attack_title, result_text
 from fedpriv.report.per_client import client_lines
+from fedpriv.report.score_text import score_lines
 from fedpriv.report.statistics import statistics_lines
 from fedpriv.report.text import (
     FURTHER_SCORES,
@@ -19,6 +20,8 @@ from fedpriv.report.text import (
     scores_training_rows,
     simulated_mark,
 )
+
+PRIVATE_SCORES = "Private scores"
 
 _MODES = {
     "covered": "already covered by client-level DP",
@@ -161,8 +164,9 @@ def figure_rows(summary: Mapping[str, Any]) -> list[Row]:
     clients = (Row("Per client", *line) for line in client_lines(summary))
     forgetting = (Row("Forgetting", *line) for line in forgetting_lines(summary))
     guarding = (Row("Guard", *line) for line in guard_lines(summary))
-    measured = [*_utility(summary), *clients, *_privacy(summary), *guarding, *_leakage(summary)]
-    return [*forgetting, *asked, *measured, *_cost(summary)]
+    scores = (Row(PRIVATE_SCORES, *line) for line in score_lines(summary))
+    measured = [*_utility(summary), *scores, *clients, *_privacy(summary), *guarding]
+    return [*forgetting, *asked, *measured, *_leakage(summary), *_cost(summary)]
 
 
 def _without_training(summary: Mapping[str, Any]) -> Iterator[Row]:
@@ -210,7 +214,7 @@ def _utility(summary: Mapping[str, Any]) -> Iterator[Row]:
             part = "vector" if data.get("task") == "ratings" else "head"
             where = f"{where}, with each client's own {part}"
         yield Row("Utility", label, f"{score_text(score, scores[score])} on {where}")
-    elif not scores and summary["status"] in ("completed", "stopped"):
+    elif not (scores or "scores" in summary) and summary["status"] in ("completed", "stopped"):
         yield Row("Utility", "Score", "not measured, since the server has no test set")
     further = (key for key in FURTHER_SCORES if scores.get(key) is not None)
     if texts := [f"{FURTHER_SCORES[key]} {score_text(key, scores[key])}" for key in further]:

@@ -10,8 +10,9 @@ import tomli_w
 
 from fedpriv.data.withdrawals import without_marks
 from fedpriv.report import leakage, plots, text, trust
-from fedpriv.report.figures import figure_rows
+from fedpriv.report.figures import PRIVATE_SCORES, figure_rows
 from fedpriv.report.per_client import client_section
+from fedpriv.report.scores import scores_html
 from fedpriv.report.statistics import render_statistics
 
 
@@ -50,14 +51,18 @@ def _context(
 ) -> dict[str, Any]:
     # A report gets passed around, and the seed would give away a seeded run's noise.
     settings = {key: value for key, value in without_marks(experiment).items() if key != "seed"}
+    scores = summary.get("scores"), summary.get("not_private", {}).get("scores")
+    # These have sections of their own.
+    sections = "Statistics", scores[0] and PRIVATE_SCORES
     return {
         "summary": summary,
         "groups": [
             (group, list(rows))
             for group, rows in groupby(figure_rows(summary), lambda r: r.group)
-            if group != "Statistics"
+            if group not in sections
         ],
         "statistics": render_statistics(asked) if (asked := summary.get("statistics")) else "",
+        "scores": scores_html(*scores) if any(scores) else None,
         "review": list(leakage.review_sentences(summary)) if summary["leakage"] else [],
         "protection": list(trust.protection_sentences(summary)),
         "round_plots": plots.round_plots(summary, metrics),

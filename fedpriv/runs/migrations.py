@@ -238,6 +238,7 @@ class SplitByPosition(Splitter):
     """
 
     is_admitted = True
+    may_ask = False
 
     def named(self, randomness: Randomness, clients: Sequence[str]) -> Randomness:
         return randomness

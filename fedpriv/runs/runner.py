@@ -37,7 +37,7 @@ from fedpriv.runs.metrics import MetricsLog, describe_poisoning
 from fedpriv.runs.per_client import describe_clients
 from fedpriv.runs.preparation import backend_for, estimated, prepare_site, setting_warnings
 from fedpriv.runs.result import Run, load
-from fedpriv.runs.scoring import Utility, scorer_for
+from fedpriv.runs.scoring import Utility, final_scores, scorer_for
 from fedpriv.runs.statistics_run import StatisticsRunner, ask_statistics
 from fedpriv.runs.stored_model import model_bytes
 from fedpriv.runs.summary import describe_setup, describe_spending, describe_traffic
@@ -214,6 +214,8 @@ class Runner:
         self._divergence: str | None = None
         self._took_no_step = False
         self._leakage: list[dict[str, Any]] = []
+        self._scores: dict[str, Any] = {}
+        self._exact_scores: dict[str, Any] = {}
         self._statistics: list[dict[str, Any]] = []
         # Bad input shows here, in the encoding that needs no answers, before any file is made.
         self._site = site = prepare_site(experiment)
@@ -296,6 +298,7 @@ class Runner:
             self._statistics = ask_statistics(experiment, self._ask, watcher, self._warnings)
             self._train(watcher)
             self._diagnose()
+            self._score()
             if experiment.attacks and not (server.guard.is_aborted or self._divergence):
                 self._measure(watcher)
         except Exception as error:
@@ -363,6 +366,12 @@ class Runner:
         ):
             self._took_no_step = True
             self._warnings.tell(idle)
+
+    def _score(self) -> None:
+        if not self._server.guard.is_aborted:
+            self._scores, self._exact_scores = final_scores(
+                self._experiment, self._site, self._server.weights, self._ask
+            )
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -489,6 +498,7 @@ class Runner:
             **({"took_no_step": True} if self._took_no_step else {}),
             **({"statistics": self._statistics} if experiment.statistics else {}),
             "utility": utility,
+            **self._scores,
             **(describe_clients(experiment, self._site, weights) if has_clients else {}),
             **describe_spending(self._guarantee, self._ledger.spending),
             "guard": self._server.guard.describe(),
@@ -496,7 +506,7 @@ class Runner:
             "cost": self._cost(),
             **describe_poisoning(self._experiment, self._log.rule_weights),
             "warnings": self._warnings.told,
-            "not_private": diagnosis.overall_diagnostics(self._log.lines),
+            "not_private": diagnosis.overall_diagnostics(self._log.lines) | self._exact_scores,
             "engine": {
                 "backend": self._backend.name,
                 "kernel": self._server.transport.app.half.kernel_note,

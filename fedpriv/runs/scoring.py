@@ -20,6 +20,8 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.models.architectures import fit_user
 from fedpriv.models.heads import as_targets, under_the_head
 from fedpriv.models.network import outputs_of
+from fedpriv.statistics.query import Ask
+from fedpriv.statistics.scores import OVERALL, ScoreQuery, class_names, exact_scores
 from fedpriv.tasks.scores import balanced_accuracy, mean_auc
 
 Utility = dict[str, float | None]
@@ -27,6 +29,7 @@ Utility = dict[str, float | None]
 _NUMBERS_AT_ONCE = 2**22
 _FRESH_ROWS = 10_000
 _USUAL_CLIENTS = 10_000
+_LOST = "the answer was lost, as when a run stops or too few clients reply, and it stays charged"
 
 
 def own_outputs(
@@ -174,6 +177,43 @@ def _shared_mse(site: Site, data: KnownRegression, weights: Floats) -> float:
 def _rmse(experiment: Experiment, site: Site, weights: Floats) -> Utility:
     outputs, labels = _personal_outputs(experiment, site, weights)
     return {"rmse": float(np.sqrt(np.mean(np.square(outputs[:, 0] - labels))))}
+
+
+def final_scores(
+    experiment: Experiment, site: Site, weights: Floats, ask: Ask
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Asks for the private scores. Returns what the summary gains, and what its `not_private` does.
+
+    Whether it asks must not depend on how good the model is, since the ledger shows that it did.
+    """
+    data, query = site.data, experiment.queries.get(OVERALL)
+    exact = {"scores": found} if (found := _exact_scores(experiment, site, weights)) else {}
+    if not isinstance(query, ScoreQuery):
+        return {"unscored": why} if (why := experiment.why_unscored) else {}, exact
+    if data.repeated_tests:
+        return {"unscored": "the test rows repeat training rows"}, exact
+    plan = experiment.plan.queries[OVERALL]
+    if not (answers := query.scores(ask, weights, data, plan.noise_std_on_sum)):
+        return {"unscored": _LOST}, exact
+    scores = _described(data, plan.guarantee.unit) | {"overall": answers[0]}
+    if not plan.noise_multiplier:
+        return {}, {"scores": scores} | exact
+    return {"scores": scores}, exact
+
+
+def _exact_scores(experiment: Experiment, site: Site, weights: Floats) -> dict[str, Any] | None:
+    """They are for the shared model, on own data or beside private scores."""
+    data, rows = site.data, site.data.test_rows
+    is_wanted = OVERALL in experiment.queries or not experiment.data.plugin.is_public
+    is_shared = experiment.task != "ratings" and experiment.client_half.shares == "model"
+    if not (is_wanted and is_shared and len(rows)) or experiment.population.relabels:
+        return None
+    outputs, labels = site.supervised.outputs(weights, data, rows), data.labels[rows]
+    return _described(data, "record") | {"overall": exact_scores(outputs, labels, data)}
+
+
+def _described(data: Dataset, unit: str) -> dict[str, Any]:
+    return {"unit": unit} | ({"positive": class_names(data)[1]} if data.classes == 2 else {})
 
 
 @dataclass(frozen=True)

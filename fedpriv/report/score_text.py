@@ -1,0 +1,64 @@
+"""Scores with their intervals, in words."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+MEASURES = {
+    "count": "Tested",
+    "accuracy": "Accuracy",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "auc": "AUC",
+    "calibration_gap": "Calibration gap",
+    "rmse": "RMSE",
+    "mae": "Mean absolute error",
+    "bias": "Bias",
+    "beyond_bound": "Errors clipped",
+}
+_FORMS = {
+    **{"count": "{:,.0f}", "auc": "{:.3f}", "calibration_gap": "{:+.1%}"},
+    **dict.fromkeys(("rmse", "mae", "bias"), "{:.4g}"),
+}
+_TOO_FEW = "too few to tell"
+_OF_A_GROUP = ("accuracy", "sensitivity", "specificity", "auc", "rmse", "bias")
+
+
+def measure_text(key: str, measure: Mapping[str, Any]) -> str:
+    """Returns the value and its interval, such as "81.2% (74.0% to 87.5%)"."""
+    if measure["value"] is None:
+        return _TOO_FEW
+    numbers = measure["value"], *measure["interval"]
+    value, low, high = map(_FORMS.get(key, "{:.1%}").format, numbers)
+    return value if low == high else f"{value} ({low} to {high})"
+
+
+def threshold_text(scores: Mapping[str, Any]) -> str:
+    if not (best := scores["threshold"]):
+        return _TOO_FEW
+    found, rejected = (measure_text(key, best[key]) for key in ("sensitivity", "specificity"))
+    if "classes" in scores:
+        return (
+            f"answering only above {best['above']:g} keeps {found} of the right answers, and "
+            f"drops {rejected} of the wrong ones"
+        )
+    return f"above {best['above']:g}: sensitivity {found}, specificity {rejected}"
+
+
+def score_lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields labels and texts for the private scores, or says why the run has none."""
+    if reason := summary.get("unscored"):
+        yield "Not measured", reason
+    if not (scores := summary.get("scores")):
+        return
+    overall = scores["overall"]
+    tested = f"about {overall['count']['value']:,.0f} {scores['unit']}s"
+    yield "Tested", f"{tested}; 95% intervals, for the noise and the sample"
+    for key in (key for key in MEASURES if key in overall and key != "count"):
+        of = f' for "{scores["positive"]}"' if key == "sensitivity" and "positive" in scores else ""
+        yield MEASURES[key], measure_text(key, overall[key]) + of
+    if "threshold" in overall:
+        yield "Best threshold", threshold_text(overall)
+    for group in scores.get("groups", ()):
+        known = (key for key in _OF_A_GROUP if group.get(key, {}).get("value") is not None)
+        texts = (f"{MEASURES[key]} {measure_text(key, group[key])}" for key in known)
+        yield "By group", f"{scores['column']} {group['group']}: {'; '.join(texts) or _TOO_FEW}"
