@@ -194,6 +194,7 @@ def load_experiment(
     suited = suited.split_by(splitter)
     with explaining_moves(suited):
         asking = Statistics([(one.name, one.plugin) for one in statistics], suited, privacy)
+        suited = suited.keeping({evaluation.groups: "category"} if evaluation.groups else {})
         data = Named(data.name, suited.keeping(asking.kept))
         task = data.plugin.task
     population = populate(data.plugin, Randomness(top.seed, privacy.is_secure))
@@ -237,7 +238,13 @@ def load_experiment(
     facts = replace(facts, queries=tuple(queries))
     strategy.plugin.check(facts)
     plan, scoring = plan_with_scores(
-        privacy, facts, population, model, half, is_for_release=usual_randomness == "secure"
+        privacy,
+        facts,
+        population,
+        model,
+        half,
+        groups=evaluation.groups,
+        is_for_release=usual_randomness == "secure",
     )
     queries += scoring.queries
     require_room_for_all(privacy, plan, population)

@@ -10,14 +10,19 @@ from typing import TYPE_CHECKING
 
 from fedpriv.data.own_data import OwnData
 from fedpriv.data.population import Population
+from fedpriv.data.preprocessing import declared_encoder
+from fedpriv.data.tables.cells import name_key
+from fedpriv.data.tables.columns import setting_of
 from fedpriv.errors import InputError
 from fedpriv.experiment.sections import Named
 from fedpriv.privacy.facts import RunFacts
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.planning import plan_privacy
 from fedpriv.privacy.settings import PrivacySettings
+from fedpriv.settings.base import show
 from fedpriv.statistics.query import Query
-from fedpriv.statistics.scores import OVERALL, ScoreQuery
+from fedpriv.statistics.scores import BY_GROUP, GROUPS, MOST_GROUPS, OVERALL, ScoreQuery
+from fedpriv.statistics.set_union import frequent_values
 
 if TYPE_CHECKING:
     from fedpriv.engine.client_half import ClientHalf
@@ -25,6 +30,7 @@ if TYPE_CHECKING:
 
 # It raises the training's noise by about 2.6%.
 _USUAL_SHARE = 0.05
+_SHARE_TO_FIND_GROUPS = 0.25
 # Stands in for the size of a test set that was given, which is not public.
 _USUAL_TEST_SHARE = 0.2
 # The noise on a count, over the units. At this much, an accuracy is known to about 20 points.
@@ -46,6 +52,7 @@ def plan_with_scores(
     model: "Named[Model]",
     half: "type[ClientHalf]",
     *,
+    groups: str | None,
     is_for_release: bool,
 ) -> tuple[PrivacyPlan, Scoring]:
     """Returns the plan of all that is in `facts` and of the scores, if the run gets any."""
@@ -64,12 +71,12 @@ def plan_with_scores(
             randomness=population.randomness,
             expected_units=_expected_units(privacy, facts, population),
         )
-        queries = (overall,)
+        queries = _by_group(overall, groups, privacy, facts, population) if groups else (overall,)
         try:
             plan = plan_privacy(privacy, replace(facts, queries=(*facts.queries, *queries)))
         except InputError:
             # What the user did not ask for must not stop a run. Any other fault shows again below.
-            if share:
+            if share or groups:
                 raise
             why_not = "the budget has no room for them"
         else:
@@ -81,6 +88,46 @@ def plan_with_scores(
                 "share of the budget; privacy.scores_share asks for them all the same"
             )
     return plan_privacy(privacy, facts), Scoring(why_not=why_not)
+
+
+def _by_group(
+    whole: ScoreQuery,
+    column: str,
+    privacy: PrivacySettings,
+    facts: RunFacts,
+    population: Population,
+) -> tuple[Query, ...]:
+    """Divides the scores' share. All rows get a sum of their own, which has no group's noise."""
+    known = _public_groups(column, population)
+    if len(known) > MOST_GROUPS:
+        raise InputError(
+            f"evaluation.groups = {show(column)} has {len(known):,} categories, and the limit is "
+            f"{MOST_GROUPS}. Choose a column with fewer."
+        )
+    each = whole.share * (0.5 if known else (1 - _SHARE_TO_FIND_GROUPS) / 2)
+    grouped = replace(whole, name=BY_GROUP, share=each, column=column, groups=tuple(known))
+    if known:
+        return replace(whole, share=each), grouped
+    remedy = f"Declare {setting_of(column, 'categories')}, or remove evaluation.groups."
+    share = whole.share * _SHARE_TO_FIND_GROUPS
+    union = frequent_values(
+        GROUPS, column, privacy, facts, share=share, most_values=1, remedy=remedy
+    )
+    # The training rows are more, so they are asked unless the test rows cost training nothing.
+    union = replace(union, on_test_rows=whole.is_apart, is_apart=whole.is_apart)
+    return replace(whole, share=each), union, grouped
+
+
+def _public_groups(column: str, population: Population) -> list[str]:
+    """Returns the declared categories, or the clients' names where those are public."""
+    source = population.source
+    if not isinstance(source, OwnData):
+        return []
+    if (stated := source.column(column)).categories:
+        return list(declared_encoder(column, stated).class_names)
+    if name_key(column) != name_key(source.roles().client or "") or population.is_deployed:
+        return []
+    return [] if source.splitter.hides_roster else list(population.loaded.client_names)
 
 
 def _obstacle(

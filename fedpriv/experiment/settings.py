@@ -90,6 +90,9 @@ class EvaluationSettings(Settings):
     that."""
     per_client: bool = True
     """Also scores the final model client by client."""
+    groups: Annotated[str, Field(min_length=1)] | None = None
+    """A column by whose values the final model is also scored. Unless its categories are declared,
+    the private scores show only the values that many units hold."""
     view_megabytes: Annotated[float, Field(gt=0, le=1e6)] = 200.0
     """The most that is recorded for attacks, in memory and on disk."""
 

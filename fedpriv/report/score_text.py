@@ -44,6 +44,13 @@ def threshold_text(scores: Mapping[str, Any]) -> str:
     return f"above {best['above']:g}: sensitivity {found}, specificity {rejected}"
 
 
+def no_groups_text(scores: Mapping[str, Any]) -> str:
+    return (
+        f"No value of {scores['column']} could be shown: none that is not declared was frequent "
+        "enough, or the answer was lost."
+    )
+
+
 def score_lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yields labels and texts for the private scores, or says why the run has none."""
     if reason := summary.get("unscored"):
@@ -58,6 +65,8 @@ def score_lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield MEASURES[key], measure_text(key, overall[key]) + of
     if "threshold" in overall:
         yield "Best threshold", threshold_text(overall)
+    if scores.get("groups") == []:
+        yield "By group", no_groups_text(scores)
     for group in scores.get("groups", ()):
         known = (key for key in _OF_A_GROUP if group.get(key, {}).get("value") is not None)
         texts = (f"{MEASURES[key]} {measure_text(key, group[key])}" for key in known)

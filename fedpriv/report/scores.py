@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from fedpriv.report.plots import BLUE, GREY, ORANGE, Plot, finished, new_axes
-from fedpriv.report.score_text import MEASURES, measure_text, threshold_text
+from fedpriv.report.score_text import MEASURES, measure_text, no_groups_text, threshold_text
 
 Scores = Mapping[str, Any]
 
@@ -39,6 +39,7 @@ def scores_html(private: Scores | None, exact: Scores | None = None) -> str:
         private=private,
         exact=exact,
         first=first,
+        no_groups=private and private.get("groups") == [] and no_groups_text(private),
         tables=tables,
         plots=list(_plots(overall, is_binary="positive" in first)),
     )

@@ -22,6 +22,7 @@ from fedpriv.ledger.entries import Ledger, StoredLedger, canonical
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
 from fedpriv.runs.stored_model import model_bytes
+from fedpriv.statistics.scores import BY_GROUP
 
 # Of the key's file
 FORMAT = 1
@@ -142,6 +143,9 @@ def manifest_of(experiment: Experiment) -> dict[str, Any]:
     """Returns all that the updates depend on but seed and data, for the ledger's first entry."""
     manifest = {"experiment": _in_the_manifest(experiment.content())}
     manifest |= migrations.lineage_of(experiment)
+    if BY_GROUP in experiment.queries:
+        # Its table is free to change, but it has a part in the budget and in what the answers mean.
+        manifest["evaluation.groups"] = experiment.evaluation.groups
     return manifest | ({"code": code} if (code := experiment.code_digests) else {})
 
 

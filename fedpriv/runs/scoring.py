@@ -1,6 +1,7 @@
 """How good a run's weights are for its clients, also with their own heads or on a sample."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,13 +16,22 @@ from fedpriv.data.dataset import Dataset
 from fedpriv.data.partitions import Partition
 from fedpriv.data.population import GivenPopulation, PersonalTests
 from fedpriv.data.synthetic import KnownRegression
+from fedpriv.data.tables.cells import natural_order
 from fedpriv.engine.client_half import Site
 from fedpriv.experiment.schema import Experiment
 from fedpriv.models.architectures import fit_user
 from fedpriv.models.heads import as_targets, under_the_head
 from fedpriv.models.network import outputs_of
 from fedpriv.statistics.query import Ask
-from fedpriv.statistics.scores import OVERALL, ScoreQuery, class_names, exact_scores
+from fedpriv.statistics.scores import (
+    BY_GROUP,
+    GROUPS,
+    MOST_GROUPS,
+    OVERALL,
+    ScoreQuery,
+    class_names,
+    exact_scores,
+)
 from fedpriv.tasks.scores import balanced_accuracy, mean_auc
 
 Utility = dict[str, float | None]
@@ -196,20 +206,45 @@ def final_scores(
     if not (answers := query.scores(ask, weights, data, plan.noise_std_on_sum)):
         return {"unscored": _LOST}, exact
     scores = _described(data, plan.guarantee.unit) | {"overall": answers[0]}
+    scores |= _private_groups(experiment, data, weights, ask)
     if not plan.noise_multiplier:
         return {}, {"scores": scores} | exact
     return {"scores": scores}, exact
 
 
+def _private_groups(
+    experiment: Experiment, data: Dataset, weights: Floats, ask: Ask
+) -> dict[str, Any]:
+    """The list is empty if no value is frequent enough, or an answer was lost."""
+    if not isinstance(query := experiment.queries.get(BY_GROUP), ScoreQuery):
+        return {}
+    names = query.groups or (ask(GROUPS) or [])[:MOST_GROUPS]
+    std = experiment.plan.queries[BY_GROUP].noise_std_on_sum
+    found = query.scores(ask, weights, data, std, names) if names else None
+    groups = [{"group": name, **own} for name, own in zip(names, found or (), strict=False)]
+    return {"column": query.column, "groups": groups}
+
+
 def _exact_scores(experiment: Experiment, site: Site, weights: Floats) -> dict[str, Any] | None:
     """They are for the shared model, on own data or beside private scores."""
     data, rows = site.data, site.data.test_rows
+    rows = rows if data.left_out is None else rows[~data.left_out[rows]]
     is_wanted = OVERALL in experiment.queries or not experiment.data.plugin.is_public
     is_shared = experiment.task != "ratings" and experiment.client_half.shares == "model"
     if not (is_wanted and is_shared and len(rows)) or experiment.population.relabels:
         return None
     outputs, labels = site.supervised.outputs(weights, data, rows), data.labels[rows]
-    return _described(data, "record") | {"overall": exact_scores(outputs, labels, data)}
+    scores = _described(data, "record") | {"overall": exact_scores(outputs, labels, data)}
+    if (column := experiment.evaluation.groups) not in data.columns:
+        return scores
+    assert column is not None
+    cells = data.columns[column][rows]
+    largest = (name for name, _ in Counter(filter(None, cells.tolist())).most_common(MOST_GROUPS))
+    groups = [
+        {"group": name, **exact_scores(outputs[cells == name], labels[cells == name], data)}
+        for name in sorted(largest, key=natural_order)
+    ]
+    return scores | {"column": column, "groups": groups}
 
 
 def _described(data: Dataset, unit: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from scipy import sparse, special
 
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.data.dataset import Dataset
+from fedpriv.data.tables.cells import as_cell, key_of
 from fedpriv.randomness import Randomness
 from fedpriv.statistics import measures
 from fedpriv.statistics.query import Ask, Asked, SumQuery
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
     from fedpriv.models.architectures import Model
     from fedpriv.models.network import Network
 
-OVERALL, BY_GROUP = "scores", "scores by group"
+# The queries' names. The last finds the groups, where they are not public.
+OVERALL, BY_GROUP, GROUPS = "scores", "scores by group", "groups to score"
+MOST_GROUPS = 100
 
 # Each is even, so that one half is an edge.
 _BINS = (2, 4, 6, 10, 20, 50, 100)
@@ -158,6 +161,8 @@ class ScoreQuery(SumQuery):
     model_name: str
     randomness: Randomness = field(compare=False, repr=False)
     column: str | None = None
+    # That column's values, where they are public.
+    groups: tuple[str, ...] = ()
     # How many units have test rows, as far as that is known in public.
     expected_units: float
     _networks: "dict[Any, Network]" = field(default_factory=dict, compare=False, repr=False)
@@ -243,5 +248,7 @@ def _unbinned(
 
 
 def _places_in(groups: Sequence[str], cells: NDArray[Any]) -> Indices:
-    places = {group: place for place, group in enumerate(groups)}
+    """A client has its name as written, and an undeclared column's cells their usual spelling."""
+    places = {key_of(as_cell(group)): place for place, group in enumerate(groups)}
+    places |= {group: place for place, group in enumerate(groups)}
     return np.array([places.get(cell, -1) for cell in cells.tolist()], dtype=np.int64)

@@ -20,6 +20,7 @@ from fedpriv.runs.preparation import prepare_site
 from fedpriv.runs.runner import Runner
 from fedpriv.statistics.scores import Layout
 
+RARE = [f"rare {number}" for number in range(20)]
 NUMBER = {"type": "number", "bounds": [-4, 4]}
 
 
@@ -40,7 +41,11 @@ def settings(frame, classes=2, data=None, **privacy):
     return {
         "rounds": 3,
         "data": {"name": "table", **source, "columns": columns} | (data or {}),
-        "training": {"steps": 1, "batch_size": 10_000, "learning_rate": 8.0},
+        "training": {
+            "steps": 1,
+            "batch_size": 10_000,
+            "learning_rate": 8.0 if classes > 1 else 1.5,
+        },
         "privacy": {"mode": "central", "unit": "record", "randomness": "seeded"} | noise | privacy,
         "engine": {"backend": "local"},
         "evaluation": {"every": 0, "per_client": False},
@@ -148,6 +153,57 @@ def test_a_run_that_resumes_does_not_ask_again(is_answered, tmp_path, monkeypatc
     assert read_ledger(tmp_path / "run" / "ledger.jsonl").spending.apart.total() == 1
     assert ("scores" in summary, "unscored" in summary) == (is_answered, not is_answered)
     assert summary["status"] == "completed" and summary["privacy"][0]["epsilon"] <= 3
+
+
+def by_group(column, **columns):
+    frame = table().assign(sex=np.tile(["F", "M", "M"], 400))
+    frame.loc[::60, "sex"], frame["site"] = RARE, frame.site.str.upper()
+    content = settings(frame, mode="local")
+    content["data"]["columns"] |= columns
+    return content | {"evaluation": {"groups": column, "per_client": False}}
+
+
+@pytest.mark.parametrize(
+    ("column", "stated", "groups"),
+    [
+        ("sex", {"type": "ignore"}, ["f", "m"]),
+        ("sex", {"categories": ["M", "f", *RARE]}, ["M", "f", *RARE]),
+        ("site", {"type": "ignore"}, ["S0", "S1", "S2"]),
+    ],
+)
+def test_groups_are_declared_or_frequent_or_the_clients(column, stated, groups):
+    summary = fedpriv.run(by_group(column, sex=stated)).summary
+
+    private = {group["group"]: group for group in summary["scores"]["groups"]}
+    exact = {group["group"].lower(): group for group in summary["not_private"]["scores"]["groups"]}
+    assert list(private) == groups
+    for name in groups[:2]:
+        low, high = private[name]["accuracy"]["interval"]
+        assert private[name]["count"]["value"] > 30
+        assert low < exact[name.lower()]["accuracy"]["value"] < high
+    assert summary["privacy"][0]["epsilon"] <= 3
+
+
+def test_the_groups_cannot_change_when_a_run_resumes_nor_be_unknown(tmp_path):
+    ignored = {"sex": {"type": "ignore"}}
+    fedpriv.run(by_group("sex", **ignored), out=tmp_path / "run")
+
+    with pytest.raises(fedpriv.InputError, match=r"evaluation\.groups is no longer"):
+        fedpriv.run(by_group("site", **ignored), out=tmp_path / "run", resume=True)
+    with pytest.raises(fedpriv.InputError, match="gender"):
+        fedpriv.run(by_group("gender", **ignored))
+
+
+def test_a_test_row_of_a_class_that_was_not_found_counts_nowhere():
+    def scores(label):
+        content = settings(table(), data={"test_frame": (tests := table(300, seed=1))})
+        tests.loc[0, "y"] = label
+        content["data"]["columns"]["y"] = {"type": "category"}
+        content["privacy"]["scores_share"] = 0.1
+        summary = fedpriv.run(content).summary
+        return summary["scores"], summary["not_private"]["scores"]
+
+    assert scores(7) == scores(np.nan)
 
 
 class Centred(nn.Linear):
