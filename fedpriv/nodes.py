@@ -1,8 +1,9 @@
 """What a real node runs: the apps of training and of each query, whatever carries its messages."""
 
 import json
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -10,10 +11,14 @@ from flwr.clientapp import ClientApp
 from fedpriv import querying
 from fedpriv.aggregation import pairwise
 from fedpriv.assembly import node_apps
+from fedpriv.data.estimates import Estimates
+from fedpriv.data.files import MOST_CATEGORIES
 from fedpriv.engine import wire
 from fedpriv.engine.client import BatchedClientApp
+from fedpriv.engine.client_half import ClientHalf
+from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
-from fedpriv.runs.preparation import prepare_site
+from fedpriv.runs.preparation import prepare_site, with_estimates
 
 _STEPS = "steps"
 
@@ -29,28 +34,53 @@ class Node:
     All that it must remember is in the context's state, so whoever stores that can restart it.
     """
 
-    def __init__(self, experiment: Experiment, run_id: str) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        run_id: str,
+        guard: Callable[[ClientHalf], None] = lambda half: None,
+    ) -> None:
+        """`guard` is called with each client half before that trains."""
         self.experiment, self._run_id = experiment, run_id
-
-    @cached_property
-    def apps(self) -> tuple[BatchedClientApp, ClientApp | None]:
-        """That of training, and that of any second server."""
-        return node_apps(self.experiment, prepare_site(self.experiment), self._run_id)
+        self._encoded = lru_cache(maxsize=1)(self._encode)
+        self._guard = guard
 
     def __call__(self, message: Message, context: Context) -> Message:
-        experiment = self.experiment
-        is_helper = int(context.node_config["partition-id"]) == experiment.population.clients
-        if (name := query_of(message)) is not None:
-            if is_helper or not isinstance(name, str) or name not in experiment.queries:
+        population = self.experiment.population
+        is_helper = int(context.node_config["partition-id"]) == population.clients
+        name, estimates = query_of(message), self._estimates(message, context.state)
+        if name is not None:
+            if is_helper or not isinstance(name, str) or name not in self.experiment.queries:
                 return _declined(message, "The experiment plans no such query for this node.")
-            return self._answer_query(name, message, context)
+            return self._answer_query(self._encoded(estimates).experiment, name, message, context)
         if not is_helper and message.metadata.message_type == pairwise.KEY_QUERY:
             # Queries need the key too, and come before there is anything to train.
-            return pairwise.key_reply(message, context, experiment.population.named_randomness)
-        app, helper = self.apps
+            return pairwise.key_reply(message, context, population.named_randomness)
+        if self.experiment.estimator and not estimates:
+            return _declined(message, "The server has not said how to encode the rows.")
+        app, helper = self._encoded(estimates).apps
         return (helper if helper and is_helper else app)(message, context)
 
-    def _answer_query(self, name: str, message: Message, context: Context) -> Message:
+    def _estimates(self, message: Message, state: RecordDict) -> str | None:
+        """Keeps the first that fit, so that all of a run's rounds read the rows alike."""
+        offered = wire.config_of(message, wire.ESTIMATES).get(wire.ESTIMATES)
+        if self.experiment.estimator and offered and wire.ESTIMATES not in state:
+            self._encoded(offered)
+            state[wire.ESTIMATES] = ConfigRecord({wire.ESTIMATES: offered})
+        return str(state[wire.ESTIMATES][wire.ESTIMATES]) if wire.ESTIMATES in state else None
+
+    def _encode(self, estimates: str | None) -> "_Encoded":
+        experiment = self.experiment
+        if estimates:
+            found = Estimates.model_validate_json(estimates)
+            if len(found.classes or ()) > MOST_CATEGORIES:
+                raise InputError(f"The server named more than {MOST_CATEGORIES:,} classes.")
+            experiment = with_estimates(experiment, found)
+        return _Encoded(experiment, self._run_id, self._guard)
+
+    def _answer_query(
+        self, experiment: Experiment, name: str, message: Message, context: Context
+    ) -> Message:
         """Each query has records of its own, since every one's round has the number 1."""
         prefix, state = f"{json.dumps(name)} ", context.state
         own = RecordDict({k.removeprefix(prefix): state[k] for k in state if k.startswith(prefix)})
@@ -62,7 +92,7 @@ class Node:
                 message, f'The query "{name}" has had that step, or has no such round.'
             )
         try:
-            app = querying.app_for(self.experiment, message, self._run_id)
+            app = querying.app_for(experiment, message, self._run_id)
         except querying.AbsurdQueryError as error:
             return _declined(message, str(error))
         steps[step] = True
@@ -71,6 +101,22 @@ class Node:
                 return app(message, replace(context, state=own))
         finally:
             state.update({prefix + key: record for key, record in own.items()})
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    """The run, with the rows in one encoding."""
+
+    experiment: Experiment
+    run_id: str
+    guard: Callable[[ClientHalf], None]
+
+    @cached_property
+    def apps(self) -> tuple[BatchedClientApp, ClientApp | None]:
+        """That of training, and that of any second server."""
+        app, helper = node_apps(self.experiment, prepare_site(self.experiment), self.run_id)
+        self.guard(app.half)
+        return app, helper
 
 
 def _declined(message: Message, reason: str) -> Message:

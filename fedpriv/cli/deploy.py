@@ -94,7 +94,8 @@ def _warnings(run: "Adapted") -> Iterator[str]:
             "The sites were made by dealing out your rows, so the run's epsilon is only simulated. "
             "Give each site's own rows, with data.client_column or a file for each."
         )
-    if not len(run.tests.test_rows) and not data.is_synthetic:
+    is_scored = len(run.tests.test_rows) or run.facts.keeps_tests or data.is_synthetic
+    if run.experiment.top.rounds and not is_scored:
         yield (
             "The server gets none of the sites' rows, so utility will not be measured. Give it "
             "rows that no site trains on with --test."

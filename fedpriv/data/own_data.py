@@ -303,6 +303,23 @@ class OwnData(PooledSource):
         ids = self.splitter.person_ids(names).tolist()
         return dict(zip(map(self.column(name).key_of, names), ids, strict=True))
 
+    def with_types(self) -> Self:
+        """Returns it with the types that its files show stated, so that no site need guess one."""
+        stated = dict(self.columns or {})
+        names = {name_key(name): name for name in stated}
+        for name, kind in self.types_shown().items():
+            name = names.get(name_key(name), name)
+            stated[name] = self.column(name).model_copy(update={"type": kind})
+        source = self.model_copy(update={"columns": stated or None})
+        source.__dict__.pop("_columns_by_key", None)
+        return source
+
+    def types_shown(self) -> dict[str, Kind]:
+        """Returns the types of the label and the inputs, where they are not declared."""
+        if not (label := self.roles().label) or self.column(label).is_public:
+            return {}
+        return {label: "category" if self.task == "classification" else "number"}
+
     def require_declared(self) -> None:
         label = self.roles().label
         if self.column(label).type == "ignore" or not self.is_settled(self.column(label)):

@@ -36,6 +36,8 @@ _LARGEST_FITTED = 1e100
 # days since 1970, where they span 1950 to 2050.
 FIRST_SCALES = {"number": (0.0, 8.0), "date": (10957.0, 18262.0)}
 
+# What a party calls the classes until they have been estimated
+STAND_IN_CLASSES = ("0", "1")
 _LARGEST_ESTIMATED_INPUT = 1.5
 # The hashed columns share these. With two for each value, hardly any two values look alike.
 _BUCKETS_FOR_A_COLUMN, _FEWEST_BUCKETS, _MOST_BUCKETS = 32, 256, 2048
@@ -160,7 +162,7 @@ def unfitted_label(name: str, column: Column, kind: Kind, parts: Parts) -> Colum
     stated = column.model_dump() | {"name": name, "type": kind, "estimated": True}
     if kind != "category":
         return ColumnEncoder(**stated)
-    names = categories_in(parts, column).names if parts else ["0", "1"]
+    names = categories_in(parts, column).names if parts else list(STAND_IN_CLASSES)
     _require_few(name, len(names))
     return ColumnEncoder(**stated | {"categories": names, "fitted": True})
 

@@ -2,20 +2,28 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedpriv.data.dataset import Dataset, DataSource
+from fedpriv.data.files import explaining_moves
+from fedpriv.data.own_data import OwnData, paths_in
 from fedpriv.data.population import Population
+from fedpriv.data.preprocessing import STAND_IN_CLASSES
 from fedpriv.data.repeats import repeated_tests, row_digests
+from fedpriv.data.tables.source import TableSource
 from fedpriv.data.tables.table import listed
+from fedpriv.data.tables.unlabelled import UnlabelledTable
 from fedpriv.deploy.agreement import PLUGINS, DataFacts
-from fedpriv.deploy.holdings import facts_of, holds_rows, party_population, rows_bytes
+from fedpriv.deploy.holdings import facts_of, holds_rows, load_agreed, party_population, rows_bytes
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import Source, apply_overrides, read_document
 from fedpriv.experiment.schema import Experiment, load_experiment
-from fedpriv.experiment.sections import slots
+from fedpriv.experiment.sections import Named, slots
+from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site
 
@@ -66,6 +74,8 @@ class SitesOwnFiles:
 @dataclass(frozen=True, kw_only=True)
 class Adapted:
     experiment: Experiment
+    # As the parties will make it
+    plan: PrivacyPlan
     content: dict[str, Any]
     plugins: dict[str, bytes]
     facts: DataFacts
@@ -75,13 +85,16 @@ class Adapted:
     is_dealt: bool
 
     def rows_of(self, client: int) -> bytes:
-        population = self.experiment.population
-        return rows_bytes(population.data, population.partition.roll.rows_of(client))
+        return rows_bytes(self._rows, self.experiment.population.partition.roll.rows_of(client))
 
     def deals(self, client: int, file: Path) -> bool:
         """Tells whether the file holds the rows that this run gives that site."""
-        population = self.experiment.population
-        return holds_rows(file, population.data, population.partition.roll.rows_of(client))
+        roll = self.experiment.population.partition.roll
+        return holds_rows(file, self._rows, roll.rows_of(client))
+
+    @cached_property
+    def _rows(self) -> Dataset:
+        return _without_classes(self.experiment.population.data)
 
 
 def adapt(
@@ -110,6 +123,10 @@ def adapt(
         )
     _refuse_impossible(experiment, own)
     prepare_site(experiment)
+    # It has the types that the files showed.
+    experiment = replace(experiment, data=Named(experiment.data.name, experiment.population.source))
+    tests = servers_tests(experiment.population, test, sees_rows=own is None)
+    facts, agreed = _agreed(experiment, has_tests=bool(len(tests.test_rows)))
 
     files = plugin_files(experiment)
     moved = {path: f"{PLUGINS}/{number}/{path.name}" for number, path in enumerate(files)}
@@ -119,24 +136,57 @@ def adapt(
         content["data"] |= {key: place for key, place in _PLACES.items() if key in content["data"]}
     return Adapted(
         experiment=experiment,
+        plan=agreed.plan,
         content=content,
         plugins={name: path.read_bytes() for path, name in moved.items()},
-        facts=_public_facts(experiment),
+        facts=facts,
         skipped=skipped,
-        tests=servers_tests(experiment.population, test, sees_rows=own is None),
+        tests=_without_classes(tests),
         is_dealt=own is None,
     )
 
 
+def _agreed(experiment: Experiment, *, has_tests: bool) -> tuple[DataFacts, Experiment]:
+    """Returns the public facts, and the run as the parties will plan it from those.
+
+    Sites set rows aside only if the server has no test rows, and will ask for scores on theirs.
+    """
+    facts, sites = _public_facts(experiment), experiment.population.clients
+    if isinstance(experiment.data.plugin, OwnData) and experiment.top.rounds and not has_tests:
+        tested = facts.model_copy(update={"keeps_tests": True})
+        agreed = load_agreed(experiment.content(), tested, sites)
+        if any(query.on_test_rows for query in agreed.queries.values()):
+            return tested, agreed
+    return facts, load_agreed(experiment.content(), facts, sites)
+
+
 def _public_facts(experiment: Experiment) -> DataFacts:
     population, records = experiment.population, experiment.plan.facts.records
-    sizes = None
+    sizes, source = None, population.source
     # `privacy.population` stands in for the counts, which are then secret.
     if records and not experiment.privacy.population:
         sizes = list(records.persons_at) or population.partition.roll.sizes.tolist()
     by_person = experiment.privacy.clients_per_person if records and records.persons_at else None
     return facts_of(
-        population.data, sizes=sizes, clients_per_person=by_person, is_dealt=population.is_dealt
+        _without_classes(population.data),
+        sizes=sizes,
+        clients_per_person=by_person,
+        is_dealt=population.is_dealt,
+        kinds=source.kinds_asked if isinstance(source, TableSource) else {},
+    )
+
+
+def _without_classes(data: Dataset) -> Dataset:
+    """Returns it as a site reads its own file, where the classes are still to be estimated."""
+    saved = data.preprocessing or {}
+    if not (saved.get("estimated") and saved.get("label", {}).get("fitted")):
+        return data
+    return replace(
+        data,
+        labels=np.zeros_like(data.labels),
+        classes=len(STAND_IN_CLASSES),
+        class_names=STAND_IN_CLASSES,
+        preprocessing={**saved, "label": saved["label"] | {"categories": list(STAND_IN_CLASSES)}},
     )
 
 
@@ -180,10 +230,11 @@ def _refuse_impossible(experiment: Experiment, own: SitesOwnFiles | None) -> Non
             "secure sum. Set sampling.dropout_rate to the rate that you expect, so that it is "
             "priced without."
         )
-    if experiment.training.class_weights == "balanced":
+    source = experiment.population.source
+    if experiment.training.class_weights == "balanced" and not source.splitter.estimates:
         raise InputError(
             'training.class_weights = "balanced" is fitted to all the sites\' labels, which nobody '
-            "sees in a deployment. Give the weights as a list."
+            "sees in a deployment without noise. Give the weights as a list."
         )
     if (
         own
@@ -196,7 +247,13 @@ def _refuse_impossible(experiment: Experiment, own: SitesOwnFiles | None) -> Non
         )
     # A rating file's catalogue of items cannot be declared. The report flags it as fitted.
     preprocessing = experiment.population.data.preprocessing or {}
-    if preprocessing.get("fitted") and not plan.facts.rows:
+    if preprocessing.get("estimated"):
+        if experiment.task == "ratings":
+            raise InputError(
+                "A site's bundle numbers the items, so their list cannot be estimated later. Set "
+                "data.catalogue to a file that lists them."
+            )
+    elif preprocessing.get("fitted") and not plan.facts.rows:
         experiment.data.plugin.require_declared()
         fitted = [column["name"] for column in preprocessing.get("columns", ()) if column["fitted"]]
         raise InputError(
@@ -207,14 +264,38 @@ def _refuse_impossible(experiment: Experiment, own: SitesOwnFiles | None) -> Non
 
 
 def _whole_population(source: DataSource, randomness: Randomness) -> Population:
-    """Own rows all stay at the sites, so none is drawn for testing."""
-    splitter = replace(source.splitter, draws_test_rows=source.is_public)
-    return Population(source.split_by(splitter), randomness, is_deployed=True)
+    """Own rows all go to the sites, which draw any test rows themselves."""
+    source = source.split_by(replace(source.splitter, draws_test_rows=source.is_public))
+    return Population(_typed(source), randomness, is_deployed=True)
+
+
+def _typed(source: DataSource) -> DataSource:
+    """Where the rest is estimated, the columns' names and types are all that sites must share."""
+    if isinstance(source, UnlabelledTable):
+        return source
+    if not (isinstance(source, OwnData) and source.splitter.estimates):
+        return source
+    with explaining_moves(source):
+        return source.with_types()
+
+
+def _needs_a_sample(source: DataSource) -> bool:
+    """Tells whether to take names and types from `data.path`, of which nothing else is used."""
+    if not (isinstance(source, OwnData) and source.path):
+        return False
+    try:
+        source.require_declared()
+    except InputError:
+        return True
+    # Whoever gives a column only its type does not mean to leave out all the others.
+    is_partial = not all(column.is_public for column in (source.columns or {}).values())
+    return is_partial and all(path.exists() for path in paths_in(source.path))
 
 
 def _absent_population(
     rows: list[int] | None, source: DataSource, randomness: Randomness
 ) -> Population:
+    source = _typed(source) if _needs_a_sample(source) else source
     source.require_declared()
     if not (sites := len(rows) if rows else source.client_count()):
         raise InputError("The number of sites is unknown. Set data.clients, or give --rows.")

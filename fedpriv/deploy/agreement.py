@@ -16,6 +16,7 @@ from typing import Any, Literal
 import tomli_w
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from fedpriv.data.tables.columns import Kind
 from fedpriv.deploy import layout
 from fedpriv.errors import InputError
 from fedpriv.runs import migrations
@@ -66,6 +67,8 @@ class DataFacts(_Record):
     is_dealt: bool = False
     # The kinds of `Dataset.columns`, which queries read
     columns: dict[str, Literal["number", "category"]] = {}
+    # The types of those that statistics read, where the experiment states none
+    kinds: dict[str, Kind | None] = {}
     # Each site sets a share of its rows aside, and is asked for scores on those.
     keeps_tests: bool = False
     # The most records or persons that each site has, only where the privacy unit makes it public.

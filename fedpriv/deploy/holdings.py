@@ -5,7 +5,7 @@ import secrets
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import safetensors
@@ -14,17 +14,22 @@ from safetensors import numpy as safetensors_numpy
 
 from fedpriv.arrays import Flags, Indices
 from fedpriv.data.dataset import Dataset, DataSource, digest_of
+from fedpriv.data.estimates import Estimates
 from fedpriv.data.own_data import OwnData
 from fedpriv.data.partitions import Partition, persons_on
 from fedpriv.data.population import GivenPopulation, Population
 from fedpriv.data.splits import Holders, Splitter
+from fedpriv.data.tables.source import TableSource
 from fedpriv.data.tables.table import listed
 from fedpriv.deploy import layout
 from fedpriv.deploy.agreement import EXPERIMENT, DataFacts, FederationFile
 from fedpriv.deploy.places import Digests, Places
 from fedpriv.errors import InputError
 from fedpriv.experiment.facts import PersonCounts
+from fedpriv.experiment.reading import Source, read_document
 from fedpriv.experiment.schema import Experiment, load_experiment
+from fedpriv.experiment.sections import Named, read_top
+from fedpriv.experiment.statistics_alone import read_data
 from fedpriv.randomness import Randomness
 from fedpriv.runs import migrations
 
@@ -59,10 +64,26 @@ class PartyPopulation(GivenPopulation):
     """The federation as one party knows it: its own rows, and what is public about the rest."""
 
     facts: DataFacts
+    # The site that this party is, once it holds its rows
+    client: int | None = None
 
     @property
     def is_dealt(self) -> bool:
         return self.facts.is_dealt
+
+    @property
+    def test_origin(self) -> Literal["drawn", "none"]:
+        return "drawn" if self.facts.keeps_tests else "none"
+
+    def estimated(self, estimates: Estimates) -> Self:
+        """The other sites' rows are not here to be encoded."""
+        client = self.client
+        roll = self.rows.train_rows if client is None else self.training.roll.rows_of(client)
+        own = _with_roll(Partition.empty(1), 0, roll)
+        alone = GivenPopulation(self.source, self.randomness, self.rows, own).estimated(estimates)
+        if client is None:
+            return replace(self, rows=alone.data)
+        return self.holding(client, alone.data, alone.partition.roll.rows)
 
     def states_clients(self, *, is_simulated: bool) -> bool:
         """The rows are the sites' own, also where `data.name` is that of a public set."""
@@ -105,9 +126,8 @@ class PartyPopulation(GivenPopulation):
         """Returns it as that site knows it. `roll` has a row or a blank for each training place."""
         if self.facts.keeps_tests:
             data = replace(data, owners=np.full(len(data.labels), client))
-        own = _with_rows(self.training, client, roll[roll >= 0])
-        with_blanks = _with_rows(self.training, client, roll)
-        return replace(self, rows=data, training=replace(own, with_blanks=with_blanks))
+        training = _with_roll(self.training, client, roll)
+        return replace(self, rows=data, training=training, client=client)
 
 
 def party_population(
@@ -149,6 +169,29 @@ def _tested(
     return splitter.set_aside(holders, source.test_share, named, "test rows")
 
 
+def load_agreed(
+    tables: Source,
+    facts: DataFacts,
+    sites: int,
+    *,
+    tests: Path | None = None,
+    splitter: Splitter | None = None,
+) -> Experiment:
+    """Returns the run as every party plans it, from those facts and from no site's rows."""
+
+    def populate(source: DataSource, randomness: Randomness) -> Population:
+        source = source.split_by(splitter or _Agreed(**asdict(source.splitter)))
+        return party_population(source, randomness, facts=facts, sites=sites, tests=tests)
+
+    data = None
+    if facts.kinds:
+        content = read_document(tables).content
+        data = read_data(content, read_top(content))
+        assert isinstance(data.plugin, TableSource)
+        data = Named(data.name, data.plugin.knowing(facts.kinds))
+    return load_experiment(tables, populate=populate, data=data)
+
+
 def load_party(
     party: Path, federation_file: FederationFile, tests: Path | None = None
 ) -> Experiment:
@@ -156,20 +199,13 @@ def load_party(
 
     It loads the plugins of the party's `app` folder, so a site must check its pin first.
     """
-
-    def populate(source: DataSource, randomness: Randomness) -> Population:
-        splitter = migrations.splitter_of_bundle(federation_file.format) or _Agreed(
-            **asdict(source.splitter)
-        )
-        return party_population(
-            source.split_by(splitter),
-            randomness,
-            facts=federation_file.data,
-            sites=len(federation_file.sites),
-            tests=tests,
-        )
-
-    experiment = load_experiment(party / layout.APP / EXPERIMENT, populate=populate)
+    experiment = load_agreed(
+        party / layout.APP / EXPERIMENT,
+        federation_file.data,
+        len(federation_file.sites),
+        tests=tests,
+        splitter=migrations.splitter_of_bundle(federation_file.format),
+    )
     if experiment.privacy.randomness != "secure":
         raise InputError(
             f"{party / layout.APP / EXPERIMENT} lets the noise follow the seed, which the server "
@@ -222,6 +258,11 @@ def _cells(data: Dataset, roll: Indices) -> dict[str, NDArray[Any]]:
     return stored
 
 
+def _with_roll(partition: Partition, client: int, roll: Indices) -> Partition:
+    own = _with_rows(partition, client, roll[roll >= 0])
+    return replace(own, with_blanks=_with_rows(partition, client, roll))
+
+
 def _with_rows(partition: Partition, client: int, rows: Indices) -> Partition:
     before, _, after = np.split(partition.rows, partition.offsets[client : client + 2])
     sizes = np.where(np.arange(len(partition)) == client, len(rows), partition.sizes)
@@ -234,8 +275,8 @@ def read_rows(file: Path | None, source: DataSource, facts: DataFacts) -> Holdin
     held = fields.get("columns", {})
     if lacking := [name.lstrip("\0") for name in facts.columns if name not in held and file]:
         raise InputError(
-            f"{file} lacks the cells of {listed(lacking)}, which this run asks about. Copy it from "
-            "the new bundle."
+            f"{file} lacks the cells of {listed(lacking)}, which this run asks about. Ask for "
+            "a new bundle."
         )
     kinds = {"number": np.float64, "category": object}
     fields["columns"] = {n: held.get(n, np.zeros(0, kinds[k])) for n, k in facts.columns.items()}
@@ -262,6 +303,9 @@ def _read(file: Path | None, source: DataSource, facts: DataFacts) -> dict[str, 
         )
     if file.suffix == Path(layout.ROWS).suffix:
         return _stored_columns(file)
+    if isinstance(source.splitter, _Agreed):
+        # Cells are read as `init` and `predict` read them, and not as an earlier version did.
+        source = source.split_by(Splitter(**asdict(source.splitter)))
     part = source.read_part(file)
     if (part.input_shape, part.classes) != (facts.input_shape, facts.classes):
         raise InputError(

@@ -25,10 +25,10 @@ from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Turn
 from fedpriv.engine.state import StateStore, states_among
 from fedpriv.errors import InputError, RunError
-from fedpriv.experiment.schema import Experiment
 from fedpriv.models.network import single_thread
 from fedpriv.nodes import Node, query_of
 from fedpriv.runs import migrations
+from fedpriv.runs.preparation import prepare_site
 
 ROLL_CALL = wire.query_type("roll_call")
 # The record of a site's last turn, in its file
@@ -103,7 +103,10 @@ class NodeApp:
             self._rows = SiteRows(
                 experiment, self._number, party / settings.data, places, identity.secret
             )
-        self._node = self._node_for(self._rows.experiment if self._rows else experiment)
+            experiment = self._rows.experiment
+        # Whatever is wrong with the model shows now, and not in the first round.
+        prepare_site(experiment)
+        self._node = Node(experiment, self._run_id, _keep_from_failing)
         self._state = SiteState(party, federation_file.run_id, self._number)
         self._peers, self._identity = Peers(federation_file), identity
         self._budget = SiteBudget(
@@ -139,7 +142,7 @@ class NodeApp:
             raise RefusedError(Refusal.NOT_PINNED, f"Its digest is {bundle.digest}.")
         self._budget.join()
         if self._rows and (experiment := self._rows.in_their_places()) is not self._node.experiment:
-            self._node = self._node_for(experiment)
+            self._node = Node(experiment, self._run_id, _keep_from_failing)
         if kind == ROLL_CALL:
             return Message(RecordDict(), reply_to=message)
         if (query := query_of(message)) is not None:
@@ -161,11 +164,6 @@ class NodeApp:
             _log.info("Answered round %d.", round)
         self._state.save()
         return reply
-
-    def _node_for(self, experiment: Experiment) -> Node:
-        node = Node(experiment, self._run_id)
-        _keep_from_failing(node.apps[0].half)
-        return node
 
     def _answer_query(self, name: object, message: Message) -> Message:
         """A query's turns are among the node's records, which are saved before it replies."""

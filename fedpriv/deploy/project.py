@@ -88,7 +88,7 @@ def _write_parties(folder: Path, run: Adapted, reach: Reach, *, home: Path) -> A
         _make_party(folder / party, authority)
     members = {name: _make_keys(folder / name) for name in (*names, *helper_names(run))}
     agreement = agreement_for(run, [members[name] for name in names], members.get(layout.HELPER))
-    policy = policy_for(experiment.plan, experiment.privacy.epsilon)
+    policy = policy_for(run.plan, experiment.privacy.epsilon)
     for client, name in enumerate(members):
         settings = {"name": name, "server": reach.address, "pinned": agreement.digest}
         if name != layout.HELPER:
@@ -224,11 +224,16 @@ def write_next_run(folder: Path, run: Adapted) -> Agreement:
     imaged = [] if settings.hosts_sites else nodes
     renewed = [party / layout.APP for party in (server, *nodes)]
     renewed += [party / layout.IMAGE for party in (folder, *imaged)]
-    old = [*moved, server / layout.ROWS, server / layout.SERVER_SETTINGS]
+    # The rows are the same, but this run's queries may read other columns of them.
+    dealt = {client: folder / layout.site_name(client) / layout.ROWS for client in range(sites)}
+    dealt = {client: path for client, path in dealt.items() if run.is_dealt and path.exists()}
+    old = [*moved, *dealt.values(), server / layout.ROWS, server / layout.SERVER_SETTINGS]
     old += [path for part in renewed for path in part.rglob("*") if path.is_file()]
     with whole(folder, replacing=old) as new:
         for node in nodes:
             agreement.write(new / node.name)
+        for client, path in dealt.items():
+            layout.write_privately(new / path.relative_to(folder), run.rows_of(client))
         for path in moved:
             text = path.read_bytes().replace(earlier.digest.encode(), agreement.digest.encode())
             (new / path.relative_to(folder)).write_bytes(text)
@@ -239,6 +244,6 @@ def write_next_run(folder: Path, run: Adapted) -> Agreement:
 
 
 def _dealing(tables: dict[str, Any], is_public: bool) -> dict[str, Any]:
-    """Returns the settings that decide a site's rows. No test row is taken from own data."""
+    """Returns the settings that decide a site's rows. Sites draw their own test rows."""
     idle = () if is_public else ("test_path", "test_share")
     return {"seed": tables["seed"]} | {k: v for k, v in tables["data"].items() if k not in idle}

@@ -31,8 +31,9 @@ from fedpriv.models.network import single_thread
 from fedpriv.paths import user_path
 from fedpriv.runs.folder import ENDINGS, RunFolder
 from fedpriv.runs.result import Run, load
-from fedpriv.runs.runner import Annex, Runner
+from fedpriv.runs.runner import Annex, Runner, any_runner
 from fedpriv.runs.scoring import Utility, scorer_for
+from fedpriv.runs.statistics_run import StatisticsRunner
 from fedpriv.watcher import Watcher
 
 _SECONDS_BETWEEN_PULLS = 0.5
@@ -125,7 +126,7 @@ class DeployedTransport(Transport):
         return online
 
     def _outgoing(self, message: Message) -> Message:
-        content = RecordDict(dict(message.content))
+        content = self.for_a_real_node(message)
         if makers := [str(client) for client in keys.relayed_by(message)]:
             signatures = {maker: self._signatures.get(maker, b"") for maker in makers}
             content[keys.SIGNATURES] = ConfigRecord(dict(signatures))
@@ -225,8 +226,8 @@ def runner_for(
     resources: ExitStack,
     sites: DeployedTransport,
     agreement: Agreement,
-) -> Runner:
-    return Runner(
+) -> Runner | StatisticsRunner:
+    return any_runner(
         experiment,
         folder,
         resources,
@@ -269,8 +270,10 @@ class _DeploymentAnnex(Annex):
         return usual | {"deployment": {"sites": len(agreed.sites), **self.manifest()}}
 
     def first_warnings(self, site: Site) -> list[str]:
-        warnings = list(self.agreement.federation_file.skipped)
-        if not can_score(self.experiment, site):
+        agreed = self.agreement.federation_file
+        warnings = list(agreed.skipped)
+        is_scored = agreed.data.keeps_tests or can_score(self.experiment, site)
+        if self.experiment.top.rounds and not is_scored:
             warnings.append(
                 "The server has no test rows, and sites send no scores, so utility is not measured."
             )

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from flwr.app import Message
+from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedpriv.engine import wire
 from fedpriv.engine.aggregator import PartialSum, SumSpec
@@ -55,6 +55,15 @@ class Transport(wire.SynchronousGrid):
         self.states = StateStore()
         self.update_norms: list[float] = []
         self.failures: list[str] = []
+        # The run's estimated preprocessing as JSON, once it is known
+        self.estimates: str | None = None
+
+    def for_a_real_node(self, instruction: Message) -> RecordDict:
+        """Returns its content, with any estimates, since a node may have missed earlier ones."""
+        content = RecordDict(dict(instruction.content))
+        if self.estimates:
+            content[wire.ESTIMATES] = ConfigRecord({wire.ESTIMATES: self.estimates})
+        return content
 
     def deliver(
         self, messages: list[Message], spec: SumSpec | None = None

@@ -46,6 +46,8 @@ HELPER_KEY = "helper_key"
 # Arrays that a strategy sends beside the model
 BESIDE = "beside"
 # Keys within them
+# Beside an instruction to a real node: the JSON by which it is to encode its rows
+ESTIMATES = "estimates"
 FLAT = "flat"
 ROUND = "server-round"
 CLIP_NORM = "clip-norm"

@@ -22,7 +22,7 @@ from fedpriv.flower.stock_nodes import await_nodes
 from fedpriv.models.network import single_thread
 from fedpriv.nodes import Node
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.runner import Runner
+from fedpriv.runs.runner import any_runner
 from fedpriv.watcher import Watcher
 
 PARTITION = "partition-id"
@@ -56,7 +56,10 @@ class PartitionedNodes(Transport):
 
     def exchange(self, messages: list[Message]) -> list[Message]:
         asked = {self._nodes[wire.client_of(m.metadata.dst_node_id)]: m for m in messages}
-        sent = [Message(m.content, node, m.metadata.message_type) for node, m in asked.items()]
+        sent = [
+            Message(self.for_a_real_node(message), node, message.metadata.message_type)
+            for node, message in asked.items()
+        ]
         replies = []
         for reply in self._grid.send_and_receive(sent, timeout=_TIMEOUT):
             if reply.has_content():
@@ -145,7 +148,7 @@ def _serve(
     )
     with single_thread(), ExitStack() as resources:
         run_id = _run_id(context.run_id)
-        Runner(experiment, folder, resources, transport=nodes, run_id=run_id).run(Watcher())
+        any_runner(experiment, folder, resources, transport=nodes, run_id=run_id).run(Watcher())
 
 
 def _run_id(flower_run: int) -> str:

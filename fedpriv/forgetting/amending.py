@@ -75,7 +75,13 @@ def why_not(mode: Mode, request: Request) -> str | None:
         return "it would end the run's DP guarantee, so it is taken only on request"
     if mode == "estimate" and request.options.client_gone:
         return f"it needs the leaving {request.kind}'s gradient, and that {request.kind} has gone"
-    return _why_not_convex(request) or (_why_not_verified(request) if mode == "verified" else None)
+    if (estimator := request.origin.experiment.estimator) and estimator.queries():
+        return f"its preprocessing was estimated from rows that include the {request.kind}'s"
+    if reason := _why_not_convex(request):
+        return reason
+    if _depends_on_the_client(request):
+        return _FITTED.format(request.kind)
+    return _why_not_verified(request) if mode == "verified" else None
 
 
 def has_a_claim(request: Request) -> bool:
@@ -147,8 +153,6 @@ def _why_not_convex(request: Request) -> str | None:
 
 
 def _why_not_verified(request: Request) -> str | None:
-    if _depends_on_the_client(request):
-        return _FITTED.format(request.kind)
     if request.experiment.poisoners:
         return "poisoners remain, whose gradients prove nothing"
     if request.experiment.sampling.plugin.loses_updates:
@@ -170,11 +174,12 @@ class Outcome:
     def described(self, passed_over: dict[Mode, str]) -> dict[str, Any]:
         """Returns the summary's `forgetting`. `passed_over` says why no cheaper mode applied."""
         origin, kind = self.request.origin, self.request.kind
+        stored = origin.run._preprocessing or {}
         statements = [
             *self.statements,
             *(f'The mode "{mode}" did not apply: {why}.' for mode, why in passed_over.items()),
             *([_PRETRAINED.format(kind)] if ":" in origin.summary["model"]["name"] else []),
-            *([_CATALOGUE] if "items" in (origin.run._preprocessing or {}) else []),
+            *([_CATALOGUE] if "items" in stored and not stored.get("estimated") else []),
             _STILL_THERE.format(kind),
         ]
         more = {"name": self.request.name, "passed_over": passed_over}
@@ -231,6 +236,8 @@ def covered(request: Request) -> Amended:
         f"{claim.unit}-level DP under {claim.adjacency}, it is within {claim_text(asdict(claim))} "
         f"of {compared_with}. That is for whoever sees the models, not for the server."
     ]
+    if (origin.run._preprocessing or {}).get("estimated"):
+        statements.append("The same claim covers the noisy estimates in its preprocessing.")
     if origin.forgotten or origin.marks:
         statements.append(
             f"That figure is for one {request.kind}. For several that were covered, the epsilons "
@@ -265,10 +272,6 @@ def estimated(request: Request) -> Amended:
         "the run reached the optimum, which local steps and noise prevent.",
         _NOT_PRIVATE,
     ]
-    if not encodes_as_stored(request, request.site):
-        statements.append(
-            f"The preprocessing is still the one fitted with the {request.kind}'s rows."
-        )
     outcome = Outcome(request=request, mode="estimate", certificate=None, statements=statements)
     return step.amended(outcome, step.start(), [])
 
@@ -353,14 +356,13 @@ class _Step:
 
     def amended(self, outcome: Outcome, weights: Doubles, bounds: list[float]) -> Amended:
         request, origin = self._request, self._request.origin
-        scored = request if encodes_as_stored(request, request.site) else origin
-        site, released, size = scored.site, weights.astype(np.float32), len(weights)
+        site, released, size = request.site, weights.astype(np.float32), len(weights)
         answers = len(bounds) * int(np.sum(request.site.partition.sizes > 0))
         leaving = int(not request.options.client_gone)
         hessian = leaving * size * (size + 1) // 2 if size <= newton.MOST_DENSE else 0
         messages = leaving + answers
-        summary = describe_setup(scored.experiment, site) | {
-            "utility": scorer_for(scored.experiment, site)(released),
+        summary = describe_setup(request.experiment, site) | {
+            "utility": scorer_for(request.experiment, site)(released),
             "mechanism": _NO_NOISE,
             "weighting": "rows",
             "engine": {"backend": "local", "kernel": "Newton steps"},

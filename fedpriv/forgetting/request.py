@@ -32,7 +32,7 @@ from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
 from fedpriv.runs.checkpointer import UnusableCheckpointError, read_progress
 from fedpriv.runs.manifest import added_table, changed_table, is_its_data, start_of
-from fedpriv.runs.preparation import prepare_site
+from fedpriv.runs.preparation import as_stored, prepare_site
 from fedpriv.runs.result import load
 from fedpriv.settings.base import Count, Settings, did_you_mean, show
 
@@ -112,6 +112,7 @@ class Origin:
 
     @cached_property
     def site(self) -> Site:
+        """Its rows are encoded without the run's estimates, which no new model may use."""
         site = prepare_site(self.experiment)
         if not is_its_data(self.path, self.ledger.manifest, site.data.sha256):
             raise InputError(
@@ -122,7 +123,8 @@ class Origin:
             start = read_progress(self.path / files.CHECKPOINT).start
         except UnusableCheckpointError:
             return site
-        if start != start_of(site):
+        as_run = as_stored(self.experiment, self.ledger)
+        if start != start_of(site if as_run is self.experiment else prepare_site(as_run)):
             raise InputError(
                 "The seed, the clients' rows or the first model are no longer those of the run in "
                 f"{self.path}. Restore them."

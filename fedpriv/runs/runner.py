@@ -35,12 +35,13 @@ from fedpriv.runs.folder import RunFolder, folder_at
 from fedpriv.runs.manifest import changed_table, manifest_of, new_ledger, stored_ledger
 from fedpriv.runs.metrics import MetricsLog, describe_poisoning
 from fedpriv.runs.per_client import describe_clients
-from fedpriv.runs.preparation import backend_for, estimated, prepare_site, setting_warnings
+from fedpriv.runs.preparation import backend_for, prepare_site, setting_warnings, with_estimates
 from fedpriv.runs.result import Run, load
 from fedpriv.runs.scoring import Utility, final_scores, scorer_for
 from fedpriv.runs.statistics_run import StatisticsRunner, ask_statistics
 from fedpriv.runs.stored_model import model_bytes
 from fedpriv.runs.summary import describe_setup, describe_spending, describe_traffic
+from fedpriv.statistics.preprocessing import Estimator
 from fedpriv.tracking.trackers import Trackers
 from fedpriv.watcher import Warnings, Watcher
 
@@ -158,9 +159,22 @@ def run(
 
 def carry_out(experiment: Experiment, folder: RunFolder | None, watcher: Watcher) -> Run:
     with single_thread(), ExitStack() as resources:
-        if not experiment.top.rounds:
-            return StatisticsRunner(experiment, folder, resources, annex=Annex()).run(watcher)
-        return Runner(experiment, folder, resources).run(watcher)
+        return any_runner(experiment, folder, resources).run(watcher)
+
+
+def any_runner(
+    experiment: Experiment,
+    folder: RunFolder | None,
+    resources: ExitStack,
+    *,
+    scorer: Callable[[Experiment, Site], Callable[[Floats], Utility]] | None = None,
+    annex: "Annex | None" = None,
+    **nodes: Any,
+) -> "Runner | StatisticsRunner":
+    """Returns what carries out this kind of run. It takes the arguments of `Runner`."""
+    if not experiment.top.rounds:
+        return StatisticsRunner(experiment, folder, resources, annex=annex or Annex(), **nodes)
+    return Runner(experiment, folder, resources, scorer=scorer, annex=annex, **nodes)
 
 
 class Annex:
@@ -237,7 +251,7 @@ class Runner:
             experiment, self._open_ledger, stored.answers if stored else {}, transport
         )
         if experiment.estimator:
-            self._estimate()
+            self._estimate(experiment.estimator)
             experiment, site = self._experiment, self._site
         self._setup = self._annex.setup(describe_setup(experiment, site))
         self._setup |= migrations.lineage_in(stored.manifest) if stored else {}
@@ -251,10 +265,13 @@ class Runner:
         known = self._setup | {"warnings": self._warnings.told}
         self._warnings.tell(*migrations.doubts_about(experiment.content(), known))
 
-    def _estimate(self) -> None:
+    def _estimate(self, estimator: Estimator) -> None:
         """Puts the rows in the encoding that the noisy answers give."""
         try:
-            self._experiment = self._ask.experiment = estimated(self._experiment, self._ask)
+            estimates = estimator.estimate(self._ask)
+            self._experiment = self._ask.experiment = with_estimates(self._experiment, estimates)
+            if self._transport:
+                self._transport.estimates = estimates.model_dump_json()
             self._site = prepare_site(self._experiment)
         except InputError:
             # Real sites have answered, and the ledger must show that. A simulation told nobody.

@@ -4,10 +4,10 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import PrivateAttr, model_validator
 
 from fedpriv.arrays import Flags, Floats
 from fedpriv.data.dataset import InMemory, value_of
@@ -63,6 +63,8 @@ class TableSource(OwnData, Reading):
     test_frame: InMemory | None = None
     """From Python, a DataFrame of test rows."""
 
+    _kinds: dict[str, Kind | None] = PrivateAttr(default_factory=dict)
+
     @model_validator(mode="before")
     @classmethod
     def _explain_slips(cls, table: Any) -> Any:
@@ -85,8 +87,25 @@ class TableSource(OwnData, Reading):
 
     def kind_of_column(self, name: str) -> Kind | None:
         """Returns what its cells show. Raises InputError if there is no such column."""
-        found = [table.column(name, "a statistic") for table in self._sides.training]
-        return kind_of(found, self.column(name))
+        if name not in self._kinds:
+            found = [table.column(name, "a statistic") for table in self._sides.training]
+            self._kinds = self._kinds | {name: kind_of(found, self.column(name))}
+        return self._kinds[name]
+
+    @property
+    def kinds_asked(self) -> dict[str, Kind | None]:
+        """All that `kind_of_column` has said, which a party without the files must be told."""
+        return self._kinds
+
+    def knowing(self, kinds: dict[str, Kind | None]) -> Self:
+        source = self.model_copy()
+        source._kinds = kinds
+        return source
+
+    def types_shown(self) -> dict[str, Kind]:
+        tables = self._sides.training
+        others = self._other_encoders(tables, tables, np.ones(sum(map(len, tables)), dtype=bool))
+        return super().types_shown() | {encoder.name: encoder.type for encoder in others}
 
     def may_bring_test_rows(self) -> bool:
         return bool(self.test_frame)
