@@ -15,7 +15,7 @@ from scipy import sparse, special
 
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.data.dataset import Dataset
-from fedpriv.data.tables.cells import name_key
+from fedpriv.data.tables.columns import Column
 from fedpriv.randomness import Randomness
 from fedpriv.statistics import measures
 from fedpriv.statistics.query import Ask, Asked, SumQuery
@@ -249,6 +249,6 @@ def _unbinned(
 
 def _places_in(groups: Sequence[str], cells: NDArray[Any]) -> Indices:
     """A client has its name as written, and an undeclared column's cells their usual spelling."""
-    places = {name_key(group): place for place, group in enumerate(groups)}
+    places = {Column().key_of(group): place for place, group in enumerate(groups)}
     places |= {group: place for place, group in enumerate(groups)}
     return np.array([places.get(cell, -1) for cell in cells.tolist()], dtype=np.int64)

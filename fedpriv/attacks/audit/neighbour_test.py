@@ -44,6 +44,8 @@ from fedpriv.privacy.policy import ClientPolicy
 from fedpriv.privacy.samplers import Sampler
 from fedpriv.randomness import Stream, stable_ids
 from fedpriv.runs.preparation import estimated, prepare_site
+from fedpriv.runs.scoring import final_scores
+from fedpriv.statistics.scores import OVERALL
 from fedpriv.watcher import Watcher
 
 # The second round shows what a client's state carries over.
@@ -214,6 +216,10 @@ class Input:
         if experiment.statistics:
             experiment.asking.results(self.ask.about(experiment))
         self.experiment, self.site = experiment, prepare_site(experiment)
+        if OVERALL in experiment.queries:
+            # Any weights will do, so long as both inputs get the same.
+            weights = self.site.task.first_weights()
+            final_scores(experiment, self.site, weights, self.ask.about(experiment))
         names, count = self.site.data.client_names, len(self.site.partition)
         self.clients = stable_ids(names) if names else np.arange(count)
 
