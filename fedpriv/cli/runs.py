@@ -119,7 +119,7 @@ def _rows(result: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
         bound = math.floor(1000 * check["lower_bound"]) / 1000
         text = f"epsilon at least {bound:g}, claimed at most {rounded_up(check['claim'])}"
         text += f" ({check['canaries']:,} canaries){': REFUTED' if check['exceeds_claim'] else ''}"
-        yield check["subject"].capitalize(), check["method"][0].upper() + check["method"][1:], text
+        yield _upper(check["subject"]), _upper(check["method"]), text
     if reason := result["no_canary_clients_because"]:
         yield "The whole run", f"Canary {result['unit']}s", f"not applicable: {reason}"
     for entry in result["neighbours"]:
@@ -131,6 +131,10 @@ def _rows(result: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
             _CHANGES[entry["change"]],
             f"{entry['unit']}: {text}",
         )
+
+
+def _upper(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def compare_study(source: str, out: Path | None, overrides: dict[str, Any]) -> None:

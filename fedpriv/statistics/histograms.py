@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Annotated, Any
 
@@ -72,7 +72,7 @@ class Quantiles(SumStatistic):
     """The shares of the values that lie below them."""
 
     def least_units(self, noise_std: float) -> float:
-        return 16 * noise_std
+        return 24 * noise_std
 
     def size(self, domains: Domains) -> int:
         return _BRANCHES + _LEAVES
@@ -83,14 +83,12 @@ class Quantiles(SumStatistic):
 
     def estimate(self, noisy: NoisySum, domains: Domains) -> Estimate:
         """An interval has every bin in which the noise leaves it open that the quantile lies."""
-        edges, reading = domains[self.column].edges(_LEAVES), _counts_below_edges()
-        below = reading @ noisy.total
+        edges, below = domains[self.column].edges(_LEAVES), _counts_below_edges() @ noisy.total
         rising = optimize.isotonic_regression(below).x
         values, intervals = [], []
         for level in self.levels:
             excess = below - level * below[-1]
-            margins = noisy.margin * np.linalg.norm(reading - level * reading[-1], axis=1)
-            margins += _ROUNDING * abs(below[-1])
+            margins = noisy.margin * _noise_on_excess(level) + _ROUNDING * abs(below[-1])
             first = np.flatnonzero(excess[1:] + margins[1:] >= 0)
             last = np.flatnonzero(excess[:-1] - margins[:-1] <= 0)
             ends = [edges[0], edges[-1]]
@@ -113,7 +111,15 @@ def _tree() -> sparse.csr_array:
 @cache
 def _counts_below_edges() -> Doubles:
     """Returns [edges, nodes]: how least squares reads each such count from the noisy nodes."""
-    return np.tri(_LEAVES + 1, _LEAVES, -1) @ np.linalg.pinv(_tree().toarray())
+    tree = _tree().toarray()
+    return np.tri(_LEAVES + 1, _LEAVES, -1) @ np.linalg.solve(tree.T @ tree, tree.T)
+
+
+@lru_cache
+def _noise_on_excess(level: float) -> Doubles:
+    """Returns the deviation of the count below each edge less that share of all, in a node's."""
+    reading = _counts_below_edges()
+    return np.linalg.norm(reading - level * reading[-1], axis=1)
 
 
 class Distribution(Statistic):

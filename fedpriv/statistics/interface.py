@@ -26,6 +26,7 @@ Reading = Literal["number", "category", "any", "text"]
 ColumnName = Annotated[str, Field(min_length=1)]
 
 OTHER = "(other)"
+_MOST_DIGITS = 300
 _FIRST_DAY = datetime.date(1970, 1, 1)
 _ALL_DAYS = (datetime.date.min - _FIRST_DAY).days, (datetime.date.max - _FIRST_DAY).days
 
@@ -78,7 +79,7 @@ class Domain:
         """Returns the ends of that many equal bins between the bounds."""
         # Without the rounding, the value 0.3 would lie below the edge 0.30000000000000004.
         digits = 12 - math.floor(math.log10(max(abs(self.low), abs(self.high))))
-        return np.array([round(e, digits) for e in np.linspace(self.low, self.high, bins + 1)])
+        return np.linspace(self.low, self.high, bins + 1).round(min(digits, _MOST_DIGITS))
 
     def bins_of(self, values: Doubles, bins: int) -> Indices:
         """A bin holds its lower edge. The first and the last also hold what lies beyond them."""
@@ -196,7 +197,7 @@ class Statistic(Settings):
 
     def least_units(self, noise_std: float) -> float:
         """Returns how many units a group needs, so that noise of that deviation leaves a result."""
-        return 2 * noise_std
+        return 4 * noise_std
 
     @abstractmethod
     def queries(self, place: Place) -> list[Query]:

@@ -1,6 +1,7 @@
 """Statistics for which each client sends one randomized bit or symbol, and trusts nobody."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -58,6 +59,18 @@ def _is_symbol(report: Any, symbols: int) -> bool:
     return type(report) is int and 0 <= report < symbols
 
 
+@dataclass(frozen=True, kw_only=True)
+class OneAnswer(ReportQuery):
+    """Each client sends one symbol, by randomized response."""
+
+    declared: Domains = field(compare=False)
+    law: NoiseLaw = "pure"
+
+    @abstractmethod
+    def canaries(self, multiplier: float) -> tuple[dict[str, Any], Asked, int]:
+        """Returns for an audit two rows' columns, a question, and the second's true answer."""
+
+
 class _Local(Statistic):
     def check(self, place: Place) -> None:
         if (place.privacy.mode, place.privacy.unit) != ("local", "client"):
@@ -80,7 +93,8 @@ class LocalQuantile(_Local):
     """The share of the clients whose mean lies below it."""
 
     def least_units(self, noise_std: float) -> float:
-        return LEAST_REPORTS
+        """With fewer, the interval would hold over half of the clients' values."""
+        return max(LEAST_REPORTS, (6 + 12 / _excess(noise_std)) ** 2)
 
     def queries(self, place: Place) -> list[Query]:
         return [_Bits(name=place.name, share=place.share, of=self, declared=place.declared)]
@@ -127,10 +141,13 @@ def anytime_margin(means: Doubles, steps: int) -> Doubles:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Bits(ReportQuery):
+class _Bits(OneAnswer):
     of: LocalQuantile = field(compare=False)
-    declared: Domains = field(compare=False)
-    law: NoiseLaw = "pure"
+
+    def canaries(self, multiplier: float) -> tuple[dict[str, Any], Asked, int]:
+        low, high = self.declared[column := self.of.column].bounds or (0.0, 1.0)
+        asked = {"estimated": {column: (low, high)}, "at": (low + high) / 2}
+        return {column: np.array([high, low])}, asked, 1
 
     def report(self, data: Dataset, units: list[Indices], asked: Asked, noise: Noise) -> int:
         (rows,), domains, at = units, domains_in(asked, self.declared), float(asked["at"])
@@ -270,10 +287,13 @@ def best_blocks(chances: Doubles, excess: float) -> tuple[Indices, float]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Symbols(ReportQuery):
+class _Symbols(OneAnswer):
     of: LocalTest = field(compare=False)
-    declared: Domains = field(compare=False)
-    law: NoiseLaw = "pure"
+
+    def canaries(self, multiplier: float) -> tuple[dict[str, Any], Asked, int]:
+        blocks = self.of.blocks(multiplier)
+        ends = np.array(list(self.of.null))[[np.argmin(blocks), np.argmax(blocks)]]
+        return {self.of.column: ends}, {}, max(blocks)
 
     def report(self, data: Dataset, units: list[Indices], asked: Asked, noise: Noise) -> int:
         (rows,), column, blocks = units, self.of.column, self.of.blocks(noise.multiplier)

@@ -82,7 +82,7 @@ class Mean(SumStatistic):
     """The mean of a column's values, each clipped to its bounds. Its divisor is a noisy count."""
 
     def least_units(self, noise_std: float) -> float:
-        return 4 * noise_std
+        return 8 * noise_std
 
     def size(self, domains: Domains) -> int:
         return 2
@@ -103,7 +103,7 @@ class Variance(SumStatistic):
     """The variance of a column's values, each clipped to its bounds. Its divisor is their count."""
 
     def least_units(self, noise_std: float) -> float:
-        return 8 * noise_std
+        return 16 * noise_std
 
     def size(self, domains: Domains) -> int:
         return 3

@@ -114,7 +114,7 @@ class RunningSum(SumStatistic):
         return dict.fromkeys(filter(None, [self.time, self.column]), "number")
 
     def least_units(self, noise_std: float) -> float:
-        return 2 * noise_std * float(np.sum(square_root(self.steps)[:, 0] ** 2))
+        return 4 * noise_std * float(np.sum(square_root(self.steps)[:, 0] ** 2))
 
     def size(self, domains: Domains) -> int:
         return self.steps

@@ -16,6 +16,7 @@ from fedpriv.attacks.audit import whole_run
 from fedpriv.attacks.audit.mechanism import MechanismAudit, NoiseAudit, observer_words, readings
 from fedpriv.attacks.audit.neighbour_test import neighbour_test
 from fedpriv.attacks.audit.neighbours import Loader
+from fedpriv.attacks.audit.queries import ReportAudit, query_audits
 from fedpriv.attacks.findings import upper_limit
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
@@ -40,6 +41,8 @@ _MOST_IN_ONE_RUN = 10_000
 _SHARES_GUESSED = (0.01, 0.03, 0.1, 0.3)
 # A clip of each coordinate alone would pass a canary that lies along one axis.
 _WIDTH = 8
+
+_Audit = MechanismAudit | NoiseAudit | ReportAudit
 
 
 def error_rates(
@@ -162,15 +165,17 @@ def canary_audit(
     with single_thread():
         site = prepare_site(experiment)
         audits = dict(_audits(experiment))
-        skipped = whole_run.obstacle(experiment, site)
-        each = len(readings(plan)) * (4 if plan.facts.law == "gaussian" else 2)
-        methods = each * len(audits) + (not skipped)
+        skipped = whole_run.obstacle(experiment, site) if plan.facts.rounds else "rounds is 0"
+        laws = [audited.plan.facts.law for audited in audits.values()]
+        methods = len(readings(plan)) * sum(4 if law == "gaussian" else 2 for law in laws)
+        methods += not skipped
         tail, checks = (1 - options.confidence) / methods, []
         count = options.trials or (_TRIALS_WHERE_SLOW if _is_slow(plan) else _USUAL_TRIALS)
         for subject, audited in audits.items():
             watcher.stage_began(f"Trials of {subject}", 1)
             scores, is_in = audited.trials(2 * count)
-            for reading, some in zip(readings(plan), scores, strict=True):
+            # A query that is no sum has no masks, and so one reading.
+            for reading, some in zip(readings(plan), scores, strict=False):
                 checks += _mechanism_checks(subject + reading, audited, some, is_in, tail)
             watcher.round_ended({"round": 1})
         if not skipped:
@@ -197,8 +202,11 @@ def _is_slow(plan: PrivacyPlan) -> bool:
     return two_servers or plan.mechanism.has_masks or plan.facts.law == "gumbel"
 
 
-def _audits(experiment: Experiment) -> Iterator[tuple[str, MechanismAudit | NoiseAudit]]:
+def _audits(experiment: Experiment) -> Iterator[tuple[str, _Audit]]:
     plan = experiment.plan
+    yield from query_audits(experiment, _WIDTH)
+    if not plan.facts.rounds:
+        return
     subject = "one step" if plan.facts.records else "one exchange"
     if plan.guarantee.clients_per_person > 1:
         subject += " at one client"
@@ -213,7 +221,7 @@ def _audits(experiment: Experiment) -> Iterator[tuple[str, MechanismAudit | Nois
 
 
 def _mechanism_checks(
-    subject: str, audited: MechanismAudit | NoiseAudit, scores: Doubles, is_in: Flags, tail: float
+    subject: str, audited: _Audit, scores: Doubles, is_in: Flags, tail: float
 ) -> list[_Check]:
     guarantee, event = audited.plan.guarantee, audited.event
     assert guarantee.adjacency is not None and guarantee.delta is not None

@@ -26,6 +26,7 @@ from fedpriv.attacks.audit.neighbours import (
     of_ratings,
     of_tables,
 )
+from fedpriv.attacks.audit.queries import moved_statistics
 from fedpriv.data.own_data import OwnData
 from fedpriv.data.partitions import persons_on
 from fedpriv.data.ratings import Ratings
@@ -399,7 +400,13 @@ def _entry(original: Input, neighbour: Neighbour, changed_in: str) -> dict[str, 
     except InputError:
         # Nothing is released from data that is refused.
         return None
-    if (finding := compare(original, other, neighbour.change)) is None:
+    finding = compare(original, other, neighbour.change) if experiment.top.rounds else None
+    if experiment.statistics and not (finding and finding.faults):
+        radii = 2 if "replace" in (neighbour.change, experiment.plan.guarantee.adjacency) else 1
+        moved, faults = moved_statistics(original.experiment, other.experiment, radii)
+        if moved or faults:
+            finding = Movement(moved=max(moved, (finding and finding.moved) or 0), faults=faults)
+    if finding is None:
         return None
     names = {"unit": neighbour.unit, "change": neighbour.change, "changed_in": changed_in}
     return names | asdict(finding)

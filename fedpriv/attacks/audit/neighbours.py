@@ -130,6 +130,8 @@ def _units(source: OwnData, tables: list[Table], unit: str) -> np.ndarray:
 
 
 def _of_the_rarest_label(source: OwnData, tables: list[Table]) -> int:
+    if not source.roles().label:
+        return 0
     cells = [table.column(source.roles().label, "data.label") for table in tables]
     keys = np.concatenate([np.array(column.keys)[column.codes] for column in cells])
     _, first, counts = np.unique(keys, return_index=True, return_counts=True)
@@ -152,7 +154,7 @@ def _changed_table(
     table, marked, (label, *ids) = table.rearranged(rows), marked[rows], source.roles()
     kept, labels = [table.find(name) for name in ids if name], table.find(label)
     for cells in table.columns:
-        if change == "zero-out" and cells is labels:
+        if change == "zero-out" and (cells is labels if label else cells not in kept):
             _put(table, cells.name, marked, "")
         elif change == "replace" and cells not in kept:
             other = _other_cell(source, cells, marked, may_be_new=cells is not labels)
@@ -326,6 +328,9 @@ def _changed_rows(
     theirs = np.concatenate([theirs, added])
     labels = data.labels[theirs]
     data.labels[theirs] = (labels + 1) % data.classes if data.classes > 1 else -labels
+    for cells in data.columns.values():
+        is_number = cells.dtype.kind == "f"
+        cells[theirs] = distorted(cells[theirs]) if is_number else cells[theirs - 1]
     if data.inputs.ndim > 1:
         data.inputs[theirs] = distorted(data.inputs[theirs])
     return data, Partition.by_owner(np.concatenate([dealt.rows, added]), owners, len(dealt))
