@@ -9,25 +9,27 @@ from scipy import sparse, stats
 
 from fedpriv.arrays import Doubles, Indices
 from fedpriv.contract.candidate import FALSE_ALARM, BreachError, Candidate, NotForItError, require
+from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment, load_experiment
 from fedpriv.ledger.entries import Ledger
 from fedpriv.querying import Querier
 from fedpriv.report.statistics import render_statistics
 from fedpriv.statistics.asking import described
 from fedpriv.statistics.interface import Domains, Estimate, SumStatistic, usable_rows
-from fedpriv.statistics.query import CONFIDENCE, NoisySum
+from fedpriv.statistics.local import LocalQuantile
+from fedpriv.statistics.query import CONFIDENCE, Ask, NoisySum
 
 _ROWS, _ROWS_ALONE, _TRIALS = 5000, 40, 1000
 # What an approximate interval may lack of its stated rate.
 _SLACK = 0.02
-_NOISE_STD = 10.0
+_NOISE_STD, _SWAMPING = 10.0, 1e5
 _OF_THE_TABLE = {
     "column": "age",
     "time": "week",
     "event": "relapsed",
     "event_value": "yes",
     "null": {"female": 0.5, "male": 0.5},
-    "alternative": {"female": 0.3, "male": 0.7},
+    "alternative": {"female": 0.2, "male": 0.8},
 }
 
 
@@ -36,12 +38,13 @@ def usual_options(cls: Any) -> dict[str, Any]:
     needed = {key for key, field in cls.model_fields.items() if field.is_required()}
     usual = {key: value for key, value in _OF_THE_TABLE.items() if key in needed}
     reads = cls.model_construct(**usual).reads() if needed <= usual.keys() else {}
-    return usual | ({"column": "sex"} if reads.get("age") in ("category", "text") else {})
+    category = "diagnosis" if cls.only_estimates_columns else "sex"
+    return usual | ({"column": category} if reads.get("age") in ("category", "text") else {})
 
 
-def _experiment(candidate: Candidate) -> Experiment:
+def _experiment(candidate: Candidate, noise: float = 1.0) -> Experiment:
     is_sum = issubclass(candidate.cls, SumStatistic)
-    clients = 5 if is_sum else _ROWS
+    clients = 5 if is_sum else _ROWS if issubclass(candidate.cls, LocalQuantile) else 500
     privacy = {"mode": "central" if candidate.cls.only_estimates_columns else "local"}
     return load_experiment(
         {
@@ -51,23 +54,55 @@ def _experiment(candidate: Candidate) -> Experiment:
                 "clients": clients,
                 "rows_per_client": _ROWS // clients,
             },
-            "privacy": privacy | {"unit": "record" if is_sum else "client", "noise_multiplier": 1},
+            "privacy": privacy
+            | {"unit": "record" if is_sum else "client", "noise_multiplier": noise},
             "statistics": [{"name": candidate.cls, **candidate.options}],
         }
     )
 
 
-def _results(experiment: Experiment) -> list[dict[str, Any]]:
+def _asker(experiment: Experiment) -> Querier:
     ledger = Ledger("contract")
-    return experiment.asking.results(Querier(experiment, lambda: ledger))
+    return Querier(experiment, lambda: ledger)
+
+
+def _results(candidate: Candidate, ask: Ask | None = None) -> list[dict[str, Any]]:
+    experiment = _experiment(candidate)
+    return experiment.asking.results(ask or _asker(experiment))
 
 
 def whole_run(candidate: Candidate) -> None:
-    first, second = (_results(_experiment(candidate)) for _ in range(2))
-    for entry in first:
+    entries = _results(candidate)
+    for entry in entries:
         _require_shape(entry)
-    require(first == second, "Two runs with one seed give other results. Draw nothing at random.")
-    render_statistics(first)
+    render_statistics(entries)
+
+
+def stored_answers(candidate: Candidate) -> None:
+    ask = _asker(_experiment(candidate))
+    require(
+        _results(candidate, ask) == _results(candidate, ask),
+        "The same noisy answers give other results the second time, as they would in a run that "
+        "resumes. Draw nothing at random, and remember nothing.",
+        "estimate",
+    )
+
+
+def lost_answers(candidate: Candidate) -> None:
+    require(
+        all(entry["value"] is None for entry in _results(candidate, lambda name, **asked: None)),
+        "It gives a value where every answer was lost.",
+        "estimates",
+    )
+
+
+def too_few_rows(candidate: Candidate) -> None:
+    """With this much noise on so few rows, a run must be refused before any work."""
+    try:
+        _experiment(candidate, noise=_SWAMPING)
+    except InputError:
+        return
+    raise BreachError("It accepts noise that leaves nothing of its result.", "least_units")
 
 
 def _require_shape(entry: dict[str, Any]) -> None:
@@ -96,8 +131,8 @@ class _Sums:
     def __init__(self, candidate: Candidate) -> None:
         if not issubclass(candidate.cls, SumStatistic):
             raise NotForItError("it is no single sum")
-        experiment, ledger = _experiment(candidate), Ledger("contract")
-        (domains,) = experiment.asking.domains(Querier(experiment, lambda: ledger))
+        experiment = _experiment(candidate)
+        (domains,) = experiment.asking.domains(_asker(experiment))
         self.domains: Domains = domains
         self.statistic: SumStatistic = candidate.make()
         self._data = experiment.population.data

@@ -64,6 +64,9 @@ _CLAUSES: dict[str, dict[str, Clause]] = {
     },
     "statistic": {
         "a whole run": statistics.whole_run,
+        "stored answers": statistics.stored_answers,
+        "lost answers": statistics.lost_answers,
+        "too few rows": statistics.too_few_rows,
         "vectors": statistics.vectors,
         "each row alone": statistics.each_row_alone,
         "any noise": statistics.any_noise,
