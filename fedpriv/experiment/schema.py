@@ -232,7 +232,7 @@ def load_experiment(
         facts, privacy, population, sampling.plugin, is_poisoned=bool(poisoners)
     )
     facts = replace(facts, most_epsilon=guard.max_epsilon)
-    estimator = estimator_of(population, privacy, training, half, facts)
+    estimator = estimator_of(population, privacy, training, half, facts) if top.rounds else None
     warnings += estimator.warnings if estimator else ()
     queries: list[Query] = [*(estimator.queries() if estimator else ()), *asking.queries(facts)]
     facts = replace(facts, queries=tuple(queries))

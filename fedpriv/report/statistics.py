@@ -56,7 +56,7 @@ def _by_statistic(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 def _title(entry: Entry, *, with_by: bool = True) -> str:
     # A plugin may be named by its file's path.
-    name = entry["name"].rpartition(":")[2]
+    name = entry["name"].rpartition(":")[2].replace("-", " ")
     level = f" {entry['level']:g}" if "level" in entry else ""
     of = f" of {entry['column']}" if entry["column"] else ""
     by = f" by {entry['by']}" if with_by and entry["by"] else ""
@@ -182,6 +182,7 @@ def _draw_curves(axes: "Axes", groups: Sequence[Entry]) -> list[Any]:
         low, high = np.transpose(entry["interval"])
         axes.fill_between(places, low, high, color=colour, alpha=0.18, linewidth=0)
         handles += axes.plot(places, entry["value"], color=colour)
+    axes.set_ylim(bottom=min(axes.get_ylim()[0], 0))
     ticks = _spread(len(labels), _MOST_TICKS - 1)
     axes.set_xticks(ticks, [_short(labels[place]) for place in ticks])
     axes.set_xlabel(_short(groups[0].get("along", "")))

@@ -59,6 +59,12 @@ def protection_sentences(summary: Mapping[str, Any]) -> Iterator[str]:
     if clients := mechanism.get("clients_per_person"):
         yield f"The figure is for a person found at no more than {counted(clients, 'client')}."
     yield from _who_adds_the_noise(mechanism, is_deployed=is_deployed)
+    if "model" in summary and mechanism["max_participations"] is not None:
+        yield (
+            "The server sees who takes part. The figure holds for a client that takes part as "
+            "often as it may: it declines after "
+            f"{counted(mechanism['max_participations'], 'round')}."
+        )
     yield from _how_updates_travel(mechanism, is_deployed=is_deployed)
     yield from _limits_of_the_claim(summary, is_deployed=is_deployed)
     yield randomness_sentence(summary)
@@ -196,10 +202,6 @@ def _who_adds_the_noise(mechanism: Mapping[str, Any], *, is_deployed: bool) -> I
         )
     else:
         yield "Each client adds its own noise, so nobody has to trust the server."
-    yield (
-        "The server sees who takes part. The figure holds for a client that takes part as often "
-        f"as it may: it declines after {counted(mechanism['max_participations'], 'round')}."
-    )
 
 
 def _how_updates_travel(mechanism: Mapping[str, Any], *, is_deployed: bool) -> Iterator[str]:

@@ -74,6 +74,11 @@ class Schedule:
     def _check(self, arm: Arm) -> None:
         for place, candidate in enumerate(arm.candidates):
             experiment = self._job(candidate.content, self._seeds[0]).experiment()
+            if experiment.statistics:
+                raise InputError(
+                    "A study compares models, and would spend budget on statistics that it never "
+                    "shows. Set statistics = [], and rounds to at least 1."
+                )
             if not place:
                 require_room(experiment, prepare_site(experiment), lambda _: None)
                 self._tuning_seeds[arm.label] = self._seeds_to_tune_on(experiment)

@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -424,3 +425,25 @@ def test_the_audit_passes_each_query_and_catches_it_with_halved_noise(case, monk
 
     assert not honest["refuted"] and max(check["lower_bound"] for check in honest["checks"]) > 0
     assert audited()["refuted"]
+
+
+@pytest.mark.parametrize("randomness", ["seeded", "secure"])
+def test_training_that_resumes_keeps_the_statistics_of_a_raw_table(rows, monkeypatch, randomness):
+    privacy = {"mode": "central", "unit": "record", "epsilon": 30.0, "randomness": randomness}
+    experiment = alone(MEAN | {"by": "sex"}, privacy=privacy, columns={}, label="ill")
+    experiment |= {"rounds": 2, "training": {"steps": 1}}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Ledger, "charge", Mock(side_effect=KeyboardInterrupt))
+        fedpriv.run(experiment, out="run")
+    before = fedpriv.load("run").summary["statistics"]
+
+    summary = fedpriv.run(out="run", resume=True).summary
+
+    assert summary["statistics"] == before and [one["group"] for one in before] == ["f", "m"]
+    assert summary["status"] == "completed" and summary["privacy"][0]["epsilon"] <= 30
+    assert fedpriv.verify("run")
+
+
+def test_a_study_compares_models_and_so_refuses_statistics():
+    with pytest.raises(InputError, match="A study compares models"):
+        fedpriv.compare({"base": "statistics", "sweep": {"privacy.epsilon": [1.0, 2.0]}})

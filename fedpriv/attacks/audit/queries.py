@@ -51,8 +51,9 @@ class ReportAudit:
         if isinstance(query := self._query, FrequentValues):
             # The canary is one more holder of a value that is named about every other time.
             most = _FARTHEST_THRESHOLD * self._noise.multiplier + 2
-            named = self._named(query, np.linspace(1, most, _COUNTS_TRIED))
-            shown = self._named(query, math.floor(most * (1 - named.mean())) + is_in)
+            tried = np.linspace(1, most, _COUNTS_TRIED)
+            threshold = np.quantile(tried, 1 - self._named(query, tried).mean())
+            shown = self._named(query, math.floor(threshold) + is_in)
         else:
             assert isinstance(query, OneAnswer)
             shown = self._answered(query, is_in)
