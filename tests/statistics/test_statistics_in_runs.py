@@ -20,6 +20,7 @@ from fedpriv.ledger.entries import Ledger, read_ledger
 from fedpriv.querying import Querier
 from fedpriv.randomness import Stream
 from fedpriv.report.statistics import render_statistics
+from fedpriv.runs.metrics import MetricsLog
 from fedpriv.statistics import local
 from fedpriv.watcher import Watcher
 from support import FALSE_ALARM, has_normal_spread
@@ -433,7 +434,7 @@ def test_training_that_resumes_keeps_the_statistics_of_a_raw_table(rows, monkeyp
     experiment = alone(MEAN | {"by": "sex"}, privacy=privacy, columns={}, label="ill")
     experiment |= {"rounds": 2, "training": {"steps": 1}}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Ledger, "charge", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(MetricsLog, "after_round", Mock(side_effect=KeyboardInterrupt))
         fedpriv.run(experiment, out="run")
     before = fedpriv.load("run").summary["statistics"]
 
@@ -447,3 +448,16 @@ def test_training_that_resumes_keeps_the_statistics_of_a_raw_table(rows, monkeyp
 def test_a_study_compares_models_and_so_refuses_statistics():
     with pytest.raises(InputError, match="A study compares models"):
         fedpriv.compare({"base": "statistics", "sweep": {"privacy.epsilon": [1.0, 2.0]}})
+
+
+@pytest.mark.parametrize("mode", ["central", "local", "distributed"])
+def test_frequent_values_alone_follow_the_best_rule_for_one_value_a_record(rows, mode):
+    privacy = {"mode": mode, "unit": "record", "epsilon": 1.0}
+    experiment = alone({"name": "frequent-values", "column": "drug"}, privacy=privacy)
+
+    run = fedpriv.run(experiment)
+
+    assert run.summary["statistics"][0]["value"] == ["aspirin", "insulin"]
+    assert 0.99 <= run.summary["privacy"][0]["epsilon"] <= 1 and "aspirin" in run._repr_html_()
+    (query,) = load_experiment(experiment).queries.values()
+    assert (query.law, query.at_server) == ("pure", mode == "central")

@@ -14,6 +14,9 @@ from fedpriv.querying import Querier
 from fedpriv.statistics.query import Noise
 from fedpriv.statistics.set_union import FrequentValues
 
+# A sum travels as float32, which at 30,000 rows rounds a count by more than a thousandth of one.
+_ROUNDING = 2.0**-21
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Counts(FrequentValues):
@@ -58,7 +61,8 @@ class Questioning:
                 yield name, math.hypot(*(one.get(v, 0) - two.get(v, 0) for v in one | two))
             else:
                 order = 1 if self._experiment.queries[name].law == "laplace" else 2
-                yield name, float(np.linalg.norm(one - two, order))
+                moved, size = (float(np.linalg.norm(v, order)) for v in (one - two, one))
+                yield name, max(moved - _ROUNDING * size, 0.0)
 
 
 def _answer(experiment: Experiment, name: str, asked: Mapping[str, Any]) -> Any:

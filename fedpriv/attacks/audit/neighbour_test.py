@@ -26,7 +26,6 @@ from fedpriv.attacks.audit.neighbours import (
     of_ratings,
     of_tables,
 )
-from fedpriv.attacks.audit.queries import moved_statistics
 from fedpriv.data.own_data import OwnData
 from fedpriv.data.partitions import persons_on
 from fedpriv.data.ratings import Ratings
@@ -214,8 +213,7 @@ class Input:
     def __init__(self, experiment: Experiment, original: "Input | None" = None) -> None:
         self.ask: Questioning = Questioning(original and original.ask)
         experiment = estimated(experiment, self.ask.about(experiment))
-        if experiment.statistics:
-            experiment.asking.results(self.ask.about(experiment))
+        self.statistics = experiment.asking.results(self.ask.about(experiment))
         self.experiment, self.site = experiment, prepare_site(experiment)
         if OVERALL in experiment.queries:
             # Any weights will do, so long as both inputs get the same.
@@ -226,13 +224,14 @@ class Input:
 
     def releasable(self) -> dict[str, Any]:
         """Returns all that is known before the first round, and that a release would show."""
-        experiment, plan, task = self.experiment, self.experiment.plan, self.site.supervised
+        experiment, plan, task = self.experiment, self.experiment.plan, self.site.task
         noise = (plan.noise_multiplier, plan.correlated_multiplier, plan.adaptive, plan.words)
         settings = {name: table for name, table in experiment.content().items() if name != "data"}
         return {
             "the preprocessing": (self.site.data.preprocessing, self.site.data.class_names),
             "the model's shape or first weights": task.first_weights().tobytes(),
-            "the class weights": task.loss.class_weights,
+            "the class weights": plan.facts.rounds and self.site.supervised.loss.class_weights,
+            "the statistics": self.statistics,
             "the divisor of the sum": (plan.facts.cohort_size, plan.update_scale),
             "the noise": (*noise, plan.events),
             "the queries": [(own.demand, own.noise_multiplier) for own in plan.queries.values()],
@@ -284,10 +283,14 @@ def compare(one: Input, other: Input, change: Adjacency) -> Movement | None:
     if differ := [name for name, value in one.releasable().items() if value != after[name]]:
         return Movement(faults=[f"it changes {name}" for name in differ])
     radii = 2 if "replace" in (change, plan.guarantee.adjacency) else 1
+    farthest = 0.0
     for name, shift in one.ask.shifts_from(other.ask):
-        if (share := shift / (radii * plan.guarantee.clients_per_person)) > _PAST_THE_BOUND:
+        farthest = max(farthest, share := shift / (radii * plan.guarantee.clients_per_person))
+        if share > _PAST_THE_BOUND:
             fault = f'it moves the query "{name}" {share:.3g} times as far as is charged'
             return Movement(moved=share, faults=[fault])
+    if not plan.facts.rounds:
+        return Movement(moved=farthest, faults=[]) if farthest else None
     keys = one.units.keys() | other.units.keys()
     changed = [key for key in keys if one.units.get(key, 0) != other.units.get(key, 0)]
     if len(changed) > 1:
@@ -400,13 +403,7 @@ def _entry(original: Input, neighbour: Neighbour, changed_in: str) -> dict[str, 
     except InputError:
         # Nothing is released from data that is refused.
         return None
-    finding = compare(original, other, neighbour.change) if experiment.top.rounds else None
-    if experiment.statistics and not (finding and finding.faults):
-        radii = 2 if "replace" in (neighbour.change, experiment.plan.guarantee.adjacency) else 1
-        moved, faults = moved_statistics(original.experiment, other.experiment, radii)
-        if moved or faults:
-            finding = Movement(moved=max(moved, (finding and finding.moved) or 0), faults=faults)
-    if finding is None:
+    if (finding := compare(original, other, neighbour.change)) is None:
         return None
     names = {"unit": neighbour.unit, "change": neighbour.change, "changed_in": changed_in}
     return names | asdict(finding)

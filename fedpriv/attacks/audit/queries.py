@@ -1,11 +1,9 @@
-"""Audits a run's queries: the noise of each, and how far one unit moves its statistics."""
+"""Passes canaries through the noise of each of a run's queries."""
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,20 +11,16 @@ from fedpriv.arrays import Doubles, Flags
 from fedpriv.attacks.audit.mechanism import MechanismAudit
 from fedpriv.data.dataset import Dataset
 from fedpriv.experiment.schema import Experiment
-from fedpriv.ledger.entries import Ledger
 from fedpriv.privacy.events import DpEvent
 from fedpriv.privacy.plan import PrivacyPlan
-from fedpriv.querying import Querier
 from fedpriv.randomness import Randomness
 from fedpriv.settings import plugins
 from fedpriv.statistics.local import OneAnswer
-from fedpriv.statistics.query import Noise, NoisySum
+from fedpriv.statistics.query import Noise
 from fedpriv.statistics.set_union import FrequentValues
 
 # Counts up to this many deviations of the noise are tried, to find the threshold among them.
 _FARTHEST_THRESHOLD, _COUNTS_TRIED = 60, 20_000
-# Room for the rounding of a secure sum, and for that of float32 on each of a sum's numbers.
-_PAST_THE_BOUND, _ROUNDING = 1.01, 2.0**-21
 
 
 class ReportAudit:
@@ -95,45 +89,3 @@ def query_audits(
         )
         # Laplace noise hides a canary least when it lies along one axis.
         yield subject, MechanismAudit(as_run, plan, 1 if plan.facts.law == "laplace" else width)
-
-
-def moved_statistics(one: Experiment, other: Experiment, radii: int) -> tuple[float, list[str]]:
-    """Returns how far a neighbour moves the statistics' sums, as a share of the charge, and faults.
-
-    Both inputs get the same noise, and the second is asked what the first one's answers led to.
-    """
-    first, second = _seeded(one), _seeded(other)
-    shifts: dict[str, float] = {}
-
-    def both(name: str, /, **asked: Any) -> Any:
-        answer = first(name, **asked)
-        if isinstance(answer, NoisySum):
-            total = second(name, **asked).total
-            order = 1 if one.queries[name].law == "laplace" else 2
-            rounding = _ROUNDING * np.linalg.norm(total, order)
-            shifts[name] = max(float(np.linalg.norm(total - answer.total, order) - rounding), 0)
-        return answer
-
-    def noise_of(experiment: Experiment) -> dict[str, Any]:
-        plans = experiment.plan.queries.items()
-        return {name: (own.query_event, own.noise_std_on_sum) for name, own in plans}
-
-    if noise_of(one) != noise_of(other):
-        return 0.0, ["it changes the queries or their noise"]
-    faults = []
-    if one.asking.results(both) != other.asking.results(first):
-        faults.append("it changes a statistic by a way that passes the noise")
-    charged = radii * one.plan.guarantee.clients_per_person
-    faults += [
-        f'it moves the query "{name}" {shift / charged:.3g} times as far as is charged'
-        for name, shift in shifts.items()
-        if not shift <= _PAST_THE_BOUND * charged
-    ]
-    return max(shifts.values(), default=0) / charged, faults
-
-
-def _seeded(experiment: Experiment) -> Querier:
-    population, ledger = copy.copy(experiment.population), Ledger("neighbours")
-    vars(population)["named_randomness"] = replace(population.named_randomness, secure=False)
-    privacy = experiment.privacy.model_copy(update={"randomness": "seeded"})
-    return Querier(replace(experiment, population=population, privacy=privacy), lambda: ledger)
