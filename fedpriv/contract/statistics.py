@@ -90,7 +90,7 @@ def stored_answers(candidate: Candidate) -> None:
 
 def lost_answers(candidate: Candidate) -> None:
     require(
-        all(entry["value"] is None for entry in _results(candidate, lambda name, **asked: None)),
+        all(entry["value"] is None for entry in _results(candidate, lambda name, /, **asked: None)),
         "It gives a value where every answer was lost.",
         "estimates",
     )
