@@ -157,9 +157,11 @@ def test_each_statistic_is_charged_its_weight_and_together_they_spend_the_target
     assert Path("run/report.html").read_text().count("<figure>") == 7
 
 
+@pytest.mark.slow
 def test_before_training_they_take_their_share_of_one_budget(command):
     changes = ["--set", "rounds=3", "--set", "training.steps=1"]
     changes += ["--set", "privacy.statistics_share=0.4", "--set", "privacy.mode=central"]
+    changes += ["--set", "training.batch_size=1000"]
 
     shares = json.loads(command("budget", "statistics", "--json", *changes).out)["shares"]
     shown = command("run", "statistics", "--out", "run", *changes).out
@@ -430,9 +432,10 @@ def test_the_audit_passes_each_query_and_catches_it_with_halved_noise(case, monk
 
 @pytest.mark.parametrize("randomness", ["seeded", "secure"])
 def test_training_that_resumes_keeps_the_statistics_of_a_raw_table(rows, monkeypatch, randomness):
-    privacy = {"mode": "central", "unit": "record", "epsilon": 30.0, "randomness": randomness}
+    privacy = {"mode": "central", "unit": "record", "epsilon": 8.0, "randomness": randomness}
+    privacy["statistics_share"] = 0.4
     experiment = alone(MEAN | {"by": "sex"}, privacy=privacy, columns={}, label="ill")
-    experiment |= {"rounds": 2, "training": {"steps": 1}}
+    experiment |= {"rounds": 2, "training": {"steps": 1, "batch_size": ROWS}}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(MetricsLog, "after_round", Mock(side_effect=KeyboardInterrupt))
         fedpriv.run(experiment, out="run")
@@ -441,7 +444,7 @@ def test_training_that_resumes_keeps_the_statistics_of_a_raw_table(rows, monkeyp
     summary = fedpriv.run(out="run", resume=True).summary
 
     assert summary["statistics"] == before and [one["group"] for one in before] == ["f", "m"]
-    assert summary["status"] == "completed" and summary["privacy"][0]["epsilon"] <= 30
+    assert summary["status"] == "completed" and summary["privacy"][0]["epsilon"] <= 8
     assert fedpriv.verify("run")
 
 
