@@ -31,6 +31,7 @@ from fedpriv.statistics.scores import (
     ScoreQuery,
     class_names,
     exact_scores,
+    places_in,
 )
 from fedpriv.tasks.scores import balanced_accuracy, mean_auc
 
@@ -240,10 +241,13 @@ def _exact_scores(experiment: Experiment, site: Site, weights: Floats) -> dict[s
     assert column is not None
     cells = data.columns[column][rows]
     largest = (name for name, _ in Counter(filter(None, cells.tolist())).most_common(MOST_GROUPS))
-    groups = [
-        {"group": name, **exact_scores(outputs[cells == name], labels[cells == name], data)}
-        for name in sorted(largest, key=natural_order)
-    ]
+    query, groups = experiment.queries.get(BY_GROUP), []
+    names = query.groups if isinstance(query, ScoreQuery) else ()
+    names = names or tuple(sorted(largest, key=natural_order))
+    places = places_in(names, cells)
+    for place in np.unique(places[places >= 0]):
+        own = places == place
+        groups.append({"group": names[place], **exact_scores(outputs[own], labels[own], data)})
     return scores | {"column": column, "groups": groups}
 
 

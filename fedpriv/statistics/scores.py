@@ -173,7 +173,7 @@ class ScoreQuery(SumQuery):
     def vectors(self, data: Dataset, rows: Indices, asked: Asked) -> sparse.csr_array:
         layout, groups, count = Layout(**asked["layout"]), np.zeros_like(rows), 1
         if self.column:
-            groups = _places_in(asked["groups"], data.columns[self.column][rows])
+            groups = places_in(asked["groups"], data.columns[self.column][rows])
             count = len(asked["groups"])
         if data.left_out is not None:
             groups[data.left_out[rows]] = -1
@@ -247,7 +247,7 @@ def _unbinned(
     return measures.Sums({"ranks": counts.reshape(2, -1).astype(np.float64)}), levels
 
 
-def _places_in(groups: Sequence[str], cells: NDArray[Any]) -> Indices:
+def places_in(groups: Sequence[str], cells: NDArray[Any]) -> Indices:
     """A client has its name as written, and an undeclared column's cells their usual spelling."""
     places = {Column().key_of(group): place for place, group in enumerate(groups)}
     places |= {group: place for place, group in enumerate(groups)}
