@@ -45,7 +45,7 @@ def content_for(rows=PATIENTS, privacy=(), *, label="outcome", training=(), **da
         "rounds": 4,
         "data": {"frame": rows, "label": label, "client_column": "hospital", **data},
         "training": {"steps": 2, "batch_size": 80, "learning_rate": 1.0, **dict(training)},
-        "privacy": PRIVATE | {"clip_norm": 1.0} | dict(privacy),
+        "privacy": PRIVATE | {"clip_norm": 1.0, "scores_share": 0} | dict(privacy),
     }
 
 
@@ -224,7 +224,7 @@ def test_the_width_of_an_own_model_declares_numbered_classes():
 
     experiment = load_experiment(content)
 
-    assert not experiment.queries
+    assert experiment.queries.keys() == {"scores"}
     assert prepare_site(experiment).data.class_names == tuple("01234")
     assert not experiment.population.data.preprocessing["fitted"]
 
