@@ -141,7 +141,7 @@ def without_place(name: str) -> str:
 
 def manifest_of(experiment: Experiment) -> dict[str, Any]:
     """Returns all that the updates depend on but seed and data, for the ledger's first entry."""
-    manifest = {"experiment": _in_the_manifest(experiment.content())}
+    manifest: dict[str, Any] = {"experiment": _in_the_manifest(experiment.content())}
     manifest |= migrations.lineage_of(experiment)
     if BY_GROUP in experiment.queries:
         # Its table is free to change, but it has a part in the budget and in what the answers mean.
