@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
-from fedpriv.data.dataset import DataSource
+from fedpriv.data.dataset import DataSource, Kept
 from fedpriv.data.tables.cells import as_cell, spelled
 from fedpriv.data.tables.columns import Column, Kind, setting_of
 from fedpriv.errors import InputError
@@ -56,6 +56,11 @@ class _Part:
     def setting(self) -> str:
         return f"statistics.{self.number} ({show(self.name)})"
 
+    def key_of(self, column: str) -> tuple[str, str | None]:
+        """Statistics share what is estimated of a column, unless they need it in each group."""
+        is_result = self.statistic.only_estimates_columns and column == self.statistic.column
+        return column, self.statistic.by if is_result else None
+
 
 class Statistics:
     """All of it follows from the settings and the columns' types. Raises InputError."""
@@ -64,9 +69,10 @@ class Statistics:
         self, named: Sequence[tuple[str, Statistic]], source: DataSource, privacy: PrivacySettings
     ) -> None:
         self._parts: list[_Part] = []
-        # How the source must keep each column.
-        self.kept: dict[str, Literal["number", "category"]] = {}
-        self._unknown: dict[str, UnknownColumn] = {}
+        self._kept: dict[str, Literal["number", "category"]] = {}
+        # These columns can be used however another statistic reads them.
+        self._as_text: dict[str, Literal["number", "category"]] = {}
+        self._unknown: dict[tuple[str, str | None], UnknownColumn] = {}
         self._privacy = privacy
         weights = sum(statistic.weight for _, statistic in named)
         for number, (name, statistic) in enumerate(named):
@@ -78,6 +84,11 @@ class Statistics:
                 self._parts.append(self._placed(part, source))
             except InputError as error:
                 raise InputError(f"{part.setting}: {error}") from None
+
+    @property
+    def kept(self) -> Kept:
+        """How the source must keep each column."""
+        return self._as_text | self._kept
 
     def queries(self, facts: RunFacts) -> list[Query]:
         own = [query for part in self._parts for query in part.statistic.queries(part.place)]
@@ -98,8 +109,9 @@ class Statistics:
         unknown = [name for name, domain in declared.items() if not domain.is_known]
         given = share * (1.0 if statistic.only_estimates_columns else _SHARE_FOR_COLUMNS)
         for name in unknown:
-            so_far = self._unknown[name].share if name in self._unknown else 0.0
-            self._unknown[name] = UnknownColumn(name, declared[name], so_far + given / len(unknown))
+            key, own = part.key_of(name), given / len(unknown)
+            so_far = self._unknown[key].share if key in self._unknown else 0.0
+            self._unknown[key] = UnknownColumn(name, declared[name], so_far + own, key[1])
         place = part.place._replace(share=share - given * bool(unknown), declared=declared)
         statistic.check(place)
         return replace(part, place=place)
@@ -107,7 +119,9 @@ class Statistics:
     def _keep(self, name: str, domain: Domain, source: DataSource) -> None:
         read_as = _kind_of(source, name) if domain.kind == "text" else domain.kind
         kind: Literal["number", "category"] = "category" if read_as == "category" else "number"
-        if self.kept.setdefault(name, kind) != kind and domain.kind != "text":
+        if domain.kind == "text":
+            self._as_text[name] = kind
+        elif self._kept.setdefault(name, kind) != kind:
             raise InputError(
                 f"It reads {show(name)} as a {kind}, and another statistic does not. Set "
                 f"{setting_of(name, 'type')}, and use it in that one way."
@@ -118,7 +132,7 @@ class Statistics:
         units, unit = plan.facts.units or 0, plan.guarantee.unit
         needs = [
             (f"Estimating the column {show(name)}", column.least_units(plan))
-            for name, column in self._unknown.items()
+            for (name, _), column in self._unknown.items()
         ]
         for part in self._parts:
             by, declared = part.statistic.by, part.place.declared
@@ -143,10 +157,10 @@ class Statistics:
 
     def domains(self, ask: Ask) -> list[Domains]:
         """Returns each statistic's. One stays unknown if its answer was lost."""
-        found = {name: column.estimate(ask) for name, column in self._unknown.items()}
+        found = {key: column.estimate(ask) for key, column in self._unknown.items()}
         return [
             {
-                name: one if one.is_known else found[name]
+                name: one if one.is_known else found[part.key_of(name)]
                 for name, one in part.place.declared.items()
             }
             for part in self._parts

@@ -8,6 +8,7 @@ Whoever thresholds the values sees them. That is a trusted server or, where the 
 a person, each site for its own rows.
 """
 
+import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -64,9 +65,13 @@ class FrequentValues(ReportQuery):
     # How many counts a change of one unit can move, which the law "pure" must allow for.
     steps: int = 1
     may_fail: bool = True
+    # A column of groups. Each value then counts apart in each, as the pair that `paired` spells.
+    within: str | None = None
 
     def report(self, data: Dataset, units: list[Indices], asked: Asked, noise: Noise) -> Any:
         cells, counts = data.columns[self.column], dict[str, float]()
+        if self.within:
+            cells = np.array(list(map(paired, data.columns[self.within], cells)), dtype=object)
         for rows in units:
             values = sorted(set(cells[rows].tolist()) - {""})
             if noise.multiplier and len(values) > self.most_values:
@@ -105,6 +110,11 @@ class FrequentValues(ReportQuery):
             noisy = totals + noise.multiplier * noise.stream.fine_normal(len(values))
             passes = noisy > gaussian_threshold(noise.multiplier, noise.delta, self.most_values)
         return [value for value, is_frequent in zip(values, passes, strict=True) if is_frequent]
+
+
+def paired(group: str, value: str) -> str:
+    """Returns the two as a JSON list, or "" if either is missing."""
+    return json.dumps([group, value]) if group and value else ""
 
 
 def frequent_values(

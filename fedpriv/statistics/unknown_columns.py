@@ -1,7 +1,9 @@
 """Estimates the bounds or the categories of a column that is not declared."""
 
+import json
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -43,11 +45,13 @@ class UnknownColumn:
     column: str
     declared: Domain
     share: float
+    # A column of groups. The categories that are found are then pairs of a group and a value.
+    within: str | None = None
 
     @property
     def _name(self) -> str:
         what = "categories" if self.declared.kind == "category" else "bounds"
-        return f"statistics: {what} of {self.column}"
+        return f"statistics: {what} of {self.column}{f' by {self.within}' if self.within else ''}"
 
     @property
     def _scales(self) -> Scales:
@@ -63,17 +67,16 @@ class UnknownColumn:
             tails = _Bins(name=self._name, share=_SHARE_FOR_TAILS * self.share, column=self.column)
             return [*self._scales.queries(), tails]
         remedy = f"List {setting_of(self.column, 'categories')}."
-        return [
-            set_union.frequent_values(
-                self._name,
-                self.column,
-                privacy,
-                facts,
-                share=self.share,
-                is_alone=is_alone,
-                remedy=remedy,
-            )
-        ]
+        query = set_union.frequent_values(
+            self._name,
+            self.column,
+            privacy,
+            facts,
+            share=self.share,
+            is_alone=is_alone,
+            remedy=remedy,
+        )
+        return [replace(query, within=self.within)]
 
     def least_units(self, plan: PrivacyPlan) -> float:
         """Returns how many it takes to see the bulk of the numbers, or a value that all hold."""
@@ -152,14 +155,23 @@ class FrequentValues(Statistic):
                 f"The categories of {show(self.column)} are declared, so there are none to find. "
                 'Use "histogram" for their counts.'
             )
-        if self.by:
-            raise InputError(
-                f"Values are found in all rows together. Remove by = {show(self.by)}, or use "
-                '"histogram", which finds them and counts them in each group.'
-            )
 
     def queries(self, place: Place) -> list[Query]:
         return []
 
     def estimates(self, ask: Ask, place: Place, domains: Domains) -> list[Estimate]:
-        return [Estimate(list(domains[self.column].categories or ()), None)]
+        found = list(domains[self.column].categories or ())
+        if not self.by:
+            return [Estimate(found, None)]
+        pairs = np.array(list(filter(None, map(_pair_in, found))), dtype=object).reshape(-1, 2)
+        groups = domains[self.by].numbers_of(pairs[:, 0])
+        return [Estimate(pairs[groups == n, 1], None) for n in range(len(self.groups(domains)))]
+
+
+def _pair_in(text: str) -> list[str] | None:
+    """What a site names may be anything."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(text):
+            case [str(group), str(value)]:
+                return [group, value]
+    return None

@@ -464,3 +464,24 @@ def test_frequent_values_alone_follow_the_best_rule_for_one_value_a_record(rows,
     assert 0.99 <= run.summary["privacy"][0]["epsilon"] <= 1 and "aspirin" in run._repr_html_()
     (query,) = load_experiment(experiment).queries.values()
     assert (query.law, query.at_server) == ("pure", mode == "central")
+
+
+def test_frequent_values_are_found_in_each_group(rows):
+    """Insulin is frequent, and one man alone takes it."""
+    drugs = np.where(rows.sex == "F", rows.drug, "aspirin")
+    drugs[np.argmax(rows.sex == "M")] = "insulin"
+    rows.assign(drug=drugs).to_csv("rows.csv", index=False)
+    values = {"name": "frequent-values", "column": "drug"}
+
+    entries = entries_of(alone(values | {"by": "sex"}, values))
+
+    found = {entry["group"]: entry["value"] for entry in entries}
+    assert found == {"F": ["aspirin", "insulin"], "M": ["aspirin"], None: ["aspirin", "insulin"]}
+
+
+def test_a_column_of_codes_can_be_counted_and_name_groups_in_one_run(rows):
+    statistics = {"name": "count", "column": "ill"}, {"name": "count", "by": "ill"}
+
+    entries = entries_of(alone(*statistics, privacy={"mode": "none"}, columns={}))
+
+    assert [entry["value"] for entry in entries] == pytest.approx([ROWS, *np.bincount(rows.ill)])
