@@ -224,7 +224,7 @@ def test_the_width_of_an_own_model_declares_numbered_classes():
 
     experiment = load_experiment(content)
 
-    assert experiment.queries.keys() == {"scores"}
+    assert not experiment.queries
     assert prepare_site(experiment).data.class_names == tuple("01234")
     assert not experiment.population.data.preprocessing["fitted"]
 
