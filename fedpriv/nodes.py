@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedpriv import querying
@@ -31,7 +31,8 @@ def query_of(message: Message) -> object | None:
 class Node:
     """Answers for the client, or the second server, that the context's `partition-id` names.
 
-    All that it must remember is in the context's state, so whoever stores that can restart it.
+    All that it must remember is in the arrays of the context's state, so whoever stores those can
+    restart it.
     """
 
     def __init__(
@@ -66,8 +67,8 @@ class Node:
         offered = wire.config_of(message, wire.ESTIMATES).get(wire.ESTIMATES)
         if self.experiment.estimator and offered and wire.ESTIMATES not in state:
             self._encoded(offered)
-            state[wire.ESTIMATES] = ConfigRecord({wire.ESTIMATES: offered})
-        return str(state[wire.ESTIMATES][wire.ESTIMATES]) if wire.ESTIMATES in state else None
+            state[wire.ESTIMATES] = _stored(offered)
+        return _text_in(state, wire.ESTIMATES)
 
     def _encode(self, estimates: str | None) -> "_Encoded":
         experiment = self.experiment
@@ -84,7 +85,7 @@ class Node:
         """Each query has records of its own, since every one's round has the number 1."""
         prefix, state = f"{json.dumps(name)} ", context.state
         own = RecordDict({k.removeprefix(prefix): state[k] for k in state if k.startswith(prefix)})
-        steps = own.config_records.setdefault(_STEPS, ConfigRecord())
+        steps = json.loads(_text_in(own, _STEPS) or "[]")
         # However its type is spelled, only one message of a query is answered from the rows.
         step = wire.phase_of(message) if wire.is_query(message) else "answer"
         if step in steps or wire.config_of(message).get(wire.ROUND) != 1:
@@ -95,7 +96,7 @@ class Node:
             app = querying.app_for(experiment, message, self._run_id)
         except querying.AbsurdQueryError as error:
             return _declined(message, str(error))
-        steps[step] = True
+        own[_STEPS] = _stored(json.dumps([*steps, step]))
         try:
             with pairwise.lending_key(state, own):
                 return app(message, replace(context, state=own))
@@ -117,6 +118,16 @@ class _Encoded:
         app, helper = node_apps(self.experiment, prepare_site(self.experiment), self.run_id)
         self.guard(app.half)
         return app, helper
+
+
+def _stored(text: str) -> ArrayRecord:
+    """Of a state only the arrays reach the disk, since its other records hold secrets."""
+    return wire.pack(wire.octets(text.encode()))
+
+
+def _text_in(state: RecordDict, name: str) -> str | None:
+    record = state.array_records.get(name)
+    return None if record is None else wire.unpack(record).tobytes().decode()
 
 
 def _declined(message: Message, reason: str) -> Message:

@@ -120,11 +120,15 @@ class Population:
 
     def estimated(self, estimates: Estimates) -> Self:
         """Returns it with its rows `arranged` in that encoding. Every row keeps its client."""
-        data, training, held_out = self.arranged
+        return self.recoded(with_estimates(self.arranged.data, estimates))
+
+    def recoded(self, data: Dataset) -> Self:
+        """Returns it with `data` for its `arranged` rows, of which that is another encoding."""
+        _, training, held_out = self.arranged
         other = copy.copy(self)
         for derived in ("data", "partition", "held_out", "personal_tests"):
             vars(other).pop(derived, None)
-        vars(other)["arranged"] = _with_blanks(with_estimates(data, estimates), training, held_out)
+        vars(other)["arranged"] = _with_blanks(data, training, held_out)
         return other
 
     def divide(self, rows: Indices, randomness: Randomness) -> Partition:

@@ -104,7 +104,7 @@ def _cases(runs: list[RunEntry]) -> set[tuple[tuple[DpEvent, int], ...]]:
     return cases
 
 
-@lru_cache(maxsize=2**_MOST_RUNS_APART)
+@lru_cache(maxsize=2 * 2**_MOST_RUNS_APART)
 def _price(events: tuple[tuple[DpEvent, int], ...], adjacency: Adjacency, delta: float) -> float:
     """A round is checked before training and charged after it, and is priced once for both."""
     return Accountant(dict(events), adjacency).epsilon(delta)
@@ -214,6 +214,20 @@ class SiteBudget:
                 if "server" in run.holds_against and plan.demand and (event := plan.query_event):
                     run.add(Counter([event]), is_apart=plan.demand.is_apart)
 
+    def _at_its_end(self, ledger: SiteLedger) -> SiteLedger:
+        """Returns the ledger with all that this run has been charged, and still plans to be."""
+        plan, run, units = self._plan, ledger.runs[self._run_id], self._units()
+        if "server" not in run.holds_against:
+            return ledger
+        whole = plan.forecast(rounds=0)
+        turns = min(plan.facts.rounds, plan.guarantee.max_participations or plan.facts.rounds)
+        if turns and (units or run.unit == "client"):
+            whole.uncapped[plan.event_for(units)] += turns
+        releases = whole.uncapped | Counter(dict(run.releases))
+        apart = whole.apart | Counter(dict(run.apart))
+        ended = run.model_copy(update={"releases": [*releases.items()], "apart": [*apart.items()]})
+        return SiteLedger(runs=ledger.runs | {self._run_id: ended})
+
     @contextmanager
     def _entry(self, *, keep: bool = True) -> Iterator[RunEntry]:
         # Deployments that run at the same time may share one ledger.
@@ -224,11 +238,14 @@ class SiteBudget:
             yield run
             if run == before:
                 return
-            if policy.max_epsilon and (epsilon := ledger.epsilon(policy)) > policy.max_epsilon:
+            most = policy.max_epsilon
+            # That figure is the same at every charge, so it is priced once.
+            is_safe = not most or self._at_its_end(ledger).epsilon(policy) <= most
+            if most and not is_safe and (epsilon := ledger.epsilon(policy)) > most:
                 raise RefusedError(
                     Refusal.OVER_BUDGET,
                     f"All runs together would cost epsilon {epsilon:.6g}, and max_epsilon is "
-                    f"{policy.max_epsilon:g}.",
+                    f"{most:g}.",
                 )
             if keep:
                 ledger.format = 2

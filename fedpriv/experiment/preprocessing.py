@@ -1,5 +1,6 @@
 """Decides what an experiment must estimate before it can encode its rows."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -39,6 +40,36 @@ def with_classes_of(model: "Model", population: Population) -> Population:
             f"{setting_of(label.name, 'categories')}."
         )
     return population if others or width < 2 else population.estimated(Estimates(classes=names))
+
+
+def without_forgotten_classes(
+    model: "Model", training: TrainingSettings, population: Population
+) -> Population:
+    """Drops each class that was read from the rows of the forgotten alone.
+
+    It stays where a setting counts on the number of classes, or fewer than two would be left.
+    """
+    splitter = population.source.splitter
+    if not population.randomness.without or splitter.estimates or splitter.is_admitted:
+        return population
+    data = population.arranged.data
+    label = (data.preprocessing or {}).get("label", {})
+    if not (label.get("fitted") and label["type"] == "category"):
+        return population
+    kept, labels = np.unique(data.labels, return_inverse=True)
+    is_fixed = isinstance(training.class_weights, list | dict) or label.get("mapping")
+    if is_fixed or not 1 < len(kept) < data.classes or model.fixed_outputs(data.input_shape):
+        return population
+    label = label | {"categories": [label["categories"][number] for number in kept]}
+    return population.recoded(
+        replace(
+            data,
+            labels=labels,
+            classes=len(kept),
+            class_names=tuple(data.class_names[number] for number in kept),
+            preprocessing={**(data.preprocessing or {}), "label": label},
+        )
+    )
 
 
 def estimator_of(

@@ -27,7 +27,11 @@ from fedpriv.experiment.matching import (
     strategy_defaults,
     taken_on_trust,
 )
-from fedpriv.experiment.preprocessing import estimator_of, with_classes_of
+from fedpriv.experiment.preprocessing import (
+    estimator_of,
+    with_classes_of,
+    without_forgotten_classes,
+)
 from fedpriv.experiment.reading import Source, apply_overrides, read_document
 from fedpriv.experiment.scores import plan_with_scores
 from fedpriv.experiment.sections import (
@@ -199,6 +203,7 @@ def load_experiment(
         task = data.plugin.task
     population = populate(data.plugin, Randomness(top.seed, privacy.is_secure))
     population = with_classes_of(model.plugin, remaining(population))
+    population = without_forgotten_classes(model.plugin, training, population)
     poisoners = len(poisoning.plugin.ids(population.clients)) if poisoning else 0
     table = read_table("strategy", content)
     defaults = {"malicious": poisoners} if poisoning else {}

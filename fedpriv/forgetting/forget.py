@@ -37,7 +37,7 @@ from fedpriv.watcher import Warnings, Watcher
 
 _OWN_CLASS = (
     "A class that was read from the data is no remaining client's, and keeps its name and its "
-    "output. To lose it, train on a file without those rows."
+    "output, since the settings count on it. To lose it, train on a file without those rows."
 )
 
 _CHEAPEST_FIRST: tuple[Mode, ...] = ("covered", "verified", "retrain")

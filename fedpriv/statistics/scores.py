@@ -172,6 +172,13 @@ class ScoreQuery(SumQuery):
 
     def vectors(self, data: Dataset, rows: Indices, asked: Asked) -> sparse.csr_array:
         layout, groups, count = Layout(**asked["layout"]), np.zeros_like(rows), 1
+        if layout.classes != data.classes:
+            # At a real node it is the server's word, and sizes a network.
+            raise ValueError(
+                f"The layout has {layout.classes} classes, and the run {data.classes}."
+            )
+        if not len(rows):
+            return sparse.csr_array((0, self.size(asked)))
         if self.column:
             groups = places_in(asked["groups"], data.columns[self.column][rows])
             count = len(asked["groups"])

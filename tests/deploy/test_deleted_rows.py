@@ -24,9 +24,10 @@ def patients(seed=0):
     return pd.DataFrame({"age": ages, "ill": ills, "patient": ids})
 
 
-def joined(unit="record", *, rows=None, noise=1e-7, out="d"):
+def joined(unit="record", *, rows=None, noise=1e-7, scores=0.0, out="d"):
     """Every unit is in every batch. Each site is agreed to have at most as many as `patients`."""
     privacy = {"mode": "local", "unit": unit, "noise_multiplier": noise, "clip_norm": 10.0}
+    privacy |= {"scores_share": scores}
     privacy |= {"clients_per_person": 1} if unit == "person" else {}
     experiment = {
         "rounds": 9,
@@ -70,12 +71,12 @@ def test_a_deleted_row_contributes_zeros_from_the_next_message_on(unit, restarts
 
 @pytest.mark.parametrize("unit", ["client", "record", "person"])
 def test_deleting_shows_in_no_reply_and_no_charge(unit):
-    link = joined(unit, noise=1.0)
+    link = joined(unit, noise=1.0, scores=0.1)
     link.meddle = lambda name, message: save(
         patients()[: ROWS - 5 * min(wire.config_of(message).get(wire.ROUND, 0), 4)]
     )
     summary = link.run().summary
-    assert (summary["status"], summary["cost"]["client_updates"]) == ("completed", 18)
+    assert (summary["status"], summary["cost"]["client_updates"]) == ("completed", 20)
     assert not any("site-0" in warning for warning in summary["warnings"])
     forms = {
         site: [(wire.payload_bytes(r), list(r.content)) for name, _, r in link.seen if name == site]

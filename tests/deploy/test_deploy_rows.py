@@ -95,7 +95,11 @@ def test_users_keep_all_their_ratings(init, tmp_path):
         "privacy": {"mode": "distributed", **NOISE},
         "strategy": {"name": "secemb", "min_cohort": 2},
     }
-    assert "The list of items was read from the ratings" in init(experiment).err
+    assert "Set data.catalogue" in init(experiment).err
+    by_server = {"privacy": {"mode": "central", **NOISE}, "strategy": {}}
+    assert "data.catalogue" in init(experiment | by_server).err
+    (tmp_path / "items.csv").write_text("\n".join(["item", *map(str, range(20))]))
+    assert init(experiment, "--set", "data.catalogue=items.csv").status == 0
     held = (load_file(file)["labels"].size for file in tmp_path.glob("d/*/data.safetensors"))
     assert Counter(held) == {20: 3, 0: 1}
     assert DirectLink(tmp_path / "d").run().summary["cost"]["client_updates"] == 3
@@ -125,7 +129,7 @@ def test_a_named_set_takes_test_rows_from_a_file_too(small_data, init, tmp_path)
 
 
 def test_no_scale_is_fitted_to_the_sites_rows_and_handed_on(init, tmp_path):
-    done = init(trial(patients().assign(income=lambda rows: rows.age**2)))
+    done = init(trial(patients().assign(income=lambda rows: rows.age**2), noise_multiplier=0.0))
     assert (done.status, 'lacks "income"' in done.err) == (2, True), done.err
     assert not (tmp_path / "d").exists()
 

@@ -26,6 +26,12 @@ from fedpriv.runs.checkpointer import Checkpointer
 from support import CENTRAL, LOCAL, ROOT, are_uncorrelated, has_normal_spread, weights_of
 
 RIDGE = {"training.weight_decay": 0.05}
+ESTIMATING = {
+    "privacy": {"mode": "local", "unit": "record", "epsilon": 30.0, "randomness": "seeded"},
+    "training.epochs": 1,
+    "training.batch_size": 600,
+}
+ONLY_CLASSES = {"outcome": COLUMNS["outcome"]}
 ADULT = ROOT.parent / "shared/data"
 
 
@@ -87,7 +93,8 @@ def squashed(input_shape, classes):
         (CENTRAL | {"privacy.adjacency": "replace"}, {}, "retrain", "not add-remove"),
         (CENTRAL | {"privacy.adjacency": "zero-out"}, {}, "covered", None),
         (CENTRAL | {"privacy.unit": "record", "training.steps": 1}, {}, "retrain", "one record"),
-        (CENTRAL | RIDGE, {"columns": None}, "retrain", "preprocessing was fitted"),
+        (CENTRAL | RIDGE, {"columns": ONLY_CLASSES}, "covered", None),
+        (RIDGE, {"columns": None}, "retrain", "preprocessing was fitted"),
         (LOCAL | RIDGE, {}, "retrain", "would end the run's DP guarantee"),
         (RIDGE | {"model.name": "test_forgetting:frozen_front"}, {}, "verified", "no DP"),
         (RIDGE | {"model.name": "test_forgetting:squashed"}, {}, "retrain", "linear layer"),
@@ -207,19 +214,43 @@ def test_the_estimate_removes_most_of_the_distance_and_claims_nothing():
     assert (step["guarantee"], step["certified"], epsilons(run)) == (None, False, [None, None])
 
 
-def test_a_retrained_model_and_its_preprocessing_do_not_depend_on_the_clients_rows():
-    other = visits(150)
+@pytest.mark.parametrize("noise", [{}, ESTIMATING], ids=["fitted", "estimated"])
+def test_a_retrained_model_and_its_preprocessing_do_not_depend_on_the_clients_rows(noise):
+    other = visits(600)
     north = other.hospital == "North"
-    other.loc[north, ["weight", "ward", "outcome"]] = 300.0, "Maternity", "sick"
-    for name, frame in (("a", visits(150)), ("b", other)):
-        seeded = LOCAL | {"model.name": "mlp", "privacy.randomness": "seeded"}
-        trained(seeded, frame=frame, columns=None, out=name)
+    other.loc[north, ["weight", "ward", "outcome"]] = 300.0, "Maternity", "pregnant"
+    for name, frame in (("a", visits(600)), ("b", other)):
+        run = trained(noise | RIDGE, frame=frame, columns=None, out=name)
+        assert (len(run.summary["data"]["class_names"]), name) in ((2, "a"), (3, "b"))
+        for mode in ("estimate", "verified"):
+            with pytest.raises(fedpriv.InputError, match="rows that include the client's"):
+                fedpriv.forget(name, "North", mode=mode)
         fedpriv.forget(name, "North", out=f"{name}2")
     for file in ("model.safetensors", "preprocessing.json"):
         assert Path("a", file).read_bytes() != Path("b", file).read_bytes()
         assert Path("a2", file).read_bytes() == Path("b2", file).read_bytes()
     again = fedpriv.run("a2/experiment.toml")
     assert np.array_equal(weights_of(again), weights_of(fedpriv.load("a2")))
+
+
+def test_a_class_that_the_settings_count_on_stays_and_the_certificate_says_so():
+    frame = visits(150)
+    frame.loc[frame.hospital == "North", "outcome"] = "pregnant"
+    trained({"training.class_weights": [1, 2, 3]}, frame=frame, columns=None)
+    summary = fedpriv.forget("run", "North").summary
+    assert "pregnant" in summary["data"]["class_names"]
+    assert any("keeps its name" in line for line in summary["forgetting"]["statements"])
+
+
+def test_a_covered_folder_is_retrained_with_estimates_of_its_own():
+    by_person = ESTIMATING | {"privacy.unit": "person"}
+    run = trained(by_person, frame=visits(600), columns=None, person_column="patient_id")
+    covered = fedpriv.forget("run", person=7, out="first")
+    assert (mode_of(covered), covered._preprocessing) == ("covered", run._preprocessing)
+    again = fedpriv.forget("first", "North", out="second")
+    assert (mode_of(again), again._preprocessing["estimated"]) == ("retrain", True)
+    assert again._preprocessing != run._preprocessing
+    assert epsilons(again)[0] > 1.3 * epsilons(run)[0]
 
 
 def test_other_clients_keep_their_ids_and_rows():
