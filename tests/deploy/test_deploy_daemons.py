@@ -10,6 +10,7 @@ import ssl
 
 import psutil
 import pytest
+from visits import visits
 
 import fedpriv
 from deployments import (
@@ -26,7 +27,8 @@ from deployments import (
     write,
 )
 from fedpriv.deploy import services
-from fedpriv.deploy.drivers import Deployment, status_of
+from fedpriv.deploy.adapting import SitesOwnFiles
+from fedpriv.deploy.drivers import Deployment, run_folder, status_of
 from fedpriv.deploy.keys import new_node_key
 from fedpriv.deploy.party_settings import read_server_settings
 
@@ -203,3 +205,30 @@ def test_the_manuals_first_example_learns(tmp_path):
         assert fedpriv_command(*words).returncode == 0, logs_of(tmp_path / "trial")
     assert "round 5 of 5" in fedpriv_command(*shown).stdout
     assert fedpriv.load("trial/runs/deployment").summary["utility"]["accuracy"] > 0.65
+
+
+@pytest.mark.long
+def test_sites_with_raw_files_are_scored_and_may_delete_rows(folder, command):
+    rows = visits(1300).drop(columns="hospital")
+    rows[:100].to_csv("sample.csv", index=False)
+    experiment = {
+        "rounds": 2,
+        "data": {"path": "sample.csv", "label": "outcome"},
+        "training": {"steps": 1, "batch_size": 600},
+        "privacy": {"mode": "local", "unit": "record", "epsilon": 8.0},
+        "statistics": [{"name": "count"}],
+    }
+    write(folder, experiment, own=SitesOwnFiles(rows=[600, 600]))
+    for site, own in enumerate((rows[100:700], rows[700:])):
+        own.to_csv(folder / f"site-{site}/data.csv", index=False)
+    start(folder)
+    wait_until(lambda: list(folder.glob("site-1/state/*.places")), lambda: logs_of(folder))
+    rows[:0].to_csv(folder / "site-1/data.csv", index=False)
+
+    assert command("deploy", "up", folder).status == 0, logs_of(folder)
+
+    summary = fedpriv.load(run_folder(folder / "server")).summary
+    assert (summary["data"]["preprocessing"], "scores" in summary) == ("estimated", True)
+    assert not any("left out of" in warning for warning in summary["warnings"])
+    # The noise's deviation is under 4.
+    assert summary["statistics"][0]["value"] == pytest.approx(480, abs=30)

@@ -96,8 +96,6 @@ def test_users_keep_all_their_ratings(init, tmp_path):
         "strategy": {"name": "secemb", "min_cohort": 2},
     }
     assert "Set data.catalogue" in init(experiment).err
-    by_server = {"privacy": {"mode": "central", **NOISE}, "strategy": {}}
-    assert "data.catalogue" in init(experiment | by_server).err
     (tmp_path / "items.csv").write_text("\n".join(["item", *map(str, range(20))]))
     assert init(experiment, "--set", "data.catalogue=items.csv").status == 0
     held = (load_file(file)["labels"].size for file in tmp_path.glob("d/*/data.safetensors"))

@@ -133,7 +133,7 @@ def refusal(reply):
 
 
 def test_four_sites_with_raw_files_get_a_model_statistics_and_scores_on_one_budget(init):
-    """The noise is not seeded. The bounds are over ten of its deviations away."""
+    """The noise is not seeded. The bounds are many of its deviations away."""
     link = own_files(init, trial() | {"statistics": [{"name": "count"}]})
     restarts = iter(range(10**6))
 
@@ -151,7 +151,7 @@ def test_four_sites_with_raw_files_get_a_model_statistics_and_scores_on_one_budg
     assert summary["statistics"][0]["value"] == pytest.approx(0.8 * SITES * ROWS, abs=40)
     assert summary["scores"]["overall"]["accuracy"]["value"] > 0.8
     new = patients(7)
-    assert (np.asarray(fedpriv.load(folder).predict(new)) == new.outcome).mean() > 0.8
+    assert (fedpriv.load(folder).predict(new).prediction == new.outcome).mean() > 0.8
     assert fedpriv.verify(folder)
     seen = files_under(folder, link.folder / "server", link.folder / "site-1")
     seen += [repr(reply.content).encode() for *_, reply in link.seen if reply.has_content()]
