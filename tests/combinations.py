@@ -104,6 +104,7 @@ class Case:
             "person_ids": persons,
             "test_inputs": -inputs,
             "test_labels": inputs[:, 0] < 0,
+            "columns": {"label": {"categories": [False, True]}},
         }
         has_body = self.strategy == "neural private-fedrep"
         return {"data": data, "model": {"name": "mlp", "hidden": [2]} if has_body else {}}

@@ -16,14 +16,12 @@ from fedpriv.data.files import anchor_paths
 EXPERIMENTS = Path(__file__).parents[1] / "real"
 READING = ("path", "test_path", "names", "header", "label", "separator")
 QUIET = {"every": 0, "per_client": False}
-TRAINING: dict[str, dict[str, Any]] = {
-    "default": {},
-    "tuned": {
-        "rounds": 20,
-        "training": {"learning_rate": 0.5, "steps": 2, "batch_size": 64},
-        "privacy.clip_norm": 1.0,
-    },
+# The default settings train too little to show all that an encoding can do.
+TUNED = {
+    "heart-disease": {"learning_rate": 0.5, "steps": 2, "batch_size": 64},
+    "adult": {"learning_rate": 2.0, "steps": 10, "batch_size": 256},
 }
+TRAINING = ("default", "tuned")
 
 
 def data_of(name: str, folder: Path) -> dict[str, dict[str, Any]]:
@@ -51,16 +49,18 @@ def accuracy(data: dict[str, Any], seed: int, epsilon: float, changes: dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds heart-disease/ and adult/")
-    parser.add_argument("name", choices=["heart-disease", "adult"])
+    parser.add_argument("name", choices=TUNED)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--epsilon", type=float, default=3.0)
-    parser.add_argument("--training", choices=TRAINING, nargs="+", default=list(TRAINING))
+    parser.add_argument("--training", choices=TRAINING, nargs="+", default=TRAINING)
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     tables = data_of(given.name, given.folder.resolve())
     for training in given.training:
+        tuned = {"rounds": 20, "training": TUNED[given.name], "privacy.clip_norm": 1.0}
+        changes = tuned if training == "tuned" else {}
         declared, private = (
-            [accuracy(data, seed, given.epsilon, TRAINING[training]) for seed in range(given.seeds)]
+            [accuracy(data, seed, given.epsilon, changes) for seed in range(given.seeds)]
             for data in tables.values()
         )
         # A seed gives both the same test rows, so their difference varies less than either.

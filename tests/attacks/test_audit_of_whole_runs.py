@@ -19,6 +19,7 @@ def whole_run(unit, mode, rounds=12, rows=1600, **privacy):
         "labels": generator.integers(0, 2, rows),
         "client_ids": persons % (10 if mode == "distributed" else 2),
         "person_ids": persons,
+        "columns": {"label": {"categories": [0, 1]}},
     }
     experiment = {
         "rounds": rounds,

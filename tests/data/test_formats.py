@@ -168,7 +168,9 @@ def files_in_each_format():
 @pytest.mark.parametrize("name", files_in_each_format())
 def test_each_format_is_inspected_trained_on_and_predicted(name, command):
     saved(files_in_each_format()[name], name)
-    assert "To decide" not in command("data", "inspect", name, "--out", "draft.toml").out
+    label = {"leaf.json": "y", "rows.arff": "class"}.get(name, "label")
+    classes = "--set", f"data.columns.{label}.categories=[0, 1]"
+    assert "To decide" not in command("data", "inspect", name, *classes, "--out", "draft.toml").out
     plain = {"privacy": None, "privacy.mode": "none", "training.learning_rate": 1, "rounds": 10}
     predicted = fedpriv.run("draft.toml", overrides=plain).predict(name).prediction
     assert predicted[:15].tolist() + predicted[25:].tolist() == ["0"] * 15 + ["1"] * 15

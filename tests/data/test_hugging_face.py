@@ -151,9 +151,9 @@ def test_a_row_that_is_skipped_takes_its_image_along(stored):
 
 
 @pytest.mark.parametrize("inputs", [[[0.5, n] for n in range(12)], [picture("red")] * 12])
-def test_inspect_drafts_an_experiment_with_the_declared_classes(datasets, stored, command, inputs):
+def test_inspect_drafts_an_experiment_without_the_files_classes(datasets, stored, command, inputs):
     classes = datasets.ClassLabel(names=["z", "y", "x"])
-    stored({"label": classes}, train={"x": inputs, "label": [0, 1] * 6})
+    stored({"label": classes}, train={"x": inputs * 20, "label": [0, 1] * 120})
     assert "To decide" not in command("data", "inspect", "saved", "--out", "mine.toml").out
     columns = tomllib.loads(Path("mine.toml").read_text())["data"]["columns"]
-    assert columns == {"label": {"categories": ["z", "y", "x"]}}
+    assert columns == {"label": {"type": "category"}}

@@ -41,17 +41,18 @@ def test_what_a_run_would_refuse_is_guessed_and_listed(command):
     )
 
 
-def test_the_suggested_experiment_is_fully_declared_and_learns_in_private(command):
+def test_the_suggested_experiment_holds_only_types_and_learns_in_private(command):
     saved(visits(1200), "data/visits.csv")
     assert command("data", "inspect", "data/visits.csv", "--out", "data/mine.toml").status == 0
     source = load_experiment("data/mine.toml").data.plugin
     source.require_declared()
+    assert all(column.table().keys() == {"type"} for column in source.columns.values())
     assert source.roles() == ("outcome", "hospital", "patient_id")
     summary = fedpriv.run("data/mine.toml", overrides={"rounds": 5}).summary
     assert summary["utility"]["accuracy"] > 0.75
     assert (summary["privacy"][0]["unit"], summary["data"]["preprocessing"]) == (
         "person",
-        "declared",
+        "estimated",
     )
     assert not any("bounds" in warning for warning in summary["warnings"])
     assert command("data", "inspect", "data/visits.csv", "--out", "data/mine.toml").status == 2
@@ -65,7 +66,7 @@ def test_the_draft_keeps_awkward_text_as_text(command):
     ).out
     columns = tomllib.loads(printed.partition("An experiment:")[2])["data"]["columns"]
     assert list(columns) == [*names, "y"]
-    assert set(columns["../x"]["categories"]) == set(names[3:])
+    assert columns["../x"] == {"type": "category"}
     assert "\x1b" not in printed
 
 
@@ -73,7 +74,7 @@ def test_ratings_and_arrays_get_experiments_of_their_own(command):
     saved(
         "".join(f"{u}::{i:03}::{1 + u * i % 5}::9\n" for u in range(9) for i in range(9)), "r.dat"
     )
-    np.savez("rows.npz", x=np.eye(20), y=np.arange(20) % 2)
+    np.savez("rows.npz", x=np.eye(200), y=np.arange(200) % 2)
     for path, name in (("r.dat", "ratings"), ("rows.npz", "arrays")):
         assert command("data", "inspect", path, "--out", f"{name}.toml").status == 0
         assert load_experiment(f"{name}.toml").data.name == name
@@ -94,7 +95,7 @@ def drafted(command, path, *assignments):
 
 
 def test_the_guesses_of_the_label_the_task_and_the_ids_are_listed(command):
-    report, _ = drafted(command, saved(visits()))
+    report, _ = drafted(command, saved(visits(240)))
     assert 'The label is "outcome" (data.label).' in report
     assert '"hospital" is a client' in report and '"patient_id" is a person' in report
     assert "The task is classification, with 2 classes." in report
@@ -124,10 +125,10 @@ def test_classes_that_are_numbered_from_1_to_26_are_classes(command):
     labels = np.arange(104) % 26 + 1
     np.savez("letters.npz", x=np.eye(26)[labels - 1], y=labels)
     report, data = drafted(command, "letters.npz")
-    assert data["columns"]["label"] == {"categories": list(range(1, 27))}
+    assert data["columns"]["label"] == {"type": "category"}
     assert 'For regression, inspect again with data.columns.label.type = "number"' in report
     data = drafted(command, "letters.npz", "data.columns.label.type=number")[1]
-    assert data["columns"]["label"] == {"type": "number", "bounds": [0, 30]}
+    assert data["columns"]["label"] == {"type": "number"}
 
 
 def test_other_whole_numbers_are_called_a_regression_and_the_named_fix_works(command):
@@ -136,28 +137,35 @@ def test_other_whole_numbers_are_called_a_regression_and_the_named_fix_works(com
     fix = 'data.columns."no. of rings".type = "category"'
     assert "The task is regression" in report and fix in report
     report, data = drafted(command, path, fix)
-    assert len(data["columns"]["no. of rings"]["categories"]) == 26 and "To decide" not in report
+    assert data["columns"]["no. of rings"] == {"type": "category"} and "To decide" not in report
 
 
 def test_a_draft_that_does_not_run_says_why_and_the_named_fix_works(command):
-    path = saved(visits().assign(hospital=["7", "007"] * 30))
+    path = saved(visits(240).assign(hospital=["7", "007"] * 120))
     report, _ = drafted(command, path)
     assert "does not run yet" in report and "data.columns.hospital.exact = true" in report
     report, data = drafted(command, path, "data.columns.hospital.exact=true")
     assert "To decide" not in report and data["columns"]["hospital"] == {"exact": True}
 
 
+def test_a_table_too_small_to_find_its_classes_is_told_to_list_them(command):
+    report, _ = drafted(command, path := saved(visits(30)))
+    assert "does not run yet" in report and "data.columns.outcome.categories" in report
+    report, _ = drafted(command, path, 'data.columns.outcome.categories=["healthy", "sick"]')
+    assert "To decide" not in report
+
+
 def test_a_missing_code_that_is_given_goes_into_the_draft(command):
-    path = saved(visits().astype({"age": object}).fillna("refused"))
+    path = saved(visits(240).astype({"age": object}).fillna("refused"))
     assert "data.columns.age.missing" in drafted(command, path)[0]
     report, data = drafted(command, path, 'data.columns.age.missing=["refused"]')
-    assert data["columns"]["age"] == {"bounds": [20, 100], "missing": ["refused"]}
+    assert data["columns"]["age"] == {"type": "number", "missing": ["refused"]}
     assert "To decide" not in report
 
 
 def test_a_column_that_one_site_lacks_is_left_out_of_the_draft(command):
-    saved(visits()[:30], "sites/a.csv")
-    saved(visits()[30:].drop(columns="ward"), "sites/b.csv")
+    saved(visits(240)[:120], "sites/a.csv")
+    saved(visits(240)[120:].drop(columns="ward"), "sites/b.csv")
     report, data = drafted(command, "sites")
     assert data["columns"]["ward"] == {"type": "ignore"}
     assert "not in all files" in report and "To decide" not in report

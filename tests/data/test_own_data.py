@@ -27,7 +27,7 @@ def one_file_a_site(folder="sites"):
     return folder
 
 
-def test_a_csv_with_text_labels_a_blank_and_a_byte_order_mark_runs_and_flags_its_scaling(command):
+def test_a_csv_with_text_labels_a_blank_and_a_byte_order_mark_runs_and_is_fitted(command):
     saved(visits(200).to_csv(index=False).encode("utf-8-sig"), "study/visits.csv")
     saved(tomli_w.dumps(experiment_for(path="visits.csv", **ROLES)), "study/mine.toml")
     assert command("run", "study/mine.toml", "--out", "run").status == 0
@@ -36,7 +36,6 @@ def test_a_csv_with_text_labels_a_blank_and_a_byte_order_mark_runs_and_flags_its
     assert min(scores["accuracy"], scores["balanced_accuracy"], scores["auc"]) > 0.85
     assert data["client_names"] == ["East", "North", "South"]
     assert (data["class_names"], data["preprocessing"]) == (["healthy", "sick"], "fitted")
-    assert any("outside the guarantee" in warning for warning in run.summary["warnings"])
     np.testing.assert_array_equal(weights_of(fedpriv.run("run/experiment.toml")), weights_of(run))
 
 

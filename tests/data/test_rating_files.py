@@ -50,9 +50,8 @@ def test_a_file_gives_the_clean_files_ratings(tmp_path, content):
     assert [column.tolist() for column in read(tmp_path, content)[:3]] == EXPECTED
 
 
-def test_the_user_is_told_of_a_title_and_that_the_items_are_not_covered(tmp_path):
-    public, title = read(tmp_path, f"My ratings,,,\n{CLEAN}")[3]
-    assert "no guarantee covers it" in public
+def test_the_user_is_told_of_a_title(tmp_path):
+    (title,) = read(tmp_path, f"My ratings,,,\n{CLEAN}")[3]
     assert "from row 3" in title
 
 

@@ -127,6 +127,7 @@ def test_under_a_claim_a_user_with_too_few_ratings_stays_a_client(mode, clients)
     rows = [(user, item, 1 + item % 5) for user in range(6) for item in range(12 if user else 2)]
     data = {"name": "ratings", "min_ratings": 3}
     data["frame"] = pd.DataFrame(rows, columns=["user", "item", "rating"])
+    data["catalogue"] = saved([["item"], *([item] for item in range(12))], "items.csv")
     privacy = {"mode": mode} | ({"epsilon": 1.0} if mode != "none" else {})
     experiment = load_experiment({"data": data, "privacy": privacy, "strategy": {"name": "secemb"}})
     sizes = experiment.population.partition.sizes

@@ -90,7 +90,9 @@ def test_under_a_claim_other_rows_do_not_decide_what_is_left_out():
 
 
 def test_a_draft_lists_the_sums_that_a_private_run_must_be_told_of(command):
-    printed = command("data", "inspect", saved([HEADER, *FORMS["labelled subtotals"]])).out
+    path = saved([HEADER, *FORMS["labelled subtotals"]])
+    classes = 'data.columns.outcome.categories=["healthy", "sick"]'
+    printed = command("data", "inspect", path, "--set", classes).out
     draft = tomllib.loads(printed.partition("An experiment:")[2])
     assert draft["data"]["skip_rows"] == [22, 43, 64, 65]
     assert "does not run" not in printed

@@ -104,6 +104,7 @@ def test_a_users_own_table_resumes_unless_a_row_has_changed_hands(folder, tmp_pa
     table, text = tmp_path / "visits.csv", "\n".join(["site,patient,dose,ill", *rows])
     table.write_text(text)
     data = {"path": "visits.csv", "label": "ill", "client_column": "site"}
+    data["columns"] = {"ill": {"categories": ["no", "yes"]}}
     experiment = {"data": data | {"person_column": "patient"}}
     changes = SIX_ROUNDS | LOCAL | {"privacy.unit": "person", "privacy.randomness": "seeded"}
     fedpriv.run(experiment, overrides=changes, out="unbroken")

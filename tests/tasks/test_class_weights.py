@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import fedpriv
-from fedpriv import InputError
 from fedpriv.clients.kernel import LoopKernel
 from fedpriv.clients.stacked_kernel import StackedKernel
 from fedpriv.experiment.schema import load_experiment
@@ -86,13 +85,16 @@ def test_weights_rescue_a_rare_outcome_at_the_same_epsilon(rare, privacy):
     assert not [warning for warning in weighted["warnings"] if "class_weights" in warning]
 
 
-def test_balanced_weights_count_the_labels_and_so_are_refused_under_a_claim(tiny):
+def test_balanced_weights_count_the_labels_with_noise_under_a_claim(tiny):
     tiny |= {"training": {"class_weights": "balanced"}}
     site = prepare_site(load_experiment(tiny))
     counts = np.bincount(site.data.labels[:300])
     assert site.task.loss.class_weights == pytest.approx(300 / (10 * counts))
-    with pytest.raises(InputError, match="counts the labels without noise"):
-        fedpriv.run(tiny | {"privacy": RECORDS})
+    private = load_experiment(
+        tiny | {"privacy": {"mode": "local", "unit": "record", "noise_multiplier": 1}}
+    )
+    assert prepare_site(private).task.loss.class_weights == (1,) * 10
+    assert list(private.queries) == ["preprocessing: class counts"]
 
 
 @pytest.mark.parametrize(
