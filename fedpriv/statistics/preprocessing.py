@@ -43,6 +43,10 @@ _RARE_CLASS, _COMMON_CLASS, _CHEAP_SHARE = 0.005, 0.2, 0.04
 _MOST_CLASSES_OF_A_UNIT = 32
 # The noise on a class's count, as a part of all units: enough, and too much to be of use.
 _FINE_COUNTS, _SWAMPED_COUNTS = 0.005, 0.1
+_UNCOUNTED = (
+    "training.class_weights = \"balanced\" needs the classes' counts, which this run's noise would "
+    "swamp. Give weights from public knowledge, as a table by label."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +140,9 @@ def estimator_for(
                 f"takes a delta and a privacy.preprocessing_share above 0. {_declare(saved)}"
             )
     if not (guarantee.is_charged and most):
-        return Estimator(saved=saved, warnings=_unestimated(numbers, balanced_classes))
+        if balanced_classes:
+            raise InputError(_UNCOUNTED)
+        return Estimator(saved=saved, warnings=_unscaled(numbers))
 
     whole = plan_of_a_query(privacy, facts, Demand(name="preprocessing", share=_PROBE, law=law))
     assert whole.query_event
@@ -154,7 +160,9 @@ def estimator_for(
     step_noise, power = noise * norm_of(len(numbers), law), 1 if law == "gaussian" else 2
     if numbers and step_noise * math.sqrt(_FEWEST_STEPS**power / most) <= MOST_NOISE:
         shares["scales"] = _MOST_STEPS**power * (step_noise / _FINE_NOISE) ** 2
-    if balanced_classes and noise / math.sqrt(min(most, _CHEAP_SHARE)) <= _SWAMPED_COUNTS:
+    if balanced_classes:
+        if noise / math.sqrt(min(most, _CHEAP_SHARE)) > _SWAMPED_COUNTS:
+            raise InputError(_UNCOUNTED)
         shares["counts"] = min((noise / _FINE_COUNTS) ** 2, _CHEAP_SHARE)
     shares = _within(shares, most, fills=privacy.preprocessing_share is not None)
 
@@ -182,7 +190,7 @@ def estimator_for(
         union=union and replace(union, share=shares["union"]),
         scales=scales,
         counts=counts,
-        warnings=_unestimated([] if scales else numbers, 0 if counts else balanced_classes),
+        warnings=_unscaled([] if scales else numbers),
     )
 
 
@@ -225,17 +233,10 @@ def _too_few(saved: Preprocessing) -> str:
     )
 
 
-def _unestimated(numbers: list[ColumnEncoder], balanced_classes: int) -> tuple[str, ...]:
-    warnings = []
-    if numbers:
-        warnings.append(
-            f"The budget is too small to estimate the scales of {listed(c.name for c in numbers)}, "
-            "so they got a fixed one, from which a model learns less. Give their bounds under "
-            "[data.columns]."
-        )
-    if balanced_classes:
-        warnings.append(
-            "The budget is too small to count the classes, so all have one weight. Give "
-            "training.class_weights from public knowledge, as a table by label."
-        )
-    return tuple(warnings)
+def _unscaled(numbers: list[ColumnEncoder]) -> tuple[str, ...]:
+    warning = (
+        f"The budget is too small to estimate the scales of {listed(c.name for c in numbers)}, so "
+        "they got a fixed one, from which a model learns less. Give their bounds under "
+        "[data.columns]."
+    )
+    return (warning,) if numbers else ()

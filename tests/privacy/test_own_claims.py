@@ -110,6 +110,7 @@ def test_add_remove_needs_a_number_of_units_that_is_a_setting(privacy, data, obs
 def test_the_divisor_and_the_usual_delta_follow_the_stated_population():
     width, generator = 4000, np.random.default_rng(0)
     data = {"inputs": generator.normal(size=(40, width)), "labels": np.arange(40) % 2}
+    data["columns"] = {"label": {"categories": [0, 1]}}
     privacy = CENTRAL | {"population": 10**6, "clip_norm": 1e3, "randomness": "seeded"}
     experiment = {"rounds": 1, "data": data | {"client_ids": np.arange(40) // 5}}
     run = fedpriv.run(experiment | {"privacy": privacy, "training": {"learning_rate": 0}})
@@ -161,7 +162,8 @@ def test_a_draft_states_what_was_guessed_and_no_randomness(command):
     assert command("data", "inspect", "visits.csv", "--out", "draft.toml").status == 0
     draft = Path("draft.toml").read_text()
     assert 'date_order = "month-first"' in draft and "randomness" not in draft
-    assert not fedpriv.run("draft.toml", overrides={"rounds": 1}).summary["privacy"][0]["simulated"]
+    changes = {"rounds": 1, "data.columns.outcome": COLUMNS["outcome"]}
+    assert not fedpriv.run("draft.toml", overrides=changes).summary["privacy"][0]["simulated"]
 
 
 @pytest.mark.parametrize("copy", ["workbook", "shuffled", "most"])

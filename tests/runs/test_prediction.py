@@ -85,7 +85,7 @@ def test_awkward_names_stay_text(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"), [({"format": 2}, "Upgrade"), ({"columns": [{}]}, "damaged")]
+    ("changes", "message"), [({"format": 3}, "Upgrade"), ({"columns": [{}]}, "damaged")]
 )
 def test_preprocessing_of_another_format_is_refused(changes, message):
     trained()

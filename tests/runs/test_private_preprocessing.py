@@ -176,13 +176,14 @@ def test_the_share_follows_the_sizes_unless_it_is_set():
 
 
 def test_nothing_is_spent_on_what_the_noise_would_swamp():
-    weights = {"class_weights": "balanced"}
-    content = content_for(privacy={"noise_multiplier": 60.0}, training=weights, columns=DECLARED)
+    content = content_for(privacy={"noise_multiplier": 60.0}, columns=DECLARED)
 
     experiment = load_experiment(content)
 
-    assert not experiment.queries
-    assert sum("The budget is too small" in warning for warning in experiment.warnings) == 2
+    assert not [name for name in experiment.queries if name.startswith("preprocessing")]
+    assert any("The budget is too small" in warning for warning in experiment.warnings)
+    with pytest.raises(InputError, match="noise would swamp"):
+        load_experiment(content, {"training.class_weights": "balanced"})
 
 
 def test_a_regressions_label_is_scaled_in_its_own_unit():

@@ -91,7 +91,7 @@ def test_balanced_weights_count_the_labels_with_noise_under_a_claim(tiny):
     counts = np.bincount(site.data.labels[:300])
     assert site.task.loss.class_weights == pytest.approx(300 / (10 * counts))
     private = load_experiment(
-        tiny | {"privacy": {"mode": "local", "unit": "record", "noise_multiplier": 1}}
+        tiny | {"privacy": {"mode": "local", "unit": "record", "noise_multiplier": 0.5}}
     )
     assert prepare_site(private).task.loss.class_weights == (1,) * 10
     assert list(private.queries) == ["preprocessing: class counts"]
