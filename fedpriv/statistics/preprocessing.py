@@ -129,16 +129,7 @@ def estimator_for(
     # The costs of Laplace noise add up as they are, and not as squares.
     most = _MOST_SHARE if law == "gaussian" else _MOST_SHARE**2
     most = most if privacy.preprocessing_share is None else privacy.preprocessing_share
-    union = None
-    if lacks_names:
-        if guarantee.sends_nothing:
-            raise InputError(f"This strategy sends nothing to find classes by. {_declare(saved)}")
-        union = _union(saved, privacy, facts)
-        if not (guarantee.delta and most):
-            raise InputError(
-                "Classes and items that are not declared must be found under the budget, which "
-                f"takes a delta and a privacy.preprocessing_share above 0. {_declare(saved)}"
-            )
+    union = _union(saved, privacy, facts, most) if lacks_names else None
     if not (guarantee.is_charged and most):
         if balanced_classes:
             raise InputError(_UNCOUNTED)
@@ -199,13 +190,23 @@ def _numbers(saved: Preprocessing) -> list[ColumnEncoder]:
     return [part for part in parts if part and part.estimated and part.type != "category"]
 
 
-def _union(saved: Preprocessing, privacy: PrivacySettings, facts: RunFacts) -> FrequentValues:
+def _union(
+    saved: Preprocessing, privacy: PrivacySettings, facts: RunFacts, share: float
+) -> FrequentValues:
+    guarantee = decide_guarantee(privacy, facts)
+    if guarantee.sends_nothing:
+        raise InputError(f"This strategy sends nothing to find classes by. {_declare(saved)}")
+    if not (guarantee.delta and share):
+        raise InputError(
+            "Classes and items that are not declared must be found under the budget, which takes "
+            f"a delta and a privacy.preprocessing_share above 0. {_declare(saved)}"
+        )
     return frequent_values(
         f"preprocessing: {'classes' if saved.label else 'items'}",
         raw_name(saved.label.name if saved.label else ITEM),
         privacy,
         facts,
-        share=_MOST_SHARE,
+        share=share,
         most_values=_MOST_CLASSES_OF_A_UNIT if saved.label else USUAL_MOST_VALUES,
         remedy=_declare(saved),
     )
