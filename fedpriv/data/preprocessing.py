@@ -153,7 +153,7 @@ def unfitted_inputs(columns: Mapping[str, tuple[Column, Kind]]) -> list[ColumnEn
             own |= {"marks_missing": True, "limit": _LARGEST_ESTIMATED_INPUT}
             own |= {"curve": "asinh" if kind == "number" else None}
         stated = column.model_dump() | {"name": name, "type": kind, "estimated": True}
-        encoders.append(ColumnEncoder(**stated | own))
+        encoders.append(ColumnEncoder.model_validate(stated | own))
     return encoders
 
 
@@ -161,10 +161,10 @@ def unfitted_label(name: str, column: Column, kind: Kind, parts: Parts) -> Colum
     """Until they are estimated, classes are the rows' own, or without `parts` two stand-ins."""
     stated = column.model_dump() | {"name": name, "type": kind, "estimated": True}
     if kind != "category":
-        return ColumnEncoder(**stated)
+        return ColumnEncoder.model_validate(stated)
     names = categories_in(parts, column).names if parts else list(STAND_IN_CLASSES)
     _require_few(name, len(names))
-    return ColumnEncoder(**stated | {"categories": names, "fitted": True})
+    return ColumnEncoder.model_validate(stated | {"categories": names, "fitted": True})
 
 
 def _require_few(name: str, categories: int) -> None:

@@ -339,7 +339,8 @@ class Ratings(DataSource, Reading):
                     raise InputError(f"{self.catalogue} lists no rated item. Check data.catalogue.")
                 unlisted = f"{np.sum(~is_listed):,} ratings are of items that data.catalogue lacks"
                 warnings += (f"{unlisted}, and were left out.",)
-            rows, users, items, tested = (own[is_listed] for own in (rows, users, items, tested))
+            rows, users, items = rows[is_listed], users[is_listed], items[is_listed]
+            tested = tested[is_listed]
         saved = Preprocessing(
             items=ids,
             fitted=not self.catalogue,
