@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedpriv.flower.simulation import simulate
     from fedpriv.forgetting.forget import forget
     from fedpriv.privacy.budget import correlated_epsilon, epsilon
+    from fedpriv.releases.releasing import release
     from fedpriv.runs.later_attacks import attack
     from fedpriv.runs.result import Run, load
     from fedpriv.runs.runner import run
@@ -35,6 +36,7 @@ __all__ = [
     "epsilon",
     "forget",
     "load",
+    "release",
     "run",
     "simulate",
     "verify",
@@ -55,6 +57,7 @@ _HOMES = {
     "epsilon": "fedpriv.privacy.budget",
     "forget": "fedpriv.forgetting.forget",
     "load": "fedpriv.runs.result",
+    "release": "fedpriv.releases.releasing",
     "Run": "fedpriv.runs.result",
     "run": "fedpriv.runs.runner",
     "simulate": "fedpriv.flower.simulation",

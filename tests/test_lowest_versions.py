@@ -34,6 +34,7 @@ TESTS = {
     "experiment/test_experiment.py": "pydantic",
     "forgetting/test_newton.py": "scipy",
     "privacy/test_accountant.py::test_reference_epsilons": "dp-accounting",
+    "releases/test_onnx_file.py": "onnx onnxruntime onnxscript",
     "runs/test_run_folder.py": "filelock jinja2 matplotlib tomli-w",
     "simulation/test_ray.py::test_a_callers_ray": "flwr",
     "tracking/test_tracking.py::test_both_get_the_curves": "mlflow-skinny tensorboardx",

@@ -240,9 +240,9 @@ def _verify(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a run's ledger, signatures, model and epsilon. Exit with 1 if a check fails.
+    """Check a run's or a release's signatures, files and epsilon. Exit with 1 if a check fails.
 
-    RUN_DIR is a run's folder, or the ledger of a PrivateStrategy.
+    RUN_DIR is a run's folder, a release, or the ledger of a PrivateStrategy.
     """
     from fedpriv.cli.terminal import print_json
     from fedpriv.runs.verification import verify
@@ -258,6 +258,23 @@ def _verify(
         print(f"Verified: {'consistency and origin' if key else 'consistency, not origin'}.")
 
 
+@app.command("release")
+def _release(
+    run_dir: Annotated[Path, typer.Argument()],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The release's folder, new or empty.")],
+    key: SigningKey = None,
+    title: Annotated[str | None, typer.Option(help="Replaces the experiment's title.")] = None,
+    purpose: Annotated[str | None, typer.Option(help="Replaces the experiment's purpose.")] = None,
+) -> None:
+    """Write the one folder of a run that may be shared: model, certificate and a board's report."""
+    from fedpriv.cli.terminal import print_report_path
+    from fedpriv.releases.releasing import release
+
+    released = release(run_dir, out=out, key=key, title=title, purpose=purpose)
+    print(f"{released!r}\n\nShare {out}, and keep {run_dir} as you keep the data.")
+    print_report_path(out)
+
+
 @app.command("keygen")
 def _keygen(path: Annotated[Path, typer.Argument()]) -> None:
     """Make a lasting key for signing runs: the private one at PATH, the public one at PATH.pub."""
@@ -266,7 +283,7 @@ def _keygen(path: Annotated[Path, typer.Argument()]) -> None:
     private = user_path(path)
     public = write_new_key(private)
     print(f"Made the key {name_of(public)}.")
-    print(f"Keep {private} secret, and name it with --key when you run or forget.")
+    print(f"Keep {private} secret, and name it with --key when you run, forget or release.")
     print(f"Give {public_path(private)} to those who verify.")
 
 
@@ -345,12 +362,16 @@ def _predict(
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column into the output.")
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:NAME", help="The code of a model that is not built in."),
+    ] = None,
     assignments: _Assignments = None,
 ) -> None:
-    """Apply a run's preprocessing and model to new rows, and write CSV."""
+    """Apply the preprocessing and model of a run or a release to new rows, and write CSV."""
     from fedpriv.cli.data import write_predictions
 
-    write_predictions(run_dir, path, out, keep or [], _data_settings(assignments))
+    write_predictions(run_dir, path, out, keep or [], _data_settings(assignments), model)
 
 
 @app.command("new")

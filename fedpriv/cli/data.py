@@ -94,10 +94,15 @@ def _described(column: ColumnFacts) -> str:
 
 
 def write_predictions(
-    run_dir: Path, path: Path, out: Path | None, keep: Sequence[str], reading: Mapping[str, Any]
+    run_dir: Path,
+    path: Path,
+    out: Path | None,
+    keep: Sequence[str],
+    reading: Mapping[str, Any],
+    model: str | None,
 ) -> None:
     require_unused(out)
-    text = csv_text(predict(load(run_dir), path, keep=keep, reading=reading))
+    text = csv_text(predict(load(run_dir, model=model), path, keep=keep, reading=reading))
     if out:
         write_new(out, text)
     else:

@@ -29,7 +29,7 @@ from fedpriv.errors import InputError
 from fedpriv.settings.base import Count, Positive, Settings, show
 
 # A new row may lie far from those that were fitted, and must still fit into 32 bits.
-_LARGEST_INPUT = 1e6
+LARGEST_INPUT = 1e6
 _LARGEST_FITTED = 1e100
 
 # The centre and scale of a column of which nothing is known: of a number's asinh, and of a date's
@@ -45,7 +45,7 @@ BUCKET_WEIGHT = 0.5**0.5
 
 # The first has no estimated or hashed columns, and is still written where that is enough.
 FORMATS = (1, 2)
-_NORMALISED_LENGTH = 10
+NORMALISED_LENGTH = 10
 _BLOCK_ROWS = 256
 
 
@@ -120,7 +120,7 @@ class ColumnEncoder(Column):
         return self.model_copy(update={"unit": unit}) if is_kept else self
 
     def scaled(self, values: Doubles) -> Floats:
-        values, limit = np.arcsinh(values) if self.curve else values, self.limit or _LARGEST_INPUT
+        values, limit = np.arcsinh(values) if self.curve else values, self.limit or LARGEST_INPUT
         with np.errstate(over="ignore"):
             scaled = np.nan_to_num((values - self.centre) / self.scale)
         return scaled.clip(-limit, limit).astype(np.float32)
@@ -302,7 +302,7 @@ def to_features(images: NDArray[Any], features: Features) -> Floats:
     shape = images.shape[1:] if images.ndim == 4 else (1, *images.shape[1:])
     pixels = images.reshape(len(images), int(np.prod(shape)))
     rows = np.empty(pixels.shape, dtype=np.float32)
-    length = _NORMALISED_LENGTH if features == "normalised" else rows.shape[1] ** 0.5
+    length = NORMALISED_LENGTH if features == "normalised" else rows.shape[1] ** 0.5
     # Blocks stay in the cache, and no step makes a second copy of the whole set.
     for start in range(0, len(rows), _BLOCK_ROWS):
         block = rows[start : start + _BLOCK_ROWS]

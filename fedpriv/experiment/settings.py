@@ -21,6 +21,10 @@ class TopSettings(Settings):
 
     format: Literal[1] = 1
     """The version of this file's format."""
+    title: Annotated[str, Field(max_length=120)] | None = None
+    """Heads the report of a release. It changes no result."""
+    purpose: Annotated[str, Field(max_length=500)] | None = None
+    """What the model is for, in your words, for the report of a release. It changes no result."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the partition, the first weights and the batches; with seeded randomness also the
     cohorts and the noise."""

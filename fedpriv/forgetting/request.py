@@ -33,7 +33,7 @@ from fedpriv.runs import migrations
 from fedpriv.runs.checkpointer import UnusableCheckpointError, read_progress
 from fedpriv.runs.manifest import added_table, changed_table, is_its_data, start_of
 from fedpriv.runs.preparation import as_stored, prepare_site
-from fedpriv.runs.result import load
+from fedpriv.runs.result import load_run
 from fedpriv.settings.base import Count, Settings, did_you_mean, show
 
 _LONGEST_ID = 18
@@ -79,7 +79,7 @@ class Origin:
     """Raises InputError unless the folder holds a whole run. The data is read only if needed."""
 
     def __init__(self, run_dir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> None:
-        self.run = load(run_dir)
+        self.run = load_run(run_dir)
         self.run._require_model()
         self.path, self.summary, self.overrides = user_path(run_dir), self.run.summary, overrides
         if self.summary["status"] not in files.ENDINGS:

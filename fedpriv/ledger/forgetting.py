@@ -99,11 +99,11 @@ def _epsilon(accounts: Sequence[Account], observer: str) -> float | None:
     guarantee = replace(accounts[-1].guarantee, breach_probability=breaches)
     if breaches and breaches >= (guarantee.delta or 0):
         return None
-    epsilon = guarantee.epsilon_of(_joint_curve(accounts, observer))
+    epsilon = guarantee.epsilon_of(joint_curve(accounts, observer))
     return epsilon if epsilon < float("inf") else None
 
 
-def _joint_curve(accounts: Sequence[Account], observer: str) -> PrivacyCurve:
+def joint_curve(accounts: Sequence[Account], observer: str) -> PrivacyCurve:
     def curve(guarantee: Guarantee, spending: Spending) -> Any:
         return privacy_curve(guarantee, spending, guarantee.side_claims.get(observer, 1.0))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
@@ -61,9 +62,10 @@ def finished(axes: Axes, caption: str) -> Plot:
 
 
 def drawn(figure: Figure, kind: str) -> bytes:
-    """Returns the figure as "svg" or "pdf", without the date."""
-    image = io.BytesIO()
-    figure.savefig(image, format=kind, metadata={"Date" if kind == "svg" else "CreationDate": None})
+    """Returns the figure as "svg" or "pdf", without the date and without random ids."""
+    image, undated = io.BytesIO(), {"Date" if kind == "svg" else "CreationDate": None}
+    with rc_context({"svg.hashsalt": "fedpriv"}):
+        figure.savefig(image, format=kind, metadata=undated)
     return image.getvalue()
 
 

@@ -24,7 +24,7 @@ from fedpriv.runs import migrations
 from fedpriv.runs.folder import RunFolder, folder_at
 from fedpriv.runs.manifest import added_table, changed_table, is_its_data
 from fedpriv.runs.preparation import as_stored, backend_for, prepare_site
-from fedpriv.runs.result import Run, load
+from fedpriv.runs.result import Run, load_run
 from fedpriv.watcher import Warnings, Watcher
 
 _USUAL_ATTACKS = {
@@ -67,7 +67,7 @@ def attack_run(
     *,
     replay: bool,
 ) -> Run:
-    run, warnings = load(run_dir), Warnings()
+    run, warnings = load_run(run_dir), Warnings()
     run._require_model()
     path = user_path(run_dir)
     if run.summary["status"] == "incomplete":

@@ -32,11 +32,12 @@ DATA_ENTRIES = (_PLAIN, _KEYED)
 
 # These tables cannot change the model.
 FREE_TABLES = ("engine", "evaluation", "attacks", "tracking")
+_WORDS = ("title", "purpose")
 # Files may move. The data's digest speaks for its own.
 _PLACES = ("path", "test_path", "catalogue")
 
-# The seed would give away the noise.
-_NOT_IN_THE_MANIFEST = ("seed", *FREE_TABLES)
+# The seed would give away the noise, and the user's own words change no update.
+_NOT_IN_THE_MANIFEST = ("seed", *_WORDS, *FREE_TABLES)
 # The data's hash speaks for these, so the files may move.
 _MAY_MOVE = ("data.path", "data.test_path", "data.catalogue")
 _OR_ANEW = "or start a new run in another folder, without resuming."
@@ -130,7 +131,7 @@ def changed_table(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | 
             old, new = without_place(old), without_place(new)
         return key not in _PLACES and canonical(old) != canonical(new)
 
-    names = (name for name in before if name not in FREE_TABLES)
+    names = (name for name in before if name not in (*FREE_TABLES, *_WORDS))
     return next((name for name in names if differs(name, before[name], after.get(name))), None)
 
 

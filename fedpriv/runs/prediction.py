@@ -26,6 +26,7 @@ from fedpriv.models.architectures import fit_user
 from fedpriv.models.heads import as_targets, under_the_head
 from fedpriv.models.network import outputs_of, single_thread
 from fedpriv.paths import user_path
+from fedpriv.runs.certificate import CUSTOM
 from fedpriv.settings.base import show
 
 if TYPE_CHECKING:
@@ -45,6 +46,11 @@ def personal_model(
     """`data` is the summary's entry of that name."""
     task: TaskKind = data.get("task", "classification")
     rows, truth = _checked(task, data, inputs, labels)
+    if experiment["strategy"]["name"] == CUSTOM:
+        raise InputError(
+            "A personal head is fitted as the strategy says, and this release's strategy is its "
+            "owner's code, which a release does not hold. Fit a head on `model` yourself."
+        )
     half = half_of(read_named("strategy", experiment["strategy"]).plugin)
     ridge = experiment["training"].get("ridge", USUAL_RIDGE[task])
     body = model if task == "ratings" else under_the_head(model, half.shares)
@@ -100,7 +106,13 @@ def predict(
 ) -> pd.DataFrame:
     """Returns a row for each one given. `keep` names columns to copy beside the prediction."""
     run._require_model()
-    saved, data = _preprocessing_of(run), run.summary["data"]
+    saved, data = preprocessing_of(run), run.summary["data"]
+    if saved is None:
+        raise InputError(
+            "This run saved no preprocessing, so new rows cannot be encoded as its own were. "
+            "Restore its preprocessing.json, run the experiment again, or call `run.model` on "
+            "encoded inputs."
+        )
     source = user_path(rows) if isinstance(rows, str | os.PathLike) else rows
     new = read_new_rows(source, saved, reading or {})
     columns = list(new.names.items())
@@ -119,7 +131,7 @@ def predict(
         centre, scale = (saved.label.centre, saved.label.scale) if saved.label else (0, 1)
         columns.append(("prediction", centre + scale * outputs[:, 0]))
     else:
-        names = data.get("class_names") or list(map(str, range(data["classes"])))
+        names = class_names(saved, data)
         chosen = np.array(names, dtype=object)[outputs.argmax(axis=1)]
         chosen[np.isnan(outputs).any(axis=1)] = None
         columns.append(("prediction", chosen))
@@ -135,7 +147,13 @@ def predict(
     return frame.set_axis([name for name, _ in columns], axis="columns")
 
 
-def _preprocessing_of(run: "Run") -> Preprocessing:
+def class_names(saved: Preprocessing | None, data: Mapping[str, Any]) -> Sequence[str]:
+    """A release has them in its preprocessing alone."""
+    named = data.get("class_names") or (saved and saved.label and saved.label.class_names)
+    return named or list(map(str, range(data["classes"])))
+
+
+def preprocessing_of(run: "Run") -> Preprocessing | None:
     data = run.summary["data"]
     if run._preprocessing is not None:
         return Preprocessing.restored(run._preprocessing)
@@ -143,10 +161,7 @@ def _preprocessing_of(run: "Run") -> Preprocessing:
         return Preprocessing(items=list(map(str, range(data["input_shape"][0]))))
     if data.get("synthetic"):
         return Preprocessing(array_shape=data["input_shape"])
-    raise InputError(
-        "This run saved no preprocessing, so new rows cannot be encoded as its own were. Restore "
-        "its preprocessing.json, run the experiment again, or call `run.model` on encoded inputs."
-    )
+    return None
 
 
 def _own_outputs(run: "Run", saved: Preprocessing, new: NewRows) -> Doubles:

@@ -1,9 +1,9 @@
-"""A finished run as Python sees it, and reopening one from its folder."""
+"""A finished run or a release as Python sees it, and reopening one from its folder."""
 
 import json
 import os
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from fedpriv.experiment.reading import read_toml
 from fedpriv.paths import user_path
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
+from fedpriv.runs.certificate import CUSTOM, is_release, read_certificate, require_bound_files
 from fedpriv.settings.base import show
 from fedpriv.watcher import Warnings
 
@@ -82,15 +83,86 @@ class Run:
         return render_body(self.summary, self.metrics, self._experiment)
 
 
-def load(run_dir: str | os.PathLike[str]) -> Run:
-    """Reopens a run's folder, or raises InputError.
+class Release(Run):
+    """A released folder. Its `summary` has what the certificate says, and it has no `metrics`."""
+
+    @classmethod
+    def open(cls, folder: Path, model: Any) -> "Release":
+        """Raises InputError unless every file is as it was signed."""
+        try:
+            certificate, _ = read_certificate(folder)
+            require_bound_files(folder, certificate)
+            steps = folder / files.PREPROCESSING
+            preprocessing = json.loads(steps.read_bytes()) if steps.exists() else None
+        except (OSError, ValueError) as error:
+            reason = str(error)
+            if isinstance(error, OSError):
+                reason = f"{error.filename} cannot be read: {error.strerror}"
+            raise InputError(
+                f"The release in {folder} cannot be used: {reason}. Get it again from its owner."
+            ) from None
+        summary = certificate.model_dump(mode="json")
+        summary |= {"status": "released", "data": {}}
+        experiment: dict[str, Any] = {}
+        if facts := certificate.model:
+            summary["data"] = facts.model_dump(include={"task", "input_shape", "classes"})
+            experiment = {
+                # Every weight is stored, so the first ones may be any.
+                "seed": 0,
+                "data": {"client_column": facts.client_column},
+                "model": facts.architecture,
+                "strategy": facts.strategy,
+                "training": {"ridge": facts.ridge} if facts.ridge else {},
+            }
+
+        def make_model() -> "nn.Module":
+            if model is None and experiment["model"]["name"] == CUSTOM:
+                raise InputError(
+                    f"The model in {folder} is built by its owner's code, and a release holds no "
+                    'code. Get that code, and name it: fedpriv.load(DIR, model="file.py:function"),'
+                    " or `fedpriv predict --model file.py:function`. Any model.onnx needs none."
+                )
+            return _stored_model(folder, experiment, summary, model)
+
+        return cls(summary, [], experiment, make_model, preprocessing)
+
+    def _require_model(self) -> None:
+        if not self.summary["model"]:
+            raise InputError(
+                "This release holds statistics alone, and no model. Read them in its report.html, "
+                'or in `summary["statistics"]`.'
+            )
+
+    def __repr__(self) -> str:
+        from fedpriv.report.board import verdict_text
+
+        return verdict_text(self.summary)
+
+    def _repr_html_(self) -> str:
+        from fedpriv.report.board import render_board
+
+        return render_board(self.summary, as_document=False)
+
+
+def load(run_dir: str | os.PathLike[str], *, model: Any = None) -> Run:
+    """Reopens a run's folder or a release, or raises InputError.
 
     A run that was killed, or is still going, has the status "incomplete". Its privacy is priced
-    from its ledger, and its model is the last checkpoint's.
+    from its ledger, and its model is the last checkpoint's. `model` is the code of a model of your
+    own, as `model.name` takes it. No folder holds code, and a release does not even name any.
     """
+    if isinstance(run_dir, str | os.PathLike) and is_release(user_path(run_dir)):
+        return Release.open(user_path(run_dir).absolute(), model)
+    return load_run(run_dir, model)
+
+
+def load_run(run_dir: str | os.PathLike[str], model: Any = None) -> Run:
+    """As `load`, for work that needs the whole record of a run, which a release lacks."""
     if not isinstance(run_dir, str | os.PathLike):
         raise InputError(f"run_dir = {show(run_dir)} is not a path. Give a run folder's path.")
     folder = user_path(run_dir).absolute()
+    if is_release(folder):
+        raise InputError(f"{folder} is a release. Give the folder of the run that it came from.")
     try:
         summary = json.loads((folder / files.SUMMARY).read_bytes())
         version, status = summary["format"], summary["status"]
@@ -117,13 +189,18 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
         ) from error
     if status == "incomplete":
         summary |= {"rounds": len(metrics), **_spending_in(folder)}
-
-    def make_model() -> "nn.Module":
-        from fedpriv.runs.stored_model import read_model
-
-        return read_model(folder, experiment, summary)
-
+    make_model = partial(_stored_model, folder, experiment, summary, model)
     return Run(summary, metrics, experiment, make_model, preprocessing)
+
+
+def _stored_model(
+    folder: Path, experiment: dict[str, Any], summary: Mapping[str, Any], code: Any
+) -> "nn.Module":
+    from fedpriv.runs.stored_model import read_model
+
+    if code is not None:
+        experiment = experiment | {"model": experiment["model"] | {"name": code}}
+    return read_model(folder, experiment, summary)
 
 
 def _spending_in(folder: Path) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Checks a run's ledger, its signatures and the files that they bind, and runs none of its code."""
+"""Checks a run's ledger or a release's certificate, and the files that their signatures bind.
+
+It runs none of the run's code.
+"""
 
 import hashlib
 import json
@@ -12,6 +15,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from fedpriv.data.tables.table import listed
 from fedpriv.data.withdrawals import without_marks
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import read_toml
@@ -40,6 +44,14 @@ from fedpriv.report.figures import claim_row
 from fedpriv.report.text import counted
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
+from fedpriv.runs.certificate import (
+    CERTIFICATE,
+    SIGNATURE,
+    Price,
+    is_release,
+    read_certificate,
+    require_bound_files,
+)
 from fedpriv.runs.manifest import DATA_ENTRIES, added_table, changed_table
 from fedpriv.settings.base import show
 
@@ -59,6 +71,12 @@ _CONSISTENCY = (
     "run's owner shows origin; give it with --key."
 )
 _ORIGIN = "This shows origin: the holder of the given key signed this ledger and what it binds."
+_RELEASE_CONSISTENCY = (
+    "The public key came from the release itself, so this shows consistency, not origin: anyone "
+    "could have rewritten the release and signed it with a new key. To show origin, get the "
+    "owner's public key from the owner, and give it with --key."
+)
+_RELEASE_ORIGIN = "This shows origin: the holder of the given key signed this certificate."
 _KEY_CAME_ALONG = (
     "The given key lies in the run's folder. If it came with the run, it shows consistency alone."
 )
@@ -264,19 +282,24 @@ def sealed_files(run: Evidence) -> str:
 
 
 def epsilon(run: Evidence) -> str:
-    claims = list(map(asdict, run.claims))
+    claims = run.claims
     if not (run.has_folder and run.final):
         return "recomputed from the charges; there is no finished summary to compare it with"
-    stated = run.summary["privacy"]
-    if [claim["observer"] for claim in stated] != [claim["observer"] for claim in claims]:
-        raise ValueError(f"{files.SUMMARY} has claims against other observers than the ledger")
-    for own, other in zip(claims, stated, strict=True):
+    _require_same_claims(claims, run.summary["privacy"], files.SUMMARY, "the ledger")
+    return f"recomputed from the charges, it is what {files.SUMMARY} states"
+
+
+def _require_same_claims(
+    claims: list[Claim], stated: list[dict[str, Any]], file: str, source: str
+) -> None:
+    if [claim["observer"] for claim in stated] != [claim.observer for claim in claims]:
+        raise ValueError(f"{file} has claims against other observers than {source}")
+    for own, other in zip(map(asdict, claims), stated, strict=True):
         for key in (key for key in own if not _agree(own[key], other[key])):
             raise ValueError(
-                f"against the {own['observer']}, {files.SUMMARY} states {key} {other[key]}, and "
-                f"the ledger gives {own[key]}"
+                f"against the {own['observer']}, {file} states {key} {other[key]}, and "
+                f"{source} gives {own[key]}"
             )
-    return f"recomputed from the charges, it is what {files.SUMMARY} states"
 
 
 def forgetting(run: Evidence) -> str:
@@ -357,7 +380,8 @@ class Verification:
             for check in self.checks
         ]
         claims = [f"{row.label}: {row.text}" for row in map(claim_row, self.privacy)]
-        heading = f"By the ledger{'' if self.passed else ', which is not verified'}:"
+        source = "certificate" if self.checks[0]["name"] == "certificate" else "ledger"
+        heading = f"By the {source}{'' if self.passed else ', which is not verified'}:"
         parts = (lines, [heading, *claims] if claims else [], self.statements)
         return "\n\n".join("\n".join(part) for part in parts if part)
 
@@ -365,17 +389,19 @@ class Verification:
 def verify(
     run_dir: str | os.PathLike[str], *, key: str | os.PathLike[str] | None = None
 ) -> Verification:
-    """Checks a run's folder, or the ledger of a PrivateStrategy, and changes nothing.
+    """Checks a run's folder, a release or the ledger of a PrivateStrategy, and changes nothing.
 
     `key` is the file of the owner's public key. Without it a pass shows consistency, not origin.
     A failed check is in the result. Only a wrong path or key raises InputError.
     """
+    if isinstance(run_dir, str | os.PathLike) and is_release(user_path(run_dir)):
+        return _verify_release(user_path(run_dir), key)
     run = Evidence(run_dir)
     signer = None if key is None else name_of(read_public_key(key))
-    found, privacy = [_outcome("chain", chain, run)], []
+    found, privacy = [_outcome("chain", partial(chain, run))], []
     # The other checks would only repeat that the ledger cannot be read.
     if found[0]["passed"]:
-        found += [_outcome(name, check, run) for name, check in _checks_for(run, signer)]
+        found += [_outcome(name, partial(check, run)) for name, check in _checks_for(run, signer)]
         with suppress(*_DAMAGE):
             privacy = list(map(asdict, run.claims))
     passed = all(check["passed"] for check in found)
@@ -406,9 +432,67 @@ def _checks_for(run: Evidence, signer: str | None) -> Iterator[tuple[str, _Check
         yield "forgetting", forgetting
 
 
-def _outcome(name: str, check: _Check, run: Evidence) -> dict[str, Any]:
+class _ReleaseChecks:
+    """Each public method is a check, and returns its finding or raises."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        # Recomputed from the events, once `epsilon` has got that far.
+        self.claims: list[Claim] = []
+
+    def certificate(self) -> str:
+        self._stated, self._signer = read_certificate(self._folder)
+        return f"{CERTIFICATE} is as the key {self._signer} signed it"
+
+    def key(self, given: str) -> str:
+        if self._signer != given:
+            raise ValueError(f"the release was not signed by the given key, {given}")
+        return "that is the given key"
+
+    def files(self) -> str:
+        require_bound_files(self._folder, self._stated)
+        return f"as signed: {', '.join(self._stated.files)}"
+
+    def epsilon(self) -> str:
+        stated, price = self._stated, Price.of(self._stated.runs)
+        self.claims = price.privacy
+        _require_same_claims(price.privacy, stated.claims, CERTIFICATE, "its list of events")
+        for name, own in price.attacker:
+            if not _agree(own, other := getattr(stated.attacker, name)):
+                raise ValueError(f"attacker.{name} is stated as {other}, and the events give {own}")
+        return "recomputed from the events, the claims and the limits on attackers are as stated"
+
+    def statements(self, key: Path | None) -> list[str]:
+        said = [_RELEASE_ORIGIN if key else _RELEASE_CONSISTENCY]
+        if key and key.resolve().is_relative_to(self._folder.resolve()):
+            said.append(_KEY_CAME_ALONG.replace("run", "release"))
+        known = {CERTIFICATE, SIGNATURE, *self._stated.files}
+        if others := sorted({path.name for path in self._folder.iterdir()} - known):
+            said.append(f"These are no part of the release, and may be unsafe: {listed(others)}.")
+        return [*said, _LIMITS[1]]
+
+
+def _verify_release(folder: Path, key: str | os.PathLike[str] | None) -> Verification:
+    signer = None if key is None else name_of(read_public_key(key))
+    release = _ReleaseChecks(folder)
+    found = [_outcome("certificate", release.certificate)]
+    # The other checks would only repeat that the certificate cannot be trusted.
+    if found[0]["passed"]:
+        found += [_outcome("key", partial(release.key, signer))] if signer else []
+        found += [_outcome("files", release.files), _outcome("epsilon", release.epsilon)]
+    passed = all(check["passed"] for check in found)
+    return Verification(
+        passed=passed,
+        shows_origin=passed and key is not None,
+        checks=found,
+        privacy=list(map(asdict, release.claims)),
+        statements=release.statements(None if key is None else user_path(key)) if passed else [],
+    )
+
+
+def _outcome(name: str, check: Callable[[], str]) -> dict[str, Any]:
     try:
-        return {"name": name, "passed": True, "finding": check(run)}
+        return {"name": name, "passed": True, "finding": check()}
     except OSError as error:
         finding = f"{error.filename} cannot be read: {error.strerror}"
     except _DAMAGE as error:

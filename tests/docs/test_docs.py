@@ -23,7 +23,7 @@ PAGES = {
 }
 
 # Their blocks build on each other, so tests of their own run them in order.
-RUN_ELSEWHERE = ("deployment.md", "plugins.md", "start.md", "tutorial.md")
+RUN_ELSEWHERE = ("deployment.md", "plugins.md", "release.md", "start.md", "tutorial.md")
 
 
 def examples(language):

@@ -166,18 +166,9 @@ def canary_audit(
         site = prepare_site(experiment)
         audits = dict(_audits(experiment))
         skipped = whole_run.obstacle(experiment, site) if plan.facts.rounds else "rounds is 0"
-        laws = [audited.plan.facts.law for audited in audits.values()]
-        methods = len(readings(plan)) * sum(4 if law == "gaussian" else 2 for law in laws)
-        methods += not skipped
-        tail, checks = (1 - options.confidence) / methods, []
+        tail = (1 - options.confidence) / (_methods(plan, audits) + (not skipped))
         count = options.trials or (_TRIALS_WHERE_SLOW if _is_slow(plan) else _USUAL_TRIALS)
-        for subject, audited in audits.items():
-            watcher.stage_began(f"Trials of {subject}", 1)
-            scores, is_in = audited.trials(2 * count)
-            # A query that is no sum has no masks, and so one reading.
-            for reading, some in zip(readings(plan), scores, strict=False):
-                checks += _mechanism_checks(subject + reading, audited, some, is_in, tail)
-            watcher.round_ended({"round": 1})
+        checks = _trial_checks(plan, audits, count, tail, watcher)
         if not skipped:
             checks.append(_training_check(experiment, site, tail, watcher))
     entries = [check.entry() for check in checks]
@@ -195,6 +186,39 @@ def canary_audit(
         "no_canary_clients_because": skipped,
         "refuted": any(entry["exceeds_claim"] for entry in entries),
     }
+
+
+def mechanism_checks(
+    experiment: Experiment, trials: int, confidence: float, watcher: Watcher
+) -> list[dict[str, Any]]:
+    """Returns those of an audit's checks that train no model."""
+    plan, audits = experiment.plan, dict(_audits(experiment))
+    tail = (1 - confidence) / _methods(plan, audits)
+    return [check.entry() for check in _trial_checks(plan, audits, trials, tail, watcher)]
+
+
+def _methods(plan: PrivacyPlan, audits: Mapping[str, _Audit]) -> int:
+    """How many bounds their trials give."""
+    laws = [audited.plan.facts.law for audited in audits.values()]
+    return len(readings(plan)) * sum(4 if law == "gaussian" else 2 for law in laws)
+
+
+def _trial_checks(
+    plan: PrivacyPlan,
+    audits: Mapping[str, _Audit],
+    count: int,
+    tail: float,
+    watcher: Watcher,
+) -> list[_Check]:
+    checks = []
+    for subject, audited in audits.items():
+        watcher.stage_began(f"Trials of {subject}", 1)
+        scores, is_in = audited.trials(2 * count)
+        # A query that is no sum has no masks, and so one reading.
+        for reading, some in zip(readings(plan), scores, strict=False):
+            checks += _mechanism_checks(subject + reading, audited, some, is_in, tail)
+        watcher.round_ended({"round": 1})
+    return checks
 
 
 def _is_slow(plan: PrivacyPlan) -> bool:

@@ -1,0 +1,276 @@
+"""The report of a release, for a review board that need not know what epsilon is.
+
+It is worded from the certificate alone, so it can show nothing that the certificate does not.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from fedpriv.report.page import templates
+from fedpriv.report.statistics import render_statistics
+from fedpriv.report.text import claim_text, counted
+
+_Certificate = Mapping[str, Any]
+
+# The best attacker's share of right answers, up to which the protection has that name
+GRADES = {"strong": 0.6, "moderate": 0.75, "weak": 0.95}
+# A chance of outright failure above this is no longer negligible, whatever the epsilon.
+_LARGEST_DELTA = 1e-3
+# Below this AUC a classifier is commonly called poor.
+_POOR_AUC = 0.65
+
+# Each unit as the sentences name it: what is protected, and what an attacker asks about
+_UNITS = {
+    "record": ("Each single record (one row of the data)", "a given record"),
+    "person": ("Each person, with all of their records together,", "a given person's data"),
+    "client": (
+        "Each participant (a site, a device or a user), with all of its data together,",
+        "a given participant's data",
+    ),
+}
+
+
+class Advice(NamedTuple):
+    tone: Literal["yes", "maybe", "no"]
+    headline: str
+    reason: str
+
+
+def render_board(certificate: _Certificate, *, as_document: bool = True) -> str:
+    """Takes the certificate as JSON. Without a document around it, it is for a notebook."""
+    template = "page.html.jinja" if as_document else "board.html.jinja"
+    claim, attacker = certificate["privacy"][0], certificate["attacker"]
+    context = {
+        "body": "board.html.jinja",
+        "summary": {"title": _title(certificate)},
+        "certificate": certificate,
+        "product": _product(certificate),
+        "advice": advice(certificate),
+        "verdict": verdict(certificate),
+        "conditions": list(_conditions(certificate)),
+        "subject": _UNITS[claim["unit"]][1],
+        "in_100": {name: _at_most(share) for name, share in attacker.items()},
+        "grades": {name: round(100 * share) for name, share in GRADES.items()},
+        "claims": [
+            (one["observer"], claim_text(one) if one["epsilon"] is not None else None)
+            for one in certificate["privacy"]
+        ],
+        "scores": "",
+        "statistics": certificate["statistics"] and render_statistics(certificate["statistics"]),
+    }
+    return templates().get_template(template).render(context)
+
+
+def verdict_text(certificate: _Certificate) -> str:
+    """Returns the first page for a terminal."""
+    _, headline, reason = advice(certificate)
+    sentences = (sentence for _, sentence in verdict(certificate))
+    public = certificate["privacy"][0]
+    figures = f"In figures: {claim_text(public)} (one {public['unit']}, {public['adjacency']})."
+    return "\n".join([f"{headline}. {reason}", "", *sentences, figures])
+
+
+def grade(certificate: _Certificate) -> str:
+    """Returns one of `GRADES`, or "none"."""
+    accuracy = certificate["attacker"]["accuracy"]
+    found = next((name for name, most in GRADES.items() if accuracy <= most), "none")
+    return "weak" if found != "none" and _may_fail_outright(certificate) else found
+
+
+def advice(certificate: _Certificate) -> Advice:
+    """Privacy decides first. A model of no use then justifies no risk, however small."""
+    protection, product = grade(certificate), _product(certificate)
+    if protection in ("weak", "none"):
+        how = "weak" if protection == "weak" else "too weak to mean anything"
+        if _may_fail_outright(certificate):
+            how += f", and may fail outright in {_failures(certificate)}"
+        return Advice(
+            "no",
+            "Do not approve for open sharing",
+            f"The privacy protection is {how}. Treat the {product} as you treat the data, or ask "
+            "for a new release with more noise.",
+        )
+    lead = f"The privacy protection is {protection}"
+    if not certificate["model"]:
+        return Advice("yes", "Approve, if the conditions below hold", f"{lead}.")
+    overall = _overall(certificate)
+    if "auc" not in overall:
+        known = "its errors are given below" if _value(overall, "rmse") else "it has no test result"
+        return Advice(
+            "maybe",
+            "Approve on privacy; judge the model's quality yourself",
+            f"{lead}, if the conditions below hold. This report cannot say whether the model is "
+            f"good enough: {known}.",
+        )
+    auc, (lowest, _) = overall["auc"]["value"], overall["auc"]["interval"]
+    if auc is None or lowest <= 0.5 or auc < _POOR_AUC:
+        finding = "the model is only a little better than guessing"
+        if auc is None or lowest <= 0.5:
+            finding = "the test does not show that the model is better than guessing"
+        reason = f"{lead}, but {finding}. Ask for more data, or for an independent test."
+        return Advice("no", "Do not approve the model for use", reason)
+    return Advice(
+        "yes",
+        "Approve, if the conditions below hold",
+        f"{lead}, and the model is clearly better than guessing.",
+    )
+
+
+def verdict(certificate: _Certificate) -> list[tuple[str, str]]:
+    """Returns five questions, each with its answer in one sentence."""
+    public, product = certificate["privacy"][0], _product(certificate)
+    protected, subject = _UNITS[public["unit"]]
+    question = f"whether {subject} was used"
+    if public["adjacency"] == "replace":
+        question = f"which of two possible contents {subject} had"
+    return [
+        (
+            "What is protected?",
+            f"{protected} is hidden by random noise, which limits how far it can have changed the "
+            f"{product}.",
+        ),
+        ("From whom?", _from_whom(certificate)),
+        (
+            "What can an attacker do?",
+            f"Even an attacker who knows all the other data, and must say {question}, is right at "
+            f"most {_at_most(certificate['attacker']['accuracy'])} times in 100, where tossing a "
+            "coin is right 50 times.",
+        ),
+        (
+            "How good is the model?" if certificate["model"] else "How good are the figures?",
+            _quality(certificate),
+        ),
+        (
+            "What is not covered?",
+            "The protection assumes that the software ran as recorded, and it covers neither other "
+            "releases from the same data nor what holds for people in general, such as a link "
+            "between smoking and illness.",
+        ),
+    ]
+
+
+def assumptions(facts: Mapping[str, Any]) -> Iterator[str]:
+    """Takes a guarantee's terms, and the circumstances that `fedpriv.releases` gathers."""
+    unit = facts["unit"]
+    yield "The software ran as recorded, and nobody kept the noise that it drew."
+    yield (
+        "Nothing else from the same data is shared: no other model, no trial run, and not the "
+        "run's own folder. Each further release adds to what an attacker can learn."
+    )
+    yield (
+        "The settings were chosen without looking at the data. That includes any declared bounds "
+        "and categories, and the title and the purpose. Trying settings out is not accounted for."
+    )
+    public = "the columns' names and types"
+    if not facts["has_population"]:
+        public += ", and which participants there are"
+        public += "" if unit == "client" else f" and how many {unit}s each has"
+    yield f"Some things count as public, and are not protected: {public}."
+    if unit == "record":
+        yield "A person with several records is protected less than the figures say."
+    if unit == "person":
+        yield f"No person is found at more than {counted(facts['clients_per_person'], 'site')}."
+    yield from _trust(facts)
+    if facts["is_sampled"]:
+        drawn = "participants" if unit == "client" else f"{unit}s"
+        yield f"Which {drawn} were drawn for each step of training stays secret."
+    if facts["is_personal"]:
+        yield "The part of the model that each participant fits for itself stays with it."
+    if facts["has_own_code"]:
+        yield "The owner's own code treats each record alone, and holds nothing of the data."
+    if not facts["is_exact"]:
+        yield "The noise was computed in floating point, while the analysis assumes real numbers."
+
+
+def _trust(facts: Mapping[str, Any]) -> Iterator[str]:
+    if not facts["deployed"]:
+        yield "Whoever ran the training had all the data on one system, and is trusted."
+    elif facts["max_participations"] is None:
+        yield "The server saw results before it added the noise, and is trusted."
+    elif facts["has_two_servers"]:
+        yield "The two servers followed the protocol, and did not work together."
+    elif facts["mode"] in ("distributed", "correlated"):
+        yield "No more sites than the settings allow for gave their secrets to the server."
+
+
+def _from_whom(certificate: _Certificate) -> str:
+    everyone = "It is protected from anyone who gets this release"
+    if not certificate["deployed"]:
+        return f"{everyone}, but not from whoever ran the training, who had all the data."
+    if certificate["privacy"][1]["epsilon"] is None:
+        return f"{everyone}, but not from the central server, which the sites had to trust."
+    return f"{everyone}, and also from the central server, since each site kept its own data."
+
+
+def _quality(certificate: _Certificate) -> str:
+    if not certificate["model"]:
+        return (
+            "There is no model: the release holds only statistics, each with a range that shows "
+            "how far the noise may have moved it."
+        )
+    overall = _overall(certificate)
+    if not overall:
+        return "The release has no test result that may be shared, so its quality is unknown here."
+    tested = "On records that it was not trained on"
+    if _value(overall, "rmse") is not None:
+        low, high = overall["rmse"]["interval"]
+        return (
+            f"{tested}, its predictions are typically off by {overall['rmse']['value']:.3g} "
+            f"(likely {low:.3g} to {high:.3g}), in the unit of what it predicts."
+        )
+    if _value(overall, "accuracy") is None:
+        return "There were too few test records for the noise, so its quality is unknown here."
+    sentence = f"{tested}, it gives the right answer {_times(overall['accuracy'])}"
+    if _value(overall, "auc") is not None:
+        sentence += (
+            f", and given one record with an outcome and one without, it tells which is which "
+            f"{_times(overall['auc'])}, where guessing gets 50"
+        )
+    return f"{sentence}."
+
+
+def _conditions(certificate: _Certificate) -> Iterator[str]:
+    """Yields what only the board can confirm. The later pages list every assumption."""
+    yield "Nothing else from this data has been shared, or its risk has been counted too."
+    if certificate["privacy"][0]["unit"] == "record":
+        yield "Each person has only one record. One who has several is protected less."
+    yield "The settings, such as ranges and lists of categories, were not copied from the data."
+    if certificate["model"]:
+        yield "The model is good enough for its purpose, for every group that it will be used on."
+
+
+def _title(certificate: _Certificate) -> str:
+    usual = "A model" if certificate["model"] else "Statistics"
+    return certificate["title"] or f"{usual} made from private data"
+
+
+def _product(certificate: _Certificate) -> str:
+    return "model" if certificate["model"] else "statistics"
+
+
+def _overall(certificate: _Certificate) -> Mapping[str, Any]:
+    return certificate["scores"] or {}
+
+
+def _value(scores: Mapping[str, Any], name: str) -> float | None:
+    return scores[name]["value"] if name in scores else None
+
+
+def _times(measure: Mapping[str, Any]) -> str:
+    low, high = measure["interval"]
+    likely = f"{math.floor(100 * low)} to {math.ceil(100 * high)}"
+    return f"{100 * measure['value']:.0f} times in 100 (likely {likely})"
+
+
+def _at_most(share: float) -> int:
+    """A limit that was rounded down would claim too much."""
+    return min(math.ceil(round(100 * share, 9)), 100)
+
+
+def _may_fail_outright(certificate: _Certificate) -> bool:
+    return certificate["privacy"][0]["delta"] > _LARGEST_DELTA
+
+
+def _failures(certificate: _Certificate) -> str:
+    return f"1 case in {math.floor(1 / certificate['privacy'][0]['delta']):,}"
