@@ -6,6 +6,7 @@ import shlex
 import tomllib
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from manual import blocks_of
 
@@ -79,14 +80,22 @@ def test_ci_runs_the_readmes_test_command():
 
 @pytest.mark.slow
 def test_the_start_leads_to_a_release_that_verifies(command):
-    for language, block, file in blocks_of("docs/start.md"):
+    for language, block, file in (
+        *blocks_of("docs/start.md"),
+        *blocks_of("docs/guides/release.md"),
+    ):
         if file:
             Path(file).write_text(block, encoding="utf-8")
         elif language == "python":
             exec(block, {})
         elif language == "console":
             run_commands(block, command)
-    summary = fedpriv.load("runs/release").summary
+    assert repr(fedpriv.load("release")).startswith("Approve")
+    assert fedpriv.load("release").summary["title"] == "Risk of illness after a visit"
+    runpy.run_path("score.py")
+    scored, predicted = (pd.read_csv(name) for name in ("scored.csv", "predictions.csv"))
+    assert (scored["sick"] - predicted["probability of sick"]).abs().max() < 1e-5
+    summary = fedpriv.load("runs/final").summary
     assert summary["mechanism"]["randomness"] == "secure"
     assert all(0.2 < claim["epsilon"] <= 1 for claim in summary["privacy"])
     assert summary["utility"]["accuracy"] > 0.7
