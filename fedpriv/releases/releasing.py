@@ -115,7 +115,7 @@ def _certificate(run: Run, evidence: Evidence, texts: TopSettings) -> Certificat
         deployed="deployment" in summary,
         assumptions=list(assumptions(_circumstances(run, evidence, runs[-1]))),
         model=_model_facts(run) if settings["rounds"] else None,
-        scores=None if scores_training_rows(summary) else summary.get("scores"),
+        scores=summary.get("scores"),
         statistics=[
             entry | {"name": without_place(entry["name"])}
             for entry in summary.get("statistics", [])

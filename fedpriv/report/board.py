@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from fedpriv.report.page import templates
+from fedpriv.report.scores import scores_html
 from fedpriv.report.statistics import render_statistics
 from fedpriv.report.text import claim_text, counted
 
 _Certificate = Mapping[str, Any]
+_Tone = Literal["yes", "maybe", "no"]
 
 # The best attacker's share of right answers, up to which the protection has that name
 GRADES = {"strong": 0.6, "moderate": 0.75, "weak": 0.95}
@@ -19,6 +21,8 @@ GRADES = {"strong": 0.6, "moderate": 0.75, "weak": 0.95}
 _LARGEST_DELTA = 1e-3
 # Below this AUC a classifier is commonly called poor.
 _POOR_AUC = 0.65
+# Guessing has a sensitivity and a specificity that add up to 1. This much more is hardly better.
+_POOR_GAIN = 0.1
 
 # Each unit as the sentences name it: what is protected, and what an attacker asks about
 _UNITS = {
@@ -32,7 +36,7 @@ _UNITS = {
 
 
 class Advice(NamedTuple):
-    tone: Literal["yes", "maybe", "no"]
+    tone: _Tone
     headline: str
     reason: str
 
@@ -56,7 +60,7 @@ def render_board(certificate: _Certificate, *, as_document: bool = True) -> str:
             (one["observer"], claim_text(one) if one["epsilon"] is not None else None)
             for one in certificate["privacy"]
         ],
-        "scores": "",
+        "scores": certificate["scores"] and scores_html(certificate["scores"]),
         "statistics": certificate["statistics"] and render_statistics(certificate["statistics"]),
     }
     return templates().get_template(template).render(context)
@@ -94,27 +98,35 @@ def advice(certificate: _Certificate) -> Advice:
     lead = f"The privacy protection is {protection}"
     if not certificate["model"]:
         return Advice("yes", "Approve, if the conditions below hold", f"{lead}.")
+    tone, finding = _worth(certificate)
+    headline = {
+        "yes": "Approve, if the conditions below hold",
+        "maybe": "Approve on privacy, if the conditions below hold; check the model's quality",
+        "no": "Do not approve the model for use",
+    }[tone]
+    return Advice(tone, headline, f"{lead}, {finding}")
+
+
+def _worth(certificate: _Certificate) -> tuple[_Tone, str]:
+    """Returns whether the model is of use, and the end of a sentence that says why."""
     overall = _overall(certificate)
+    if _value(overall, "rmse") is not None:
+        return "maybe", "but only you can judge whether the errors below are small enough."
     if "auc" not in overall:
-        known = "its errors are given below" if _value(overall, "rmse") else "it has no test result"
-        return Advice(
-            "maybe",
-            "Approve on privacy; judge the model's quality yourself",
-            f"{lead}, if the conditions below hold. This report cannot say whether the model is "
-            f"good enough: {known}.",
+        return "maybe", "but there is no test result. Ask for an independent test before any use."
+    auc, remedy = overall["auc"]["value"], "Ask for more data, or for an independent test."
+    if auc is None or overall["auc"]["interval"][0] <= 0.5:
+        return "no", f"but the test does not show that the model is better than guessing. {remedy}"
+    rates = [_value(overall, name) for name in ("sensitivity", "specificity")]
+    answers_blindly = None not in rates and sum(filter(None, rates)) < 1 + _POOR_GAIN
+    if auc < _POOR_AUC or (answers_blindly and "classes" in overall):
+        return "no", f"but the model is only a little better than guessing. {remedy}"
+    if answers_blindly:
+        return "maybe", (
+            "and the model ranks cases well, but its yes-or-no answers are hardly better than "
+            "guessing. It needs another threshold, such as the one on the next page."
         )
-    auc, (lowest, _) = overall["auc"]["value"], overall["auc"]["interval"]
-    if auc is None or lowest <= 0.5 or auc < _POOR_AUC:
-        finding = "the model is only a little better than guessing"
-        if auc is None or lowest <= 0.5:
-            finding = "the test does not show that the model is better than guessing"
-        reason = f"{lead}, but {finding}. Ask for more data, or for an independent test."
-        return Advice("no", "Do not approve the model for use", reason)
-    return Advice(
-        "yes",
-        "Approve, if the conditions below hold",
-        f"{lead}, and the model is clearly better than guessing.",
-    )
+    return "yes", "and the model is clearly better than guessing."
 
 
 def verdict(certificate: _Certificate) -> list[tuple[str, str]]:
@@ -222,11 +234,12 @@ def _quality(certificate: _Certificate) -> str:
     if _value(overall, "accuracy") is None:
         return "There were too few test records for the noise, so its quality is unknown here."
     sentence = f"{tested}, it gives the right answer {_times(overall['accuracy'])}"
-    if _value(overall, "auc") is not None:
-        sentence += (
-            f", and given one record with an outcome and one without, it tells which is which "
-            f"{_times(overall['auc'])}, where guessing gets 50"
-        )
+    if None not in (_value(overall, "sensitivity"), _value(overall, "specificity")):
+        found, cleared = (_times(overall[name]) for name in ("sensitivity", "specificity"))
+        if positive := certificate["scores"].get("positive"):
+            sentence += f'; it spots a case of "{positive}" {found}, and clears any other {cleared}'
+        else:
+            sentence += f", and on average over the classes it spots a case {found}"
     return f"{sentence}."
 
 
@@ -250,7 +263,7 @@ def _product(certificate: _Certificate) -> str:
 
 
 def _overall(certificate: _Certificate) -> Mapping[str, Any]:
-    return certificate["scores"] or {}
+    return certificate["scores"]["overall"] if certificate["scores"] else {}
 
 
 def _value(scores: Mapping[str, Any], name: str) -> float | None:

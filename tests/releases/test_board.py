@@ -1,0 +1,109 @@
+"""The first page of a release's report answers whether to approve."""
+
+import copy
+import re
+import shutil
+import subprocess
+from html import unescape
+from pathlib import Path
+
+import pytest
+from releasable import certificate_in, experiment, trained
+from scipy import stats
+from visits import visits
+
+import fedpriv
+from fedpriv.privacy.curves import gaussian_epsilon
+from fedpriv.report.board import GRADES, advice, render_board, verdict
+from support import ROOT
+
+_MADE = {}
+
+
+@pytest.fixture
+def certificate(quick):
+    """That of a good model under strong protection, whatever the secret noise gave."""
+    if not _MADE:
+        trained(experiment(visits(600)))
+        fedpriv.release("run", out="shared")
+        _MADE.update(certificate_in("shared"))
+    stated = copy.deepcopy(_MADE)
+    stated["attacker"]["accuracy"] = 0.551
+    return scored(stated, auc=0.9, accuracy=0.8, sensitivity=0.7, specificity=0.85)
+
+
+def scored(certificate, **values):
+    for name, value in values.items():
+        interval = [0, 1] if value is None else [value - 0.05, value + 0.05]
+        certificate["scores"]["overall"][name] = {"value": value, "interval": interval}
+    return certificate
+
+
+def test_the_verdict_is_five_sentences_without_jargon(certificate):
+    answers = [answer for _, answer in verdict(certificate)]
+    assert [len(re.findall(r"\.( |$)", answer)) for answer in answers] == [1] * 5
+    assert "at most 56 times in 100" in answers[2] and '"sick" 70 times in 100' in answers[3]
+    first_page = render_board(certificate).partition('<div class="details">')[0]
+    assert not re.search("epsilon|delta|AUC|adjacency|differential", first_page)
+    assert all(answer in unescape(first_page) for answer in answers)
+
+
+@pytest.mark.parametrize(
+    ("attacker", "scores", "tone", "words"),
+    [
+        (0.55, {}, "yes", "is strong, and the model is clearly better"),
+        (0.7, {}, "yes", "is moderate"),
+        (0.8, {}, "no", "is weak. Treat the model as you treat the data"),
+        (0.99, {}, "no", "too weak to mean anything"),
+        (0.55, {"auc": 0.62}, "no", "only a little better"),
+        (0.55, {"auc": 0.54}, "no", "does not show that the model is better"),
+        (0.55, {"auc": None, "accuracy": None}, "no", "does not show"),
+        (0.55, {"sensitivity": 0.0, "specificity": 1.0}, "maybe", "needs another threshold"),
+        (0.55, {"rmse": 3.0}, "maybe", "only you can judge"),
+    ],
+)
+def test_the_advice_follows_privacy_and_then_quality(certificate, attacker, scores, tone, words):
+    certificate["attacker"]["accuracy"] = attacker
+    found = advice(scored(certificate, **scores))
+    assert found.tone == tone and words in found.reason
+    assert len(verdict(certificate)) == 5
+
+
+def test_a_large_delta_or_no_score_is_no_plain_approval(certificate):
+    assert advice(certificate | {"scores": None}).tone == "maybe"
+    certificate["privacy"][0]["delta"] = 0.01
+    assert "may fail outright in 1 case in 100" in advice(certificate).reason
+
+
+def test_only_a_deployment_is_said_to_protect_from_the_server(certificate):
+    assert "not from whoever ran the training" in verdict(certificate)[1][1]
+    certificate["deployed"] = True
+    assert "also from the central server" in verdict(certificate)[1][1]
+    certificate["privacy"][1]["epsilon"] = None
+    assert "not from the central server" in verdict(certificate)[1][1]
+
+
+def test_the_owners_words_stay_text(certificate):
+    words = "</title><script>{{ 1 }}"
+    certificate["scores"]["positive"] = words
+    page = render_board(certificate | {"title": words, "purpose": words})
+    assert "<script>" not in page and unescape(page).count(words) >= 4
+
+
+def test_the_manual_gives_the_epsilon_of_each_grade():
+    page = (ROOT / "docs/guides/release.md").read_text(encoding="utf-8")
+    for name in ("strong", "moderate"):
+        epsilon = gaussian_epsilon(1e-5, 2 * stats.norm.ppf(GRADES[name]))
+        assert f"| Up to {100 * GRADES[name]:.0f} | Up to {epsilon:.1f} | {name.title()} |" in page
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium and poppler-utils")
+def test_the_first_printed_page_has_the_whole_verdict(certificate):
+    longest = {"title": "Word " * 24, "purpose": "Words " * 83}
+    Path("page.html").write_text(render_board(certificate | longest), encoding="utf-8")
+    flags = ["--headless", "--no-sandbox", "--user-data-dir=profile", "--print-to-pdf=page.pdf"]
+    subprocess.run(["chromium", *flags, "page.html"], check=True, capture_output=True)
+    pages = subprocess.check_output(["pdftotext", "page.pdf", "-"], text=True).split("\f")
+    assert "Approve" in pages[0] and "for every group" in pages[0]
+    assert "How good the model is" in pages[1]
