@@ -15,6 +15,17 @@ from torch import nn
 def build(input_shape, classes):
     return nn.Sequential(nn.Linear(input_shape[0], 4), nn.Tanh(), nn.Linear(4, classes))
 """
+UNSAVED_NET = """
+import torch
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(7, 2)
+        self.shift = torch.randn(7)
+
+    def forward(self, input):
+        return super().forward(input + self.shift)
+"""
 
 
 def experiment(frame=None, **data):

@@ -104,6 +104,8 @@ def _command(folder: Path, run: Run, obstacles: list[_Obstacle]) -> str:
     words = ["fedpriv", "run", str(folder / files.EXPERIMENT)]
     if "deployment" in run.summary:
         words = ["fedpriv", "deploy", "init", "EXPERIMENT", "--next", "--out", "DIR"]
+        # That takes the owner's own file, which need not have the keys to remove.
+        changes = {key: value for key, value in changes.items() if value is not None}
     for key, value in changes.items():
         words += ["--unset", key] if value is None else ["--set", f"{key}={value}"]
     return shlex.join(words)

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import fedpriv
@@ -16,6 +17,7 @@ from fedpriv.errors import InputError
 from fedpriv.experiment.settings import TopSettings
 from fedpriv.ledger.forgetting import accounts_in
 from fedpriv.ledger.signatures import read_private_key
+from fedpriv.models.network import outputs_of
 from fedpriv.paths import settle, user_path, whole
 from fedpriv.releases.eligibility import releasable
 from fedpriv.releases.synthetic_audit import audit_on_synthetic_rows
@@ -36,6 +38,7 @@ from fedpriv.runs.certificate import (
 from fedpriv.runs.manifest import without_place
 from fedpriv.runs.prediction import preprocessing_of
 from fedpriv.runs.result import Release, Run, load
+from fedpriv.runs.stored_model import read_model
 from fedpriv.runs.verification import Evidence
 from fedpriv.settings.base import show, validate
 
@@ -65,6 +68,8 @@ def release(
     texts = validate(TopSettings, {"title": title, "purpose": purpose})
     _require_empty(target)
     run, evidence = releasable(folder)
+    if run._experiment["rounds"]:
+        _require_whole_weights(folder, run)
     certificate = _certificate(run, evidence, texts)
     with whole(target) as staged:
         staged.mkdir(exist_ok=True)
@@ -98,6 +103,30 @@ def _require_empty(target: Path) -> None:
         raise InputError(
             f"{target} is not an empty folder, and a release must hold nothing but its own files. "
             "Choose a new name."
+        )
+
+
+def _require_whole_weights(folder: Path, run: Run) -> None:
+    """A release has no seed, so the weights' file must hold all that the seed gave the model."""
+    settings, data = run._experiment, run.summary["data"]
+    if is_plain(settings["model"]):
+        return
+    try:
+        models = [
+            read_model(folder, settings | {"seed": seed}, run.summary)
+            for seed in (settings["seed"], settings["seed"] ^ 1)
+        ]
+    except InputError:
+        # Its code is not at hand, as that of a module from Python never is.
+        return
+    rows = np.full((2, *data["input_shape"]), 0.5, dtype=np.float32)
+    rows = np.zeros(2, dtype=np.int64) if data["task"] == "ratings" else rows
+    own, other = (outputs_of(model, rows, np.arange(2)) for model in models)
+    if not np.allclose(own, other, equal_nan=True):
+        raise InputError(
+            f"The model of the run in {folder} has random tensors that its state_dict lacks, so "
+            "without the run's seed it would predict wrongly. Keep them with register_buffer, and "
+            "train again."
         )
 
 

@@ -27,9 +27,9 @@ _POOR_GAIN = 0.1
 # Each unit as the sentences name it: what is protected, and what an attacker asks about
 _UNITS = {
     "record": ("Each single record (one row of the data)", "a given record"),
-    "person": ("Each person, with all of their records together,", "a given person's data"),
+    "person": ("Each person, with all of their records together", "a given person's data"),
     "client": (
-        "Each participant (a site, a device or a user), with all of its data together,",
+        "Each participant (a site, a device or a user), with all of its data together",
         "a given participant's data",
     ),
 }
@@ -114,13 +114,15 @@ def _worth(certificate: _Certificate) -> tuple[_Tone, str]:
         return "maybe", "but only you can judge whether the errors below are small enough."
     if "auc" not in overall:
         return "maybe", "but there is no test result. Ask for an independent test before any use."
-    auc, remedy = overall["auc"]["value"], "Ask for more data, or for an independent test."
-    if auc is None or overall["auc"]["interval"][0] <= 0.5:
-        return "no", f"but the test does not show that the model is better than guessing. {remedy}"
+    auc = overall["auc"]["value"]
+    is_poor = auc is None or auc < _POOR_AUC or overall["auc"]["interval"][0] <= 0.5
     rates = [_value(overall, name) for name in ("sensitivity", "specificity")]
     answers_blindly = None not in rates and sum(filter(None, rates)) < 1 + _POOR_GAIN
-    if auc < _POOR_AUC or (answers_blindly and "classes" in overall):
-        return "no", f"but the model is only a little better than guessing. {remedy}"
+    if is_poor or (answers_blindly and "classes" in overall):
+        return "no", (
+            "but the test does not show that the model is much better than guessing. Ask for more "
+            "data, or for an independent test."
+        )
     if answers_blindly:
         return "maybe", (
             "and the model ranks cases well, but its yes-or-no answers are hardly better than "
@@ -133,21 +135,21 @@ def verdict(certificate: _Certificate) -> list[tuple[str, str]]:
     """Returns five questions, each with its answer in one sentence."""
     public, product = certificate["privacy"][0], _product(certificate)
     protected, subject = _UNITS[public["unit"]]
-    question = f"whether {subject} was used"
-    if public["adjacency"] == "replace":
-        question = f"which of two possible contents {subject} had"
+    most = {name: _at_most(share) for name, share in certificate["attacker"].items()}
+    tasks = f"which of two possible contents {subject} had (ill or healthy, say) at most "
+    tasks += f"{most['accuracy_on_content']} times in 100"
+    if public["adjacency"] != "replace":
+        tasks = f"whether {subject} was used at most {most['accuracy']} times in 100, and {tasks}"
     return [
         (
             "What is protected?",
-            f"{protected} is hidden by random noise, which limits how far it can have changed the "
-            f"{product}.",
+            f"{protected}: random noise limits how far it can have changed the {product}.",
         ),
         ("From whom?", _from_whom(certificate)),
         (
             "What can an attacker do?",
-            f"Even an attacker who knows all the other data, and must say {question}, is right at "
-            f"most {_at_most(certificate['attacker']['accuracy'])} times in 100, where tossing a "
-            "coin is right 50 times.",
+            f"Even an attacker who knows all the other data can tell {tasks}, where tossing a coin "
+            "is right 50 times.",
         ),
         (
             "How good is the model?" if certificate["model"] else "How good are the figures?",
@@ -198,7 +200,9 @@ def assumptions(facts: Mapping[str, Any]) -> Iterator[str]:
 def _trust(facts: Mapping[str, Any]) -> Iterator[str]:
     if not facts["deployed"]:
         yield "Whoever ran the training had all the data on one system, and is trusted."
-    elif facts["max_participations"] is None:
+        return
+    yield "Whoever held a site's files, there or before they got there, is trusted."
+    if facts["max_participations"] is None:
         yield "The server saw results before it added the noise, and is trusted."
     elif facts["has_two_servers"]:
         yield "The two servers followed the protocol, and did not work together."
@@ -212,7 +216,7 @@ def _from_whom(certificate: _Certificate) -> str:
         return f"{everyone}, but not from whoever ran the training, who had all the data."
     if certificate["privacy"][1]["epsilon"] is None:
         return f"{everyone}, but not from the central server, which the sites had to trust."
-    return f"{everyone}, and also from the central server, since each site kept its own data."
+    return f"{everyone}, and also from the central server, which was sent no records."
 
 
 def _quality(certificate: _Certificate) -> str:
@@ -237,7 +241,9 @@ def _quality(certificate: _Certificate) -> str:
     if None not in (_value(overall, "sensitivity"), _value(overall, "specificity")):
         found, cleared = (_times(overall[name]) for name in ("sensitivity", "specificity"))
         if positive := certificate["scores"].get("positive"):
-            sentence += f'; it spots a case of "{positive}" {found}, and clears any other {cleared}'
+            sentence += (
+                f'; it spots "{positive}" cases {found}, and rightly clears others {cleared}'
+            )
         else:
             sentence += f", and on average over the classes it spots a case {found}"
     return f"{sentence}."

@@ -42,7 +42,7 @@ def scored(certificate, **values):
 def test_the_verdict_is_five_sentences_without_jargon(certificate):
     answers = [answer for _, answer in verdict(certificate)]
     assert [len(re.findall(r"\.( |$)", answer)) for answer in answers] == [1] * 5
-    assert "at most 56 times in 100" in answers[2] and '"sick" 70 times in 100' in answers[3]
+    assert "at most 56 times in 100" in answers[2] and '"sick" cases 70 times in 100' in answers[3]
     first_page = render_board(certificate).partition('<div class="details">')[0]
     assert not re.search("epsilon|delta|AUC|adjacency|differential", first_page)
     assert all(answer in unescape(first_page) for answer in answers)
@@ -55,8 +55,8 @@ def test_the_verdict_is_five_sentences_without_jargon(certificate):
         (0.7, {}, "yes", "is moderate"),
         (0.8, {}, "no", "is weak. Treat the model as you treat the data"),
         (0.99, {}, "no", "too weak to mean anything"),
-        (0.55, {"auc": 0.62}, "no", "only a little better"),
-        (0.55, {"auc": 0.54}, "no", "does not show that the model is better"),
+        (0.55, {"auc": 0.62}, "no", "does not show that the model is much better"),
+        (0.55, {"auc": 0.54}, "no", "does not show"),
         (0.55, {"auc": None, "accuracy": None}, "no", "does not show"),
         (0.55, {"sensitivity": 0.0, "specificity": 1.0}, "maybe", "needs another threshold"),
         (0.55, {"rmse": 3.0}, "maybe", "only you can judge"),

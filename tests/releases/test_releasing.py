@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from releasable import NET, certificate_in, experiment, files_in, forge, trained
+from releasable import NET, UNSAVED_NET, certificate_in, experiment, files_in, forge, trained
 from scipy import stats
 from torch import nn
 from visits import saved, visits
 
 import fedpriv
+from deployments import DirectLink
+from fedpriv.deploy.drivers import run_folder
 from fedpriv.privacy.mechanisms import LocalNoise
 from fedpriv.releases import releasing
 from fedpriv.runs import diagnosis, runner
@@ -295,6 +297,33 @@ def test_own_code_is_neither_named_nor_imported(command):
     assert command("predict", "shared", "visits.csv", "--model", "secret_net.py:build").status == 0
     loaded = fedpriv.load("shared", model="secret_net.py:build")
     pd.testing.assert_frame_equal(loaded.predict("visits.csv"), run.predict("visits.csv"))
+
+
+def test_a_model_that_needs_the_seed_is_refused():
+    Path("net.py").write_text(UNSAVED_NET)
+    trained(model__name="net.py:Net", privacy__unit="client")
+    with pytest.raises(fedpriv.InputError, match="random tensors that its state_dict lacks"):
+        fedpriv.release("run", out="shared")
+
+
+def test_a_deployments_run_is_released_without_the_sites_files(init):
+    content = experiment(client_column=None, clients=2) | {"title": "Risk"}
+    content["data"]["columns"] |= {"hospital": {"type": "ignore"}}
+    assert init(content, "--own-data", "--rows", "120,110").status == 0
+    for site, rows in enumerate((visits(120), visits(230)[120:])):
+        saved(rows, f"d/site-{site}/data.csv")
+    run = DirectLink(Path("d").absolute()).run()
+    for file in Path("d").glob("site-*/data.csv"):
+        file.unlink()
+    released = fedpriv.release(run_folder(Path("d/server")), out="shared")
+    assert fedpriv.verify("shared").privacy == run.summary["privacy"]
+    assert "also from the central server" in repr(released)
+    assert (released.summary["title"], released.summary["scores"]) == (
+        "Risk",
+        run.summary["scores"],
+    )
+    assert len(released.predict("visits.csv")) == 120
+    assert run.summary["deployment"]["bundle_sha256"] not in str(files_in("shared"))
 
 
 def test_a_module_from_python_is_given_again():
