@@ -23,6 +23,9 @@ class RecordSchedule:
     # Central noise needs one rate for all, so there every client is taken to have this many rows.
     common_rows: float | None = None
     by_person: bool = False
+    # At a rate of 1 coins decide nothing. Without them, a client's number of rows has no say in
+    # which noise its stream gives, and that number is not public for test rows.
+    draws_coins: bool = True
 
     def rate(self, rows: int) -> float:
         return min(self.batch_size / (self.common_rows or max(rows, 1)), 1.0)
@@ -66,7 +69,7 @@ class DpSgdSampler:
         self.batches_drawn = self.noises_drawn = 0
         self._rows = rows
         self._person_ids = np.array([person for person, _ in self._persons], dtype=np.int64)
-        self._rate = schedule.rate(units)
+        self._rate, self._draws_coins = schedule.rate(units), schedule.draws_coins
         self._randomizer = randomizer
         self._multiplier = noise_multiplier
         self._exact_noise = exact_noise
@@ -114,6 +117,8 @@ class DpSgdSampler:
     def _drawn(self) -> Indices:
         """Returns places among the client's units. A person's coin follows the person's id."""
         self.batches_drawn += 1
+        if self._rate == 1 and not self._draws_coins:
+            return np.arange(len(self._persons if self.by_person else self._rows))
         if self.by_person:
             return np.flatnonzero(self._stream.uniform_for(self._person_ids) <= self._rate)
         return np.flatnonzero(self._stream.uniform(len(self._rows)) <= self._rate)

@@ -144,7 +144,9 @@ def _every_unit(run: PrivacyPlan, demand: Demand, *, by_person: bool) -> Records
         # Test rows of no client are all with one.
         most = max(_TESTS_PER_ROW * most, 2 * known.total if known else 0)
     return Records(
-        schedule=replace(_EVERY_UNIT_ONCE, by_person=by_person),
+        schedule=replace(
+            _EVERY_UNIT_ONCE, by_person=by_person, draws_coins=not demand.on_test_rows
+        ),
         sizes=(max(most, 1),),
         total=run.facts.units or 1,
         step_size=1.0,

@@ -319,6 +319,7 @@ def test_a_deployments_run_is_released_without_the_sites_files(init):
     assert fedpriv.verify("shared").privacy == run.summary["privacy"]
     assert "also from the central server" in repr(released)
     assert released.summary["title"] == "Risk"
+    assert released.summary["scores"] == run.summary["scores"]
     assert len(released.predict("visits.csv")) == 120
     assert run.summary["deployment"]["bundle_sha256"] not in str(files_in("shared"))
 
