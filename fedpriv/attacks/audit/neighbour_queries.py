@@ -49,7 +49,7 @@ class Questioning:
                 self._seen[name] = answer.total
             elif isinstance(query, FrequentValues):
                 own = {field.name: getattr(query, field.name) for field in fields(query)}
-                counts = _Counts(**own | {"at_server": True, "most_values": 2**62})
+                counts = replace(_Counts(**own), at_server=True, most_values=2**62)
                 self._seen[name] = _answer(replace(experiment, queries={name: counts}), name, asked)
         return (self._earlier or self)._answers.get(name)
 

@@ -211,7 +211,7 @@ class Input:
     """
 
     def __init__(self, experiment: Experiment, original: "Input | None" = None) -> None:
-        self.ask: Questioning = Questioning(original and original.ask)
+        self.ask: Questioning = Questioning(original.ask if original else None)
         experiment = estimated(experiment, self.ask.about(experiment))
         self.statistics = experiment.asking.results(self.ask.about(experiment))
         self.experiment, self.site = experiment, prepare_site(experiment)
