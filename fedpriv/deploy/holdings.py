@@ -216,7 +216,9 @@ def load_party(
 
 def facts_of(data: Dataset, **others: Any) -> DataFacts:
     shared = {name: getattr(data, name) for name in _OF_THE_ROWS}
-    kinds = {n: "number" if c.dtype.kind == "f" else "category" for n, c in data.columns.items()}
+    kinds: dict[str, Literal["number", "category"]] = {
+        n: "number" if c.dtype.kind == "f" else "category" for n, c in data.columns.items()
+    }
     return DataFacts(input_shape=data.input_shape, columns=kinds, **shared, **others)
 
 

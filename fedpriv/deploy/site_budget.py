@@ -104,7 +104,7 @@ def _cases(runs: list[RunEntry]) -> set[tuple[tuple[DpEvent, int], ...]]:
     return cases
 
 
-@lru_cache(maxsize=2 * 2**_MOST_RUNS_APART)
+@lru_cache(maxsize=2 << _MOST_RUNS_APART)
 def _price(events: tuple[tuple[DpEvent, int], ...], adjacency: Adjacency, delta: float) -> float:
     """A round is checked before training and charged after it, and is priced once for both."""
     return Accountant(dict(events), adjacency).epsilon(delta)

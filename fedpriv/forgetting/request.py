@@ -252,6 +252,7 @@ class ClientRequest(Request):
         return changes
 
     def holds(self) -> Flags:
+        assert self.client is not None
         return np.equal(self.origin.site.partition.owners, self.client)
 
     def covering_claim(self) -> Claim | str:
