@@ -151,9 +151,11 @@ def test_four_sites_with_raw_files_get_a_model_statistics_and_scores_on_one_budg
     assert summary["statistics"][0]["value"] == pytest.approx(0.8 * SITES * ROWS, abs=40)
     assert summary["scores"]["overall"]["accuracy"]["value"] > 0.8
     new = patients(7)
-    assert (fedpriv.load(folder).predict(new).prediction == new.outcome).mean() > 0.8
-    assert fedpriv.verify(folder)
-    seen = files_under(folder, link.folder / "server", link.folder / "site-1")
+    released = fedpriv.release(folder, out="shared")
+    assert (released.predict(new).prediction == new.outcome).mean() > 0.8
+    assert all(released.summary[key] == summary[key] for key in ("scores", "statistics"))
+    assert fedpriv.verify(folder).privacy == fedpriv.verify("shared").privacy == summary["privacy"]
+    seen = files_under(Path("shared"), folder, link.folder / "server", link.folder / "site-1")
     seen += [repr(reply.content).encode() for *_, reply in link.seen if reply.has_content()]
     assert not any(RARE.lower().encode() in content.lower() for content in seen)
     site = link.folder / "site-1"

@@ -188,3 +188,14 @@ def test_a_deployed_run_covers_a_person_only_as_its_unit(unit, tmp_path, monkeyp
     else:
         with pytest.raises(fedpriv.InputError, match="sites delete the person's rows"):
             fedpriv.forget(folder, person=SINGLE)
+
+
+@pytest.mark.parametrize("mode", ["covered", "retrain"])
+def test_a_release_after_forgetting_has_scores_and_no_mark_of_the_person(mode):
+    trained(NOISE | {"privacy.unit": "person"}, columns={"outcome": COLUMNS["outcome"]})
+    after = fedpriv.forget("run", person=LEAVER, mode=mode, out="after")
+    released = fedpriv.release("after", out="shared")
+    assert released.summary["scores"] == after.summary["scores"]
+    assert fedpriv.verify("shared").privacy == after.summary["privacy"]
+    (mark,) = after._experiment["data"]["forgotten_persons"]
+    assert not any(mark.encode() in path.read_bytes() for path in Path("shared").iterdir())
