@@ -267,6 +267,9 @@ class Runner:
 
     def _estimate(self, estimator: Estimator) -> None:
         """Puts the rows in the encoding that the noisy answers give."""
+        if self._folder and not self._stored:
+            # So that a run which stops here can be resumed from its folder alone.
+            self._folder.write_experiment(self._experiment.content())
         try:
             estimates = estimator.estimate(self._ask)
             self._experiment = self._ask.experiment = with_estimates(self._experiment, estimates)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from resumable import stopped
 from torch import nn
 
 import fedpriv
@@ -17,6 +18,7 @@ from fedpriv.ledger.entries import Ledger
 from fedpriv.querying import Querier
 from fedpriv.runs import migrations
 from fedpriv.runs.preparation import as_stored, estimated, prepare_site, with_estimates
+from support import read_lines
 
 ROWS = 600
 _RANDOM = np.random.default_rng(0)
@@ -107,6 +109,26 @@ def test_a_later_attack_and_a_resume_ask_nothing_again(folder):
 
     assert attacked.summary["leakage"]
     assert (folder / "ledger.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize("entry", ["query", "answer"])
+def test_a_run_killed_between_its_queries_goes_on_from_its_folder(entry, tmp_path):
+    content = content_for(columns=DECLARED, path="patients.csv")
+    content["privacy"] = {"mode": "local", "unit": "record", "epsilon": 3.0}
+    del content["data"]["frame"]
+    PATIENTS.to_csv(tmp_path / "patients.csv", index=False)
+    with stopped(entry, 0):
+        fedpriv.run(content, out="run")
+
+    run = fedpriv.run(out="run", resume=True)
+
+    entries = read_lines(tmp_path / "run/ledger.jsonl")
+    charged = [one["body"]["name"] for one in entries if one["type"] == "query"]
+    answered = [one["body"]["name"] for one in entries if one["type"] == "answer"]
+    assert len(charged) == len(set(charged)) > 1
+    assert answered == charged[entry == "query" :]
+    assert 2.9 < run.summary["privacy"][0]["epsilon"] <= 3
+    assert fedpriv.verify("run")
 
 
 def test_a_row_of_a_class_that_is_not_found_keeps_its_place():
