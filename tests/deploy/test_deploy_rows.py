@@ -64,7 +64,8 @@ def test_the_servers_bundle_is_the_same_whatever_the_sites_hold(unit, init, tmp_
     others.loc[[0, 1, 40], "ill"] = None
     said = init(trial(rows, unit=unit))
     assert 'the sites are "Northfield", "Southgate"' in said.out
-    assert "utility will not be measured" in said.err
+    # Two clients cannot hide each other's scores.
+    assert ("utility will not be measured" in said.err) == (unit == "client")
     assert init(trial(others, unit=unit), out="e").status == 0
     assert servers_files(tmp_path / "d") == servers_files(tmp_path / "e")
     assert not any(
@@ -148,7 +149,7 @@ def test_every_party_derives_the_terms_that_init_did(
 ):
     experiment = trial(patients(), data, mode="central", **privacy)
     assert ("only simulated" in init(experiment).err) == simulated
-    planned = adapt(experiment, {}, None).experiment.plan
+    planned = adapt(experiment, {}, None).plan
     assert (planned.guarantee.simulated, planned.guarantee.adjacency) == (
         simulated,
         adjacency,
