@@ -334,3 +334,18 @@ def test_flowers_apps_answer_as_the_simulator_does(rounds):
     if rounds:
         assert (theirs._preprocessing, "scores" in ours.summary) == (ours._preprocessing, True)
         assert weights_of(theirs) == pytest.approx(weights_of(ours), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "privacy",
+    [{"mode": "distributed"}, {"mode": "central", "unit": "person", "clients_per_person": 1}],
+    ids=lambda privacy: privacy["mode"],
+)
+def test_classes_and_scores_pass_through_a_sum_with_one_noise(privacy, init):
+    experiment = trial(**privacy) | {"rounds": 1, "evaluation": {"groups": "drug"}}
+    experiment["data"] |= {"person_column": "patient_id"}
+    experiment["data"]["columns"] = {name: DECLARED[name] for name in ("age", "weight")}
+    summary = own_files(init, experiment, sites=3).run().summary
+    assert not any("left out of" in line for line in summary["warnings"])
+    assert summary["data"]["class_names"] == ["ill", "well"]
+    assert {"overall", "groups"} <= summary["scores"].keys()
