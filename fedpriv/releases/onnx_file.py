@@ -279,13 +279,19 @@ def onnx_bytes(run: Run, facts: ModelFacts) -> bytes:
 
 def _exported(graph: _Graph, feed: _Feed, described: dict[str, Any]) -> bytes:
     rows = torch.export.Dim("rows")
-    program = torch.onnx.export(
+    # Given the module itself, torch 2.6 would trace just one way through a model that branches.
+    captured = torch.export.export(
         graph,
         tuple(map(torch.from_numpy, feed.values())),
+        dynamic_shapes=(tuple({0: rows} for _ in feed),),
+        strict=False,
+    )
+    program = torch.onnx.export(
+        captured,
         input_names=list(feed),
         output_names=[graph.output],
-        dynamic_shapes={"given": tuple({0: rows} for _ in feed)},
         dynamo=True,
+        optimize=True,
         verbose=False,
     )
     assert program is not None
