@@ -63,7 +63,7 @@ class Layout:
         Each bin brings noise. In all it may match the rows' own chance, or 1% of them.
         """
         weight = next(iter(cls(classes, 2, 1).parts.values())).weight
-        bearable = max(1.5 * math.sqrt(units), 0.01 * units) * weight
+        bearable = max(1.3 * math.sqrt(units), 0.01 * units) * weight
         most = min((bearable / std) ** 2 / 2 if std else math.inf, units / _FEWEST_ROWS_IN_A_BIN)
         bound = math.sqrt(0.01 * units / std) if std else math.inf
         bins = max((count for count in _BINS if count <= most), default=_BINS[0])

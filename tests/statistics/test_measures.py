@@ -148,4 +148,4 @@ def test_the_bins_follow_the_public_size_and_the_noise():
 
     bins = [Layout.suited_to(2, units=units, std=std).bins for units, std in cases]
 
-    assert bins == [2, 20, 4, 100]
+    assert bins == [2, 10, 4, 100]
