@@ -17,10 +17,12 @@ from fedpriv.errors import InputError
 from fedpriv.experiment.drafts import draft_experiment
 from fedpriv.experiment.reading import apply_overrides
 from fedpriv.experiment.schema import load_experiment
+from fedpriv.ledger.entries import Ledger
 from fedpriv.paths import require_unused, user_path, write_new
+from fedpriv.querying import Querier
 from fedpriv.report.text import counted, csv_text
 from fedpriv.runs.prediction import predict
-from fedpriv.runs.preparation import prepare_site
+from fedpriv.runs.preparation import estimated, prepare_site
 from fedpriv.runs.result import load
 from fedpriv.settings.base import show, validate
 
@@ -64,7 +66,10 @@ def show_inspection(
 
 def _try_out(draft: str, path: Path) -> None:
     """Does all that a run does before its first round, which is where bad input shows."""
-    prepare_site(load_experiment(tomllib.loads(draft), {"data.path": str(path)}))
+    changes, ledger = {"data.path": str(path)}, Ledger("trial")
+    experiment = load_experiment(tomllib.loads(draft), changes, usual_randomness="seeded")
+    # Classes may be too rare to be found. The answers go nowhere, so they cost nothing.
+    prepare_site(estimated(experiment, Querier(experiment, lambda: ledger)))
 
 
 def _rows(found: Inspection) -> Iterator[tuple[str, str, str]]:

@@ -131,7 +131,7 @@ def test_a_stored_run_keeps_the_inputs_and_the_order_of_classes_that_it_had(data
 
 
 def test_inspect_takes_the_split_that_its_message_asks_for(datasets, command):
-    rows = datasets.Dataset.from_dict({"size": [0.5, 1.5] * 10, "label": [0, 1] * 10})
+    rows = datasets.Dataset.from_dict({"size": [0.5, 1.5] * 2000, "label": [0, 1] * 2000})
     datasets.DatasetDict(fit=rows).save_to_disk("saved")
     assert 'Set data.split to "fit"' in command("data", "inspect", "saved").err
     printed = command("data", "inspect", "saved", "--set", "data.split=fit").out

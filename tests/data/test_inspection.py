@@ -132,7 +132,7 @@ def test_classes_that_are_numbered_from_1_to_26_are_classes(command):
 
 
 def test_other_whole_numbers_are_called_a_regression_and_the_named_fix_works(command):
-    path = saved([["size", "no. of rings"], *([n / 7, n % 26 + 1] for n in range(104))])
+    path = saved([["size", "no. of rings"], *([n / 7, n % 26 + 1] for n in range(10_400))])
     report, _ = drafted(command, path)
     fix = 'data.columns."no. of rings".type = "category"'
     assert "The task is regression" in report and fix in report
@@ -146,6 +146,12 @@ def test_a_draft_that_does_not_run_says_why_and_the_named_fix_works(command):
     assert "does not run yet" in report and "data.columns.hospital.exact = true" in report
     report, data = drafted(command, path, "data.columns.hospital.exact=true")
     assert "To decide" not in report and data["columns"]["hospital"] == {"exact": True}
+
+
+def test_classes_that_are_each_too_rare_to_be_found_are_told_of_before_the_run(command):
+    path = saved([["size", "letter"], *([n / 7, chr(65 + n % 26)] for n in range(520))])
+    report, _ = drafted(command, path)
+    assert "does not run yet" in report and "data.columns.letter.categories" in report
 
 
 def test_a_table_too_small_to_find_its_classes_is_told_to_list_them(command):

@@ -25,6 +25,9 @@ KEYS = {
     "privacy.modulus_bits": DISTRIBUTED,
     "privacy.clients_per_person": {"privacy.unit": "person"},
     "privacy.population": NOISE,
+    "privacy.preprocessing_share": NOISE,
+    "privacy.statistics_share": NOISE | {"statistics": [{"name": "count"}]},
+    "privacy.scores_share": NOISE,
     "sampling.dropout_rate": NOISE,
     "sampling.straggler_rate": NOISE,
 }
@@ -45,7 +48,7 @@ def test_every_numeric_setting_is_tried_here_or_with_the_usual_ones():
 @pytest.mark.parametrize("value", [math.nan, math.inf, 0, -1, True])
 def test_nonsense_is_refused_by_its_key(key, value):
     changes = KEYS[key] | {key: value}
-    if value == 0 and key.endswith(MAY_BE_ZERO):
+    if value == 0 and key.endswith(MAY_BE_ZERO) and key != "privacy.statistics_share":
         table, name = key.split(".")
         assert load_experiment("quickstart", changes).content()[table][name] == 0
         return
