@@ -31,8 +31,9 @@ def clip_factors(norms: _Norms, bound: float, margin: float = 1.0) -> _Norms:
 
     `norms` is NumPy's or torch's. A `margin` under 1 leaves room for the rounding that follows.
     """
-    factors: _Norms = (margin * bound / cast(Any, norms)).clip(max=1)
-    return factors
+    factors = margin * bound / cast(Any, norms)
+    # On a single number NumPy's `clip` takes as long as all the rest of a small client's clipping.
+    return cast(_Norms, min(factors, 1.0) if isinstance(factors, float) else factors.clip(max=1))
 
 
 class Randomizer(Settings):
