@@ -139,7 +139,12 @@ def auc(sums: Sums, name: str) -> Measure:
         shape = (1 - area) / (2 - area) + area / (1 + area)
         return ratio(ordered, pairs, rows=m * n / (1 + max((m + n) / 2 - 1, 0) * shape))
 
-    return _spanning(*map(counting_ties_as, (0.5, 0, 1)))
+    found, curve = _spanning(*map(counting_ties_as, (0.5, 0, 1))), _roc(sums.totals[name])
+    if curve and found["value"] is not None:
+        # Counts that noise made negative can push the plain figure to 1. The curve has none.
+        area = np.trapezoid(curve["tpr"], curve["fpr"])
+        found["value"] = float(np.clip(area, *found["interval"]))
+    return found
 
 
 def calibration_gap(sums: Sums, name: str, lows: Doubles, highs: Doubles) -> Measure:

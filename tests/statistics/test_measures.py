@@ -143,6 +143,15 @@ def test_noise_alone_gives_no_scores(classes):
     assert not found.get("threshold")
 
 
+def test_negative_counts_do_not_make_a_fair_model_look_perfect():
+    noisy = np.array([[30.0, 35, 20, -3], [-4, 2, 45, 35]])
+
+    found = Layout(2, 4, 1.0).scores(noisy.reshape(-1), 2.8, None)
+
+    # The plain figure is 0.99. The curve leaves a triangle above (0, 35/78) and (17/82, 1).
+    assert found["auc"]["value"] == pytest.approx(1 - (17 / 82) * (43 / 78) / 2)
+
+
 def test_the_bins_follow_the_public_size_and_the_noise():
     cases = (20, 10), (180, 2.8), (180, 6), (100_000, 3)
 
