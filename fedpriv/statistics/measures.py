@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from fedpriv.arrays import Doubles
-from fedpriv.statistics.query import CONFIDENCE
+from fedpriv.statistics.query import CONFIDENCE, DEVIATIONS
 
 # A `value` and its `interval`, as JSON.
 Measure = dict[str, Any]
@@ -22,7 +22,6 @@ Measure = dict[str, Any]
 # and multiples of terms are terms.
 Term = Doubles
 
-_DEVIATIONS = float(special.ndtri((1 + CONFIDENCE) / 2))
 _CALIBRATION_BINS = 10
 # With divisors this many deviations above 0, a mean of ratios is nearly linear in the noise.
 _NEARLY_LINEAR = 5
@@ -88,7 +87,7 @@ def of_errors(sums: Sums, bound: float) -> dict[str, Any]:
         """The values lie in [0, 1], and mostly vary far less than a coin with their mean."""
         rows = max(count[0], 1)
         centre = float(np.clip(values[0] / rows, 0, 1))
-        variance = (squares[0] + _DEVIATIONS * _std(squares)) / rows - centre**2
+        variance = (squares[0] + DEVIATIONS * _std(squares)) / rows - centre**2
         gain = max(centre * (1 - centre) / variance, 1) if variance > 0 else 1
         return _mapped(ratio(values, count, rows=gain * rows), form)
 
@@ -105,7 +104,7 @@ def of_errors(sums: Sums, bound: float) -> dict[str, Any]:
 
 
 def ratio(
-    top: Term, bottom: Term, *, rows: float | None = None, deviations: float = _DEVIATIONS
+    top: Term, bottom: Term, *, rows: float | None = None, deviations: float = DEVIATIONS
 ) -> Measure:
     """Returns a share. It varies as one among `rows` does, which are by default the divisor."""
     if bottom[0] <= deviations * _std(bottom):
@@ -123,7 +122,7 @@ def auc(sums: Sums, name: str) -> Measure:
     """Two rows in one bin count half. The interval has room for any order within the bins."""
     negatives, positives = sums.totals[name]
     sides = sums.term(name, [[1], [0]]), sums.term(name, [[0], [1]])
-    if any(side[0] <= _DEVIATIONS * _std(side) for side in sides):
+    if any(side[0] <= DEVIATIONS * _std(side) for side in sides):
         return _unknown()
     m, n = (side[0] for side in sides)
     pairs = sums.term(name, [[n], [m]])
@@ -156,7 +155,7 @@ def calibration_gap(sums: Sums, name: str, lows: Doubles, highs: Doubles) -> Mea
         shifted = sums.term(name, [(1 + chances) / 2, chances / 2])
         squares = sums.term(name, [chances**2, (1 - chances) ** 2])
         rows = max(count[0], 1)
-        variance = (max(squares[0], 0) + _DEVIATIONS * _std(squares) + 1) / rows
+        variance = (max(squares[0], 0) + DEVIATIONS * _std(squares) + 1) / rows
         return _mapped(ratio(shifted, count, rows=rows / min(variance, 1)), lambda x: 2 * x - 1)
 
     return _spanning(*map(with_chances, ((lows + highs) / 2, lows, highs)))
@@ -178,7 +177,7 @@ def _by_score(sums: Sums, name: str, edges: Doubles) -> dict[str, Any]:
 
 
 def _at_threshold(
-    sums: Sums, name: str, is_above: ArrayLike, deviations: float = _DEVIATIONS
+    sums: Sums, name: str, is_above: ArrayLike, deviations: float = DEVIATIONS
 ) -> dict[str, Measure]:
     above = np.asarray(is_above, dtype=np.float64)
     rejected, found = (sums.term(name, w) for w in ([1 - above, 0 * above], [0 * above, above]))
@@ -232,12 +231,12 @@ def _mean_of(ratios: Sequence[tuple[Term, Term]]) -> Measure:
         # Two rows of each kind are added, or a share of 1 would seem certain.
         smoothed = (share * bottom[0] + 2) / (bottom[0] + 4)
         variance += smoothed * (1 - smoothed) / bottom[0]
-    margin = _DEVIATIONS * math.sqrt(variance + _std(noise) ** 2) / len(each)
+    margin = DEVIATIONS * math.sqrt(variance + _std(noise) ** 2) / len(each)
     return {"value": value, "interval": [max(value - margin, 0.0), min(value + margin, 1.0)]}
 
 
 def _count(term: Term) -> Measure:
-    ends = term[0] + _DEVIATIONS * _std(term) * np.arange(-1, 2)
+    ends = term[0] + DEVIATIONS * _std(term) * np.arange(-1, 2)
     low, value, high = np.maximum(ends, 0).round(3).tolist()
     return {"value": value, "interval": [low, high]}
 

@@ -21,7 +21,8 @@ from fedpriv.randomness import Stream
 Asked = Mapping[str, Any]
 
 CONFIDENCE = 0.95
-_DEVIATIONS = float(special.ndtri((1 + CONFIDENCE) / 2))
+# An interval reaches so many standard deviations to each side.
+DEVIATIONS = float(special.ndtri((1 + CONFIDENCE) / 2))
 
 
 class NoisySum(NamedTuple):
@@ -33,7 +34,7 @@ class NoisySum(NamedTuple):
     @property
     def margin(self) -> float:
         """Half the width of each number's interval, under Gaussian noise."""
-        return _DEVIATIONS * self.std
+        return DEVIATIONS * self.std
 
 
 @dataclass(frozen=True, kw_only=True)
