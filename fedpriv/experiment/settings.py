@@ -1,12 +1,13 @@
 """The tables of an experiment that belong to no plugin and no other subpackage."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
 from fedpriv.data.dataset import TaskKind
 from fedpriv.privacy.settings import MOST_ROUNDS
-from fedpriv.settings.base import Count, OnlyWith, Settings
+from fedpriv.settings.base import Count, Decay, OnlyWith, Settings
 from fedpriv.settings.plugins import OBJECT_PREFIX
 
 USUAL_RIDGE: dict[TaskKind, float] = {"classification": 1.0, "regression": 1e-6, "ratings": 10.0}
@@ -14,6 +15,10 @@ USUAL_RIDGE: dict[TaskKind, float] = {"classification": 1.0, "regression": 1e-6,
 
 _Repeats = Annotated[int, Field(ge=1, le=10**6)]
 _Weight = Annotated[float, Field(ge=1e-6, le=1e6)]
+
+
+def _names_code(given: Any) -> bool:
+    return isinstance(given, str) and ":" in given
 
 
 class TopSettings(Settings):
@@ -35,10 +40,22 @@ class TopSettings(Settings):
 class TrainingSettings(Settings):
     alternatives = (("epochs", "steps"),)
 
+    optimizer: Literal["sgd", "adam", "adamw"] | None = None
+    """What turns a client's gradients into steps, as in `torch.optim`. It starts afresh in each
+    round, and under DP-SGD sees only noisy gradients. By default `sgd`."""
     learning_rate: Annotated[float, Field(ge=0, le=1e38)] = 0.05
-    """The step size of the clients' SGD."""
+    """The step size of the clients' optimiser."""
+    momentum: Annotated[Decay | None, OnlyWith("optimizer", "sgd", None)] = None
+    """The share of the last step that `sgd` keeps. By default none."""
     weight_decay: Annotated[float, Field(ge=0, le=1e6)] = 0.0
-    """Adds this times the weights to each gradient."""
+    """Adds this times the weights to each gradient. `adamw` shrinks the weights directly."""
+    schedule: Literal["constant", "linear", "cosine"] | None = None
+    """How the step size falls towards 0 over the rounds. By default it is `constant`."""
+    warmup_rounds: Count | None = None
+    """The step size first rises evenly over this many rounds."""
+    augmentation: Any = None
+    """Changes each batch at random. For images, a list of `"crop"` (a shift by up to an eighth of
+    a side) and `"flip"` (left to right). Or a function of a batch's inputs, given as `loss` is."""
     batch_size: Count = 50
     """Rows in a batch; a pass's last may be shorter. Under DP-SGD it is the expected number of
     records or persons."""
@@ -60,17 +77,35 @@ class TrainingSettings(Settings):
     @field_validator("loss")
     @classmethod
     def _loss_is_a_function(cls, loss: Any) -> Any:
-        if not (loss is None or callable(loss) or (isinstance(loss, str) and ":" in loss)):
+        if not (loss is None or callable(loss) or _names_code(loss)):
             raise ValueError(
                 'is not a function. Write it as "module:function", such as "torch.nn:HuberLoss".'
             )
         return loss
 
-    @field_serializer("loss")
-    def _name_of_loss(self, loss: Any) -> str | None:
-        if not callable(loss):
-            return loss
-        return f"{OBJECT_PREFIX}{getattr(loss, '__name__', type(loss).__name__)}"
+    @field_validator("augmentation")
+    @classmethod
+    def _augmentation_is_known(cls, given: Any) -> Any:
+        is_list = isinstance(given, list) and all(name in ("crop", "flip") for name in given)
+        if not (given is None or is_list or callable(given) or _names_code(given)):
+            raise ValueError('is unknown. Write ["crop", "flip"], or "module:function".')
+        return given
+
+    @field_serializer("loss", "augmentation")
+    def _name_of_function(self, given: Any) -> Any:
+        if not callable(given):
+            return given
+        return f"{OBJECT_PREFIX}{getattr(given, '__name__', type(given).__name__)}"
+
+    def step_share(self, round: int, rounds: int) -> float:
+        """Returns the share of `learning_rate` that the schedule gives that round, above 0."""
+        warmup = self.warmup_rounds or 0
+        if round <= warmup:
+            return max(round, 1) / warmup
+        done = max(min(round, rounds) - warmup - 1, 0) / max(rounds - warmup, 1)
+        if self.schedule == "cosine":
+            return (1 + math.cos(math.pi * done)) / 2
+        return 1 - done if self.schedule == "linear" else 1.0
 
     @model_validator(mode="after")
     def _one_loss_is_chosen(self) -> Self:
