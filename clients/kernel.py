@@ -12,6 +12,7 @@ from torch import Tensor
 from fedpriv.arrays import Floats, Indices
 from fedpriv.data.dataset import Dataset
 from fedpriv.models.network import (
+    derive_buffers,
     flat_weights,
     flatten,
     for_training,
@@ -98,7 +99,7 @@ class LoopKernel:
         sums = torch.zeros_like(weights)
         for total, own, batch, coins in zip(sums, weights, batches, streams, strict=True):
             self._load(own)
-            shares = self._task.loss.clip_shares(self._task.batch_labels(data, batch))
+            shares = self._task.clip_shares(data, batch)
             for row, share, stream in zip(batch.reshape(-1, 1), shares, coins, strict=False):
                 if self._parameter_versions() != self._versions:
                     self._load(own)
@@ -155,3 +156,4 @@ class LoopKernel:
         """What one client, or one private record, left in them must not reach the next."""
         for name, first in self._first_buffers.items():
             self._module.get_buffer(name).detach().copy_(first)
+        derive_buffers(self._module)

@@ -160,6 +160,8 @@ class LocalSgd(ClientHalf):
         self._step_size = self.step_size(site.training)
         self._kernel: Kernel
         try:
+            if task.network.names or self._data.labels.ndim > 1:
+                raise NotStackableError("its rows have named inputs or several labels")
             stacked = StackedKernel(task, self._data.input_shape, site.device)
         except NotStackableError as reason:
             self._kernel = LoopKernel(task)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, PlainValidator, PrivateAttr, WithJsonSchema
 
 from fedpriv.arrays import Flags, Indices
+from fedpriv.data.row_format import LabelKind, RowFormat, label_kind, parts_of
 from fedpriv.data.splits import HoldoutSetting, Splitter
 from fedpriv.errors import InputError
 from fedpriv.paths import user_path
@@ -42,7 +43,9 @@ _STAND_IN = "given from Python"
 class Dataset:
     """Training rows, test rows, then held-out rows, in one array. A subset is a list of rows.
 
-    A label is a class's number, or else a real number, and then `classes` is 1.
+    Inputs are float32, int64 or bool, or a structured array with such a field for each name.
+    Labels are [n] classes' numbers, or [n] real numbers, and then `classes` is 1. Several for each
+    row are [n, classes] flags or real numbers, and one for each token is [n, tokens] integers.
     """
 
     inputs: NDArray[Any]
@@ -77,7 +80,16 @@ class Dataset:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return self.inputs.shape[1:]
+        """The shape of a row, or of its first named input."""
+        return parts_of(self.inputs)[0].shape[1:]
+
+    @property
+    def label_kind(self) -> LabelKind:
+        return label_kind(self.labels)
+
+    @property
+    def row_format(self) -> RowFormat:
+        return RowFormat.of(self.inputs, self.labels)
 
     @property
     def train_rows(self) -> Indices:

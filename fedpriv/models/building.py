@@ -8,19 +8,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import PrivateAttr
 from torch import nn
 
+from fedpriv.arrays import Floats
+from fedpriv.data.row_format import RowFormat
 from fedpriv.errors import InputError
 from fedpriv.models.architectures import Model
 from fedpriv.models.heads import body_of
 from fedpriv.models.network import (
     Network,
+    keep_evaluation_mode,
     let_statistics_travel,
     outputs_of,
     seeded_torch,
     trained_parameters,
 )
+from fedpriv.models.precision import keep_as_float32
 from fedpriv.randomness import Randomness
 from fedpriv.settings import plugins
 from fedpriv.settings.base import show
@@ -108,44 +113,76 @@ def factory_model(source: str | Callable[..., Any]) -> tuple[str, Model]:
 
 
 def build_network(
-    model: Model, name: str, *, input_shape: tuple[int, ...], classes: int, randomness: Randomness
+    model: Model,
+    name: str,
+    *,
+    input_shape: tuple[int, ...],
+    classes: int,
+    randomness: Randomness,
+    rows: RowFormat | None = None,
 ) -> Network:
-    """Builds the one first model of a run, and checks that it fits the data."""
-    if "ratings" in model.tasks:
-        with seeded_torch(randomness.public("first weights")):
-            return Network(model.build(input_shape, classes))
-    batch = torch.zeros(2, *input_shape)
-    advice = (
-        f"It must be a float32 torch.nn.Module that maps inputs of shape {list(batch.shape)} to "
-        f"{'logits' if classes > 1 else 'predictions'} of shape {[2, classes]}."
-    )
+    """Builds the one first model of a run. It reads no row, so every party builds the same.
+
+    `rows` is needed where the inputs are not one array of real numbers. Whether the model fits
+    the data is for `fedpriv.tasks.trial` to find out.
+    """
     with seeded_torch(randomness.public("first weights")):
+        if "ratings" in model.tasks:
+            return Network(model.build(input_shape, classes))
         try:
             module = model.build(input_shape, classes)
             if not isinstance(module, nn.Module):
                 raise TypeError(f"it gave a {type(module).__name__}")
-            _adapt_embeddings(module)
-            # This pass also gives lazy layers their shapes.
-            with torch.no_grad():
-                shape = list(module.eval()(batch).shape)
         except InputError:
             raise
         except Exception as error:
-            raise InputError(f'model.name = "{name}" does not work: {error!r}. {advice}') from error
-    if shape != [2, classes] and (shape, classes) != ([2], 1):
-        raise InputError(f'model.name = "{name}" gives outputs of shape {shape}. {advice}')
+            raise InputError(
+                f'model.name = "{name}" does not work: {error!r}. It must make a torch.nn.Module.'
+            ) from error
+        rows = rows or RowFormat.plain(input_shape, classes)
+        takes_floats = _adapt(module, rows)
+    if lazy := [key for key, value in module.named_parameters() if nn.parameter.is_lazy(value)]:
+        raise InputError(
+            f'model.name = "{name}" has the lazy weight "{lazy[0]}", to which inputs of '
+            f"{rows.described()}, all ones, gave no shape. Give that layer its sizes."
+        )
     if not trained_parameters(module):
         raise InputError(
             f'model.name = "{name}" has no parameter to train. Set requires_grad on at least one.'
         )
-    if {parameter.dtype for parameter in trained_parameters(module)} != {torch.float32}:
-        raise InputError(f'model.name = "{name}" must train float32 parameters only. {advice}')
+    if any(parameter.is_complex() for parameter in trained_parameters(module)):
+        raise InputError(
+            f'model.name = "{name}" trains complex weights, and updates are real. Keep them as '
+            "pairs of real numbers, and use torch.view_as_complex in its forward."
+        )
     let_statistics_travel(module)
-    return Network(module)
+    keep_as_float32(module)
+    return Network(module, rows.names, takes_floats=takes_floats)
+
+
+def _adapt(module: nn.Module, rows: RowFormat) -> bool:
+    """Passes made-up rows through it, which gives lazy layers their shapes.
+
+    Tells whether its one input is integers, and it only takes real numbers.
+    """
+    keep_evaluation_mode(module)
+    _adapt_embeddings(module)
+    inputs = rows.made_up_inputs(2)
+    if _tried(module.eval(), inputs) is not None or rows.names or rows.has_plain_inputs:
+        return False
+    return _tried(module, inputs.astype(np.float32)) is not None
+
+
+def _tried(module: nn.Module, inputs: NDArray[Any]) -> Floats | None:
+    try:
+        return outputs_of(module, inputs, np.arange(len(inputs)))
+    # Made-up rows may be unfit for it. The trial before a run explains what is truly wrong.
+    except Exception:
+        return None
 
 
 def _adapt_embeddings(module: nn.Module) -> None:
-    """All inputs are float32, which holds ids exactly up to 2^24, and all updates are dense."""
+    """A table's inputs are float32, which holds ids exactly up to 2^24. All updates are dense."""
     for layer in module.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             layer.sparse = False
@@ -156,14 +193,14 @@ def _as_ids(layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return (arguments[0].long(), *arguments[1:]) if arguments else arguments
 
 
-def without_head(network: Network, name: str, input_shape: tuple[int, ...]) -> Network:
+def without_head(
+    network: Network, name: str, input_shape: tuple[int, ...], rows: RowFormat | None = None
+) -> Network:
     """Returns the network's body, or raises InputError if it has none that gives features."""
-    body, batch = body_of(network.module()), np.zeros((2, *input_shape), dtype=np.float32)
-    try:
-        if body is not None and outputs_of(body, batch, np.arange(2)).ndim == 2:
-            return Network(body)
-    except RuntimeError:
-        pass
+    body = body_of(network.module())
+    batch = network.as_taken((rows or RowFormat.plain(input_shape, 0)).made_up_inputs(2))
+    if body is not None and (features := _tried(body, batch)) is not None and features.ndim == 2:
+        return Network(body, network.names)
     raise InputError(
         f'model.name = "{name}" cannot be split into a body and a personal head. Make its last '
         'layer an nn.Linear, or set it to "mlp".'

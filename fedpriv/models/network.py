@@ -17,8 +17,13 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from fedpriv.arrays import Doubles, Floats, Indices
+from fedpriv.data.row_format import row_size
+from fedpriv.models.calling import by_row, call, logits_in, tensors_of
 from fedpriv.randomness import Stream
 
 # They compute the same in training as in evaluation.
@@ -26,6 +31,7 @@ _PLAIN = (nn.Flatten, nn.Unflatten, nn.Identity, nn.Upsample, nn.ReLU, nn.Adapti
 _ROWS_AT_ONCE = 64
 _MOST_KEPT_NUMBERS = 250_000_000
 _STATISTICS = ("running_mean", "running_var")
+_STAYS = "_stays_in_evaluation_mode"
 _SCORED_AT_ONCE = 128
 _NUMBERS_SCORED_AT_ONCE = 100_000
 
@@ -64,12 +70,63 @@ def is_frozen(module: nn.Module) -> bool:
     return bool(trained) and not any(trained)
 
 
+def keep_evaluation_mode(module: nn.Module) -> None:
+    """Marks each frozen part that the user put in evaluation mode, in a model that is not.
+
+    Only the model's own parts count. Deeper down, PEFT leaves the mode that a model was loaded in.
+    """
+    for part in module.children():
+        if module.training and not part.training and is_frozen(part):
+            setattr(part, _STAYS, True)
+
+
 def for_training(module: nn.Module) -> nn.Module:
-    """Frozen parts stay in evaluation mode, so they keep their statistics and drop nothing out."""
+    """As in torch, a frozen part still drops out. But it keeps its running statistics."""
     module.train()
+    for part in module.modules():
+        if getattr(part, _STAYS, False):
+            part.eval()
     for part in filter(is_frozen, module.modules()):
-        part.eval()
+        for layer in part.modules():
+            if hasattr(layer, "track_running_stats"):
+                layer.eval()
     return module
+
+
+def _spectral_norms(module: nn.Module) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yields each normalised weight as a matrix, and the buffers for its singular vectors."""
+    for layer in module.modules():
+        for hook in layer._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                weight, u, v = (getattr(layer, f"{hook.name}_{end}") for end in ("orig", "u", "v"))
+                yield hook.reshape_weight_to_matrix(weight), u, v
+        if isinstance(layer, ParametrizationList) and layer.is_tensor:
+            weight = layer.get_parameter("original")
+            for step in layer:
+                if isinstance(step, _SpectralNorm) and weight.dim() > 1:
+                    vectors = step.get_buffer("_u"), step.get_buffer("_v")
+                    yield step._reshape_weight_to_matrix(weight), *vectors
+                    break
+                weight = step(weight)
+
+
+@torch.no_grad()
+def has_derived_buffers(module: nn.Module) -> bool:
+    """Tells whether `derive_buffers` has anything to do."""
+    return any(True for _ in _spectral_norms(module))
+
+
+@torch.no_grad()
+def derive_buffers(module: nn.Module) -> None:
+    """Sets the buffers that follow from the weights: spectral normalisation's vectors.
+
+    torch improves them step by step. Here no buffer travels, so they are found from scratch.
+    """
+    for matrix, u, v in _spectral_norms(module):
+        if matrix.isfinite().all():
+            left, _, right = torch.linalg.svd(matrix.float(), full_matrices=False)
+            u.copy_(left[:, 0])
+            v.copy_(right[0])
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -94,11 +151,16 @@ class FrozenFront:
 
     def __init__(self, layers: nn.Module, inputs: NDArray[Any]) -> None:
         self.inputs = inputs
-        self._layers = copy.deepcopy(layers).eval()
+        self._layers = copy.deepcopy(layers)
         self._done = np.zeros(len(inputs), dtype=bool)
         self._features: Floats | None = None
-        with torch.no_grad():
-            sample = self._layers(torch.zeros(1, *inputs.shape[1:]))
+        row = torch.from_numpy(np.ones((1, *inputs.shape[1:]), inputs.dtype))
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            sample, coins = self._layers.eval()(row.clone()), torch.get_rng_state()
+            for_training(copy.deepcopy(layers))(row)
+            if not torch.equal(coins, torch.get_rng_state()):
+                # Layers that drop out give other features in every step.
+                return
         if isinstance(sample, Tensor) and sample.dtype == torch.float32 and len(sample) == 1:
             shape = (len(inputs), *sample.shape[1:])
             if math.prod(shape) <= _MOST_KEPT_NUMBERS:
@@ -195,20 +257,29 @@ class Network:
     noise. So `build_network` makes parameters of BatchNorm's statistics.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(
+        self, module: nn.Module, names: tuple[str, ...] = (), *, takes_floats: bool = False
+    ) -> None:
         self._first = module
+        # Those of its inputs, where they have any
+        self.names = names
+        self._takes_floats = takes_floats
         self._front: FrozenFront | None = None
         self._rest: Network | None = None
         self._scorer: nn.Module | None = None
         self._wide: nn.Module | None = None
         self.size = sum(parameter.numel() for parameter in trained_parameters(module))
 
+    def as_taken(self, inputs: NDArray[Any]) -> NDArray[Any]:
+        """Returns the inputs. Integers become real numbers for a module that takes no others."""
+        return inputs.astype(np.float32, copy=False) if self._takes_floats else inputs
+
     def behind_front(self, inputs: Floats, rows: Indices) -> "tuple[Network, Floats] | None":
         """Returns what follows the frozen first layers, and its inputs, which are right in `rows`.
 
         That network has the same flat weights. None means that nothing can be saved this way.
         """
-        if not (length := front_length(self._first)):
+        if self.names or not (length := front_length(self._first)):
             return None
         layers = list(cast(nn.Sequential, self._first))
         if self._front is None or self._front.inputs is not inputs:
@@ -226,6 +297,7 @@ class Network:
         if weights is not None:
             load_weights(module, torch.tensor(weights))
             mend_variances(module)
+        derive_buffers(module)
         return module
 
     def working_copy(self) -> nn.Module:
@@ -243,6 +315,7 @@ class Network:
         if self._scorer is None:
             self._scorer = self.working_copy()
         load_weights(self._scorer, torch.tensor(weights))
+        derive_buffers(self._scorer)
         return self._scorer
 
     def outputs_apart(self, weights: Floats, inputs: NDArray[Any], rows: Indices) -> Doubles:
@@ -255,6 +328,7 @@ class Network:
         wide = self._wide
         load_weights(wide, torch.tensor(weights))
         mend_variances(wide)
+        derive_buffers(wide)
 
         def together(block: Indices) -> Tensor:
             batches = torch.from_numpy(inputs[block]).double().unsqueeze(1)
@@ -293,7 +367,13 @@ class Network:
 
 
 def outputs_of(module: nn.Module, inputs: NDArray[Any], rows: Indices) -> Floats:
-    return in_blocks(lambda block: module(torch.from_numpy(inputs[block])), rows, inputs[0].size)
+    """Returns the logits, or whatever else the module makes of each of the rows."""
+
+    def forward(block: Indices) -> Tensor:
+        found = logits_in(call(module, inputs.dtype.names or (), tensors_of(inputs, block))).float()
+        return found if found.shape[:1] == block.shape else by_row(found, len(block))
+
+    return in_blocks(forward, rows, row_size(inputs))
 
 
 @torch.no_grad()

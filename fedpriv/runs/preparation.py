@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from fedpriv import resources
@@ -31,6 +30,7 @@ from fedpriv.simulation.transport import Backend
 from fedpriv.statistics.query import Ask
 from fedpriv.tasks.supervised import Loss, SupervisedTask
 from fedpriv.tasks.task import ModelFreeTask
+from fedpriv.tasks.trial import Trial
 
 _NOTABLE_BYTES = 100 * 10**6
 # Beside the cohort's updates: the model, its message, sums, and the client that is in training.
@@ -96,7 +96,7 @@ def loss_for(experiment: Experiment) -> Loss:
     if "loss" in experiment.client_half.ignores:
         return Loss()
     if training.loss is not None:
-        return _custom_loss(training.loss, training.table()["loss"], data)
+        return _custom_loss(training.loss, training.table()["loss"])
     if (asked := training.class_weights) is None:
         return Loss()
     given = f"training.class_weights = {show(asked)}"
@@ -135,28 +135,36 @@ def _in_class_order(asked: Mapping[str, float], data: Dataset, given: str) -> tu
     return tuple(asked.get(name, 1.0) for name in names)
 
 
-def _custom_loss(source: str | Callable[..., Any], name: str, data: Dataset) -> Loss:
-    """Tries it on made-up outputs, so that a fault shows before any work."""
+def _custom_loss(source: str | Callable[..., Any], name: str) -> Loss:
     if isinstance(source, str) and source.startswith(OBJECT_PREFIX):
         raise InputError(
             f'training.loss = "{name}" was given from Python, and a run folder holds no code. '
             'Give it again, or save it in a file and set training.loss to "file.py:function".'
         )
     found = source if callable(source) else plugins.lookup("model", source, key="training.loss")
-    outputs = torch.full((3, data.classes), 0.5, requires_grad=True)
-    labels = torch.from_numpy(np.ones(3, dtype=data.labels.dtype))
     try:
-        loss = Loss(custom=found() if isinstance(found, type) else found)
-        torch.autograd.grad(loss.mean(outputs, labels), outputs)
+        return Loss(custom=found() if isinstance(found, type) else found)
     except Exception as error:
-        wanted = f"logits [n, {data.classes}] and class numbers [n]"
-        if labels.is_floating_point():
-            wanted = "predictions [n] and labels [n]"
         raise InputError(
-            f'training.loss = "{name}" does not work: {error!r}. It must take {wanted}, and '
-            "return a tensor with a gradient: the mean loss, or each row's."
+            f'training.loss = "{name}" does not work: {error!r}. A class must need no arguments.'
         ) from error
-    return loss
+
+
+def _trial_for(experiment: Experiment, data: Dataset) -> Trial:
+    """A half that fits its heads in closed form never calls the loss."""
+    training, unit = experiment.training, experiment.privacy.unit
+    sizes, most = np.unique(experiment.population.partition.sizes), training.batch_size
+    batches = {"record": [1], "person": [1, 2]}.get(unit) or [
+        *np.minimum(sizes, most).tolist(),
+        *(sizes % most).tolist(),
+    ]
+    return Trial(
+        data=data,
+        model_name=experiment.model.name,
+        loss_name=training.table().get("loss"),
+        batch_sizes=[] if "loss" in experiment.client_half.ignores else list(filter(None, batches)),
+        parts_records=unit != "client",
+    )
 
 
 def _network_that_fits(experiment: Experiment, data: Dataset) -> Network:
@@ -183,6 +191,7 @@ def _network_that_fits(experiment: Experiment, data: Dataset) -> Network:
             input_shape=data.input_shape,
             classes=data.classes,
             randomness=experiment.population.randomness,
+            rows=data.row_format,
         )
     require_room_for(network.size, _COPIES_OF_A_TRAINED_WEIGHT)
     return network
@@ -218,22 +227,27 @@ def prepare_site(experiment: Experiment) -> Site:
         )
     network = _network_that_fits(experiment, population.data)
     loss, shares = loss_for(experiment), experiment.client_half.shares
-    if experiment.task != "ratings" and experiment.is_personal and shares != "nothing":
-        body = without_head(network, model.name, population.data.input_shape)
-        if shares == "body" and not body.size:
-            raise InputError(
-                f'model.name = "{model.name}" is a head alone, so clients would share nothing. '
-                'Set it to a model with a hidden layer, such as "mlp".'
-            )
-        network = body if shares == "body" else network
     if experiment.privacy.unit != "client" and (layers := network.batch_norm_layers()):
         raise InputError(
             f"The model's layer {layers[0]} mixes the records of a batch, so none can be clipped "
             f'alone, as privacy.unit = "{experiment.privacy.unit}" needs. Replace it with '
             "GroupNorm or LayerNorm, or freeze it if it is pretrained."
         )
+    data = population.data
+    if (inputs := network.as_taken(data.inputs)) is not data.inputs:
+        data = replace(data, inputs=inputs)
+    if experiment.task != "ratings":
+        loss = _trial_for(experiment, data).passed_by(network, loss)
+    if experiment.task != "ratings" and experiment.is_personal and shares != "nothing":
+        body = without_head(network, model.name, data.input_shape, data.row_format)
+        if shares == "body" and not body.size:
+            raise InputError(
+                f'model.name = "{model.name}" is a head alone, so clients would share nothing. '
+                'Set it to a model with a hidden layer, such as "mlp".'
+            )
+        network = body if shares == "body" else network
     site = Site(
-        data=population.data,
+        data=data,
         partition=population.partition,
         task=SupervisedTask(network, loss),
         training=experiment.training,

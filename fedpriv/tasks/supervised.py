@@ -7,67 +7,22 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedpriv.arrays import Floats, Indices
 from fedpriv.data.dataset import Dataset
+from fedpriv.data.row_format import row_size
+from fedpriv.models.calling import by_row, call, logits_in, tensors_of, two_sided
 from fedpriv.models.network import Network, flatten, in_blocks, trained_parameters
+from fedpriv.tasks.loss import Loss as Loss
 from fedpriv.tasks.scores import regression_utility, utility
 from fedpriv.tasks.task import Task
-
-
-@dataclass(frozen=True, kw_only=True)
-class Loss:
-    """What clients minimise: cross-entropy for classes, half the squared error for real numbers.
-
-    `custom` takes outputs and labels in its place.
-    """
-
-    custom: Callable[[Tensor, Tensor], Tensor] | None = None
-    class_weights: tuple[float, ...] | None = None
-
-    def mean(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Divides by the number of rows. torch's sum of weights would tie the rows together."""
-        is_real = labels.is_floating_point()
-        if is_real:
-            outputs, labels = outputs.reshape(labels.shape), labels.float()
-        if self.custom:
-            return self.custom(outputs, labels).mean()
-        if is_real:
-            return functional.mse_loss(outputs, labels) / 2
-        if self.class_weights is None:
-            return functional.cross_entropy(outputs, labels)
-        each = functional.cross_entropy(outputs, labels, reduction="none")
-        return (each * torch.tensor(self.class_weights)[labels]).mean()
-
-    def slopes(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Returns the usual loss's gradient at each row's outputs, in closed form."""
-        labels = labels.unsqueeze(-1)
-        if labels.is_floating_point():
-            return outputs - labels.float()
-        errors = outputs.softmax(dim=-1)
-        errors.scatter_add_(-1, labels, errors.new_full(labels.shape, -1.0))
-        if self.class_weights is not None:
-            errors *= errors.new_tensor(self.class_weights)[labels]
-        return errors
-
-    def clip_shares(self, labels: Tensor) -> Tensor:
-        """Returns the share of the clip norm, at most 1, that each row's gradient may fill.
-
-        One bound for all rows would undo the class weights wherever it binds.
-        """
-        if self.class_weights is None:
-            return torch.ones_like(labels, dtype=torch.float64)
-        weights = labels.new_tensor(self.class_weights, dtype=torch.float64)
-        return (weights / weights.max())[labels]
-
 
 _ROWS_IN_A_GRADIENT = 128
 
 
 @dataclass(frozen=True)
 class SupervisedTask(Task):
-    """A classifier if the labels are integers, and a regressor if they are real numbers."""
+    """A network and its loss. The labels' type and axes tell what it predicts."""
 
     network: Network
     loss: Loss = field(default_factory=Loss)
@@ -83,15 +38,23 @@ class SupervisedTask(Task):
 
         There may be any number, of any type, such as token ids and their mask.
         """
-        # `take` is faster, but it would first copy the whole of an array in another order.
-        is_in_order = data.inputs.flags.c_contiguous
-        return (torch.from_numpy(data.inputs.take(rows, 0) if is_in_order else data.inputs[rows]),)
+        return tensors_of(data.inputs, rows)
 
     def batch_labels(self, data: Dataset, rows: Indices) -> Tensor:
         return torch.from_numpy(data.labels[rows])
 
+    def batch_loss(
+        self, module: Callable[..., Any], inputs: tuple[Tensor, ...], labels: Tensor
+    ) -> Tensor:
+        """Returns the mean loss on one batch. With the usual losses it runs under `vmap`."""
+        return self.loss.mean(call(module, self.network.names, inputs), labels)
+
+    def clip_shares(self, data: Dataset, rows: Indices) -> Tensor:
+        """Returns, in the shape of `rows`, the share of the clip norm that each may fill."""
+        return self.loss.clip_shares(self.batch_labels(data, rows), data.labels.ndim - 1)
+
     def mean_loss(self, module: nn.Module, data: Dataset, rows: Indices) -> Tensor:
-        return self.loss.mean(module(*self.batch_inputs(data, rows)), self.batch_labels(data, rows))
+        return self.batch_loss(module, self.batch_inputs(data, rows), self.batch_labels(data, rows))
 
     def descent(self, weights: Floats, data: Dataset, rows: Indices) -> Floats:
         """Returns minus the gradient of the summed loss on `rows`."""
@@ -104,13 +67,19 @@ class SupervisedTask(Task):
         return total.numpy()
 
     def outputs(self, weights: Floats, data: Dataset, rows: Indices) -> Floats:
-        """Returns [len(rows), classes]: logits, or a regressor's one prediction."""
+        """Returns [len(rows), classes]: logits, or a regressor's predictions.
+
+        It is not for a label for each token, whose logits would not fit into memory.
+        """
         task, data = self.behind_front(data, rows)
         module = task.network.for_scoring(weights)
-        found = in_blocks(
-            lambda block: module(*task.batch_inputs(data, block)), rows, data.inputs[0].size
-        )
-        return found[:, None] if found.ndim == 1 else found
+
+        def forward(block: Indices) -> Tensor:
+            output = call(module, task.network.names, task.batch_inputs(data, block))
+            logits = by_row(logits_in(output), len(block)).float()
+            return two_sided(logits) if data.label_kind == "class" else logits
+
+        return in_blocks(forward, rows, row_size(data.inputs))
 
     def scores(
         self, outputs: NDArray[Any], labels: NDArray[Any], label_scale: float

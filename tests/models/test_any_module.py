@@ -291,7 +291,6 @@ def test_a_modules_recorded_name_changes_with_its_weights(tiny):
     ("tables", "message"),
     [
         ({"model": with_layer(nn.Tanh)().requires_grad_(False)}, "no parameter to train"),
-        ({"model": with_layer(nn.Tanh)().double()}, "float32"),
         ({"model": with_layer(lambda: nn.BatchNorm1d(8))(), "privacy": RECORDS}, "GroupNorm"),
         ({"training": {"loss": "huber"}}, "is not a function"),
         ({"training": {"loss": "no_such_module:loss"}}, "training.loss"),
