@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import chdir
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,84 +15,16 @@ from fedpriv.experiment.reading import apply_overrides, dotted
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.report.page import templates
 from fedpriv.report.plots import Plot, data_url, drawn
-from fedpriv.report.text import csv_text, epsilon_text, score_text
+from fedpriv.report.text import csv_text
 from fedpriv.studies import store, tables
 from fedpriv.studies.figures import Drawing, study_figures
-from fedpriv.studies.scores import (
-    CONFIDENCE,
-    ArmResult,
-    measure_named,
-    merit,
-    score,
-    score_name,
-    score_title,
-)
-from fedpriv.studies.study import Limits, Study
+from fedpriv.studies.recommendation import Recommendation, judge
+from fedpriv.studies.scores import ArmResult, measure_named
+from fedpriv.studies.study import Study
 
 _RANDOMNESS = "privacy.randomness"
 # Each has values that only seeded noise allows. Those whose loss changes least come first.
 _OF_A_SIMULATION = ("privacy.masks", "strategy.layout", "privacy.adjacency", "poisoning")
-
-
-@dataclass(frozen=True)
-class Recommendation:
-    best: ArmResult | None
-    sentences: list[str]
-
-
-def judge(results: list[ArmResult], limits: Limits, task: str) -> Recommendation:
-    name, observer = score_name(task), limits.observer or "public"
-    means = {r.arm.label: found.mean for r in results if (found := r.estimate(score))}
-    whole = [r for r in results if not r.errors and r.arm.label in means]
-    left_out = ["Whatever has a failed run was not considered."] * (len(whole) < len(results))
-    fitting = [r for r in whole if _is_within(r, means[r.arm.label], limits)]
-    if not fitting:
-        return Recommendation(
-            None, [f"No variant meets the limits: {limits_text(limits)}.", *left_out]
-        )
-    best, *others = sorted(fitting, key=lambda r: -merit(means[r.arm.label], task))
-    epsilon = best.epsilon(observer)
-    text = epsilon_text(epsilon)
-    guarantee = text if epsilon is None else f"epsilon {text}{best.mark}"
-    sentences = [
-        f"The best within the limits is {best.arm.label}: {score_title(name, [best])} "
-        f"{score_text(name, means[best.arm.label])}, with {guarantee} against the {observer}."
-    ]
-    leads = [(other.arm.label, best.lead_over(other)) for other in others]
-    close = [label for label, lead in leads if lead and abs(lead.mean) <= (lead.margin or 0)]
-    if len(best.summaries) == 1 and others:
-        sentences.append("With one seed, its lead cannot be told from noise. Add seeds.")
-    elif close:
-        sentences.append(
-            f"Its lead over {'; '.join(close)} is within noise, by paired {CONFIDENCE:.0%} "
-            "intervals. More seeds may tell them apart."
-        )
-    elif others:
-        sentences.append(
-            f"Its lead over each other one is outside a paired {CONFIDENCE:.0%} interval."
-        )
-    return Recommendation(best, sentences + left_out)
-
-
-def limits_text(limits: Limits) -> str:
-    parts = []
-    if limits.observer or limits.epsilon is not None:
-        bound = "a guarantee" if limits.epsilon is None else f"epsilon at most {limits.epsilon:g}"
-        parts.append(f"{bound} against the {limits.observer or 'public'}")
-    if limits.accuracy is not None:
-        parts.append(f"accuracy at least {limits.accuracy:.1%}")
-    if limits.error is not None:
-        parts.append(f"an error of at most {limits.error:g}")
-    return ", and ".join(parts) or "none were set"
-
-
-def _is_within(result: ArmResult, mean: float, limits: Limits) -> bool:
-    if limits.observer or limits.epsilon is not None:
-        epsilon = result.epsilon(limits.observer or "public")
-        if epsilon is None or (limits.epsilon is not None and epsilon > limits.epsilon):
-            return False
-    is_accurate = limits.accuracy is None or mean >= limits.accuracy
-    return is_accurate and (limits.error is None or mean <= limits.error)
 
 
 def for_real_use(best: ArmResult, folder: Path) -> dict[str, Any]:
@@ -143,6 +74,7 @@ class Comparison:
         self._further = [measure_named(name, task) for name in study.settings.columns]
         table = tables.StudyTable(results, study.swept, self._further, task)
         self._rows = table.readable_rows()
+        self._caption = tables.caption(study, results)
         self._notes = tables.main_notes(study, results, self._further, tests_differ=tests_differ)
         self.table = pd.DataFrame(table.numeric_rows())
         self.best: dict[str, Any] | None = None
@@ -157,7 +89,9 @@ class Comparison:
     def __repr__(self) -> str:
         header, *rows = self._rows
         text = pd.DataFrame(rows, columns=header).to_string(index=False)
-        return "\n\n".join([text, "\n".join(self._notes), *self._verdict.sentences])
+        return "\n\n".join(
+            [text, "\n".join([self._caption, *self._notes]), *self._verdict.sentences]
+        )
 
     def _repr_html_(self) -> str:
         return templates().get_template("study.html.jinja").render(self._context())
@@ -165,7 +99,7 @@ class Comparison:
     def _write(self, folder: store.Store) -> None:
         folder.clear_results()
         folder.write("table.csv", csv_text(self.table).encode())
-        folder.write("table.tex", tables.latex(self._rows).encode())
+        folder.write("table.tex", tables.latex(self._rows, self._caption).encode())
         for number, (drawing, svg) in enumerate(self._figures, start=1):
             for kind, image in (("svg", svg), ("pdf", drawn(drawing.figure, "pdf"))):
                 folder.write(f"{store.FIGURES}/{number}-{drawing.name}.{kind}", image)
@@ -194,6 +128,7 @@ class Comparison:
             ],
             "verdict": self._verdict.sentences,
             "rows": self._rows,
+            "caption": self._caption,
             "notes": [*self._notes, *tables.further_notes(self._results)],
             "plots": [Plot(d.caption, data_url("svg+xml", svg)) for d, svg in self._figures],
             "warnings": tables.warnings_of(self._results),

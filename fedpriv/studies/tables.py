@@ -82,6 +82,8 @@ class StudyTable:
             row |= {key: result.arm.point.get(key) for key in self._swept}
             row |= {f"epsilon_{observer}": result.epsilon(observer) for observer in OBSERVERS}
             row["simulated"] = result.is_simulated
+            claim = _some_claim([result])
+            row |= {key: claim and claim[key] for key in ("delta", "unit", "adjacency")}
             if any(other.scores_training_rows for other in self._results):
                 row["tests_repeat_training"] = result.scores_training_rows
             for column in self._columns:
@@ -123,14 +125,14 @@ class StudyTable:
         return _Column(measure.name, measure.title, measure.form, estimates)
 
 
-def latex(rows: list[list[str]]) -> str:
-    """Needs the package booktabs."""
+def latex(rows: list[list[str]], caption: str) -> str:
+    """Returns a whole float. It needs the package booktabs."""
     escapes = str.maketrans(_LATEX)
     header, *body = (" & ".join(cell.translate(escapes) for cell in row) + r" \\" for row in rows)
     start = rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
-    return "\n".join(
-        [start, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""]
-    )
+    tabular = start, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"
+    heading = r"\begin{table}", r"\centering", rf"\caption{{{caption.translate(escapes)}}}"
+    return "\n".join([*heading, *tabular, r"\end{table}", ""])
 
 
 def changes_text(changes: Mapping[str, Any]) -> str:
@@ -187,16 +189,19 @@ def _estimate_text(found: Estimate, form: Form) -> str:
     return " ± ".join(format(number, spec) for number in numbers)
 
 
+def caption(study: Study, results: list[ArmResult]) -> str:
+    """Returns what the figures cannot be read without, so that a copy of the table has it too."""
+    return " ".join([*_data(results), *_terms(results), _seeds(study.settings.seeds)])
+
+
 def main_notes(
     study: Study, results: list[ArmResult], further: list[Measure], *, tests_differ: bool
 ) -> list[str]:
-    """Returns those that go wherever the table goes."""
+    """Returns those that stand under the table, in the terminal and in the report."""
     return [
-        *_data(results),
         *_tests(results, differ=tests_differ),
-        *_guarantee(results),
+        *_voided(results),
         *_simulation(results),
-        _seeds(study.settings.seeds),
         *_tuning(study, results),
         *(
             f"No run has the column {measure.name}."
@@ -295,16 +300,24 @@ def _simulation(results: list[ArmResult]) -> Iterator[str]:
         )
 
 
-def _guarantee(results: list[ArmResult]) -> Iterator[str]:
-    claims = [claim for result in results for claim in result.claims if claim["epsilon"]]
-    if not claims:
+def _some_claim(results: list[ArmResult]) -> dict[str, Any] | None:
+    """All of a study's claims have one unit, adjacency and delta."""
+    return next((claim for r in results for claim in r.claims if claim["epsilon"]), None)
+
+
+def _terms(results: list[ArmResult]) -> Iterator[str]:
+    if not (claim := _some_claim(results)):
         yield "No variant has a DP guarantee, unless it sends nothing."
         return
     yield (
-        f"Each epsilon is for one {claims[0]['unit']}, under {claims[0]['adjacency']}, at delta "
-        f"{claims[0]['delta']:g}, and for a single run. Neither tuning nor choosing among these "
-        "results is inside it."
+        f"Each epsilon is for one {claim['unit']}, under {claim['adjacency']} adjacency, at delta "
+        f"{claim['delta']:g}. Its observer is the public, who sees every model, or the server, "
+        "which also sees every message. It is for a single run: neither tuning nor choosing among "
+        "these results is inside it."
     )
+
+
+def _voided(results: list[ArmResult]) -> Iterator[str]:
     would_hold = defaultdict(list)
     for result in (result for result in results if result.epsilon("public") is None):
         for observer in {claim["observer"] for claim in result.claims}:
@@ -321,8 +334,8 @@ def _seeds(seeds: list[int]) -> str:
     if len(seeds) == 1:
         return f"Figures are from the one seed {seeds[0]}, so they have no intervals."
     return (
-        f"Figures are means over the seeds {seeds}, with {CONFIDENCE:.0%} t intervals. "
-        "Differences are paired by seed, since variants share each seed's partition."
+        f"Figures are means over the seeds {', '.join(map(str, seeds))}, with {CONFIDENCE:.0%} t "
+        "intervals. Differences are paired by seed, since variants share each seed's partition."
     )
 
 
