@@ -6,17 +6,18 @@ from typing import Any
 import fedpriv
 from fedpriv.report.text import metric_text
 
+_EACH = {"view": "client_update"}
 ON_IMAGES = [
     ("`membership`", "public", {"name": "membership"}),
-    ("`inversion`", "server", {"name": "inversion"}),
-    ("`inversion`, imprint", "server", {"name": "inversion", "method": "imprint"}),
+    ("`inversion`", "server", {"name": "inversion", **_EACH}),
+    ("`inversion`, imprint", "server", {"name": "inversion", "method": "imprint", **_EACH}),
     (
         "`inversion`, imprint",
         "server, from the sum",
         {"name": "inversion", "method": "imprint", "view": "aggregate", "bins": 1024},
     ),
     ("`active-membership`", "server", {"name": "active-membership"}),
-    ("`property`", "server", {"name": "property"}),
+    ("`property`", "server", {"name": "property", **_EACH}),
 ]
 ON_RATINGS = [
     ("`rated-items`", observer, {"name": "rated-items", "view": view})

@@ -1,10 +1,11 @@
 """An attack's result, and the statistics that judge it. A high score means "member"."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from fedpriv.arrays import Doubles, Flags
 from fedpriv.privacy.accountant import Ceiling
@@ -17,7 +18,7 @@ ABOVE_CEILING = "above the ceiling"
 
 _Shares = Doubles | Flags
 
-# Each end of a 95% interval.
+# Each end of a 95% interval, and the chance that any of a run's attacks finds a leak by luck.
 TAIL = 0.025
 # Passing the ceiling fails the run, so correct code may do it only once in a million runs.
 ALARM = 1e-6
@@ -43,7 +44,10 @@ class Finding:
     # What a guess without the view scores.
     baseline: float
     interval: tuple[float, float]
+    # By itself. With a `p_value`, it must also hold up beside the run's other attacks.
     beats_baseline: bool
+    # The chance of so good a result from a view that shows nothing.
+    p_value: float | None = None
     ceiling: float | None = None
     beats_ceiling: bool = False
     # Further keys for the summary, in JSON's types.
@@ -63,8 +67,22 @@ class Finding:
             "interval": list(self.interval),
             "ceiling": self.ceiling,
             "verdict": self.verdict,
+            **({} if self.p_value is None else {"p_value": self.p_value}),
             **self.details,
         }
+
+
+def allow_for_several(entries: Iterable[dict[str, Any]]) -> None:
+    """Takes back each "leakage found" that Holm's method does not confirm, in place.
+
+    An entry without a p-value counts as a test, and keeps its verdict.
+    """
+    tested = [entry for entry in entries if entry["verdict"] != NOT_APPLICABLE]
+    holds = True
+    for place, entry in enumerate(sorted(tested, key=lambda entry: entry.get("p_value", 1.0))):
+        holds &= entry.get("p_value", 1.0) <= TAIL / (len(tested) - place)
+        if not holds and "p_value" in entry and entry["verdict"] == FOUND:
+            entry.update(verdict=INCONCLUSIVE, found_if_alone=True)
 
 
 def upper_limit(successes: float, trials: int, tail: float) -> float:
@@ -92,10 +110,18 @@ def median_interval(values: Doubles, least: float, most: float) -> tuple[float, 
     return float(ends[rank]), float(ends[-1 - rank])
 
 
-def is_higher(values: _Shares, rivals: _Shares) -> bool:
-    """A one-sided sign test on pairs."""
+def sign_test(values: _Shares, rivals: _Shares) -> float:
+    """Returns the p-value for the values being higher than their rivals, pair by pair."""
     wins, losses = int(np.sum(values > rivals)), int(np.sum(values < rivals))
-    return wins > 0 and special.bdtr(losses, wins + losses, 0.5) <= TAIL
+    return float(special.bdtr(losses, wins + losses, 0.5)) if wins else 1.0
+
+
+def rank_test(members: _Shares, others: _Shares) -> float:
+    """Returns Mann and Whitney's p-value for the members scoring higher than the others."""
+    samples = (side.astype(np.float64) for side in (members, others))
+    found = stats.mannwhitneyu(*samples, alternative="greater", method="asymptotic")
+    # Scores that are all equal have no variance.
+    return float(np.nan_to_num(found.pvalue, nan=1))
 
 
 def against_ceiling(
@@ -156,6 +182,7 @@ def auc_finding(scores: Doubles, truth: Truth) -> Finding:
         baseline=0.5,
         interval=(low, high),
         beats_baseline=low > 0.5,
+        p_value=rank_test(members, others),
         ceiling=most if ceiling else None,
         beats_ceiling=lower_limit(auc * fewer, fewer, ALARM) > most,
         details={

@@ -1,12 +1,13 @@
 """The interface of attacks. An attack guesses from a view; only its scorer gets the truth."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, ValidationError
 from torch import nn
 
 from fedpriv.arrays import Doubles, Flags, Floats, Indices
@@ -264,6 +265,10 @@ class Attack(Settings):
         """Tells whether the server departs from the protocol, and sends a model of its own."""
         return False
 
+    def under_a_hidden_sum(self) -> Self:
+        """Returns the attack for a run whose server sees no single update."""
+        return self
+
 
 class ModelAttack(Attack):
     """Asks of each candidate whether the final model was trained on it."""
@@ -290,7 +295,8 @@ class MessageAttack(Attack):
     plants: ClassVar[bool] = False
 
     view: MessageViewName = "client_update"
-    """What the attacker sees."""
+    """What the attacker sees. By default `client_update`, or `aggregate` in a run that shows the
+    server only sums."""
     first_round: Count = 1
     """The attack takes each client's first message from this round on, for at most ten rounds."""
     clients: Annotated[int, Field(ge=1, le=10**5)] = 32
@@ -301,6 +307,13 @@ class MessageAttack(Attack):
 
     def watch(self) -> Watch:
         return Watch(view=self.view, first_round=self.first_round, clients=self.clients)
+
+    def under_a_hidden_sum(self) -> Self:
+        if self.view == "client_update" and "view" not in self.model_fields_set:
+            # An attack that cannot read a sum has no such view, and stays "not applicable".
+            with suppress(ValidationError):
+                return self.model_validate(self.table() | {"view": "aggregate"})
+        return self
 
     def undefended(self) -> Self:
         """Returns the attack for the control, in which nothing hides a client's update."""

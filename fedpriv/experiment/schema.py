@@ -252,6 +252,8 @@ def load_experiment(
         is_for_release=usual_randomness == "secure",
     )
     queries += scoring.queries
+    if plan.hides_updates:
+        attacks = [Named(one.name, one.plugin.under_a_hidden_sum()) for one in attacks]
     require_room_for_all(privacy, plan, population)
     asking.require_enough_units(plan)
     code = _foreign_code(content, strategy.plugin, document.folder)

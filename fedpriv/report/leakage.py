@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fedpriv.attacks.findings import TAIL
 from fedpriv.report.text import claim_text, counted, epsilon_text, metric_text, rounded_up
 
 _Entry = Mapping[str, Any]
@@ -11,6 +12,10 @@ _OUTCOMES = {
     "inconclusive": "It did not do measurably better than guessing.",
     "above the ceiling": "It did better than the guarantee allows, so the guarantee is false.",
 }
+_ONLY_IF_ALONE = (
+    "Were it the only attack, that would count as a leak. Among several, it may be chance. To test "
+    "it by itself, run it alone on a run with another seed."
+)
 _MEANINGS = {
     "auc": "The AUC is the chance that a true case scores above a false one.",
     "advantage": "The advantage is the true positive rate minus the false positive rate.",
@@ -45,6 +50,8 @@ def result_text(found: _Entry) -> str:
         text += f"ceiling {_ceiling_text(found)}"
     if control.get("value") is not None and not control.get("is_the_run"):
         text += f"; undefended {metric_text(metric, control['value'])}"
+    if "found_if_alone" in found:
+        text += "; above chance alone, but not among several tests"
     return f"{text}; on a seeded copy, not the run's own messages" if "on_a_copy" in found else text
 
 
@@ -63,6 +70,11 @@ def review_sentences(summary: _Entry) -> Iterator[str]:
     for found in summary["leakage"]:
         outcome = " ".join(_outcome_sentences(found))
         yield f"{found.get('description', attack_title(found) + ':')} {outcome}"
+    if (tests := sum("p_value" in found for found in summary["leakage"])) > 1:
+        yield (
+            f"The verdicts allow for {tests} tests at once, by Holm's method. If nothing leaks, "
+            f'the chance that any of them reads "leakage found" is at most {TAIL:.1%}.'
+        )
     yield (
         "An attack that succeeds shows a leak. One that fails shows only that this attack failed. "
         "Only a proven limit also covers attacks that were not tried."
@@ -100,12 +112,12 @@ def _outcome_sentences(found: _Entry) -> Iterator[str]:
         f"It reached {metric_text(metric, found['value'], named=True)}, where guessing gives "
         f"{metric_text(metric, found['baseline'])}."
     )
-    yield _OUTCOMES.get(found["verdict"], "")
+    yield _ONLY_IF_ALONE if "found_if_alone" in found else _OUTCOMES.get(found["verdict"], "")
     if control and control.get("is_the_run"):
         yield "The run has no defence against it, and so is its own control."
     elif control and control["value"] is not None:
         yield f"Without the defence it reached {metric_text(metric, control['value'])}."
-    if found["verdict"] != "inconclusive":
+    if found["verdict"] != "inconclusive" or "found_if_alone" in found:
         return
     if control and control["verdict"] == "leakage found":
         yield "The defence stopped this attack. That is inconclusive: a stronger one may succeed."

@@ -32,6 +32,8 @@ _USUAL_ATTACKS = {
     "regression": ("inversion",),
     "ratings": ("rated-items",),
 }
+# What a dishonest server tries instead where it is shown only sums.
+_ON_SUMS = {"active-membership": {"name": "inversion", "method": "imprint"}}
 
 
 def attack(
@@ -101,7 +103,7 @@ def attack_run(
         )
         if missing and not site.randomness.secure:
             _replay(target_run, missing, ledger, warnings)
-        leakage = list(AttackHarness(target_run).measure(experiment.attacks))
+        leakage = AttackHarness(target_run).measure(experiment.attacks)
         warnings.tell(*alarms(leakage), *cautions(leakage))
         played = "copied" if site.randomness.secure else "replayed"
         summary = run.summary | {
@@ -124,7 +126,9 @@ def _experiment(
 ) -> Experiment:
     if isinstance(attacks, str | Mapping):
         attacks = [attacks]
-    usual = _USUAL_ATTACKS[run.summary["data"].get("task", "classification")]
+    usual: Sequence[Any] = _USUAL_ATTACKS[run.summary["data"].get("task", "classification")]
+    if "secure_aggregation" in run.summary["mechanism"]:
+        usual = [_ON_SUMS.get(name, name) for name in usual]
     chosen = attacks or run._experiment.get("attacks") or usual
     tables = [{"name": table} if isinstance(table, str) else table for table in chosen]
     stored = run._experiment | {"attacks": tables}

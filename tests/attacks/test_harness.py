@@ -126,10 +126,36 @@ def test_attacks_change_nothing_in_the_run(tiny, tmp_path, mode):
     ],
 )
 def test_a_view_that_the_run_does_not_expose_is_not_applicable(tiny, changes):
-    attacks = {"name": "inversion"}, {"name": "property"}, GAMES, {"name": "rated-items"}
-    for found in leakage_of(tiny, *attacks, **changes):
+    names = "inversion", "property", "rated-items"
+    attacks = ({"name": name, "view": "client_update"} for name in names)
+    for found in leakage_of(tiny, *attacks, GAMES, **changes):
         assert (found["verdict"], found["value"]) == ("not applicable", None)
         assert found["reason"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "view"),
+    [
+        (LOCAL, "client_update"),
+        (CENTRAL | {"privacy.secure_aggregation": True}, "aggregate"),
+        (CENTRAL | {"privacy.mode": "distributed"}, "aggregate"),
+    ],
+)
+def test_an_attack_that_names_no_view_takes_the_one_that_the_run_exposes(tiny, changes, view):
+    attacks = {"name": "inversion", "method": "labels"}, {"name": "property", "shadows": 4}
+    for found in leakage_of(tiny, *attacks, **changes):
+        assert (found["view"], found["options"]["view"]) == (view, view)
+        assert found["verdict"] != "not applicable"
+
+
+def test_the_usual_attacks_get_through_a_secure_sum_without_noise(tiny):
+    hidden = {"privacy.secure_aggregation": True, "privacy.clip_norm": 1.0}
+    changes = hidden | {"data.clients": 10, "data.rows_per_client": 2}
+    fedpriv.run(tiny, overrides=changes, out="run")
+    model, *on_messages = fedpriv.attack("run").summary["leakage"]
+    assert [found["view"] for found in on_messages] == ["aggregate"] * 3
+    assert "not applicable" not in {found["verdict"] for found in (model, *on_messages)}
+    assert (on_messages[1]["active"], on_messages[1]["verdict"]) == (True, "leakage found")
 
 
 def test_data_without_test_rows_leaves_the_attacker_nothing_of_its_own():

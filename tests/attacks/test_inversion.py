@@ -131,7 +131,7 @@ def test_imprint_is_exact_for_the_share_that_the_formula_gives(monkeypatch):
 
 
 def test_imprint_works_through_secure_aggregation_but_not_through_its_noise():
-    attacks = IMPRINT, IMPRINT | {"view": "aggregate"}
+    attacks = IMPRINT | {"view": "client_update"}, IMPRINT
     changes = {"data__clients": 10, "data__rows_per_client": 2, "model": {"name": "linear"}}
     experiment = ONE_IMAGE_EACH | {"model": changes.pop("model")}
     hidden = {"secure_aggregation": True, "clip_norm": 1.0}

@@ -8,10 +8,16 @@ from typing import Any
 import numpy as np
 
 from fedpriv.arrays import Flags, Floats
-from fedpriv.attacks.findings import ABOVE_CEILING, NOT_APPLICABLE, Finding, Truth
+from fedpriv.attacks.findings import (
+    ABOVE_CEILING,
+    NOT_APPLICABLE,
+    Finding,
+    Truth,
+    allow_for_several,
+)
 from fedpriv.attacks.harness.game_trial import try_in_games
 from fedpriv.attacks.harness.message_trial import try_on_messages
-from fedpriv.attacks.harness.target_run import TargetRun, undefended, with_noise
+from fedpriv.attacks.harness.target_run import TargetRun, with_noise
 from fedpriv.attacks.interface import (
     OBSERVERS,
     Attack,
@@ -31,7 +37,7 @@ from fedpriv.privacy.accountant import Ceiling
 
 Entry = dict[str, Any]
 
-_POINT_KEYS = ("value", "interval", "ceiling", "verdict", "bounds")
+_POINT_KEYS = ("value", "interval", "ceiling", "verdict", "p_value", "bounds")
 
 
 def try_on_model(attack: ModelAttack, target_run: TargetRun, ceiling: Ceiling | None) -> Finding:
@@ -149,13 +155,16 @@ def check_attacks(experiment: Experiment) -> None:
 def alarms(entries: Iterable[Mapping[str, Any]]) -> Iterator[str]:
     """Yields a sentence for each attack that did what a guarantee says no attack can."""
     for entry in entries:
-        points = [entry, *entry.get("noise_sweep", ()), *entry.get("epsilon_sweep", ())]
-        if any(point["verdict"] == ABOVE_CEILING for point in points):
+        if any(point["verdict"] == ABOVE_CEILING for point in (entry, *_swept(entry))):
             yield (
                 f"The {entry['attack']} attack did better than the claimed guarantee allows, so "
                 "the claim is false. Do not rely on it or release the model. Find the fault with "
                 "fedpriv audit."
             )
+
+
+def _swept(entry: Mapping[str, Any]) -> list[Entry]:
+    return [*entry.get("noise_sweep", ()), *entry.get("epsilon_sweep", ())]
 
 
 def cautions(entries: Iterable[Mapping[str, Any]]) -> Iterator[str]:
@@ -178,33 +187,42 @@ class AttackHarness:
     def __init__(self, run: TargetRun) -> None:
         self._run = run
         # Attacks share the copies, and with them what each copy has trained and recorded.
-        self._undefended = cache(self._make_undefended)
         self._with_noise = cache(self._make_with_noise)
 
-    def measure(self, attacks: Iterable[Named[Attack]]) -> Iterator[Entry]:
-        for named in attacks:
-            attack, view = named.plugin, named.plugin.view_name()
-            self._run.watcher.stage_began(f"Attack: {named.name}", 1)
-            entry = {
-                "attack": named.name,
-                "view": view,
-                "observer": OBSERVERS[view],
-                "active": attack.is_active(),
-                "options": attack.table(),
-                "description": attack.description(),
-                **_outcome(attack, self._run),
-            }
-            self._run.watcher.round_ended({"round": 1})
-            if entry["verdict"] != NOT_APPLICABLE:
-                entry |= {"control": self._control(attack, entry), **self._sweeps(attack)}
-            yield entry
+    def measure(self, attacks: Iterable[Named[Attack]]) -> list[Entry]:
+        """The run, its controls and its sweeps each have one chance of a false alarm to share."""
+        entries = list(map(self._entry, attacks))
+        allow_for_several(entries)
+        allow_for_several(entry["control"] for entry in entries if "control" in entry)
+        allow_for_several(point for entry in entries for point in _swept(entry))
+        for entry in entries:
+            if entry.get("control", {}).get("is_the_run"):
+                entry["control"] = {"is_the_run": True, "metric": entry["metric"], **_point(entry)}
+        return entries
+
+    def _entry(self, named: Named[Attack]) -> Entry:
+        attack, view = named.plugin, named.plugin.view_name()
+        self._run.watcher.stage_began(f"Attack: {named.name}", 1)
+        entry = {
+            "attack": named.name,
+            "view": view,
+            "observer": OBSERVERS[view],
+            "active": attack.is_active(),
+            "options": attack.table(),
+            "description": attack.description(),
+            **_outcome(attack, self._run),
+        }
+        self._run.watcher.round_ended({"round": 1})
+        if entry["verdict"] != NOT_APPLICABLE:
+            entry |= {"control": self._control(attack, entry), **self._sweeps(attack)}
+        return entry
 
     def _control(self, attack: Attack, entry: Entry) -> Entry:
         # Learning rates are tuned to the clip, so a model that is trained to the end keeps it.
-        target_run = self._undefended(OBSERVERS[attack.view_name()] == "public")
+        target_run = self._run.control(keeps_clip=OBSERVERS[attack.view_name()] == "public")
         bare = attack.undefended() if isinstance(attack, MessageAttack | GameAttack) else attack
         if target_run is self._run and bare == attack:
-            return {"is_the_run": True, "metric": entry["metric"], **_point(entry)}
+            return {"is_the_run": True, **_point(entry)}
         return _outcome(bare, target_run)
 
     def _sweeps(self, attack: Attack) -> Entry:
@@ -225,10 +243,6 @@ class AttackHarness:
                 point | _point(_outcome(variant, self._run))
             )
         return sweeps
-
-    def _make_undefended(self, keeps_clip: bool) -> TargetRun:
-        bare = undefended(self._run.experiment, keeps_clip=keeps_clip)
-        return self._run.under(bare, "the control")
 
     def _make_with_noise(self, multiplier: float, observer: str) -> TargetRun:
         noisy = with_noise(self._run.experiment, multiplier, observer)

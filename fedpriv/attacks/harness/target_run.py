@@ -130,6 +130,7 @@ class TargetRun:
     kept: Recorded = field(default_factory=Recorded)
     # The watches of a secure run that a seeded copy had to serve. They are never stored as its own.
     copied: dict[Watch, Transcript] = field(default_factory=dict, init=False)
+    _controls: "dict[bool, TargetRun]" = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         self._is_secure = self.site.randomness.secure
@@ -146,6 +147,13 @@ class TargetRun:
             watcher=self.watcher,
             label=label,
         )
+
+    def control(self, *, keeps_clip: bool) -> "TargetRun":
+        """Returns its copy without defences. Attacks and baselines share what that has trained."""
+        if keeps_clip not in self._controls:
+            bare = undefended(self.experiment, keeps_clip=keeps_clip)
+            self._controls[keeps_clip] = self.under(bare, "the control")
+        return self._controls[keeps_clip]
 
     def final_weights(self) -> Floats:
         if self.weights is None:

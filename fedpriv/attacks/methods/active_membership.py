@@ -17,7 +17,7 @@ from scipy.spatial.distance import pdist
 from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles, Floats
-from fedpriv.attacks.findings import TAIL, Finding, Truth, against_ceiling, mean_interval
+from fedpriv.attacks.findings import TAIL, Finding, Truth, against_ceiling, mean_interval, rank_test
 from fedpriv.attacks.interface import (
     GameAttack,
     GameData,
@@ -389,6 +389,7 @@ class ActiveMembership(GameAttack):
             baseline=0.0,
             interval=(least_tpr - most_fpr, most_tpr - least_fpr),
             beats_baseline=least_tpr > most_fpr,
+            p_value=rank_test(hits, false_hits),
             ceiling=truth.ceiling.advantage if truth.ceiling else None,
             beats_ceiling=against_ceiling(hits, false_hits, truth.ceiling)[1],
             details=details,

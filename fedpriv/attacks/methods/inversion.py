@@ -17,11 +17,12 @@ from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles, Flags, Floats, Indices
 from fedpriv.attacks.findings import (
+    TAIL,
     Finding,
     against_ceiling,
-    is_higher,
     mean_interval,
     median_interval,
+    sign_test,
 )
 from fedpriv.attacks.interface import (
     Background,
@@ -164,12 +165,16 @@ def score_inputs(guesses: list[Doubles], truth: MessageTruth, examples: int) -> 
     recovered, lucky = values >= scale.recovered, rivals >= scale.recovered
     ceiling, beats_ceiling = against_ceiling(hits, false_hits, truth.ceiling)
     found, originals = map(np.concatenate, zip(*pairs, strict=True))
+    # Either of two tests may find the leak, so each gets half of the chance of a false alarm.
+    above = values > max(baseline, scale.floor)
+    p_value = min(2 * sign_test(above, ~above), 2 * sign_test(recovered, lucky), 1.0)
     return Finding(
         metric=scale.metric,
         value=float(np.median(values)),
         baseline=baseline,
         interval=(low, high),
-        beats_baseline=low > max(baseline, scale.floor) or is_higher(recovered, lucky),
+        beats_baseline=p_value <= TAIL,
+        p_value=p_value,
         ceiling=ceiling,
         beats_ceiling=beats_ceiling,
         details={
@@ -206,7 +211,8 @@ def score_labels(guesses: list[Indices], truth: MessageTruth) -> Finding:
         value=float(own.mean()),
         baseline=float(blind.mean()),
         interval=mean_interval(own),
-        beats_baseline=is_higher(own, blind),
+        beats_baseline=(p_value := sign_test(own, blind)) <= TAIL,
+        p_value=p_value,
         ceiling=ceiling,
         beats_ceiling=beats_ceiling,
         details={"messages": len(guesses)},

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from fedpriv.arrays import Doubles, Indices
-from fedpriv.attacks.findings import Finding, against_ceiling, is_higher, mean_interval
+from fedpriv.attacks.findings import TAIL, Finding, against_ceiling, mean_interval, sign_test
 from fedpriv.attacks.interface import (
     Background,
     MessageAttack,
@@ -63,12 +63,14 @@ class RatedItems(MessageAttack):
             ]
         ).T
         ceiling, beats_ceiling = against_ceiling(own, decoys, truth.ceiling)
+        p_value = max(sign_test(own, blind), sign_test(own, decoys))
         return Finding(
             metric="precision",
             value=float(own.mean()),
             baseline=float(blind.mean()),
             interval=mean_interval(own),
-            beats_baseline=is_higher(own, blind) and is_higher(own, decoys),
+            beats_baseline=p_value <= TAIL,
+            p_value=p_value,
             ceiling=ceiling,
             beats_ceiling=beats_ceiling,
             details={"users": len(own), "absent_users_score": float(decoys.mean())},
