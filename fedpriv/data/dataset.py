@@ -10,10 +10,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, Field, PlainValidator, PrivateAttr, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    Field,
+    PlainValidator,
+    PrivateAttr,
+    WithJsonSchema,
+    model_validator,
+)
+from pydantic_core import PydanticKnownError
 
 from fedpriv.arrays import Flags, Indices
-from fedpriv.data.row_format import LabelKind, RowFormat, label_kind, parts_of
+from fedpriv.data.row_format import LabelKind, RowFormat, WideKind, label_kind, parts_of
 from fedpriv.data.splits import HoldoutSetting, Splitter
 from fedpriv.errors import InputError
 from fedpriv.paths import user_path
@@ -137,6 +145,11 @@ class DataSource(Settings):
         return False
 
     @property
+    def wide_labels(self) -> WideKind | None:
+        """The kind of its labels, if a row has more than one."""
+        return None
+
+    @property
     def deals_rows(self) -> bool:
         """Tells whether the rows come as one pool, and the clients are made up."""
         return False
@@ -219,18 +232,86 @@ def digest_of(*arrays: NDArray[Any]) -> str:
     return digest.hexdigest()
 
 
+class Held(str):
+    """Reads as a stand-in wherever the experiment is written, and carries the data elsewhere."""
+
+    value: Any
+
+
+def _held(given: Any) -> Held:
+    if isinstance(given, Held):
+        return given
+    if isinstance(given, str):
+        raise ValueError(
+            "stands for data in memory. Pass that data under this key from Python, as with "
+            "`overrides`, or name a file in data.path instead."
+        )
+    held = Held(_STAND_IN)
+    held.value = given
+    return held
+
+
+InMemory = Annotated[str, PlainValidator(_held), WithJsonSchema({})]
+
+
+def value_of(setting: str | None) -> Any:
+    return setting.value if isinstance(setting, Held) else None
+
+
+def held_in(settings: Settings) -> dict[str, Held]:
+    """Returns the settings that carry data, which a dump would turn into plain text."""
+    return {key: value for key, value in settings if isinstance(value, Held)}
+
+
+_WAYS = ("iid", "dirichlet", "shards", "quantity", "feature")
+
+
+def _way_to_deal(given: Any) -> str:
+    if hasattr(given, "load_partition") and not isinstance(given, type):
+        return _held(given)
+    if not isinstance(given, str):
+        raise PydanticKnownError("string_type")
+    if isinstance(given, Held) or given == _STAND_IN:
+        return _held(given)
+    if given in _WAYS or given.endswith("Partitioner") or ":" in given:
+        return given
+    raise PydanticKnownError("literal_error", {"expected": ""})
+
+
 class Dealing(Settings):
     clients: ClientCount = 200
     """How many clients to deal the rows to. One that gets none sends zero updates."""
-    partition: Literal["iid", "dirichlet", "shards", "quantity", "feature"] = "iid"
+    partition: Annotated[
+        str, PlainValidator(_way_to_deal), WithJsonSchema({"enum": list(_WAYS), "type": "string"})
+    ] = "iid"
     """`iid` gives equal sizes. `dirichlet` spreads each class in random shares. `shards` sorts by
     label and deals out equal shards. `quantity` draws only the sizes at random. `feature` is
     `dirichlet` over the tenths along the inputs' first principal axis. For regression, the label's
-    tenths stand in for classes."""
+    tenths stand in for classes. It may also name a partitioner of Flower Datasets, such as
+    `"PathologicalPartitioner"` or `"module:Class"`, or from Python be one."""
+    partition_options: dict[str, Any] | None = None
+    """That partitioner's arguments. By default `num_partitions` is `clients`, `partition_by` is
+    `"label"`, and `seed` follows the run's."""
     alpha: Annotated[Positive, OnlyWith("partition", "dirichlet", "quantity", "feature")] = 0.5
     """Smaller is more uneven."""
     shards_per_client: Annotated[int, Field(ge=1, le=10**4), OnlyWith("partition", "shards")] = 2
     """How many shards each client gets."""
+
+    @property
+    def has_partitioner(self) -> bool:
+        return self.partition not in _WAYS
+
+    @model_validator(mode="after")
+    def _options_have_a_use(self) -> Self:
+        if self.partition_options and not self.has_partitioner:
+            raise ValueError(
+                "data.partition_options is for a partitioner of Flower Datasets. Name one in "
+                "data.partition, or remove it."
+            )
+        return self
+
+    def table(self) -> dict[str, Any]:
+        return super().table() | held_in(self)
 
 
 class PooledSource(Dealing, DataSource):
@@ -271,34 +352,3 @@ class PooledSource(Dealing, DataSource):
     def rows_in_use(self, rows: int, randomness: Randomness) -> Indices:
         count = self.clients * self.rows_per_client if self.rows_per_client else rows
         return np.sort(randomness.public("rows in use").permutation(rows)[:count])
-
-
-class Held(str):
-    """Reads as a stand-in wherever the experiment is written, and carries the data elsewhere."""
-
-    value: Any
-
-
-def _held(given: Any) -> Held:
-    if isinstance(given, Held):
-        return given
-    if isinstance(given, str):
-        raise ValueError(
-            "stands for data in memory. Pass that data under this key from Python, as with "
-            "`overrides`, or name a file in data.path instead."
-        )
-    held = Held(_STAND_IN)
-    held.value = given
-    return held
-
-
-InMemory = Annotated[str, PlainValidator(_held), WithJsonSchema({})]
-
-
-def value_of(setting: str | None) -> Any:
-    return setting.value if isinstance(setting, Held) else None
-
-
-def held_in(settings: Settings) -> dict[str, Held]:
-    """Returns the settings that carry data, which a dump would turn into plain text."""
-    return {key: value for key, value in settings if isinstance(value, Held)}

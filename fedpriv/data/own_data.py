@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from fedpriv.arrays import Flags, Floats, Indices
+from fedpriv.arrays import Flags, Indices
 from fedpriv.data.dataset import (
     DataPath,
     Dataset,
@@ -22,7 +22,6 @@ from fedpriv.data.dataset import (
     TaskKind,
     TestOrigin,
     digest_of,
-    held_in,
 )
 from fedpriv.data.preprocessing import (
     ColumnEncoder,
@@ -45,6 +44,7 @@ from fedpriv.data.tables.cells import name_key
 from fedpriv.data.tables.columns import Coded, Column, Columns, Kind, cells_in, setting_of
 from fedpriv.data.tables.table import Table, listed
 from fedpriv.data.tables.units import unit_of
+from fedpriv.data.targets import Targets
 from fedpriv.data.withdrawals import Mark
 from fedpriv.errors import InputError
 from fedpriv.randomness import Randomness, stable_ids
@@ -56,15 +56,16 @@ _POOL_KEYS = (*Dealing.model_fields, "rows_per_client")
 
 def dataset_of(
     tables: Sequence[Table],
-    inputs: Floats,
+    inputs: NDArray[Any],
     labels: Any,
-    label: ColumnEncoder,
+    label: ColumnEncoder | Targets,
     preprocessing: Preprocessing,
     clients: Coded | None,
     persons: Indices | None,
 ) -> Dataset:
     """All its rows are training rows, and it has no digest yet."""
-    encoders = [*(preprocessing.columns or ()), label]
+    column = label if isinstance(label, ColumnEncoder) else None
+    encoders = [*(preprocessing.columns or ()), *filter(None, [column])]
     raw = {
         raw_name(encoder.name): _raw_cells(encoder, tables)
         for encoder in encoders
@@ -72,7 +73,7 @@ def dataset_of(
     }
     warnings = list(dict.fromkeys(itertools.chain(*(table.notes for table in tables))))
     update = {
-        "label": label,
+        "label": column,
         "fitted": any(encoder.fitted for encoder in encoders),
         "estimated": any(encoder.estimated for encoder in encoders) or None,
     }
@@ -80,17 +81,26 @@ def dataset_of(
         inputs=inputs,
         labels=labels,
         train_count=len(labels),
-        classes=len(label.class_names) or 1,
+        classes=label.classes if isinstance(label, Targets) else len(label.class_names) or 1,
         sha256="",
         owners=clients.codes if clients else None,
         persons=persons,
         columns=raw,
         client_names=tuple(clients.names if clients else ()),
-        class_names=label.class_names,
-        label_scale=label.scale,
+        class_names=column.class_names if column else (),
+        label_scale=column.scale if column else 1.0,
         preprocessing=preprocessing.model_copy(update=update).saved(),
         warnings=tuple(warnings),
     )
+
+
+def _labels_of(
+    label: ColumnEncoder | Targets, tables: Sequence[Table]
+) -> tuple[NDArray[Any], Flags]:
+    """Returns the labels, and which rows have any."""
+    if isinstance(label, Targets):
+        return label.labels, np.ones(len(label.labels), dtype=bool)
+    return checked_labels(label, tables)
 
 
 def _raw_cells(encoder: ColumnEncoder, tables: Sequence[Table]) -> NDArray[Any]:
@@ -116,7 +126,11 @@ def fingerprinted(data: Dataset) -> Dataset:
     for name, cells in data.columns.items():
         if name.startswith(raw_name("")):
             ids.append(stable_ids(cells.tolist()) if cells.dtype == object else cells)
-    digest = digest_of(data.inputs.reshape(-1), data.labels, *ids, np.array([data.train_count]))
+    inputs = data.inputs.reshape(-1)
+    # Whole numbers are the same rows whether they were saved as integers or not.
+    if inputs.dtype.kind in "bi" and np.array_equal(real := inputs.astype(np.float32), inputs):
+        inputs = real
+    digest = digest_of(inputs, data.labels, *ids, np.array([data.train_count]))
     return replace(data, sha256=digest)
 
 
@@ -171,8 +185,15 @@ class OwnData(PooledSource):
     @abstractmethod
     def inputs_of(
         self, tables: Sequence[Table], training: Flags | None
-    ) -> tuple[Floats, Preprocessing]:
+    ) -> tuple[NDArray[Any], Preprocessing]:
         """Fits what is not declared on the `training` rows. With None, all must be declared."""
+
+    def targets_of(self, tables: Sequence[Table]) -> Targets | None:
+        """Returns the labels where a row has more than one. There may be no tables.
+
+        A source that has such labels also says so in `wide_labels`.
+        """
+        return None
 
     def may_bring_test_rows(self) -> bool:
         """Tells whether test rows can come from elsewhere than `test_path`."""
@@ -186,6 +207,8 @@ class OwnData(PooledSource):
 
     @cached_property
     def task(self) -> TaskKind:  # type: ignore[override]
+        if self.wide_labels:
+            return "regression" if self.wide_labels == "numbers" else "classification"
         name = self.roles().label
         kind = self.column(name).type or guessed_kind(
             name, self.column(name), self._sides.training, is_public=self.splitter.estimates
@@ -245,7 +268,7 @@ class OwnData(PooledSource):
         return None if self._has_own_clients else self.clients
 
     def table(self) -> dict[str, Any]:
-        table = super().table() | held_in(self)
+        table = super().table()
         # Written out, these defaults would read as a wish to split or to deal out the rows.
         idle = {"test_share"} if self.may_bring_test_rows() else set()
         if self.roles().client or (self.path and not self._is_one_file and not self._is_dealt):
@@ -260,8 +283,8 @@ class OwnData(PooledSource):
         """`unfitted` names training rows of the result on which nothing may be fitted."""
         training, test = self._sides
         tables = [*training, *test]
-        label = self._label_encoder(tables)
-        labels, is_labelled = checked_labels(label, tables)
+        label = self.targets_of(tables) or self._label_encoder(tables)
+        labels, is_labelled = _labels_of(label, tables)
         clients, persons = self._clients(training, test), self._persons(training, test)
         tested = self._tested(is_labelled, clients, persons, randomness)
         trains = ~tested & self.splitter.rows_with_a_place(is_labelled)
@@ -269,7 +292,7 @@ class OwnData(PooledSource):
         if unfitted is not None:
             in_use = np.flatnonzero(trains)[self.rows_in_use(int(trains.sum()), randomness)]
             fits[in_use[unfitted]] = False
-        if label.fitted and label.type != "category":
+        if isinstance(label, ColumnEncoder) and label.fitted and label.type != "category":
             label = self._label_encoder(tables, fits)
             labels = label.labels(tables)[0]
         inputs, preprocessing = self.inputs_of(tables, fits)
@@ -280,7 +303,13 @@ class OwnData(PooledSource):
         order = np.concatenate([np.flatnonzero(trains), np.flatnonzero(is_labelled & tested)])
         data = fingerprinted(data.rearranged(order, train_count=int(trains.sum())))
         # The cells take more memory than the inputs, and whatever needs them is now known.
-        _ = self.task, self._has_own_clients, self._is_one_file, self._units_named_by_tests
+        _ = (
+            self.task,
+            self.wide_labels,
+            self._has_own_clients,
+            self._is_one_file,
+            self._units_named_by_tests,
+        )
         del self.__dict__["_sides"]
         return self.thinned(data, randomness)
 
@@ -316,11 +345,13 @@ class OwnData(PooledSource):
 
     def types_shown(self) -> dict[str, Kind]:
         """Returns the types of the label and the inputs, where they are not declared."""
-        if not (label := self.roles().label) or self.column(label).is_public:
+        if not (label := self.roles().label) or self.column(label).is_public or self.wide_labels:
             return {}
         return {label: "category" if self.task == "classification" else "number"}
 
     def require_declared(self) -> None:
+        if self.wide_labels:
+            return
         label = self.roles().label
         if self.column(label).type == "ignore" or not self.is_settled(self.column(label)):
             raise InputError(
@@ -339,19 +370,19 @@ class OwnData(PooledSource):
 
     def read_part(self, path: Path | None, *, test: bool = False) -> Dataset:
         self.require_declared()
-        label = self._label_encoder([])
         tables = self._checked(self.read([Path(path)], test=test)) if path else []
+        label = self.targets_of(tables) or self._label_encoder([])
         inputs, preprocessing = self.inputs_of(tables, None)
-        labels = np.zeros(0, dtype=np.int64 if label.categories else np.float32)
-        is_labelled, persons = np.zeros(0, dtype=bool), None
-        if tables:
+        if isinstance(label, ColumnEncoder) and not tables:
+            labels = np.zeros(0, dtype=np.int64 if label.categories else np.float32)
+            is_labelled = np.zeros(0, dtype=bool)
+        elif isinstance(label, ColumnEncoder) and label.fitted:
             # One site may hold a single class, and no row's is known before the estimates are.
-            if label.fitted:
-                is_labelled = _raw_cells(label, tables) != ""
-                labels = np.zeros(len(is_labelled), dtype=np.int64)
-            else:
-                labels, is_labelled = checked_labels(label, tables)
-            persons = None if test else self._persons(tables, [])
+            is_labelled = _raw_cells(label, tables) != ""
+            labels = np.zeros(len(is_labelled), dtype=np.int64)
+        else:
+            labels, is_labelled = _labels_of(label, tables)
+        persons = self._persons(tables, []) if tables and not test else None
         data = dataset_of(tables, inputs, labels, label, preprocessing, None, persons)
         data = with_left_out(self._with_kept(data, tables, []), ~is_labelled)
         if len(tables) > 1 and not test:

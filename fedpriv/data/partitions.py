@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedpriv.arrays import Flags, Indices
 from fedpriv.data.dataset import Dealing
+from fedpriv.data.row_format import as_matrix
 
 _BANDS = 10
 _ROWS_FOR_AN_AXIS = 1000
@@ -107,7 +108,7 @@ def bands_of(values: NDArray[Any]) -> Indices:
 
 def main_axis_positions(inputs: NDArray[Any]) -> NDArray[Any]:
     """Returns where each row lies along the direction in which the inputs vary most."""
-    flat = inputs.reshape(len(inputs), -1)
+    flat = as_matrix(inputs)
     sample = flat[:: max(len(flat) // _ROWS_FOR_AN_AXIS, 1)].astype(np.float64)
     sample -= sample.mean(axis=0)
     axis = sample[np.square(sample).sum(axis=1).argmax()]

@@ -13,6 +13,7 @@ from fedpriv.data.dataset import Dataset, DataSource, PooledSource, TestOrigin
 from fedpriv.data.estimates import Estimates, with_estimates
 from fedpriv.data.files import explaining_moves
 from fedpriv.data.own_data import OwnData
+from fedpriv.data.partitioners import dealt_by_partitioner
 from fedpriv.data.partitions import Partition, bands_of, blanks, main_axis_positions, partition
 from fedpriv.data.splits import Holders
 from fedpriv.data.withdrawals import marked_among
@@ -141,6 +142,9 @@ class Population:
         count = min(int(len(data.test_rows) / size), self.clients)
         if not count or data.owners is not None or not isinstance(self.source, PooledSource):
             return None
+        # A partitioner's options may hold for its own number of clients alone.
+        if self.source.has_partitioner:
+            return None
         generator = self.randomness.public("absent clients").numpy_generator()
         rows = generator.permutation(data.test_rows)[: round(count * size)]
         return _deal(data, rows, self.source.model_copy(update={"clients": count}), generator)
@@ -176,10 +180,11 @@ class Population:
     def arranged(self) -> Arrangement:
         """Its labels are still the published ones, also where clients have their own."""
         data, holdout = self.loaded, self.source.holdout
-        if self.relabels and data.classes == 1:
-            raise InputError("data.relabel permutes classes, and this label has none. Remove it.")
+        if self.relabels and (data.classes == 1 or data.labels.ndim > 1):
+            has = "this label has none" if data.classes == 1 else "these rows have several labels"
+            raise InputError(f"data.relabel permutes classes, and {has}. Remove it.")
         dealt = self.dealt
-        if holdout is None and data.left_out is None:
+        if holdout is None and data.left_out is None and len(dealt.rows) == data.train_count:
             return Arrangement(data, dealt, Partition.empty(len(dealt)))
         held = np.isin(dealt.owners, self.held_out_clients)
         if holdout and holdout.rows:
@@ -279,20 +284,43 @@ def _deal(
     data: Dataset, rows: Indices, how: PooledSource, generator: np.random.Generator
 ) -> Partition:
     """A person goes, with all their rows, where their first row does."""
-    by_feature = how.partition == "feature"
-    kinds = bands_of(main_axis_positions(data.inputs)) if by_feature else _kinds_of_label(data)
     if (ids := how.splitter.kept_together(data.persons)) is None:
-        return partition(rows, kinds, how, generator)
+        return _deal_each(data, rows, how, generator)
     if how.splitter.hides_roster and how.partition == "iid":
         # Equal sizes would let one person more move the others to other clients.
         coins = Stream(generator.bytes(32)).uniform_for(ids[rows])
         return Partition.by_owner(rows, np.ceil(coins * how.clients).astype(int) - 1, how.clients)
     _, first, persons = np.unique(ids[rows], return_index=True, return_inverse=True)
-    dealt = partition(np.arange(len(first)), kinds[rows[first]], how, generator)
-    return Partition.by_owner(rows, dealt.owners[np.argsort(dealt.rows)][persons], how.clients)
+    dealt, owners = _deal_each(data, rows[first], how, generator), np.full(len(data.labels), -1)
+    owners[dealt.rows] = dealt.owners
+    owners = owners[rows[first]][persons]
+    return Partition.by_owner(rows[owners >= 0], owners[owners >= 0], how.clients)
+
+
+def _deal_each(
+    data: Dataset, rows: Indices, how: PooledSource, generator: np.random.Generator
+) -> Partition:
+    if how.has_partitioner:
+        labels = data.labels if data.labels.ndim == 1 else _kinds_of_label(data)
+        return dealt_by_partitioner(rows, {"label": labels[rows]}, how, generator)
+    if how.partition in ("dirichlet", "shards") and data.label_kind == "tokens":
+        raise InputError(
+            f'data.partition = "{how.partition}" deals rows by their label, and these have one for '
+            'each token. Set it to "iid", "quantity" or "feature", or give the rows\' own clients.'
+        )
+    by_feature = how.partition == "feature"
+    kinds = bands_of(main_axis_positions(data.inputs)) if by_feature else _kinds_of_label(data)
+    return partition(rows, kinds, how, generator)
 
 
 def _kinds_of_label(data: Dataset) -> Indices:
+    """Each set of several labels is a kind of its own. Of several numbers, the first counts."""
+    if data.label_kind == "tokens":
+        return np.zeros(len(data.labels), dtype=np.int64)
+    if data.label_kind == "several":
+        return np.unique(data.labels, axis=0, return_inverse=True)[1].reshape(-1)
+    if data.label_kind == "numbers":
+        return bands_of(data.labels[:, 0])
     return data.labels if data.classes > 1 else bands_of(data.labels)
 
 

@@ -271,6 +271,8 @@ class Preprocessing(Settings):
     pictures: Pictures | None = None
     array_shape: list[Count] | None = None
     items: list[str] | None = None
+    # What each input of sequences is padded with, by its name or ""
+    padding: dict[str, int] | None = None
     reading: Reading | None = None
     # What the training rows showed of how cells are written, as in `Table`.
     conventions: dict[str, str] | None = None

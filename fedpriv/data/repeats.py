@@ -11,6 +11,7 @@ from scipy import special
 
 from fedpriv.arrays import Indices
 from fedpriv.data.dataset import Dataset
+from fedpriv.data.row_format import as_matrix
 from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError
 from fedpriv.randomness import Stream
@@ -24,14 +25,13 @@ _NUMBERS_AT_ONCE = 2**20
 
 def row_digests(data: Dataset) -> Indices:
     """Returns a number for each row, equal where the encoded inputs and the labels are."""
-    bits = (
-        np.ascontiguousarray(data.inputs, np.float32).reshape(len(data.labels), -1).view(np.int32)
-    )
-    factors = Stream(bytes(32)).words(bits.shape[1] + 1).view(np.int64) | 1
-    digests = data.labels.astype(np.float32).view(np.int32) * factors[-1]
+    bits = as_matrix(data.inputs).view(np.int32)
+    labels = as_matrix(data.labels).view(np.int32)
+    factors = Stream(bytes(32)).words(bits.shape[1] + labels.shape[1]).view(np.int64) | 1
+    digests = labels @ factors[bits.shape[1] :]
     step = max(_NUMBERS_AT_ONCE // bits.shape[1], 1)
     for start in range(0, len(bits), step):
-        digests[start : start + step] += bits[start : start + step] @ factors[:-1]
+        digests[start : start + step] += bits[start : start + step] @ factors[: bits.shape[1]]
     return digests
 
 

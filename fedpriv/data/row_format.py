@@ -12,12 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
+from fedpriv.errors import InputError
+
 # The label of a token that is neither trained on nor scored, as in torch.
 IGNORED = -100
 
 # A row has one "class" or one "number", "several" yes-or-no labels, several "numbers", or a class
 # for each of its "tokens".
 LabelKind = Literal["class", "number", "several", "numbers", "tokens"]
+WideKind = Literal["several", "numbers", "tokens"]
 LABEL_WORDS: dict[LabelKind, str] = {
     "class": "one class for each row",
     "number": "one number for each row",
@@ -119,6 +122,22 @@ class RowFormat(_Format):
     def made_up_inputs(self, count: int) -> NDArray[Any]:
         """Returns rows of ones. Zeros would be empty sequences to a model that pads with 0."""
         arrays = {p.name or "": np.ones((count, *p.shape), p.type) for p in self.inputs}
+        return named_inputs(arrays) if self.names else arrays[""]
+
+    def conformed(self, inputs: NDArray[Any], origin: str) -> NDArray[Any]:
+        """Returns other rows' inputs in this order and these types, or raises InputError."""
+        given = dict(zip(inputs.dtype.names or [""], parts_of(inputs), strict=True))
+        arrays = {}
+        for part in self.inputs:
+            own = given.get(name := part.name or "")
+            if own is not None and own.shape[1:] == part.shape:
+                arrays[name] = cast = own.astype(part.type, copy=False)
+                if part.type == "float32" or np.array_equal(cast, own):
+                    continue
+            raise InputError(
+                f"{origin} gives inputs of {self.of(inputs, np.zeros(0)).described()}, and the "
+                f"run has {self.described()}. Give it rows of that form."
+            )
         return named_inputs(arrays) if self.names else arrays[""]
 
     def made_up_labels(self, count: int) -> NDArray[Any]:

@@ -134,6 +134,8 @@ class Table:
     inferred: dict[int, str] = field(default_factory=dict)
     # An image or an array for each row. The columns then hold only labels, clients and persons.
     tensor: NDArray[Any] | None = None
+    # [rows, labels], where a row has more than one. No column holds them.
+    targets: NDArray[Any] | None = None
     # The client that holds the rows, where each has a file.
     site: str = ""
     # How it was read; what was left out; and what a run must be told before it starts.
