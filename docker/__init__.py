@@ -1,1 +1,1 @@
-"""The image and the demo. Only the Dockerfile goes into the wheel."""
+"""The image and the demo. The demo does not go into the wheel."""

@@ -4,7 +4,8 @@
 name: fedpriv-demo
 
 x-image: &image
-  build: {context: .., dockerfile: docker/Dockerfile}
+  image: ${COMPOSE_PROJECT_NAME}-party
+  pull_policy: never
 
 x-party: &party
   user: "10001:10001"
@@ -30,6 +31,10 @@ services:
   # Makes the keys on the first start, and hands each volume to the image's user.
   init:
     <<: *image
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args: [FEDPRIV_PYTHON_IMAGE, FEDPRIV_TORCH_INDEX]
     user: "0:0"
     command: [fedpriv, deploy, init, deployment, --out, /deployment, --keep]
     network_mode: none
@@ -75,7 +80,7 @@ services:
 
   proxy:
     <<: *party
-    image: nginx:1.28-alpine
+    image: ${FEDPRIV_PROXY_IMAGE:-nginx:1.28-alpine}
     entrypoint: []
     working_dir: /deployment/proxy
     volumes: ["proxy:/deployment/proxy"]

@@ -76,7 +76,7 @@ def _files_of(package: str, pattern: str = "**/*") -> Iterator[tuple[str, Path]]
 
 def _write_wheel(folder: Path, distribution: metadata.Distribution, paths: dict[str, Path]) -> None:
     stem = f"{re.sub(r'[-_.]+', '_', distribution.name).lower()}-{distribution.version}"
-    files = {name: path.read_bytes() for name, path in paths.items()}
+    files = {name: path.read_bytes() for name, path in sorted(paths.items())}
     described = {
         "METADATA": distribution.read_text("METADATA") or distribution.read_text("PKG-INFO"),
         "entry_points.txt": distribution.read_text("entry_points.txt"),
@@ -88,7 +88,10 @@ def _write_wheel(folder: Path, distribution: metadata.Distribution, paths: dict[
     files[record] = "".join([*lines, f"{record},,\n"]).encode()
     with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
         for name, content in files.items():
-            wheel.writestr(name, content)
+            # Without a date the same code gives the same bytes, and Docker builds nothing again.
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o644 << 16
+            wheel.writestr(entry, content)
 
 
 def _digest(content: bytes) -> str:

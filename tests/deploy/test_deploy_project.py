@@ -109,7 +109,7 @@ def test_the_demo_runs_what_a_written_project_runs():
     assert demo["networks"] == written["networks"]
     assert demo["services"].keys() - {"init"} == written["services"].keys()
     for name, service in written["services"].items():
-        for key in service.keys() - {"build", "user", "volumes"}:
+        for key in service.keys() - {"build", "image", "user", "volumes"}:
             assert demo["services"][name][key] == service[key], (name, key)
         assert f"{name}:/deployment/{name}" in demo["services"]["init"]["volumes"]
 
