@@ -71,13 +71,27 @@ class Querier:
     ) -> None:
         self.experiment, self.answers = experiment, dict(answers or {})
         self._ledger, self._transport = ledger, transport
+        self._unanswered = {name for name, answer in self.answers.items() if answer is None}
 
     def __call__(self, name: str, /, **asked: Any) -> Any:
         # Seeded noise comes out as it did, so asking again releases nothing new.
         may_repeat = not self.experiment.privacy.is_secure
+        may_repeat = may_repeat or self._was_cut_short(name)
         if name not in self.answers or (self.answers[name] is None and may_repeat):
             self.answers[name] = self._ask(name, asked)
         return stored_ask(self.experiment, self.answers)(name)
+
+    def _was_cut_short(self, name: str) -> bool:
+        """Tells, once, whether the run stopped in this query, and may finish it on its charge."""
+        if not (self._transport and name in self._unanswered):
+            return False
+        self._unanswered.remove(name)
+        # What later clients are asked for a report can follow from the server's noise.
+        exchanges = 1 if isinstance(self.experiment.queries[name], SumQuery) else 2
+        if not self._transport.may_ask_again(self.experiment.plan.queries[name], exchanges):
+            return False
+        entry = self._ledger().last_entry("query")
+        return entry is not None and entry["body"]["name"] == name
 
     def _ask(self, name: str, asked: Asked) -> Any:
         query, plan = self.experiment.queries[name], self.experiment.plan.queries[name]

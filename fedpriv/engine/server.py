@@ -85,6 +85,8 @@ class Server:
         self.cohort = self._nobody(min(stages))
         self.listener: Listener | None = None
         self.rounds_skipped = self.sums_lost = 0
+        # The ledger's entry for a round that a stop cut short, and that is to be finished
+        self._unfinished: dict[str, Any] | None = None
 
     def run(self, *callbacks: Callback, until: Callable[[], bool] = lambda: False) -> None:
         """Plays the rounds that are left, unless the guard or `until` ends the run first."""
@@ -97,10 +99,13 @@ class Server:
 
     def run_round(self) -> RoundResult:
         """Plays the next round. If a rule withholds it, or it raises, the model stays as it was."""
-        cohort = self.cohort = self.sample(self.round + 1)
-        if not self.guard.is_collecting:
-            return self._end(cohort, is_withheld=True)
-        self.charge(cohort)
+        if self._unfinished:
+            cohort = self.cohort = self._reopen(self._unfinished)
+        else:
+            cohort = self.cohort = self.sample(self.round + 1)
+            if not self.guard.is_collecting:
+                return self._end(cohort, is_withheld=True)
+            self.charge(cohort)
         may_withhold = self.guard.book.may_withhold_a_model
         earlier = copy.deepcopy(self.strategy.state) if may_withhold else None
         weights, metrics = self._play(cohort, self.grid_for(cohort))
@@ -150,7 +155,7 @@ class Server:
 
     def goes_on(self) -> bool:
         """Tells whether there is a round left that the guard allows."""
-        return self._next_is_lost or self.guard.allows(self.round + 1)
+        return self._next_is_lost or bool(self._unfinished) or self.guard.allows(self.round + 1)
 
     @property
     def last_settled(self) -> int:
@@ -160,6 +165,15 @@ class Server:
     def give_up_rounds(self, last: int) -> None:
         """Sends no round up to `last` again. Each will pass with the model as it is."""
         self.noise.last_lost = max(last, self.guard.catch_up(after=self.last_settled))
+
+    def take_up_open_round(self) -> bool:
+        """Has the ledger's last round finished on its charge, if that releases nothing twice."""
+        entry = self.ledger.last_entry("charge", "open")
+        if entry and entry["round"] == self.last_settled + 1:
+            stage = self._stages[entry["round"]]
+            if self.transport.may_ask_again(stage.plan, len(stage.phases)):
+                self._unfinished = entry
+        return bool(self._unfinished)
 
     def snapshot(self) -> State:
         """Returns all the state of server and clients, in memory. Call it between rounds."""
@@ -195,6 +209,17 @@ class Server:
         self.round += 1
         return RoundResult(clip_norm=self.noise.clip_norm, is_lost=True)
 
+    def _reopen(self, entry: dict[str, Any]) -> Cohort:
+        """A secret cohort is drawn anew. Nothing came of the first, so it is still one release."""
+        self._unfinished, round, isolated = None, entry["round"], self.guard.memory.isolated
+        if (due := entry["body"].get("clients")) is None:
+            drawn = self.sampler.draw(round, self._drift.look_at_draw)
+            due = [client for client in drawn if client not in self.guard.memory.retired]
+        peers, announced = self.aggregator.enrol(due, isolated, self.transport)
+        self.guard.reopen(round)
+        clients = [client for client in peers if client not in isolated]
+        return replace(self._nobody(round), clients=clients, due=len(due), announced=announced)
+
     def _nobody(self, round: int) -> Cohort:
         stage, noise = self._stages[round], self.noise
         return Cohort(round, stage, self.transport, self.guard, self._drift, noise, noise.clip_norm)
@@ -209,7 +234,9 @@ class Server:
             weights = (
                 self.weights if arrays is None else _checked(wire.unpack(arrays), self.weights)
             )
-        cohort.lacks_quorum |= self.strategy.take_lack_of_quorum()
+        if self.strategy.take_lack_of_quorum():
+            cohort.lacks_quorum = True
+            self.transport.note_lack_of_quorum()
         return weights, dict(metrics or {})
 
     def _guard_accepts(self, cohort: Cohort, weights: Floats, metrics: dict[str, Any]) -> bool:

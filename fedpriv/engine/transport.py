@@ -10,6 +10,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from fedpriv.engine import wire
 from fedpriv.engine.aggregator import PartialSum, SumSpec
 from fedpriv.engine.state import StateStore
+from fedpriv.privacy.plan import PrivacyPlan
 
 if TYPE_CHECKING:
     from fedpriv.engine.client import BatchedClientApp
@@ -47,6 +48,8 @@ class Transport(wire.SynchronousGrid):
     # What the nodes run, where that is fedpriv's own app. Only a simulator calls this object.
     app: "BatchedClientApp"
     clients_per_node = 1
+    # Whether a client answers each step once, and gives the same instruction the same reply again
+    repeats_replies = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,6 +60,18 @@ class Transport(wire.SynchronousGrid):
         self.failures: list[str] = []
         # The run's estimated preprocessing as JSON, once it is known
         self.estimates: str | None = None
+
+    def may_ask_again(self, plan: PrivacyPlan, exchanges: int = 1) -> bool:
+        """Tells whether a round that was charged, and gave no result, can finish on that charge.
+
+        A server that adds the noise must not have shown any of it in a later exchange. Nor may it
+        risk a secure sum, whose loss can cost more than was planned.
+        """
+        is_risky = plan.guarantee.trusts_server and (exchanges > 1 or plan.secure_sum is not None)
+        return self.repeats_replies and not is_risky
+
+    def note_lack_of_quorum(self) -> None:
+        """Hears that the strategy found the newest exchange's replies too few."""
 
     def for_a_real_node(self, instruction: Message) -> RecordDict:
         """Returns its content, with any estimates, since a node may have missed earlier ones."""

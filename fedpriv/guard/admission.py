@@ -148,13 +148,13 @@ def _chance_of_a_skip(plan: PrivacyPlan, sampler: Sampler) -> float:
     if facts.sampling == "poisson":
         sizes = np.arange(facts.largest_cohort + 1)
         shares = stats.binom.pmf(sizes, facts.population or 1, facts.rate)
-    needed = [_replies_needed(plan, int(size)) for size in sizes]
+    needed = [replies_needed(plan, int(size)) for size in sizes]
     arrives = (1 - (sampler.dropout_rate or 0)) * (1 - (sampler.straggler_rate or 0))
     missed = float(shares @ stats.binom.cdf(np.array(needed) - 1, sizes, arrives))
     return 1 - (1 - missed) ** facts.exchanges_per_round
 
 
-def _replies_needed(plan: PrivacyPlan, cohort: int) -> int:
+def replies_needed(plan: PrivacyPlan, cohort: int) -> int:
     facts = plan.facts
     if plan.secure_sum:
         return plan.secure_sum.tolerance.least_survivors(cohort)

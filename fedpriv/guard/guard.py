@@ -374,6 +374,10 @@ class Guard:
             self._machine.take(Event.SEND, round)
         return fired
 
+    def reopen(self, round: int) -> None:
+        """Takes up a round that it had allowed before the run stopped."""
+        self._machine.take(Event.SEND, round)
+
     def strike(self, clients: Iterable[int]) -> None:
         """Notes a bad message from each of them, which has been dropped."""
         for client in clients:

@@ -172,7 +172,7 @@ class Ledger:
         # The guard's entries so far, as they are stored. A run that resumes takes them up.
         self.guard_entries: list[dict[str, Any]] = []
         self._file = file
-        self._previous = NO_PREVIOUS
+        self._previous, self._last_line = NO_PREVIOUS, b"{}"
         self._signer = signer
         self._tree = MerkleTree()
         # In a reopened ledger, the stored lines that the run has not reached again.
@@ -214,6 +214,11 @@ class Ledger:
     @property
     def has_a_round_ahead(self) -> bool:
         return any(json.loads(line)["type"] in _OF_A_ROUND for line in self._ahead)
+
+    def last_entry(self, *types: str) -> dict[str, Any] | None:
+        """Returns the newest entry, made or stored, if it has one of those types."""
+        entry = json.loads(self._ahead[-1] if self._ahead else self._last_line)
+        return entry if entry.get("type") in types else None
 
     def reaches(self, entries: int, last_hash: str) -> bool:
         """Tells whether a reopened ledger has that place, here or further on."""
@@ -389,7 +394,7 @@ class Ledger:
 
     def _count(self, line: bytes, type: str, round: int) -> None:
         self._tree.add(leaf := leaf_of(line))
-        self._previous = leaf.hex()
+        self._previous, self._last_line = leaf.hex(), line
         if type in _OF_A_ROUND:
             self.last_round = round
         elif type in _OF_THE_GUARD:

@@ -235,8 +235,9 @@ class Checkpointer(Callback):
     def pass_over_sent_rounds(self) -> None:
         """Goes on from the checkpoint, and gives up each later round that the ledger holds.
 
-        A second try would be a second release, and the budget has one for each round. It changes no
-        file, and raises InputError if the run cannot go on.
+        A second try would be a second release, and the budget has one for each round. Only clients
+        that repeat their replies can finish one. It changes no file, and raises InputError if the
+        run cannot go on.
         """
         try:
             self._restore(may_forget=True)
@@ -254,12 +255,13 @@ class Checkpointer(Callback):
         server = self._server
         settled = server.last_settled
         self._ledger.skip()
-        if settled < 0 <= self._ledger.last_round:
+        last = self._ledger.last_round - server.take_up_open_round()
+        if settled < 0 <= last:
             self._log.warn(
                 "The run's private start was lost when it stopped. It stays charged and cannot be "
                 "repeated, so the run went on from the first weights, and may learn much less."
             )
-        server.give_up_rounds(self._ledger.last_round)
+        server.give_up_rounds(last)
         if server.last_settled >= (first := max(settled + 1, 1)):
             self._log.warn(self._loss_of(first, server.last_settled))
 
