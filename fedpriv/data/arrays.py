@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import Field, PrivateAttr
 
 from fedpriv.arrays import Flags
-from fedpriv.data.dataset import Features, InMemory, value_of
+from fedpriv.data.dataset import EDGE_FEATURES, Features, InMemory, value_of
 from fedpriv.data.files import MOST_AXES, require_numbers, require_small_archive
 from fedpriv.data.given import CLIENT as CLIENT
 from fedpriv.data.given import INPUTS, NAMES, Given, Values, given_rows, pad
@@ -205,8 +205,8 @@ class TensorSource(OwnData):
     """Its rows are arrays. Bytes with a height and a width are images; others stay as they are."""
 
     features: Features | None = None
-    """How images are scaled, as for the named sets. `uint8` arrays with a height and a width are
-    images; other arrays reach the model unchanged."""
+    """What a model gets of an image, as for the named sets. `uint8` arrays with a height and a
+    width are images; other arrays reach the model unchanged."""
 
     def suited_to(self, features: Features) -> Self:
         return self.model_copy(update={"features": self.features or features})
@@ -215,12 +215,26 @@ class TensorSource(OwnData):
         self, tables: Sequence[Table], shape: Sequence[int] | None
     ) -> tuple[NDArray[Any], Preprocessing]:
         first = tables[0].tensor if tables else None
-        if first is None or not are_images(first):
+        # A party that holds no file can tell images only by the features that they are to get.
+        if not (self.features in EDGE_FEATURES if first is None else are_images(first)):
+            self.refuse_edge_features()
             inputs = finite_inputs(tables, shape)
             return inputs, Preprocessing(array_shape=list(parts_of(inputs)[0].shape[1:]))
-        images = joined(tables, shape)
+        return self.pictured(joined(tables, shape))
+
+    def pictured(self, images: NDArray[np.uint8]) -> tuple[NDArray[Any], Preprocessing]:
+        if images.ndim != 4:
+            self.refuse_edge_features()
         pictures = Pictures(shape=list(images.shape[1:]), features=self.features or "pixels")
         return pictures.inputs(images), Preprocessing(pictures=pictures)
+
+    def refuse_edge_features(self) -> None:
+        """For rows that are no images."""
+        if self.features in EDGE_FEATURES:
+            raise InputError(
+                f'data.features = "{self.features}" is for images, and these rows are none. Remove '
+                "it, or give uint8 pixels of shape [channels, height, width]."
+            )
 
 
 class Arrays(TensorSource):

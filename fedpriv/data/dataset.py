@@ -28,7 +28,9 @@ from fedpriv.paths import user_path
 from fedpriv.randomness import Randomness
 from fedpriv.settings.base import Count, OnlyWith, Positive, Settings, show
 
-Features = Literal["normalised", "standardised", "pixels"]
+Features = Literal["normalised", "standardised", "pixels", "gradients", "scattering"]
+# These make a vector of an image, and the others only scale its pixels.
+EDGE_FEATURES = ("gradients", "scattering")
 TaskKind = Literal["classification", "regression", "ratings"]
 # How to read each of some columns. A date is a number, of days since 1970.
 Kept = Mapping[str, Literal["number", "category"]]

@@ -87,7 +87,8 @@ def _rescaled(data: Dataset, columns: Sequence[ColumnEncoder]) -> NDArray[Any]:
     inputs, start = data.inputs.copy(), 0
     for column in columns:
         if column.estimated and column.type != "category":
-            inputs[:, start] = column.scaled(data.columns[raw_name(column.name)])
+            cells = data.columns[raw_name(column.name)]
+            inputs[:, start : start + column.width] = column.inputs(cells)
         start += column.width
     return inputs
 

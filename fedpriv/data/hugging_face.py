@@ -4,13 +4,14 @@ import io
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.arrays import Flags, Floats
 from fedpriv.data.arrays import are_images, table_of_arrays
+from fedpriv.data.dataset import Features
 from fedpriv.data.files import is_saved_by_hugging_face, require_shape
 from fedpriv.data.images.folders import ImageSource, decode_images
 from fedpriv.data.images.named import cache_folder
@@ -18,7 +19,7 @@ from fedpriv.data.own_data import OwnData, Sides, paths_in
 from fedpriv.data.preprocessing import Preprocessing
 from fedpriv.data.tables.cells import name_key
 from fedpriv.data.tables.formats import spread
-from fedpriv.data.tables.source import TableSource
+from fedpriv.data.tables.source import TableFeatures, TableSource
 from fedpriv.data.tables.table import Table, listed
 from fedpriv.errors import InputError
 from fedpriv.settings.base import one_of, show
@@ -35,6 +36,8 @@ class HuggingFace(ImageSource, TableSource):
     alternatives = (*TableSource.alternatives, ("path", "repository"))  # type: ignore[assignment]
 
     label: str = "label"
+    features: Features | TableFeatures | None = None  # type: ignore[assignment]
+    """For images as for the named sets, and for columns as for a table."""
     repository: str | None = None
     """An id on the hub. Only local folders have been tested."""
     subset: str | None = None
@@ -82,10 +85,18 @@ class HuggingFace(ImageSource, TableSource):
         self, tables: Sequence[Table], training: Flags | None
     ) -> tuple[Floats, Preprocessing]:
         tensor = tables[0].tensor if tables else None
+        has_images = tensor is not None if tables else self.size
+        if has_images and self.features in get_args(TableFeatures):
+            raise InputError(
+                f'data.features = "{self.features}" is for the columns of a table, and these rows '
+                "are images or arrays. Remove it."
+            )
         if tensor is not None and not are_images(tensor):
             return self.tensor_inputs(tables, None)
-        has_images = tensor is not None if tables else self.size
-        return self.image_inputs(tables) if has_images else super().inputs_of(tables, training)
+        if has_images:
+            return self.image_inputs(tables)
+        self.refuse_edge_features()
+        return super().inputs_of(tables, training)
 
     def _splits(self, source: str | Path) -> dict[str, Any]:
         try:

@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, ValidationError
 
 from fedpriv.arrays import Doubles, Flags, Floats
-from fedpriv.data.dataset import Features
+from fedpriv.data.dataset import EDGE_FEATURES, Features
 from fedpriv.data.files import MOST_CATEGORIES, require_numbers
 from fedpriv.data.tables.cells import as_cell, name_key, spelled
 from fedpriv.data.tables.columns import (
@@ -28,6 +28,9 @@ from fedpriv.data.tables.units import require_one_scale, unit_of
 from fedpriv.errors import InputError
 from fedpriv.settings.base import Count, Positive, Settings, show
 
+if TYPE_CHECKING:
+    from fedpriv.data.images.edges import EdgeFeatures
+
 # A new row may lie far from those that were fitted, and must still fit into 32 bits.
 LARGEST_INPUT = 1e6
 _LARGEST_FITTED = 1e100
@@ -43,7 +46,12 @@ _LARGEST_ESTIMATED_INPUT = 1.5
 _BUCKETS_FOR_A_COLUMN, _FEWEST_BUCKETS, _MOST_BUCKETS = 32, 256, 2048
 BUCKET_WEIGHT = 0.5**0.5
 
-# The first has no estimated or hashed columns, and is still written where that is enough.
+# In the piecewise code. Twice as many did no better on Adult, and worse under much noise.
+_PIECES = 8
+# How far the knots reach from a fitted column's mean, in standard deviations
+_FITTED_REACH = 2.0
+
+# The first has no estimated or hashed columns, knots or edges. It is written where that is enough.
 FORMATS = (1, 2)
 NORMALISED_LENGTH = 10
 _BLOCK_ROWS = 256
@@ -54,7 +62,8 @@ class ColumnEncoder(Column):
 
     A missing value becomes zeros, and with `marks_missing` a 1 in a further input. With `curve`,
     x is the number's asinh. With `buckets`, a value adds `BUCKET_WEIGHT` to two of so many inputs,
-    which all such columns share, after the others.
+    which all such columns share, after the others. With `knots`, a number has a further input for
+    each: 1 at that knot, and falling in a line to 0 at its neighbours.
     """
 
     name: str
@@ -69,6 +78,8 @@ class ColumnEncoder(Column):
     # The most that the scaled number may be, either way
     limit: Positive | None = None
     buckets: Annotated[int, Field(ge=2, le=_MOST_BUCKETS)] | None = None
+    # They are evenly spread from -`reach` to `reach`, and the outer two stand for all beyond.
+    knots: Annotated[int, Field(ge=2, le=100)] | None = None
 
     @property
     def is_public(self) -> bool:
@@ -83,7 +94,17 @@ class ColumnEncoder(Column):
 
     @property
     def width(self) -> int:
-        return len(self.categories or ()) if self.type == "category" else 1 + self.marks_missing
+        if self.type == "category":
+            return len(self.categories or ())
+        return 1 + self.marks_missing + (self.knots or 0)
+
+    @property
+    def reach(self) -> float:
+        """Where the outer knots lie, in scaled units. It follows from no row."""
+        return self.limit or (_FITTED_REACH if self.fitted else 1.0)
+
+    def piecewise(self) -> Self:
+        return self if self.type == "category" else self.model_copy(update={"knots": _PIECES + 1})
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -124,6 +145,15 @@ class ColumnEncoder(Column):
         with np.errstate(over="ignore"):
             scaled = np.nan_to_num((values - self.centre) / self.scale)
         return scaled.clip(-limit, limit).astype(np.float32)
+
+    def inputs(self, values: Doubles) -> Floats:
+        """Returns [n, width] for numbers or dates that are within any bounds."""
+        scaled, missing = self.scaled(values)[:, None], np.isnan(values)[:, None]
+        parts = [scaled, *[missing] * self.marks_missing]
+        if self.knots:
+            places = ((scaled / self.reach).clip(-1, 1) + 1) * (self.knots - 1) / 2
+            parts.append(np.maximum(1 - np.abs(places - np.arange(self.knots)), 0) * ~missing)
+        return np.concatenate(parts, axis=1, dtype=np.float32)
 
 
 def raw_name(column: str) -> str:
@@ -232,8 +262,7 @@ def encode(encoders: Sequence[ColumnEncoder], tables: Sequence[Table]) -> Floats
             missing = np.isnan(values)
             inside = values.clip(*encoder.limits()) if encoder.bounds else values
             clipped[encoder.name] = int(np.sum((inside != values) & ~missing))
-            inputs[:, start] = encoder.scaled(inside)
-            inputs[:, start + 1 : start + encoder.width] = missing[:, None]
+            inputs[:, start : start + encoder.width] = encoder.inputs(inside)
         gaps[encoder.name], start = int(missing.sum()), start + encoder.width
     for counts, fate in (
         (gaps, "are missing, and count as the middle of their column or as no category"),
@@ -255,8 +284,20 @@ class Pictures(Settings):
     features: Features
     downscale: Count = 1
 
+    def edges(self) -> "EdgeFeatures | None":
+        """Returns None where the pixels are only scaled."""
+        if self.features not in EDGE_FEATURES:
+            return None
+        # Nothing else in reading data needs torch.
+        from fedpriv.data.images.edges import Gradients, Scattering
+
+        channels, *sides = self.shape
+        shape = [channels, *(side // self.downscale for side in sides)]
+        return (Gradients if self.features == "gradients" else Scattering)(shape, NORMALISED_LENGTH)
+
     def inputs(self, images: NDArray[np.uint8]) -> Floats:
-        return to_features(_downscaled(images, self.downscale), self.features)
+        pixels, edges = _downscaled(images, self.downscale), self.edges()
+        return edges.of(pixels) if edges else to_features(pixels, self.features)
 
 
 class Preprocessing(Settings):
@@ -280,7 +321,9 @@ class Preprocessing(Settings):
     reads_units: bool | None = None
 
     def saved(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True) | {"format": FORMATS[bool(self.estimated)]}
+        has_edges = self.pictures and self.pictures.features in EDGE_FEATURES
+        is_new = self.estimated or has_edges or any(column.knots for column in self.columns or ())
+        return self.model_dump(exclude_none=True) | {"format": FORMATS[bool(is_new)]}
 
     @classmethod
     def restored(cls, saved: Mapping[str, Any]) -> Self:

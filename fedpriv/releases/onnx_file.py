@@ -78,11 +78,13 @@ class _Front(nn.Module):
 class _Images(_Front):
     def __init__(self, facts: ModelFacts, pictures: Pictures) -> None:
         super().__init__(facts)
-        self._pictures = pictures
+        self._pictures, self._edges = pictures, pictures.edges()
 
     def forward(self, *given: Tensor) -> Tensor:
         pixels = nn.functional.avg_pool2d(given[0].float(), self._pictures.downscale)
         features: Features = self._pictures.features
+        if self._edges:
+            return self._edges(pixels / 255)
         if features == "pixels":
             return pixels / 255
         centred = pixels - pixels.mean((1, 2, 3), keepdim=True)
@@ -110,8 +112,17 @@ class _Columns(_Front):
         # Each input is named by its column, and by its place among that column's inputs.
         blocks, names = list[Tensor](), list[tuple[str, int]]()
         if self._numbers:
-            blocks += self._scaled_and_missing(given[0])
+            scaled, missing = self._scaled_and_missing(given[0])
+            blocks += [scaled, missing]
             names += [(one.name, place) for place in (0, 1) for one in self._numbers]
+            if any(one.knots for one in self._numbers):
+                blocks.append(self._at_knots(scaled, missing))
+                # Where a column has no mark for gaps, its first knot takes that name over.
+                names += [
+                    (one.name, place)
+                    for one in self._numbers
+                    for place in range(1 + one.marks_missing, one.width)
+                ]
         categories = list(enumerate(self._categories))
         if pairs := [(n, code) for n, one in categories for code in range(one.width)]:
             columns, codes = map(torch.tensor, zip(*pairs, strict=True))
@@ -144,6 +155,16 @@ class _Columns(_Front):
         reach = each(one.limit or LARGEST_INPUT for one in encoders)
         scaled = _clipped((values - centres) / scales, -reach, reach)
         return [torch.where(missing, each([0]), scaled), missing]
+
+    def _at_knots(self, scaled: Tensor, missing: Tensor) -> Tensor:
+        each = [
+            (column, knot, one.reach, (one.knots or 0) - 1)
+            for column, one in enumerate(self._numbers)
+            for knot in range(one.knots or 0)
+        ]
+        columns, knots, reaches, pieces = map(torch.tensor, zip(*each, strict=True))
+        places = ((scaled.float().index_select(1, columns) / reaches).clamp(-1, 1) + 1) * pieces / 2
+        return (1 - (places - knots).abs()).relu() * (1 - missing.float().index_select(1, columns))
 
     def probes(self, generator: np.random.Generator) -> tuple[_Feed, NDArray[Any]]:
         cells: dict[str, Any] = {}

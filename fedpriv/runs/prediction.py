@@ -101,20 +101,30 @@ def _numbers(values: NDArray[Any], count: int, name: str, things: str) -> NDArra
     return values.astype(np.int64)
 
 
-def predict(
-    run: "Run", rows: Any, *, keep: Sequence[str] = (), reading: Mapping[str, Any] | None = None
-) -> pd.DataFrame:
-    """Returns a row for each one given. `keep` names columns to copy beside the prediction."""
+def _read(run: "Run", rows: Any, reading: Mapping[str, Any]) -> tuple[Preprocessing, NewRows]:
     run._require_model()
-    saved, data = preprocessing_of(run), run.summary["data"]
-    if saved is None:
+    if (saved := preprocessing_of(run)) is None:
         raise InputError(
             "This run saved no preprocessing, so new rows cannot be encoded as its own were. "
             "Restore its preprocessing.json, run the experiment again, or call `run.model` on "
             "encoded inputs."
         )
     source = user_path(rows) if isinstance(rows, str | os.PathLike) else rows
-    new = read_new_rows(source, saved, reading or {})
+    return saved, read_new_rows(source, saved, reading)
+
+
+def encoded(run: "Run", rows: Any) -> NDArray[Any]:
+    _, new = _read(run, rows, {})
+    for note in dict.fromkeys(new.table.notes):
+        _log.warning("%s", note)
+    return new.inputs
+
+
+def predict(
+    run: "Run", rows: Any, *, keep: Sequence[str] = (), reading: Mapping[str, Any] | None = None
+) -> pd.DataFrame:
+    """Returns a row for each one given. `keep` names columns to copy beside the prediction."""
+    (saved, new), data = _read(run, rows, reading or {}), run.summary["data"]
     columns = list(new.names.items())
     for cells in (new.table.column(name, "--keep") for name in keep):
         spellings = np.array(list(map(spelled, cells.distinct)), dtype=object)

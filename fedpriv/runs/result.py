@@ -18,6 +18,7 @@ from fedpriv.watcher import Warnings
 
 if TYPE_CHECKING:
     import pandas as pd
+    from numpy.typing import NDArray
     from torch import nn
 
 
@@ -61,6 +62,12 @@ class Run:
         from fedpriv.runs.prediction import predict
 
         return predict(self, rows)
+
+    def encode(self, rows: Any) -> "NDArray[Any]":
+        """Takes rows as `predict` does, and returns the inputs for `model` and `personalize`."""
+        from fedpriv.runs.prediction import encoded
+
+        return encoded(self, rows)
 
     def personalize(self, inputs: Any, labels: Any) -> "nn.Module":
         """Returns one user's own model: the run's body, under a head fitted to that user's rows.

@@ -88,6 +88,34 @@ def test_the_manuals_script_needs_neither_torch_nor_fedpriv():
     assert not any(word in content for word in (b".py", b"site-packages", bytes(Path.cwd())))
 
 
+def test_the_piecewise_code_is_in_the_graph():
+    """Some numbers have bounds, with or without a mark for gaps, and others are estimated."""
+    rows = with_further_columns(visits(400))
+    trained(experiment(rows, columns=declared(), features="piecewise"))
+    predicted = fedpriv.release("run", out="shared").predict(new_visits())
+    np.testing.assert_allclose(scored_as_in_the_manual(), predicted.iloc[:, -2:], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("features", "shape"),
+    [
+        ("scattering", (3, 12, 9)),
+        pytest.param("gradients", (1, 28, 28), marks=pytest.mark.long),
+        pytest.param("gradients", (3, 12, 9), marks=pytest.mark.long),
+        pytest.param("scattering", (1, 28, 28), marks=pytest.mark.long),
+    ],
+)
+def test_edges_are_found_in_the_graph(features, shape):
+    images = np.random.default_rng(0).integers(256, size=(40, *shape), dtype=np.uint8)
+    images[0], images[1, :, 3:] = 200, 90
+    np.savez("rows.npz", inputs=images, labels=np.arange(40) % 2)
+    data = {"path": "rows.npz", "columns": {"label": {"categories": [0, 1]}}, "clients": 2}
+    trained(experiment() | {"data": data | {"features": features}})
+    predicted = fedpriv.release("run", out="shared").predict(images[:3])
+    assert predicted.iloc[:, 2].std() > 1e-3
+    np.testing.assert_allclose(result_of(images=images[:3]), predicted.iloc[:, 2:], atol=1e-4)
+
+
 def test_a_regression_is_in_the_labels_unit():
     trained(experiment(columns=declared(), label="weight"))
     predicted = fedpriv.release("run", out="shared").predict(new_visits()).prediction

@@ -13,7 +13,7 @@ from fedpriv.arrays import Flags, Floats, Octets
 from fedpriv.data.arrays import LABEL, TensorSource, table_of_arrays
 from fedpriv.data.files import DEEPEST_FOLDER, IMAGE_SUFFIXES, MOST_FILES, require_numbers
 from fedpriv.data.own_data import Roles, Sides, paths_in
-from fedpriv.data.preprocessing import Pictures, Preprocessing
+from fedpriv.data.preprocessing import Preprocessing
 from fedpriv.data.roles import are_few, site_names
 from fedpriv.data.tables.cells import natural_order
 from fedpriv.data.tables.table import Table, listed
@@ -116,8 +116,7 @@ class ImageSource(TensorSource):
     def image_inputs(self, tables: Sequence[Table]) -> tuple[Floats, Preprocessing]:
         if not tables:
             shape = [3 if self.colour else 1, *(self.sides or ())]
-            pictures = Pictures(shape=shape, features=self.features or "pixels")
-            return np.zeros((0, *shape), dtype=np.float32), Preprocessing(pictures=pictures)
+            return self.pictured(np.zeros((0, *shape), dtype=np.uint8))
         tensors = [table.tensor for table in tables if table.tensor is not None]
         channels = max(tensor.shape[1] for tensor in tensors)
         for table, tensor in zip(tables, tensors, strict=True):

@@ -151,8 +151,9 @@ class NamedImages(PooledSource):
     published archive does too."""
     features: Features | None = None
     """`pixels` run from 0 to 1. `normalised` subtracts the image's own mean and scales it to length
-    10, and `standardised` to variance 1. None costs privacy. By default `normalised` for `linear`
-    and `subspace`, else `pixels`."""
+    10, and `standardised` to variance 1. `gradients` and the slower `scattering` are vectors that
+    describe its edges, from which a linear model learns much more. None costs privacy. By default
+    `normalised` for `linear` and `subspace`, else `pixels`."""
     downscale: Annotated[int, Field(ge=1, le=32)] | None = None
     """Averages squares of this many pixels a side."""
 

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import PrivateAttr, model_validator
@@ -37,6 +37,8 @@ from fedpriv.data.tables.table import Cells, Table, listed
 from fedpriv.errors import InputError
 from fedpriv.settings.base import show
 
+TableFeatures = Literal["scaled", "piecewise"]
+
 _FEWEST_IDS = 20
 _ID = re.compile(r"(?i:(^|[ _.-])id$)|[a-z]I[dD]$")
 _UNNAMED, _NAMED_ID = "the header gives it no name", "its name is that of an id"
@@ -58,6 +60,9 @@ class TableSource(OwnData, Reading):
     person_column: str | None = None
     """Whom a row is about. A person's rows are dealt out, tested and held out together, unless each
     client is one person."""
+    features: TableFeatures | None = None
+    """`piecewise` gives each number and date nine further inputs, with which a linear model can
+    bend. It costs no privacy. By default they are only `scaled`."""
     frame: InMemory | None = None
     """From Python, a DataFrame."""
     test_frame: InMemory | None = None
@@ -182,6 +187,8 @@ class TableSource(OwnData, Reading):
         for encoder in encoders:
             encoder.parts_of(tables, f'{setting_of(encoder.name, "type")}, unless it is "ignore",')
         encoders = [encoder.with_unit_of(tables) for encoder in encoders]
+        if self.features == "piecewise":
+            encoders = [encoder.piecewise() for encoder in encoders]
         names = {name_key(name) for name in (self.label, *(encoder.name for encoder in encoders))}
         return encode(encoders, tables), Preprocessing(
             columns=encoders,
