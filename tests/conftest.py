@@ -11,6 +11,7 @@ from fedpriv.cli.app import main
 from fedpriv.data.images import named
 from fedpriv.data.images.named import FILES, FashionMnist12k
 from fedpriv.models.network import single_thread
+from fedpriv.runs.baselines import measuring
 from fedpriv.settings import plugins
 from support import write_idx
 
@@ -27,6 +28,20 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDPRIV_STATE", str(tmp_path / "state"))
     with single_thread():
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _runs_train_no_baselines_unasked():
+    """They would take longer than the runs themselves. Yields the rule that holds for users."""
+    usual = measuring.are_wanted
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(measuring, "are_wanted", lambda experiment: experiment.evaluation.baselines)
+        yield usual
+
+
+@pytest.fixture
+def usual_baselines(_runs_train_no_baselines_unasked, monkeypatch):
+    monkeypatch.setattr(measuring, "are_wanted", _runs_train_no_baselines_unasked)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -30,7 +30,7 @@ _WATCHED = {"attacks": [{"name": "inversion", "method": "labels", "first_round":
 
 # Changes to the `tiny` experiment. The first word of a name is the strategy.
 EXPERIMENTS = {
-    name: {"rounds": 6, "engine.backend": "local"} | changes
+    name: {"rounds": 6, "engine.backend": "local", "evaluation.baselines": False} | changes
     for name, changes in {
         "fedavg none": {"strategy.server_momentum": 0.9, "sampling.rate": 0.6, **_WATCHED},
         "fedavg central": CENTRAL

@@ -60,7 +60,9 @@ def measure_here(experiment: dict[str, Any]) -> dict[str, float]:
     noting = mock.patch.object(Watcher, "round_ended", lambda *_: ends.append(time.perf_counter()))
     with tempfile.TemporaryDirectory() as folder, noting:
         started = time.perf_counter()
-        summary = fedpriv.run(experiment, out=folder).summary
+        summary = fedpriv.run(
+            experiment, out=folder, overrides={"evaluation.baselines": False}
+        ).summary
     if summary["status"] != "completed":
         sys.exit(f"The run ended as {summary['status']}.")
     return {

@@ -49,7 +49,7 @@ def run_experiment(
     assert folder is not None
     try:
         with ending_tidily(), watching(simulated=experiment.plan.guarantee.simulated) as watcher:
-            summary = carry_out(experiment, folder, watcher).summary
+            summary = carry_out(experiment, folder, watcher, with_baselines=True).summary
     except KeyboardInterrupt:
         kept = f" What was done so far is in {folder.path}. To go on, add --resume."
         print(f"Interrupted.{kept if folder.path.exists() else ''}", file=sys.stderr)

@@ -129,6 +129,10 @@ class EvaluationSettings(Settings):
     that."""
     per_client: bool = True
     """Also scores the final model client by client."""
+    baselines: bool | None = None
+    """Sets the final score beside the same training without privacy, each client alone and the
+    trivial predictor. By default it trains those that are small enough, and none if `every` is 0.
+    `true` trains all of them, and `false` measures none."""
     groups: Annotated[str, Field(min_length=1)] | None = None
     """A column by whose values the final model is also scored. Unless its categories are declared,
     the private scores show only the values that many units hold."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fedpriv.guard import admission
+from fedpriv.report.baselines import baseline_lines
 from fedpriv.report.leakage import attack_title, result_text
 from fedpriv.report.per_client import client_lines
 from fedpriv.report.score_text import score_lines
@@ -21,7 +22,7 @@ from fedpriv.report.text import (
     simulated_mark,
 )
 
-PRIVATE_SCORES = "Private scores"
+PRIVATE_SCORES, BASELINES = "Private scores", "Baselines"
 
 _MODES = {
     "covered": "already covered by client-level DP",
@@ -165,7 +166,8 @@ def figure_rows(summary: Mapping[str, Any]) -> list[Row]:
     forgetting = (Row("Forgetting", *line) for line in forgetting_lines(summary))
     guarding = (Row("Guard", *line) for line in guard_lines(summary))
     scores = (Row(PRIVATE_SCORES, *line) for line in score_lines(summary))
-    measured = [*_utility(summary), *scores, *clients, *_privacy(summary), *guarding]
+    baselines = (Row(BASELINES, *line) for line in baseline_lines(summary))
+    measured = [*_utility(summary), *baselines, *scores, *clients, *_privacy(summary), *guarding]
     return [*forgetting, *asked, *measured, *_leakage(summary), *_cost(summary)]
 
 

@@ -10,7 +10,8 @@ import tomli_w
 
 from fedpriv.data.withdrawals import without_marks
 from fedpriv.report import leakage, plots, text, trust
-from fedpriv.report.figures import PRIVATE_SCORES, figure_rows
+from fedpriv.report.baselines import baseline_section, baselines_in
+from fedpriv.report.figures import BASELINES, PRIVATE_SCORES, figure_rows
 from fedpriv.report.per_client import client_section
 from fedpriv.report.scores import scores_html
 from fedpriv.report.statistics import render_statistics
@@ -53,9 +54,11 @@ def _context(
     settings = {key: value for key, value in without_marks(experiment).items() if key != "seed"}
     scores = summary.get("scores"), summary.get("not_private", {}).get("scores")
     # These have sections of their own.
-    sections = "Statistics", scores[0] and PRIVATE_SCORES
+    sections = "Statistics", BASELINES, scores[0] and PRIVATE_SCORES
     return {
         "summary": summary,
+        "baselines": baseline_section(summary) if baselines_in(summary) else None,
+        "baselines_plot": plots.baselines_plot(summary) if baselines_in(summary) else None,
         "groups": [
             (group, list(rows))
             for group, rows in groupby(figure_rows(summary), lambda r: r.group)

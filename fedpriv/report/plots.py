@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,12 +15,14 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
+from fedpriv.report import baselines
 from fedpriv.report.figures import weights_by_side
 from fedpriv.report.per_client import MODELS
 from fedpriv.report.text import (
     SCORE_NAMES,
     bytes_text,
     metric_name,
+    score_text,
     scores_training_rows,
     simulated_mark,
 )
@@ -71,6 +74,24 @@ def drawn(figure: Figure, kind: str) -> bytes:
 
 def data_url(kind: str, content: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def baselines_plot(summary: Mapping[str, Any]) -> Plot:
+    metric, scores = baselines.baselines_in(summary)["metric"], baselines.scores_in(summary)
+    colours = {baselines.RUN: BLUE, baselines.ALONE: ORANGE, baselines.TRIVIAL: GREY}
+    is_error = baselines.error_of(metric, 0.5) < baselines.error_of(metric, 1)
+    axes = styled(Figure(figsize=(4.6, 0.9 + 0.42 * len(scores)), layout="tight").add_subplot())
+    names = [textwrap.fill(baselines.NAMES[name], 17) for name in scores]
+    bars = axes.barh(names, list(scores.values()), color=[colours.get(n, GREEN) for n in scores])
+    axes.bar_label(bars, [score_text(metric, score) for score in scores.values()], padding=3)
+    better = "lower" if is_error else "higher"
+    axes.set(xlabel=f"{baselines.metric_title(metric)}: {better} is better", xticks=[])
+    axes.set_xlim(0, 1.22 * max(scores.values()) or 1)
+    axes.spines["bottom"].set_visible(False)
+    axes.invert_yaxis()
+    axes.grid(visible=False)
+    rows = "training" if scores_training_rows(summary) else "test"
+    return finished(axes, f"Exact scores on the {rows} rows. No guarantee covers them.")
 
 
 def round_plots(summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]) -> list[Plot]:

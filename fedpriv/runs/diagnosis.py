@@ -17,6 +17,7 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.models.network import outputs_of
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.report.figures import guard_warnings
+from fedpriv.report.text import counted
 from fedpriv.runs.scoring import Utility
 
 # A clip norm this many times off the median norm is unlikely to be meant.
@@ -25,6 +26,30 @@ _FAR = 100
 _MOST_LOSS_GROWTH, _MOST_WEIGHT_GROWTH = 100, 10**6
 # A server's momentum or step size may enlarge the noise this many times.
 _NOISE_GAIN = 100
+# So few clients are sites, and the noise that hides a whole one drowns their sum.
+_HANDFUL = 20
+
+
+def unit_that_is_meant(experiment: Experiment) -> str | None:
+    """Returns a smaller unit, for a client-level claim over a handful of sites."""
+    plan = experiment.plan
+    is_few = (plan.facts.population or math.inf) <= _HANDFUL
+    is_client_level = plan.noise_multiplier and experiment.privacy.unit == "client"
+    if not (is_few and is_client_level and experiment.client_half.runs_dp_sgd):
+        return None
+    return "record" if experiment.population.data.persons is None else "person"
+
+
+def unit_warnings(experiment: Experiment) -> Iterator[str]:
+    """It reads only public counts, and is told before the first round."""
+    if unit := unit_that_is_meant(experiment):
+        clients = counted(experiment.plan.facts.population or 0, "client")
+        mode = ', with privacy.mode = "local"' * (experiment.privacy.mode == "correlated")
+        yield (
+            f'privacy.unit = "client" hides a whole client, and among {clients} that takes noise '
+            f'which leaves little of the model. privacy.unit = "{unit}" is probably meant{mode}: '
+            f"it protects each {unit}."
+        )
 
 
 def round_diagnostics(result: RoundResult, *, clips_updates: bool) -> dict[str, Any]:

@@ -30,6 +30,8 @@ from fedpriv.querying import Querier
 from fedpriv.report.page import render_page
 from fedpriv.runs import diagnosis, migrations
 from fedpriv.runs import folder as files
+from fedpriv.runs.baselines.measuring import measure_baselines
+from fedpriv.runs.baselines.warnings import baseline_warnings
 from fedpriv.runs.checkpointer import Checkpointer
 from fedpriv.runs.folder import RunFolder, folder_at
 from fedpriv.runs.manifest import changed_table, manifest_of, new_ledger, stored_ledger
@@ -154,12 +156,19 @@ def run(
 
     `key` is the file of a private key that signs the run, so that `verify` can show its origin.
     """
-    return carry_out(*locate(experiment, out, overrides, resume=resume, key=key), Watcher())
+    located = locate(experiment, out, overrides, resume=resume, key=key)
+    return carry_out(*located, Watcher(), with_baselines=True)
 
 
-def carry_out(experiment: Experiment, folder: RunFolder | None, watcher: Watcher) -> Run:
+def carry_out(
+    experiment: Experiment,
+    folder: RunFolder | None,
+    watcher: Watcher,
+    *,
+    with_baselines: bool = False,
+) -> Run:
     with single_thread(), ExitStack() as resources:
-        return any_runner(experiment, folder, resources).run(watcher)
+        return any_runner(experiment, folder, resources, with_baselines=with_baselines).run(watcher)
 
 
 def any_runner(
@@ -169,12 +178,21 @@ def any_runner(
     *,
     scorer: Callable[[Experiment, Site], Callable[[Floats], Utility]] | None = None,
     annex: "Annex | None" = None,
+    with_baselines: bool = False,
     **nodes: Any,
 ) -> "Runner | StatisticsRunner":
     """Returns what carries out this kind of run. It takes the arguments of `Runner`."""
     if not experiment.top.rounds:
         return StatisticsRunner(experiment, folder, resources, annex=annex or Annex(), **nodes)
-    return Runner(experiment, folder, resources, scorer=scorer, annex=annex, **nodes)
+    return Runner(
+        experiment,
+        folder,
+        resources,
+        scorer=scorer,
+        annex=annex,
+        with_baselines=with_baselines,
+        **nodes,
+    )
 
 
 class Annex:
@@ -204,6 +222,7 @@ class Runner:
     """Carries out one run, whose clients are simulated unless a `transport` reaches real ones.
 
     `run_id` is one that the parties agreed on. `scorer` is for a server without the clients' rows.
+    `with_baselines` is for a simulation that an operator reads, and that is no part of other work.
     """
 
     def __init__(
@@ -216,9 +235,10 @@ class Runner:
         run_id: str | None = None,
         scorer: Callable[[Experiment, Site], Callable[[Floats], Utility]] | None = None,
         annex: Annex | None = None,
+        with_baselines: bool = False,
     ) -> None:
         self._transport, self._run_id, self._scorer = transport, run_id, scorer
-        self._annex = annex or Annex()
+        self._annex, self._with_baselines = annex or Annex(), with_baselines
         self._training_seconds = 0.0
         self._training_began: float | None = None
         self._started = time.perf_counter()
@@ -229,12 +249,13 @@ class Runner:
         self._took_no_step = False
         self._leakage: list[dict[str, Any]] = []
         self._scores: dict[str, Any] = {}
-        self._exact_scores: dict[str, Any] = {}
+        self._not_private: dict[str, Any] = {}
         self._statistics: list[dict[str, Any]] = []
         # Bad input shows here, in the encoding that needs no answers, before any file is made.
         self._site = site = prepare_site(experiment)
         self._trackers = Trackers(experiment.tracking, self._warnings.tell)
         self._backend = backend_for(experiment, site, self._warnings.tell)
+        self._warnings.tell(*diagnosis.unit_warnings(experiment))
         resources.enter_context(closing(self._backend))
         resources.enter_context(folder.explaining_a_full_disk() if folder else nullcontext())
         self._resources = resources
@@ -319,7 +340,7 @@ class Runner:
             self._train(watcher)
             self._diagnose()
             self._score()
-            if experiment.attacks and not (server.guard.is_aborted or self._divergence):
+            if not (server.guard.is_aborted or self._divergence):
                 self._measure(watcher)
         except Exception as error:
             # On a full disk the run stays "incomplete", as after a kill.
@@ -389,7 +410,7 @@ class Runner:
 
     def _score(self) -> None:
         if not self._server.guard.is_aborted:
-            self._scores, self._exact_scores = final_scores(
+            self._scores, self._not_private = final_scores(
                 self._experiment, self._site, self._server.weights, self._ask
             )
 
@@ -462,6 +483,12 @@ class Runner:
         if raised := list(alarms(self._leakage)):
             self._warnings.told[:0] = raised
             raise RunError(raised[0])
+        if self._with_baselines and not self._took_no_step:
+            known = self._setup | {"utility": self._log.utility(self._server.weights)}
+            diagnostics = diagnosis.overall_diagnostics(self._log.lines)
+            self._not_private |= measure_baselines(target_run, known["utility"], diagnostics)
+            known["not_private"] = self._not_private
+            self._warnings.tell(*baseline_warnings(self._experiment, known))
 
     def _stored_ledger(self) -> StoredLedger | None:
         return stored_ledger(self._folder, self._manifest(), self._site)
@@ -526,7 +553,7 @@ class Runner:
             "cost": self._cost(),
             **describe_poisoning(self._experiment, self._log.rule_weights),
             "warnings": self._warnings.told,
-            "not_private": diagnosis.overall_diagnostics(self._log.lines) | self._exact_scores,
+            "not_private": diagnosis.overall_diagnostics(self._log.lines) | self._not_private,
             "engine": {
                 "backend": self._backend.name,
                 "kernel": self._server.transport.app.half.kernel_note,

@@ -155,9 +155,9 @@ class TargetRun:
             self._controls[keeps_clip] = self.under(bare, "the control")
         return self._controls[keeps_clip]
 
-    def final_weights(self) -> Floats:
+    def final_weights(self, stage: str | None = None) -> Floats:
         if self.weights is None:
-            self.weights = self.train(self.site, f"Model of {self.label}")
+            self.weights = self.train(self.site, stage or f"Model of {self.label}")
         return self.weights
 
     def train(self, site: Site, stage: str) -> Floats:

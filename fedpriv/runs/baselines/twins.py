@@ -1,0 +1,64 @@
+"""The run's training once more without noise or clipping, with a step size that suits that.
+
+Clipping shortens every step, and a run's step size makes up for it. Kept as it is, that size would
+ruin the twin, and privacy would look free.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedpriv.attacks.harness.target_run import TargetRun
+from fedpriv.experiment.sections import Named
+from fedpriv.runs.baselines.search import at_its_best_step
+from fedpriv.runs.scoring import Utility, scorer_for
+
+_SERVERS_RATE = "server_learning_rate"
+_GRADIENTS_MEASURED = 16
+_STAGE = "Baseline without noise or clipping"
+
+
+def without_noise(run: TargetRun) -> dict[str, Any]:
+    """It is the control of any attack on the final model, and is trained only once for both."""
+    weights = run.control(keeps_clip=True).final_weights("Baseline without noise")
+    return {"scores": scorer_for(run.experiment, run.site)(weights)}
+
+
+def without_privacy(
+    run: TargetRun, metric: str, tries: int, median_norm: float | None
+) -> dict[str, Any]:
+    """`median_norm` is that of the run's updates, before they were clipped."""
+    twin, experiment, site = run.control(keeps_clip=False), run.experiment, run.site
+    score, strategy = scorer_for(experiment, site), experiment.strategy
+    options = strategy.plugin.table()
+    # Adam's steps have the same length whether or not what it is given was clipped.
+    server_adapts = options.get("server_optimizer", "sgd") != "sgd"
+    by_records = experiment.plan.facts.records is not None
+
+    def at_the_server(step: float) -> Utility:
+        changed = Named(strategy.name, strategy.plugin.model_copy(update={_SERVERS_RATE: step}))
+        other = twin.under(replace(twin.experiment, strategy=changed), twin.label)
+        return score(other.train(site, _STAGE))
+
+    def at_the_clients(step: float) -> Utility:
+        training = site.training.model_copy(update={"learning_rate": step})
+        return score(twin.train(replace(site, training=training), _STAGE))
+
+    # The step that follows the clip is the one that changes.
+    if _SERVERS_RATE in options and (server_adapts or not by_records):
+        key, train, step = f"strategy.{_SERVERS_RATE}", at_the_server, options[_SERVERS_RATE]
+    else:
+        key, train, step = "training.learning_rate", at_the_clients, site.training.learning_rate
+    if not (server_adapts or (by_records and site.training.optimizer in ("adam", "adamw"))):
+        norm = _gradient_norm(run) if by_records else median_norm
+        step *= min((experiment.plan.clip_norm or np.inf) / (norm or 1e-300), 1.0)
+    return at_its_best_step(train, step, tries, metric) | {"setting": key}
+
+
+def _gradient_norm(run: TargetRun) -> float:
+    """Returns that of a typical row, at the first weights."""
+    task, rows = run.site.supervised, run.site.partition.rows
+    some = rows[np.linspace(0, len(rows) - 1, _GRADIENTS_MEASURED).astype(int), None]
+    weights = task.first_weights()
+    return float(np.mean([np.linalg.norm(task.descent(weights, run.site.data, r)) for r in some]))
