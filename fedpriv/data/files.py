@@ -26,6 +26,10 @@ DEEPEST_FOLDER = 8
 MOST_AXES = 6
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
+# The stems of files that lie beside the data, and tell about it.
+ABOUT_THE_DATA = ("readme", "licence", "license")
+_KEYS_OF_TEXT = {"text_column", "one_text_per", "tokenizer", "characters"}
 _FOLDERS_EXAMINED = 20
 
 
@@ -78,15 +82,16 @@ def usual_name(table: Mapping[str, Any]) -> str | None:
     """Returns the source that a table without a `name` stands for, if anything in it tells."""
     if "inputs" in table:
         return "arrays"
+    if table.keys() & _KEYS_OF_TEXT:
+        return "text"
     path = table.get("path")
     first = path[0] if isinstance(path, list) and path else path
     if isinstance(first, str) and first.lower().endswith(".npz"):
         return "arrays"
-    if "frame" in table or "label" in table:
+    kind = kind_at(user_path(first)) if isinstance(first, str) else None
+    if kind != "text" and ("frame" in table or "label" in table):
         return "table"
-    if isinstance(first, str):
-        return kind_at(user_path(first))
-    return None if path is None else "table"
+    return kind or (None if path is None else "table")
 
 
 def kind_at(path: Path) -> str:
@@ -101,7 +106,18 @@ def kind_at(path: Path) -> str:
         # A plot may lie beside tables, and a list of files beside the folders of images.
         if suffixes.intersection(IMAGE_SUFFIXES) and (number or suffixes <= set(IMAGE_SUFFIXES)):
             return "image-folder"
-    return "table"
+    return "text" if _holds_folders_of_texts(path) else "table"
+
+
+def _holds_folders_of_texts(path: Path) -> bool:
+    """A .txt file at the top may well be a table, and no table is looked for further down."""
+    for number, (_, _, names) in zip(range(_FOLDERS_EXAMINED), os.walk(path), strict=False):
+        files = [Path(name.lower()) for name in names if not name.startswith(".")]
+        if not number and any(file.stem not in ABOUT_THE_DATA for file in files):
+            return False
+        if number and any(file.suffix in TEXT_SUFFIXES for file in files):
+            return True
+    return False
 
 
 def is_saved_by_hugging_face(folder: Path) -> bool:
@@ -118,6 +134,9 @@ def anchor_paths(table: dict[str, Any], folder: Path) -> None:
     for key in table.keys() & {"path", "test_path", "catalogue"}:
         given = table[key]
         table[key] = list(map(anchored, given)) if isinstance(given, list) else anchored(given)
+    # Any other is an id on a hub.
+    if table.get("tokenizer") != "bytes" and isinstance(name := table.get("tokenizer"), str):
+        table["tokenizer"] = anchored(name) if os.path.isdir(anchored(name)) else name  # noqa: PTH112
 
 
 @contextmanager

@@ -24,6 +24,8 @@ from fedpriv.data.ratings import rating_rows
 from fedpriv.data.tables.columns import Column, categories_in
 from fedpriv.data.tables.reading import Reading
 from fedpriv.data.tables.table import Table, listed
+from fedpriv.data.text.encoding import TextEncoding, TextRows
+from fedpriv.data.text.files import new_texts
 from fedpriv.errors import InputError
 from fedpriv.settings.base import validate
 
@@ -37,6 +39,8 @@ class NewRows:
     # For ratings: each row's user, and its rating or NaN. An unknown item's input is -1.
     users: Indices | None = None
     ratings: NDArray[Any] | None = None
+    # For a language model: the texts' windows, whose inputs those are.
+    windows: TextRows | None = None
 
     def owners(self, column: str | None) -> Indices:
         """Without the clients' column, all rows are one client's."""
@@ -54,6 +58,8 @@ def read_new_rows(source: Any, saved: Preprocessing, options: Mapping[str, Any])
     )
     if saved.items is not None:
         return _ratings(source, saved.items, reading)
+    if saved.text:
+        return _texts(source, saved.text, reading, are_classified=bool(saved.label))
     if saved.columns:
         wanted = [column.name for column in saved.columns]
         table = reading.read_table(
@@ -94,6 +100,14 @@ def _images(source: Path, pictures: Pictures) -> NewRows:
     names = [file.name if is_one else file.relative_to(source).as_posix() for file in files]
     inputs = pictures.inputs(joined([table], pictures.shape))
     return NewRows(table=table, inputs=inputs, names={"file": names})
+
+
+def _texts(source: Any, saved: TextEncoding, reading: Reading, *, are_classified: bool) -> NewRows:
+    table, names = new_texts(source, saved.column, saved.one_text_per, reading)
+    if are_classified:
+        return NewRows(table=table, inputs=saved.for_a_classifier(table).inputs, names=names)
+    windows = saved.for_the_next_token(table, windows=True)
+    return NewRows(table=table, inputs=windows.inputs, names=names, windows=windows)
 
 
 def _ratings(source: Any, known: list[str], reading: Reading) -> NewRows:

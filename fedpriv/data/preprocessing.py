@@ -25,6 +25,7 @@ from fedpriv.data.tables.columns import (
 from fedpriv.data.tables.reading import Reading
 from fedpriv.data.tables.table import Table, listed
 from fedpriv.data.tables.units import require_one_scale, unit_of
+from fedpriv.data.text.encoding import TextEncoding
 from fedpriv.errors import InputError
 from fedpriv.settings.base import Count, Positive, Settings, show
 
@@ -51,7 +52,7 @@ _PIECES = 8
 # How far the knots reach from a fitted column's mean, in standard deviations
 _FITTED_REACH = 2.0
 
-# The first has no estimated or hashed columns, knots or edges. It is written where that is enough.
+# The first has no estimated or hashed columns, knots, edges or text. It is written where it can be.
 FORMATS = (1, 2)
 NORMALISED_LENGTH = 10
 _BLOCK_ROWS = 256
@@ -307,11 +308,12 @@ class Preprocessing(Settings):
     # What is not declared follows from nothing, or from the run's noisy answers.
     estimated: bool | None = None
     label: ColumnEncoder | None = None
-    # One of the next four says what the inputs are. Columns are in the order of the inputs.
+    # One of the next five says what the inputs are. Columns are in the order of the inputs.
     columns: list[ColumnEncoder] | None = None
     pictures: Pictures | None = None
     array_shape: list[Count] | None = None
     items: list[str] | None = None
+    text: TextEncoding | None = None
     # What each input of sequences is padded with, by its name or ""
     padding: dict[str, int] | None = None
     reading: Reading | None = None
@@ -323,7 +325,7 @@ class Preprocessing(Settings):
     def saved(self) -> dict[str, Any]:
         has_edges = self.pictures and self.pictures.features in EDGE_FEATURES
         is_new = self.estimated or has_edges or any(column.knots for column in self.columns or ())
-        return self.model_dump(exclude_none=True) | {"format": FORMATS[bool(is_new)]}
+        return self.model_dump(exclude_none=True) | {"format": FORMATS[bool(is_new or self.text)]}
 
     @classmethod
     def restored(cls, saved: Mapping[str, Any]) -> Self:

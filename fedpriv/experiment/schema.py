@@ -201,6 +201,7 @@ def load_experiment(
         suited = suited.keeping({evaluation.groups: "category"} if evaluation.groups else {})
         data = Named(data.name, suited.keeping(asking.kept))
         task = data.plugin.task
+        model = Named(model.name, model.plugin.suited_to(data.plugin))
     population = populate(data.plugin, Randomness(top.seed, privacy.is_secure))
     population = with_classes_of(model.plugin, remaining(population))
     population = without_forgotten_classes(model.plugin, training, population)

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections import OrderedDict
 from itertools import pairwise
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles
-from fedpriv.data.dataset import Features, TaskKind
+from fedpriv.data.dataset import DataSource, Features, TaskKind
 from fedpriv.errors import InputError
 from fedpriv.models.heads import ridge_heads
 from fedpriv.settings.base import Settings
@@ -34,6 +34,10 @@ class Model(Settings):
 
         torch's generator is seeded.
         """
+
+    def suited_to(self, source: DataSource) -> Self:
+        """Returns the model with the settings that follow from the data's."""
+        return self
 
     def fixed_outputs(self, input_shape: tuple[int, ...]) -> int | None:
         """Returns the number of outputs, if it does not follow `classes`."""

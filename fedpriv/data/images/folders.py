@@ -11,19 +11,18 @@ from pydantic import Field
 
 from fedpriv.arrays import Flags, Floats, Octets
 from fedpriv.data.arrays import LABEL, TensorSource, table_of_arrays
-from fedpriv.data.files import DEEPEST_FOLDER, IMAGE_SUFFIXES, MOST_FILES, require_numbers
+from fedpriv.data.files import IMAGE_SUFFIXES, require_numbers
+from fedpriv.data.folders import files_under, folder_for, folders_of_tests
 from fedpriv.data.own_data import Roles, Sides, paths_in
 from fedpriv.data.preprocessing import Preprocessing
 from fedpriv.data.roles import are_few, site_names
-from fedpriv.data.tables.cells import natural_order
-from fedpriv.data.tables.table import Table, listed
+from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError
 
 # Pillow reads some other formats by starting programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "F")
 
-_TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 _Side = Annotated[int, Field(ge=1, le=4096)]
 
 
@@ -31,24 +30,7 @@ def image_files(folder: Path, notes: list[str]) -> list[Path]:
     """Returns the images under a folder, in an order that is the same on every system."""
     if not os.path.isdir(folder):  # noqa: PTH112 - Path's own raises on a name that is too long
         raise InputError(f"{folder} is not a folder. Give one with a folder for each class.")
-    images, others = list[Path](), list[Path]()
-    for place, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        if len(Path(place).relative_to(folder).parts) > DEEPEST_FOLDER:
-            raise InputError(
-                f"{place} lies more than {DEEPEST_FOLDER} folders deep, the limit. Flatten "
-                "the folders, or remove a link that leads in a circle."
-            )
-        for path in (Path(place, name) for name in files if not name.startswith(".")):
-            (images if path.suffix.lower() in IMAGE_SUFFIXES else others).append(path)
-        if len(images) + len(others) > MOST_FILES:
-            raise InputError(f"{folder} holds over {MOST_FILES:,} files, the limit.")
-    if not images:
-        raise InputError(f"{folder} holds no file that ends in {listed(IMAGE_SUFFIXES)}.")
-    if others:
-        names = sorted(str(path.relative_to(folder)) for path in others)
-        notes.append(f"In {folder}, these are not images and were not read: {listed(names, 3)}.")
-    return sorted(images, key=lambda path: [natural_order(part.lower()) for part in path.parts])
+    return files_under(folder, IMAGE_SUFFIXES, "images", notes)
 
 
 def decode_images(
@@ -141,17 +123,14 @@ class ImageFolder(ImageSource):
 
     def read_sides(self) -> Sides:
         training, test = super().read_sides()
-        within = [_side_in(path, _TEST) for path in paths_in(self.path) if _side_in(path, _TRAIN)]
-        return Sides(training, test or self.read(list(filter(None, within)), test=True))
+        within = folders_of_tests(paths_in(self.path))
+        return Sides(training, test or self.read(within, test=True))
 
     def read(self, paths: Sequence[Path], *, test: bool) -> list[Table]:
         tables = []
         for path, site in zip(paths, site_names(paths), strict=True):
             notes: list[str] = []
-            folder = path
-            if _side_in(path, _TRAIN):
-                folder = _side_in(path, _TEST if test else _TRAIN) or path
-                notes += [] if test else [f"In {path}, only {folder.name} is trained on."]
+            folder = folder_for(path, notes, test=test)
             others = [] if test else paths_in(self.test_path)
             files = image_files(folder, notes)
             files = [file for file in files if not any(map(file.is_relative_to, others))]
@@ -173,11 +152,6 @@ class ImageFolder(ImageSource):
         self, tables: Sequence[Table], training: Flags | None
     ) -> tuple[Floats, Preprocessing]:
         return self.image_inputs(tables)
-
-
-def _side_in(folder: Path, names: Sequence[str]) -> Path | None:
-    found = {path.name.lower(): path for path in folder.glob("*/") if path.is_dir()}
-    return next((found[name] for name in names if name in found), None)
 
 
 def _by_site(folder: Path, files: list[Path]) -> dict[str, list[Path]]:

@@ -140,13 +140,16 @@ class TableSource(OwnData, Reading):
             table.notes += notes
         return tables
 
-    def require_declared(self) -> None:
-        super().require_declared()
+    def refuse_skipped_rows(self) -> None:
         if self.skip_rows:
             raise InputError(
                 "data.skip_rows counts the rows of one file, and each site has its own. Remove it, "
                 "and delete those rows from their file."
             )
+
+    def require_declared(self) -> None:
+        super().require_declared()
+        self.refuse_skipped_rows()
         if loose := [name for name, own in self._stated().items() if not self.is_settled(own)]:
             raise InputError(
                 f"{setting_of(loose[0])} gives {self.lacking}, so each site would "
