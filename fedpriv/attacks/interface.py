@@ -12,6 +12,7 @@ from torch import nn
 
 from fedpriv.arrays import Doubles, Flags, Floats, Indices
 from fedpriv.attacks.findings import Finding, Truth
+from fedpriv.data.row_format import LabelKind
 from fedpriv.privacy.accountant import Ceiling
 from fedpriv.privacy.input_randomizer import (
     BitRandomizer,
@@ -245,6 +246,10 @@ class NotApplicableError(Exception):
 class Attack(Settings):
     """A plugin whose fields are the options of one `[[attacks]]` table. Subclass a kind below."""
 
+    # The rows that it can read. Any others are refused before the run.
+    label_kinds: ClassVar[tuple[LabelKind, ...]] = ("class", "number")
+    needs_plain_inputs: ClassVar[bool] = True
+
     noise_sweep: Sweep | None = None
     """Noise multipliers at which to repeat the attack, in copies of the run. Where the run's noise
     comes after the view, they use `local` noise, or `distributed` under a hidden sum."""
@@ -272,6 +277,8 @@ class Attack(Settings):
 
 class ModelAttack(Attack):
     """Asks of each candidate whether the final model was trained on it."""
+
+    needs_plain_inputs = False
 
     def view_name(self) -> str:
         return "final_model"

@@ -36,10 +36,10 @@ _Shape = Annotated[list[Count], Field(max_length=MOST_AXES - 1)]
 
 def read_npz(path: Path) -> dict[str, Table]:
     """Returns the file's "train" and "test" rows, as far as it has them."""
-    return {name: table_of_given(given) for name, given in _given_in(path).items()}
+    return {name: table_of_given(given) for name, given in given_in(path).items()}
 
 
-def _given_in(path: Path) -> dict[str, Given]:
+def given_in(path: Path) -> dict[str, Given]:
     sides: dict[str, dict[str, Any]] = {}
     named: dict[str, dict[str, Any]] = {}
     unread: dict[str, list[str]] = {"": []}
@@ -395,7 +395,7 @@ class Arrays(TensorSource):
         notes: list[str] = []
         others = () if test else paths_in(self.test_path)
         files = [file for path in paths for file in files_at(path, (".npz",), notes, others)]
-        found = list(map(_given_in, files))
+        found = list(map(given_in, files))
         for sides, site in zip(found, site_names(files), strict=True):
             for given in sides.values():
                 given.site = site

@@ -29,7 +29,7 @@ def with_classes_of(model: "Model", population: Population) -> Population:
         return population
     data = population.data
     label = Preprocessing.restored(data.preprocessing).label if data.preprocessing else None
-    if not (label and label.fitted and (width := model.fixed_outputs(data.input_shape))):
+    if not (label and label.fitted and (width := model.fixed_outputs(data.row_format))):
         return population
     names, cells = list(map(str, range(width))), data.columns[raw_name(label.name)]
     others = int(np.sum(places_in(cells, names, label.key_of) < 0))
@@ -58,7 +58,7 @@ def without_forgotten_classes(
         return population
     kept, labels = np.unique(data.labels, return_inverse=True)
     is_fixed = isinstance(training.class_weights, list | dict) or label.get("mapping")
-    if is_fixed or not 1 < len(kept) < data.classes or model.fixed_outputs(data.input_shape):
+    if is_fixed or not 1 < len(kept) < data.classes or model.fixed_outputs(data.row_format):
         return population
     label = label | {"categories": [label["categories"][number] for number in kept]}
     return population.recoded(

@@ -121,7 +121,7 @@ def apply_overrides(content: Mapping[str, Any], overrides: Mapping[str, Any]) ->
         _assign(changed, key, plain(value))
         expand_bare_classes(changed)
     for slot in slots(changed):
-        if slot.key in assignments:
+        if slot.key in assignments and not slot.is_function:
             _drop_outdated_options(slot, assignments)
     for section in sections.NAMES:
         before, after = content.get(section), changed.get(section)

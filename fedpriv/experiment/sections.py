@@ -18,6 +18,7 @@ from fedpriv.experiment.settings import (
     EvaluationSettings,
     TopSettings,
     TrainingSettings,
+    metric_name,
 )
 from fedpriv.guard.rules import GuardSettings
 from fedpriv.privacy.settings import PrivacySettings
@@ -194,13 +195,21 @@ def _options_of_other_plugins(section: str, keys: set[str]) -> dict[str, str]:
 class Slot:
     # The table's dotted path, such as "strategy" or "attacks.0".
     home: str
-    table: dict[str, Any]
-    field: str
+    # It may be a list of metrics, and then `field` is a place in it.
+    table: Any
+    field: Any
     kind: str
 
     @property
+    def is_function(self) -> bool:
+        return self.home in ("training", "evaluation.metrics")
+
+    @property
     def key(self) -> str:
-        return f"{self.home}.{self.field}"
+        """A metric in a list has the key that it has in the table which a run records."""
+        return (
+            f"{self.home}.{metric_name(self.name) if isinstance(self.field, int) else self.field}"
+        )
 
     @property
     def name(self) -> Any:
@@ -218,6 +227,10 @@ def slots(content: Mapping[str, Any]) -> Iterator[Slot]:
                 yield Slot(home, table, "name", PLUGIN_KINDS[section])
             if section == "training" and "loss" in table:
                 yield Slot(home, table, "loss", "model")
+            if section == "evaluation" and isinstance(asked := table.get("metrics"), list | dict):
+                for key, own in asked.items() if isinstance(asked, dict) else enumerate(asked):
+                    if callable(own) or ":" in str(own):
+                        yield Slot("evaluation.metrics", asked, key, "model")
             if section in ("strategy", "privacy", "attacks"):
                 yield from (Slot(home, table, key, key) for key in _NAMED_BY_KEY if key in table)
 
@@ -240,7 +253,7 @@ def anchor_files(content: dict[str, Any], folder: Path) -> None:
 
 def name_classes(content: dict[str, Any]) -> None:
     """Replaces each class by a name, since tables hold text."""
-    for slot in (slot for slot in slots(content) if slot.field != "loss"):
+    for slot in (slot for slot in slots(content) if not slot.is_function):
         if isinstance(slot.name, Settings):
             options = "beside it" if slot.field == "name" else f"in {slot.key}_options"
             raise InputError(
@@ -255,9 +268,11 @@ def name_classes(content: dict[str, Any]) -> None:
 def fill_in_options(content: dict[str, Any]) -> None:
     """Writes out each `<kind>_options` with its defaults, which a later version may change."""
     for slot in filter(_names_a_part, slots(content)):
+        if slot.is_function:
+            continue
         key = f"{slot.field}_options"
         given = slot.table.get(key, {})
-        if slot.field in ("name", "loss", "input_randomizer") or not isinstance(given, dict):
+        if slot.field in ("name", "input_randomizer") or not isinstance(given, dict):
             continue
         if options := plugins.build(slot.kind, slot.name, given, key=slot.key).table():
             slot.table[key] = options
@@ -270,10 +285,10 @@ def named_parts(content: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
 
 def _names_a_part(slot: Slot) -> bool:
     """A plugin may have an option that only happens to be called after a kind."""
+    if slot.is_function:
+        return not str(slot.name).startswith(OBJECT_PREFIX)
     if slot.field == "name":
         return True
-    if slot.field == "loss":
-        return not str(slot.name).startswith(OBJECT_PREFIX)
     owner = settings_class(slot.home.partition(".")[0], slot.table)
     return _NAMED_BY_KEY[slot.field] in owner.model_fields
 

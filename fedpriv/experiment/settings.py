@@ -1,6 +1,7 @@
 """The tables of an experiment that belong to no plugin and no other subpackage."""
 
 import math
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
@@ -117,6 +118,20 @@ class TrainingSettings(Settings):
         return self
 
 
+# The keys that a line of `metrics.jsonl` may have already
+_TAKEN_NAMES = (
+    *("accuracy", "balanced_accuracy", "global_accuracy", "auc", "loss", "perplexity"),
+    *("mse", "rmse", "r2", "subspace_distance", "scored_share"),
+    *("round", "lost", "withheld", "epsilon", "clip_norm", "strategy", "not_private"),
+)
+
+
+def metric_name(metric: Any) -> str:
+    if isinstance(metric, str):
+        return metric.rpartition(":")[2]
+    return getattr(metric, "__name__", type(metric).__name__)
+
+
 class EvaluationSettings(Settings):
     every: Annotated[int, Field(ge=0)] = 1
     """Scores on the test rows every so many rounds, and after the last. 0 scores only after the
@@ -127,6 +142,10 @@ class EvaluationSettings(Settings):
     fine_tune: bool | None = None
     """If true, each client refits the model's last layer to its own rows, and is scored with
     that."""
+    metrics: dict[str, Any] | None = None
+    """Further scores, as a list, or as a table that names each: `"f1"`, `"micro_f1"`,
+    `"precision"`, `"recall"`, `"top_5"` or another K, `"mae"`, a `"file.py:function"`, or from
+    Python a function of outputs and labels."""
     per_client: bool = True
     """Also scores the final model client by client."""
     baselines: bool | None = None
@@ -138,6 +157,33 @@ class EvaluationSettings(Settings):
     the private scores show only the values that many units hold."""
     view_megabytes: Annotated[float, Field(gt=0, le=1e6)] = 200.0
     """The most that is recorded for attacks, in memory and on disk."""
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _metrics_have_names(cls, given: Any) -> Any:
+        sources = given.values() if isinstance(given, dict) else given
+        if not (
+            isinstance(given, list | dict)
+            and all(isinstance(s, str) or callable(s) for s in sources)
+        ):
+            raise ValueError('is no list of names or functions. Write it like ["f1", "top_5"].')
+        named = given if isinstance(given, dict) else {metric_name(s): s for s in given}
+        if len(named) < len(given):
+            raise ValueError("has two of one name. Name each in a table, as {name = metric}.")
+        for name in named:
+            if name in _TAKEN_NAMES or not re.fullmatch(r"[A-Za-z][\w-]{0,99}", name, re.ASCII):
+                raise ValueError(
+                    f'cannot have one that is called "{name}". A name has letters, digits, - and '
+                    "_, and is not that of a usual score. Give it another, as {name = metric}."
+                )
+        return named
+
+    @field_serializer("metrics")
+    def _names_of_metrics(self, metrics: dict[str, Any] | None) -> dict[str, str] | None:
+        return metrics and {
+            name: f"{OBJECT_PREFIX}{name}" if callable(source) else source
+            for name, source in metrics.items()
+        }
 
     @property
     def view_bytes(self) -> int:

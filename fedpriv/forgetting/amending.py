@@ -91,6 +91,8 @@ def has_a_claim(request: Request) -> bool:
 def linear_part(site: Site) -> tuple[nn.Linear, Floats] | None:
     """Returns the one trained layer and each row's inputs to it, if the model is linear in it."""
     network, inputs = site.network, site.data.inputs
+    if network.names or site.data.labels.ndim > 1:
+        return None
     network, inputs = network.behind_front(inputs, np.arange(len(inputs))) or (network, inputs)
     layers, features = list(network.module().modules()), inputs.reshape(len(inputs), -1)
     others = [layer for layer in layers if type(layer) not in _WRAPPERS]
@@ -139,6 +141,8 @@ def _why_not_covered(request: Request) -> str | None:
 def _why_not_convex(request: Request) -> str | None:
     experiment, site = request.origin.experiment, request.origin.site
     half = experiment.client_half
+    if site.data.labels.ndim > 1:
+        return "the correction is only for one label a row"
     if experiment.task == "ratings" or half.shares != "model" or linear_part(site) is None:
         return "the model is not one shared linear layer, so its loss is not known to be convex"
     if experiment.training.loss is not None:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -40,8 +41,8 @@ class GivenModel(Model):
     def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
         return copy.deepcopy(self._module)
 
-    def fixed_outputs(self, input_shape: tuple[int, ...]) -> int | None:
-        return _outputs_of(self, input_shape)
+    def fixed_outputs(self, rows: RowFormat) -> int | None:
+        return _outputs_of(self, rows)
 
 
 def given_model(module: nn.Module) -> tuple[str, GivenModel]:
@@ -76,21 +77,21 @@ class FactoryModel(Model):
         wanted = inspect.signature(self._make).parameters
         return self._make(**{name: value for name, value in offered.items() if name in wanted})
 
-    def fixed_outputs(self, input_shape: tuple[int, ...]) -> int | None:
+    def fixed_outputs(self, rows: RowFormat) -> int | None:
         is_told = "classes" in inspect.signature(self._make).parameters
-        return None if is_told else _outputs_of(self, input_shape)
+        return None if is_told else _outputs_of(self, rows)
 
 
-def _outputs_of(model: Model, input_shape: tuple[int, ...]) -> int | None:
+def _outputs_of(model: Model, rows: RowFormat) -> int | None:
+    """One logit stands for two classes."""
     try:
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            module = model.build(input_shape, 0)
-            _adapt_embeddings(module)
-            _, outputs = module.eval()(torch.zeros(2, *input_shape)).shape
+        with torch.random.fork_rng(devices=[]):
+            module, inputs = model.build(rows.inputs[0].shape, 0), rows.made_up_inputs(2)
+            found = _tried(module, inputs.astype(np.float32) if _adapt(module, rows) else inputs)
     # `build_network` explains whatever is wrong with the user's code.
     except Exception:
         return None
-    return int(outputs)
+    return None if found is None or found.ndim > 2 else max(found[0].size, 2)
 
 
 def factory_model(source: str | Callable[..., Any]) -> tuple[str, Model]:
@@ -199,9 +200,12 @@ def without_head(
     """Returns the network's body, or raises InputError if it has none that gives features."""
     body = body_of(network.module())
     batch = network.as_taken((rows or RowFormat.plain(input_shape, 0)).made_up_inputs(2))
-    if body is not None and (features := _tried(body, batch)) is not None and features.ndim == 2:
-        return Network(body, network.names)
+    with suppress(Exception), torch.no_grad():
+        if body is not None:
+            features = body(torch.from_numpy(batch))
+            if features.dim() == 2 and features.dtype == torch.float32:
+                return Network(body)
     raise InputError(
-        f'model.name = "{name}" cannot be split into a body and a personal head. Make its last '
-        'layer an nn.Linear, or set it to "mlp".'
+        f'model.name = "{name}" cannot be split into a body and a personal head. It must take one '
+        'tensor, and return what its last layer, a float32 nn.Linear, gives. Or set it to "mlp".'
     )

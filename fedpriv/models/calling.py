@@ -12,6 +12,7 @@ from fedpriv.arrays import Indices
 from fedpriv.data.row_format import parts_of
 
 _KEYS_OF_LOGITS = ("logits", "out", "output")
+_LOGITS_AT_ONCE, _MOST_ROWS = 2**23, 128
 
 
 def tensors_of(inputs: NDArray[Any], rows: Indices) -> tuple[Tensor, ...]:
@@ -21,6 +22,12 @@ def tensors_of(inputs: NDArray[Any], rows: Indices) -> tuple[Tensor, ...]:
         torch.from_numpy(part.take(rows, 0) if part.flags.c_contiguous else np.array(part[rows]))
         for part in parts_of(inputs)
     )
+
+
+def token_blocks(rows: Indices, tokens: int, classes: int) -> list[Indices]:
+    """Divides the rows so that each part's logits are few, however large the vocabulary is."""
+    step = min(max(_LOGITS_AT_ONCE // (tokens * classes), 1), _MOST_ROWS)
+    return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
 def call(module: Callable[..., Any], names: Sequence[str], inputs: Sequence[Tensor]) -> Any:

@@ -7,7 +7,7 @@ No gradient reaches them: a client's forward passes move them, as they move the 
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, cast
 
@@ -24,6 +24,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.data.row_format import row_size
 from fedpriv.models.calling import by_row, call, logits_in, tensors_of
+from fedpriv.models.precision import casts_weights
 from fedpriv.randomness import Stream
 
 # They compute the same in training as in evaluation.
@@ -330,17 +331,21 @@ class Network:
         mend_variances(wide)
         derive_buffers(wide)
 
-        def together(block: Indices) -> Tensor:
-            batches = torch.from_numpy(inputs[block]).double().unsqueeze(1)
-            return torch.func.vmap(wide)(batches).reshape(len(block), -1)
+        def alone(*row: Tensor) -> Tensor:
+            batch = [(part.double() if part.is_floating_point() else part)[None] for part in row]
+            return logits_in(call(wide, self.names, batch)).reshape(-1)
 
-        try:
-            return in_blocks(together, rows, inputs[0].size).astype(np.float64)
-        except RuntimeError:
-            # vmap refuses a layer that branches on its input, and a module may insist on float32.
-            module = self.module(weights)
-            each = (outputs_of(module, inputs, row).ravel() for row in rows[:, None])
-            return np.stack(list(each), dtype=np.float64)
+        # vmap refuses a layer that branches on its input, and a module may insist on float32.
+        if not casts_weights(wide):
+            with suppress(RuntimeError, ValueError, TypeError):
+                together = torch.func.vmap(alone)
+                found = in_blocks(
+                    lambda b: together(*tensors_of(inputs, b)), rows, row_size(inputs)
+                )
+                return found.astype(np.float64)
+        module = self.module(weights)
+        each = (outputs_of(module, inputs, row).ravel() for row in rows[:, None])
+        return np.stack(list(each), dtype=np.float64)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         named = self._first.named_parameters()

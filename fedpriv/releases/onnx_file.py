@@ -29,8 +29,10 @@ from fedpriv.data.preprocessing import (
     Preprocessing,
     encode,
 )
+from fedpriv.data.row_format import RowFormat, parts_of
 from fedpriv.data.tables.cells import BLANKS, GAPS, name_key
 from fedpriv.data.tables.table import table_of_frame
+from fedpriv.models.calling import by_row, by_token, call, logits_in, tensors_of, two_sided
 from fedpriv.models.network import single_thread
 from fedpriv.runs.certificate import ModelFacts
 from fedpriv.runs.prediction import class_names, preprocessing_of
@@ -38,7 +40,7 @@ from fedpriv.runs.result import Run
 
 FORMAT = 1
 _TOLERANCE = 1e-5
-_PROBES = 16
+_PROBES, _PROBES_OF_TOKENS = 16, 3
 # Its square is still finite.
 _LARGEST, _LARGEST_ASINH = 1e150, 300
 # pandas reads no date that is further from 1970.
@@ -67,6 +69,17 @@ class _Front(nn.Module):
         if self._facts.task == "ratings":
             items = generator.integers(shape[0], size=_PROBES)
             return {"items": items}, items
+        if (form := self._facts.row_format) and not form.has_plain_inputs:
+            inputs = form.made_up_inputs(_PROBES if form.labels != "tokens" else _PROBES_OF_TOKENS)
+            for part in parts_of(inputs):
+                if part.dtype.kind == "f":
+                    part[:] = generator.uniform(0, 1, part.shape)
+                elif part.ndim > 1:
+                    # 0 and 1 are ids in any vocabulary, and no sequence is empty.
+                    part[:, 1:] = generator.integers(2, size=part[:, 1:].shape)
+            names = [f"input_{name}" if name.isdigit() else name for name in form.names]
+            parts = map(np.ascontiguousarray, parts_of(inputs))
+            return dict(zip(names or ["inputs"], parts, strict=True)), inputs
         # A model may read its inputs as ids, and 0 is always one.
         inputs = generator.uniform(0, 1, (_PROBES, *shape)).astype(np.float32)
         return {"inputs": inputs}, inputs
@@ -251,19 +264,26 @@ class _Graph(nn.Module):
     ) -> None:
         super().__init__()
         self.front, self.model, self._label = front, model, label
-        self.output = "probabilities" if facts.classes > 1 else "prediction"
+        self._form = RowFormat.stored(facts.model_dump())
+        is_real = self._form.labels in ("number", "numbers")
+        self.output = "prediction" if is_real else "probabilities"
         if facts.shared == "body" or facts.task == "ratings":
             self.output = "features"
 
     def forward(self, *given: Tensor) -> Tensor:
-        return self.from_inputs(self.front(*given))
+        return self.from_inputs(given if self._form.names else [self.front(*given)])
 
-    def from_inputs(self, inputs: Tensor) -> Tensor:
-        outputs = self.model(inputs).double()
-        if self.output == "probabilities":
-            return outputs.softmax(1)
+    def from_inputs(self, inputs: Sequence[Tensor]) -> Tensor:
+        outputs, form = logits_in(call(self.model, self._form.names, inputs)).double(), self._form
         if self.output == "features":
             return outputs
+        if form.labels == "tokens":
+            return two_sided(by_token(outputs, inputs[0].shape[0], *form.label_shape)).softmax(2)
+        outputs = outputs if outputs.dim() == 2 else by_row(outputs, inputs[0].shape[0])
+        if form.labels == "class":
+            return two_sided(outputs).softmax(1)
+        if form.labels != "number":
+            return outputs.sigmoid() if form.labels == "several" else outputs
         centre, scale = (self._label.centre, self._label.scale) if self._label else (0, 1)
         as_double = torch.tensor([centre, scale], dtype=torch.float64)
         return as_double[0] + as_double[1] * outputs.reshape(-1)
@@ -280,11 +300,11 @@ def onnx_bytes(run: Run, facts: ModelFacts) -> bytes:
     graph = _Graph(front, run.model, facts, saved.label).eval()
     feed, inputs = front.probes(np.random.default_rng(0))
     described = {"format": FORMAT, **front.described()}
-    if graph.output == "probabilities":
+    if graph.output == "probabilities" and RowFormat.stored(facts.model_dump()).labels != "tokens":
         described["classes"] = list(class_names(saved, facts.model_dump()))
     try:
         with single_thread(), torch.no_grad(), _silenced():
-            expected = graph.from_inputs(torch.from_numpy(inputs)).numpy()
+            expected = graph.from_inputs(tensors_of(inputs, np.arange(len(inputs)))).numpy()
             content = _exported(graph, feed, described)
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         [found] = session.run(None, feed)

@@ -13,6 +13,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import fedpriv
+from fedpriv.data.row_format import RowFormat
 from fedpriv.errors import InputError
 from fedpriv.experiment.settings import TopSettings
 from fedpriv.ledger.forgetting import accounts_in
@@ -119,7 +120,7 @@ def _require_whole_weights(folder: Path, run: Run) -> None:
     except InputError:
         # Its code is not at hand, as that of a module from Python never is.
         return
-    rows = np.full((2, *data["input_shape"]), 0.5, dtype=np.float32)
+    rows = RowFormat.stored(data).made_up_inputs(2)
     rows = np.zeros(2, dtype=np.int64) if data["task"] == "ratings" else rows
     own, other = (outputs_of(model, rows, np.arange(2)) for model in models)
     if not np.allclose(own, other, equal_nan=True):
@@ -179,6 +180,7 @@ def _model_facts(run: Run) -> ModelFacts:
         task=data["task"],
         input_shape=data["input_shape"],
         classes=data["classes"],
+        row_format=data.get("row_format"),
         shared=run.summary["model"]["shared"],
         ridge=settings["training"].get("ridge"),
         client_column=settings["data"].get("client_column"),

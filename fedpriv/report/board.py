@@ -112,6 +112,8 @@ def _worth(certificate: _Certificate) -> tuple[_Tone, str]:
     overall = _overall(certificate)
     if _value(overall, "rmse") is not None:
         return "maybe", "but only you can judge whether the errors below are small enough."
+    if _value(overall, "loss") is not None:
+        return "maybe", "but only you can judge whether it is right often enough."
     if "auc" not in overall:
         return "maybe", "but there is no test result. Ask for an independent test before any use."
     auc = overall["auc"]["value"]

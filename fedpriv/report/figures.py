@@ -11,11 +11,11 @@ from fedpriv.report.per_client import client_lines
 from fedpriv.report.score_text import score_lines
 from fedpriv.report.statistics import statistics_lines
 from fedpriv.report.text import (
-    FURTHER_SCORES,
     SCORE_NAMES,
     bytes_text,
     counted,
     epsilon_text,
+    further_scores,
     headline_score,
     score_text,
     scores_training_rows,
@@ -218,8 +218,8 @@ def _utility(summary: Mapping[str, Any]) -> Iterator[Row]:
         yield Row("Utility", label, f"{score_text(score, scores[score])} on {where}")
     elif not (scores or "scores" in summary) and summary["status"] in ("completed", "stopped"):
         yield Row("Utility", "Score", "not measured, since the server has no test set")
-    further = (key for key in FURTHER_SCORES if scores.get(key) is not None)
-    if texts := [f"{FURTHER_SCORES[key]} {score_text(key, scores[key])}" for key in further]:
+    further = further_scores(scores).items()
+    if texts := [f"{name} {score_text(key, scores[key])}" for key, name in further]:
         yield Row("Utility", "Other scores", ", ".join(texts))
     if (shared := scores.get("global_accuracy")) is not None:
         yield Row("Utility", "Before fine-tuning", score_text("accuracy", shared))

@@ -104,6 +104,10 @@ def round_plots(summary: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]
         axes.set_ylim(0, 1)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         plots.append(finished(axes, f"Accuracy by round{sampled}"))
+    if axes := _by_round(metrics, "perplexity", f"{scored} perplexity"):
+        axes.set_yscale("log")
+        axes.autoscale(axis="y")
+        plots.append(finished(axes, f"Perplexity by round{sampled}"))
     key = "rmse" if any("rmse" in line for line in metrics) else "mse"
     if axes := _by_round(metrics, key, SCORE_NAMES[key]):
         # An error falls by orders of magnitude, or by a few hundredths.

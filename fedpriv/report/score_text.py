@@ -6,6 +6,8 @@ from typing import Any
 MEASURES = {
     "count": "Tested",
     "accuracy": "Accuracy",
+    "loss": "Cross-entropy",
+    "perplexity": "Perplexity",
     "sensitivity": "Sensitivity",
     "specificity": "Specificity",
     "auc": "AUC",
@@ -17,10 +19,10 @@ MEASURES = {
 }
 _FORMS = {
     **{"count": "{:,.0f}", "auc": "{:.3f}", "calibration_gap": "{:+.1%}"},
-    **dict.fromkeys(("rmse", "mae", "bias"), "{:.4g}"),
+    **dict.fromkeys(("loss", "perplexity", "rmse", "mae", "bias"), "{:.4g}"),
 }
 _TOO_FEW = "too few to tell"
-_OF_A_GROUP = ("accuracy", "sensitivity", "specificity", "auc", "rmse", "bias")
+_OF_A_GROUP = ("accuracy", "perplexity", "sensitivity", "specificity", "auc", "rmse", "bias")
 
 
 def measure_text(key: str, measure: Mapping[str, Any]) -> str:

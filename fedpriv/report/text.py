@@ -9,7 +9,14 @@ import pandas as pd
 
 SCORE_NAMES = {"accuracy": "Accuracy", "rmse": "RMSE", "mse": "MSE"}
 SIMULATED = " (simulated)"
-FURTHER_SCORES = {"balanced_accuracy": "balanced accuracy", "auc": "AUC", "r2": "R squared"}
+FURTHER_SCORES = {
+    "balanced_accuracy": "balanced accuracy",
+    "auc": "AUC",
+    "r2": "R squared",
+    "perplexity": "perplexity",
+}
+# Any other key of a summary's `utility` is one of `evaluation.metrics`.
+_UNLISTED_SCORES = {*SCORE_NAMES, "loss", "global_accuracy", "subspace_distance"}
 # Each attack metric's name, and the form of its values.
 _METRICS = {
     "auc": ("AUC", "{:.3f}"),
@@ -39,6 +46,12 @@ def metric_text(metric: str, value: float, *, named: bool = False) -> str:
 def headline_score(scores: Mapping[str, Any]) -> str | None:
     """Returns the key of the score that the task has, if it has a value."""
     return next((key for key in SCORE_NAMES if scores.get(key) is not None), None)
+
+
+def further_scores(scores: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the name in words of each that has a value, and no line of its own."""
+    listed = (key for key in scores if key not in _UNLISTED_SCORES and scores[key] is not None)
+    return {key: FURTHER_SCORES.get(key, key) for key in listed}
 
 
 def score_text(key: str, value: float) -> str:

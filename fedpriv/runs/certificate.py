@@ -19,6 +19,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from fedpriv.data.dataset import TaskKind
+from fedpriv.data.row_format import RowFormat
 from fedpriv.ledger.forgetting import Account, joint_claims, joint_curve
 from fedpriv.ledger.signatures import SUFFIX, name_of, text_digest
 from fedpriv.privacy.accountant import Ceiling
@@ -142,6 +143,8 @@ class ModelFacts(_Part):
     task: TaskKind
     input_shape: list[int]
     classes: int
+    # Unless a row is one array of real numbers with one label
+    row_format: RowFormat | None = None
     shared: Literal["model", "body"]
     # For fitting a personal head
     ridge: float | None

@@ -209,6 +209,9 @@ def _loss_in(utility: Utility, site: Site) -> float | None:
 def _is_finite_at_zero(site: Site, weights: Floats) -> bool:
     """It needs no test row, which a deployed server may lack."""
     zeros = np.zeros((2, *site.data.inputs.shape[1:]), site.data.inputs.dtype)
+    # To a model of sequences, rows of zeros are empty.
+    if zeros.ndim > 1 or zeros.dtype.names:
+        zeros = zeros if zeros.dtype.kind == "f" else site.data.row_format.made_up_inputs(2)
     return bool(np.isfinite(outputs_of(site.network.module(weights), zeros, np.arange(2))).all())
 
 

@@ -19,7 +19,7 @@ from fedpriv.engine.client_half import Site
 from fedpriv.experiment.schema import Experiment
 from fedpriv.models.heads import as_targets
 from fedpriv.runs.scoring import own_outputs
-from fedpriv.tasks.scores import label_log_probabilities
+from fedpriv.tasks.answers import Answers, Fits
 
 LEVEL = 0.95
 
@@ -67,9 +67,10 @@ class _Rows:
     def counts(self, clients: int) -> Indices:
         return np.bincount(self.owners, minlength=clients)
 
-    def means(self, values: NDArray[Any], clients: int) -> Doubles:
-        """A client with none of the rows gets 0."""
-        return np.bincount(self.owners, values, clients) / np.maximum(self.counts(clients), 1)
+    def means(self, totals: Doubles, fits: Fits, clients: int) -> Doubles:
+        """Returns each client's mean over its labels. One with none gets 0."""
+        labels = np.bincount(self.owners, fits.labels, clients)
+        return np.bincount(self.owners, totals, clients) / np.maximum(labels, 1)
 
 
 def describe_clients(experiment: Experiment, site: Site, weights: Floats) -> dict[str, Any]:
@@ -88,14 +89,14 @@ def describe_clients(experiment: Experiment, site: Site, weights: Floats) -> dic
         site, absent = _with_heads(experiment, site, absent)
     parts = tests, trained, unseen, absent
     with np.errstate(all="ignore"):
-        outputs = _outputs(experiment, site, weights, parts, is_personal=experiment.is_personal)
-        models = {"personal" if experiment.is_personal else "shared": outputs[0]}
+        fits = _fits(experiment, site, weights, parts, is_personal=experiment.is_personal)
+        models = {"personal" if experiment.is_personal else "shared": fits[0]}
         shares_model = experiment.task != "ratings" and experiment.client_half.shares == "model"
         if shares_model and experiment.is_personal:
-            (models["shared"],) = _outputs(experiment, site, weights, [tests], is_personal=False)
-    if not all(np.isfinite(found).all() for found in (*outputs, *models.values())):
+            (models["shared"],) = _fits(experiment, site, weights, [tests], is_personal=False)
+    if not all(np.isfinite(found.loss).all() for found in (*fits, *models.values())):
         return {}
-    gaps = _gaps(experiment, site, parts[1:], outputs[1:])
+    gaps = _gaps(experiment, site, parts[1:], fits[1:])
     return {"per_client": {"scored_on": source, **_spread(experiment, site, tests, models), **gaps}}
 
 
@@ -152,42 +153,47 @@ def _random_ranks(rows: _Rows, site: Site) -> Indices:
     return ranks
 
 
-def _outputs(
+def _fits(
     experiment: Experiment,
     site: Site,
     weights: Floats,
     parts: Sequence[_Rows],
     *,
     is_personal: bool,
-) -> list[Doubles]:
-    rows = np.concatenate([part.rows for part in parts])
+) -> list[Fits]:
+    """The loss is the cross-entropy, or else the squared error in the label's own unit.
+
+    A personal head is fitted by least squares, so its outputs are not logits.
+    """
+    data, rows = site.data, np.concatenate([part.rows for part in parts])
+    labels = np.concatenate([part.labels for part in parts])
+    distinct, places = np.unique(rows, return_inverse=True)
     if is_personal:
         owners = np.concatenate([part.owners for part in parts])
         outputs = own_outputs(experiment, site, weights, rows, owners)
+        errors = np.square(outputs - as_targets(labels, outputs.shape[1])).sum(axis=1)
+        fits = Answers(labels, outputs).fits._replace(loss=errors * data.label_scale**2)
+    elif data.label_kind == "class":
+        # A client may have labels of its own for a row that others are scored on too.
+        fits = Answers(labels, site.supervised.outputs(weights, data, distinct)[places]).fits
     else:
-        distinct, places = np.unique(rows, return_inverse=True)
-        outputs = site.supervised.outputs(weights, site.data, distinct)[places].astype(np.float64)
-    return np.split(outputs, np.cumsum([len(part.rows) for part in parts])[:-1])
-
-
-def _squared_errors(site: Site, outputs: Doubles, rows: _Rows) -> Doubles:
-    errors = np.square(outputs - as_targets(rows.labels, outputs.shape[1])).sum(axis=1)
-    return errors * site.data.label_scale**2
+        fits = site.supervised.fits(weights, data, distinct).at(places)
+        if experiment.task == "regression":
+            fits = fits._replace(loss=2 * fits.loss * data.label_scale**2)
+    ends = np.cumsum([len(part.rows) for part in parts])
+    return list(map(fits.at, np.split(np.arange(len(rows)), ends[:-1])))
 
 
 def _spread(
-    experiment: Experiment, site: Site, tests: _Rows, models: dict[str, Doubles]
+    experiment: Experiment, site: Site, tests: _Rows, models: dict[str, Fits]
 ) -> dict[str, Any]:
     """Clients use the first model, so they are listed by its score, the worst first."""
     clients, is_accuracy = len(site.partition), experiment.task == "classification"
     counts = tests.counts(clients)
     scored, scores, sign = np.flatnonzero(counts), {}, 1 if is_accuracy else -1
-    for name, outputs in models.items():
-        if is_accuracy:
-            scores[name] = tests.means(outputs.argmax(axis=1) == tests.labels, clients)[scored]
-        else:
-            errors = _squared_errors(site, outputs, tests)
-            scores[name] = np.sqrt(tests.means(errors, clients)[scored])
+    for name, fits in models.items():
+        means = tests.means(fits.right if is_accuracy else fits.loss, fits, clients)[scored]
+        scores[name] = means if is_accuracy else np.sqrt(means)
     listed = np.argsort(sign * next(iter(scores.values())), kind="stable")[:_MOST_LISTED]
     return {
         "metric": "accuracy" if is_accuracy else "rmse",
@@ -216,20 +222,11 @@ def _statistics(worst_first: Doubles) -> dict[str, Any]:
 
 
 def _gaps(
-    experiment: Experiment, site: Site, parts: Sequence[_Rows], outputs: Sequence[Any]
+    experiment: Experiment, site: Site, parts: Sequence[_Rows], fits: Sequence[Fits]
 ) -> dict[str, Any]:
-    """A personal head is fitted by least squares, so its outputs are not logits."""
     clients = len(site.partition)
     has_logits = experiment.task == "classification" and not experiment.is_personal
-    losses = [
-        part.means(
-            -label_log_probabilities(found, part.labels)
-            if has_logits
-            else _squared_errors(site, found, part),
-            clients,
-        )
-        for part, found in zip(parts, outputs, strict=True)
-    ]
+    losses = [part.means(own.loss, own, clients) for part, own in zip(parts, fits, strict=True)]
     trains, has_unseen, is_absent = (part.counts(clients) > 0 for part in parts)
     # The model did not learn from a poisoner's rows as they are, so they would hide the gap.
     paired = trains & has_unseen & ~np.isin(np.arange(clients), experiment.poisoners)

@@ -3,6 +3,8 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,16 +15,20 @@ from scipy import special
 from torch import nn
 
 from fedpriv.arrays import Doubles
+from fedpriv.data.arrays import given_in, side_of
 from fedpriv.data.dataset import TaskKind
+from fedpriv.data.given import INPUTS, given_rows, pad
 from fedpriv.data.new_rows import NewRows, read_new_rows
 from fedpriv.data.partitions import Partition
 from fedpriv.data.preprocessing import Preprocessing
+from fedpriv.data.row_format import RowFormat
 from fedpriv.data.tables.cells import spelled
 from fedpriv.errors import InputError
 from fedpriv.experiment.matching import half_of
 from fedpriv.experiment.sections import read_named
 from fedpriv.experiment.settings import USUAL_RIDGE
 from fedpriv.models.architectures import fit_user
+from fedpriv.models.calling import by_token, call, logits_in, tensors_of, token_blocks, two_sided
 from fedpriv.models.heads import as_targets, under_the_head
 from fedpriv.models.network import outputs_of, single_thread
 from fedpriv.paths import user_path
@@ -45,6 +51,11 @@ def personal_model(
 ) -> nn.Module:
     """`data` is the summary's entry of that name."""
     task: TaskKind = data.get("task", "classification")
+    if (form := RowFormat.stored(data)).names or not form.has_one_label:
+        raise InputError(
+            "A personal head needs one input and one label for each row, and this run has more. "
+            "Train `model` further yourself."
+        )
     rows, truth = _checked(task, data, inputs, labels)
     if experiment["strategy"]["name"] == CUSTOM:
         raise InputError(
@@ -92,7 +103,7 @@ def _checked(
         return _numbers(rows, data["input_shape"][0], "inputs", "items"), truth
     if task == "classification":
         truth = _numbers(truth, data["classes"], "labels", "classes")
-    return rows.astype(np.float32), truth
+    return RowFormat.stored(data).conformed(rows, "The array"), truth
 
 
 def _numbers(values: NDArray[Any], count: int, name: str, things: str) -> NDArray[Any]:
@@ -110,7 +121,48 @@ def _read(run: "Run", rows: Any, reading: Mapping[str, Any]) -> tuple[Preprocess
             "encoded inputs."
         )
     source = user_path(rows) if isinstance(rows, str | os.PathLike) else rows
-    return saved, read_new_rows(source, saved, reading)
+    if saved.array_shape is None:
+        return saved, read_new_rows(source, saved, reading)
+    form = RowFormat.stored(run.summary["data"])
+    if saved.padding is not None:
+        source = _padded(source, form, saved.padding)
+    new = read_new_rows(source, saved, reading)
+    return saved, replace(new, inputs=form.conformed(new.inputs, new.table.origin))
+
+
+def _padded(source: Any, form: RowFormat, padding: Mapping[str, int]) -> dict[str, Any]:
+    """Returns the inputs, padded or cut as the run's own sequences were."""
+    if isinstance(source, Path):
+        given = side_of(given_in(source), test=True)
+    else:
+        given = given_rows("The array", {INPUTS: source})
+    steps = {part.name or "": part.shape[0] for part in form.inputs if part.shape}
+    lengths = {name: steps[name] for name in padding if name in given.inputs}
+    given.others.clear()
+    pad([given], lengths, {n: padding[n] for n in lengths}, has_claim=False, has_token_labels=False)
+    for note in given.notes:
+        _log.warning("%s", note)
+    return given.inputs
+
+
+def _wide_columns(model: nn.Module, new: NewRows, data: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Returns the predictions for rows that have several labels, or one for each token."""
+    form, rows = RowFormat.stored(data), np.arange(len(new.inputs))
+    if form.labels == "tokens":
+        chosen = []
+        with torch.no_grad():
+            for block in token_blocks(rows, form.label_shape[0], data["classes"]):
+                logits = logits_in(call(model, form.names, tensors_of(new.inputs, block)))
+                chosen += (
+                    two_sided(by_token(logits, len(block), *form.label_shape)).argmax(2).tolist()
+                )
+        return [("prediction", [" ".join(map(str, own)) for own in chosen])]
+    outputs = outputs_of(model, new.inputs, rows).astype(np.float64).reshape(len(rows), -1)
+    if form.labels == "numbers":
+        return [(f"prediction {n}", own) for n, own in enumerate(outputs.T)]
+    chosen = [" ".join(map(str, np.flatnonzero(own > 0))) for own in outputs]
+    chances = [(f"probability of {n}", own) for n, own in enumerate(special.expit(outputs).T)]
+    return [("prediction", chosen), *chances]
 
 
 def encoded(run: "Run", rows: Any) -> NDArray[Any]:
@@ -129,32 +181,40 @@ def predict(
     for cells in (new.table.column(name, "--keep") for name in keep):
         spellings = np.array(list(map(spelled, cells.distinct)), dtype=object)
         columns.append((cells.name, spellings[cells.codes]))
-    is_shared = run.summary["model"].get("shared", "model") == "model" and saved.items is None
-    outputs: NDArray[Any]
     with single_thread():
-        if is_shared:
-            outputs = outputs_of(run.model, new.inputs, np.arange(len(new.inputs)))
+        if RowFormat.stored(data).has_one_label:
+            columns += _predictions(run, saved, new)
         else:
-            outputs = _own_outputs(run, saved, new)
-    outputs = outputs.astype(np.float64).reshape(len(new.inputs), -1)
-    if data["classes"] == 1:
-        centre, scale = (saved.label.centre, saved.label.scale) if saved.label else (0, 1)
-        columns.append(("prediction", centre + scale * outputs[:, 0]))
-    else:
-        names = class_names(saved, data)
-        chosen = np.array(names, dtype=object)[outputs.argmax(axis=1)]
-        chosen[np.isnan(outputs).any(axis=1)] = None
-        columns.append(("prediction", chosen))
-        # A personal head is fitted by least squares, so its scores are no logits.
-        word = "probability" if is_shared else "score"
-        scores = special.softmax(outputs, axis=1) if is_shared else outputs
-        columns += [(f"{word} of {name}", scores[:, n]) for n, name in enumerate(names)]
+            columns += _wide_columns(run.model, new, data)
     if run.summary["status"] == "diverged":
         new.table.notes.append("The run diverged, so do not rely on its model's predictions.")
     for note in dict.fromkeys(new.table.notes):
         _log.warning("%s", note)
     frame = pd.DataFrame(dict(enumerate(values for _, values in columns)))
     return frame.set_axis([name for name, _ in columns], axis="columns")
+
+
+def _predictions(run: "Run", saved: Preprocessing, new: NewRows) -> list[tuple[str, Any]]:
+    data = run.summary["data"]
+    outputs: NDArray[Any]
+    if is_shared := run.summary["model"].get("shared", "model") == "model" and saved.items is None:
+        outputs = outputs_of(run.model, new.inputs, np.arange(len(new.inputs)))
+    else:
+        outputs = _own_outputs(run, saved, new)
+    outputs = outputs.astype(np.float64).reshape(len(new.inputs), -1)
+    if data["classes"] == 1:
+        centre, scale = (saved.label.centre, saved.label.scale) if saved.label else (0, 1)
+        return [("prediction", centre + scale * outputs[:, 0])]
+    names, outputs = class_names(saved, data), two_sided(torch.from_numpy(outputs)).numpy()
+    chosen = np.array(names, dtype=object)[outputs.argmax(axis=1)]
+    chosen[np.isnan(outputs).any(axis=1)] = None
+    # A personal head is fitted by least squares, so its scores are no logits.
+    word = "probability" if is_shared else "score"
+    scores = special.softmax(outputs, axis=1) if is_shared else outputs
+    return [
+        ("prediction", chosen),
+        *((f"{word} of {name}", scores[:, n]) for n, name in enumerate(names)),
+    ]
 
 
 def class_names(saved: Preprocessing | None, data: Mapping[str, Any]) -> Sequence[str]:

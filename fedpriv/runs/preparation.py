@@ -13,6 +13,7 @@ from fedpriv.assembly import client_policies
 from fedpriv.attacks.harness.measuring import check_attacks, whole_federations
 from fedpriv.data.dataset import Dataset
 from fedpriv.data.estimates import Estimates
+from fedpriv.data.row_format import LABEL_WORDS
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
@@ -22,6 +23,8 @@ from fedpriv.models.building import build_network, without_head
 from fedpriv.models.network import Network
 from fedpriv.privacy.planning import plan_warnings
 from fedpriv.querying import stored_ask
+from fedpriv.robustness import Poisoner
+from fedpriv.runs.scoring import metrics_for
 from fedpriv.settings import plugins
 from fedpriv.settings.base import did_you_mean, one_of, show
 from fedpriv.settings.plugins import OBJECT_PREFIX
@@ -103,6 +106,11 @@ def loss_for(experiment: Experiment) -> Loss:
     if experiment.task != "classification":
         raise InputError(f"{given} needs classes, and this task is {experiment.task}. Remove it.")
     if isinstance(asked, str):
+        if data.labels.ndim > 1:
+            raise InputError(
+                f"{given} counts one label for each row, and this data has "
+                f"{LABEL_WORDS[data.label_kind]}. List the weights."
+            )
         if experiment.data.plugin.splitter.estimates:
             counts = np.array(data.class_counts or [1.0] * data.classes)
         else:
@@ -148,6 +156,22 @@ def _custom_loss(source: str | Callable[..., Any], name: str) -> Loss:
         raise InputError(
             f'training.loss = "{name}" does not work: {error!r}. A class must need no arguments.'
         ) from error
+
+
+def _refuse_wide_labels(experiment: Experiment, data: Dataset) -> None:
+    """Raises InputError for a part of the experiment that needs one label for each row."""
+    poisoning, half = experiment.poisoning, experiment.client_half
+    needs = {
+        f'strategy.name = "{experiment.strategy.name}" fits personal heads': half.shares != "model",
+        "evaluation.fine_tune fits personal heads": experiment.is_personal,
+        f'poisoning.name = "{poisoning and poisoning.name}" changes classes': poisoning
+        and type(poisoning.plugin).labels is not Poisoner.labels,
+    }
+    for part in (part for part in needs if needs[part] and data.labels.ndim > 1):
+        raise InputError(
+            f"{part}, which needs one label for each row, and this data has "
+            f"{LABEL_WORDS[data.label_kind]}. Change or remove it."
+        )
 
 
 def _trial_for(experiment: Experiment, data: Dataset) -> Trial:
@@ -225,6 +249,7 @@ def prepare_site(experiment: Experiment) -> Site:
             training=experiment.training,
             randomness=population.named_randomness,
         )
+    _refuse_wide_labels(experiment, population.data)
     network = _network_that_fits(experiment, population.data)
     loss, shares = loss_for(experiment), experiment.client_half.shares
     if experiment.privacy.unit != "client" and (layers := network.batch_norm_layers()):
@@ -257,6 +282,7 @@ def prepare_site(experiment: Experiment) -> Site:
     experiment.client_half.check(site)
     client_policies(experiment, site, run_id="")
     check_attacks(experiment)
+    metrics_for(experiment, site)
     return site
 
 

@@ -112,7 +112,9 @@ class Release(Run):
         summary |= {"status": "released", "data": {}}
         experiment: dict[str, Any] = {}
         if facts := certificate.model:
-            summary["data"] = facts.model_dump(include={"task", "input_shape", "classes"})
+            summary["data"] = facts.model_dump(
+                include={"task", "input_shape", "classes", "row_format"}
+            )
             experiment = {
                 # Every weight is stored, so the first ones may be any.
                 "seed": 0,

@@ -18,6 +18,7 @@ from fedpriv.data.population import GivenPopulation, PersonalTests
 from fedpriv.data.synthetic import KnownRegression
 from fedpriv.data.tables.cells import natural_order
 from fedpriv.engine.client_half import Site
+from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.models.architectures import fit_user
 from fedpriv.models.heads import as_targets, under_the_head
@@ -31,8 +32,11 @@ from fedpriv.statistics.scores import (
     ScoreQuery,
     class_names,
     exact_scores,
+    outcomes,
     places_in,
 )
+from fedpriv.tasks.answers import Answers
+from fedpriv.tasks.metrics import Metrics
 from fedpriv.tasks.scores import balanced_accuracy, mean_auc
 
 Utility = dict[str, float | None]
@@ -96,9 +100,19 @@ def _rows_at_once(features: NDArray[Any]) -> int:
     return _NUMBERS_AT_ONCE // features.shape[1]
 
 
+def metrics_for(experiment: Experiment, site: Site) -> Metrics:
+    """Raises InputError for one that cannot be had."""
+    asked = experiment.evaluation.metrics or {}
+    if asked and isinstance(site.data, KnownRegression):
+        raise InputError(
+            "evaluation.metrics needs test rows, and this data.name is scored against the rule "
+            "that made it. Remove it."
+        )
+    return Metrics.checked(asked, site.data)
+
+
 def scorer_for(experiment: Experiment, site: Site) -> Callable[[Floats], Utility]:
-    score = {"classification": _accuracy, "regression": _mse, "ratings": _rmse}
-    return partial(_finite, partial(score[experiment.task], experiment, site))
+    return partial(_finite, partial(_utility, experiment, site, metrics_for(experiment, site)))
 
 
 def _finite(score: Callable[[Floats], Utility], weights: Floats) -> Utility:
@@ -107,33 +121,46 @@ def _finite(score: Callable[[Floats], Utility], weights: Floats) -> Utility:
     return {name: value if value is None or math.isfinite(value) else None for name, value in found}
 
 
-def _accuracy(experiment: Experiment, site: Site, weights: Floats) -> Utility:
-    if not experiment.is_personal:
-        if experiment.population.relabels:
-            return _global_utility(experiment, site, weights)
-        return _shared_utility(site, weights)
-    scores, labels = _personal_outputs(experiment, site, weights)
-    right = scores.argmax(axis=1) == labels
+def _utility(experiment: Experiment, site: Site, metrics: Metrics, weights: Floats) -> Utility:
+    task, data = site.supervised, site.data
+    if isinstance(data, KnownRegression):
+        return _known_mse(experiment, site, data, weights)
+    if experiment.is_personal:
+        outputs, labels = _personal_outputs(experiment, site, weights)
+        answers = Answers(labels, outputs)
+        return _personal_utility(experiment, site, weights, answers) | metrics.of(answers, data)
+    if experiment.population.relabels:
+        answers = _global_answers(experiment, site, weights)
+    else:
+        answers = task.answers(weights, data, data.test_rows, keeps_logits=metrics.reads_outputs)
+    return answers.utility(data.label_scale) | metrics.of(answers, data)
+
+
+def _personal_utility(
+    experiment: Experiment, site: Site, weights: Floats, answers: Answers
+) -> Utility:
+    """A personal head is fitted by least squares, so its outputs are no logits."""
+    if experiment.task == "ratings":
+        return {"rmse": float(np.sqrt(np.mean(np.square(answers.chosen - answers.labels))))}
+    if experiment.task == "regression":
+        return answers.utility(site.data.label_scale)
+    assert answers.outputs is not None
+    right = answers.chosen == answers.labels
     found: Utility = {
         "accuracy": float(right.sum() / max(len(right), 1)),
-        "balanced_accuracy": balanced_accuracy(right, labels),
-        "auc": mean_auc(scores, labels),
+        "balanced_accuracy": balanced_accuracy(right, answers.labels),
+        "auc": mean_auc(answers.outputs, answers.labels),
     }
     if experiment.client_half.shares == "model":
-        found["global_accuracy"] = _global_utility(experiment, site, weights)["accuracy"]
+        found["global_accuracy"] = _global_answers(experiment, site, weights).utility(1)["accuracy"]
     return found
 
 
-def _shared_utility(site: Site, weights: Floats) -> Utility:
-    task, data, rows = site.supervised, site.data, site.data.test_rows
-    return task.scores(task.outputs(weights, data, rows), data.labels[rows], data.label_scale)
-
-
-def _global_utility(experiment: Experiment, site: Site, weights: Floats) -> Utility:
-    """Scores the one shared model on the clients' own test rows and labels."""
+def _global_answers(experiment: Experiment, site: Site, weights: Floats) -> Answers:
+    """Those of the one shared model, on the clients' own test rows and labels."""
     task, data, tests = site.supervised, site.data, experiment.population.personal_tests
     outputs = task.outputs(weights, data, data.test_rows)[tests.rows - data.train_count]
-    return task.scores(outputs, tests.labels, data.label_scale)
+    return Answers(tests.labels, outputs)
 
 
 def _personal_outputs(
@@ -146,15 +173,6 @@ def _personal_outputs(
     kept = ~np.isin(tests.owners, population.held_out_clients)
     outputs = own_outputs(experiment, site, weights, tests.rows[kept], tests.owners[kept])
     return outputs, tests.labels[kept]
-
-
-def _mse(experiment: Experiment, site: Site, weights: Floats) -> Utility:
-    data = site.data
-    if isinstance(data, KnownRegression):
-        return _known_mse(experiment, site, data, weights)
-    if not experiment.is_personal:
-        return _shared_utility(site, weights)
-    return site.supervised.scores(*_personal_outputs(experiment, site, weights), data.label_scale)
 
 
 def _known_mse(
@@ -183,11 +201,6 @@ def _shared_mse(site: Site, data: KnownRegression, weights: Floats) -> float:
     fresh = replace(data, inputs=inputs, labels=np.sum(inputs * rules, axis=1))
     outputs = site.supervised.outputs(weights, fresh, np.arange(_FRESH_ROWS))[:, 0]
     return float(np.square(outputs - fresh.labels).mean() + data.label_noise**2)
-
-
-def _rmse(experiment: Experiment, site: Site, weights: Floats) -> Utility:
-    outputs, labels = _personal_outputs(experiment, site, weights)
-    return {"rmse": float(np.sqrt(np.mean(np.square(outputs[:, 0] - labels))))}
 
 
 def final_scores(
@@ -234,7 +247,7 @@ def _exact_scores(experiment: Experiment, site: Site, weights: Floats) -> dict[s
     is_shared = experiment.task != "ratings" and experiment.client_half.shares == "model"
     if not (is_wanted and is_shared and len(rows)) or experiment.population.relabels:
         return None
-    outputs, labels = site.supervised.outputs(weights, data, rows), data.labels[rows]
+    outputs, labels = outcomes(site.supervised.answers(weights, data, rows)), data.labels[rows]
     scores = _described(data, "record") | {"overall": exact_scores(outputs, labels, data)}
     if (column := experiment.evaluation.groups) not in data.columns:
         return scores
@@ -252,7 +265,8 @@ def _exact_scores(experiment: Experiment, site: Site, weights: Floats) -> dict[s
 
 
 def _described(data: Dataset, unit: str) -> dict[str, Any]:
-    return {"unit": unit} | ({"positive": class_names(data)[1]} if data.classes == 2 else {})
+    is_binary = data.classes == 2 and data.label_kind == "class"
+    return {"unit": unit} | ({"positive": class_names(data)[1]} if is_binary else {})
 
 
 @dataclass(frozen=True)

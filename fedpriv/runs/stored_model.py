@@ -9,6 +9,7 @@ from safetensors import numpy as safetensors_numpy
 from safetensors import torch as safetensors_torch
 from torch import nn
 
+from fedpriv.data.row_format import RowFormat
 from fedpriv.errors import InputError
 from fedpriv.experiment.sections import read_model_table
 from fedpriv.models.building import build_network, without_head
@@ -34,9 +35,12 @@ def read_model(
         input_shape=tuple(data["input_shape"]),
         classes=data["classes"],
         randomness=Randomness(experiment["seed"]),
+        rows=RowFormat.stored(data),
     )
     if summary["model"].get("shared") == "body":
-        network = without_head(network, model.name, tuple(data["input_shape"]))
+        network = without_head(
+            network, model.name, tuple(data["input_shape"]), RowFormat.stored(data)
+        )
     path = folder / (files.CHECKPOINT if summary["status"] == "incomplete" else files.MODEL)
     try:
         if path.name == files.CHECKPOINT:

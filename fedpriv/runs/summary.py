@@ -61,6 +61,8 @@ def describe_setup(experiment: Experiment, site: Site) -> dict[str, Any]:
     plan, sizes = experiment.plan, site.partition.sizes
     if not experiment.top.rounds:
         plan = _of_the_statistics(plan)
+    rows = site.data.row_format
+    is_plain = rows.is_plain or not experiment.top.rounds or experiment.task == "ratings"
     described = {
         "title": experiment.title,
         "mechanism": {
@@ -86,6 +88,7 @@ def describe_setup(experiment: Experiment, site: Site) -> dict[str, Any]:
             **({"sha256": site.data.sha256} if experiment.data.plugin.is_public else {}),
             "input_shape": list(site.data.input_shape),
             "classes": site.data.classes,
+            **({} if is_plain else {"row_format": rows.model_dump(mode="json")}),
             "train_rows": site.data.train_count,
             "test_rows": len(site.data.test_rows),
             "clients": len(sizes),

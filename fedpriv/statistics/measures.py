@@ -7,6 +7,7 @@ for the noise, and Wilson's for the rows. A score whose divisor the noise hides 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -83,14 +84,7 @@ def of_errors(sums: Sums, bound: float) -> dict[str, Any]:
     """Takes sums of powers of the errors, each clipped to `bound` and then divided by it."""
     count = sums.term("count")
 
-    def mean(values: Term, squares: Term, form: Callable[[float], float]) -> Measure:
-        """The values lie in [0, 1], and mostly vary far less than a coin with their mean."""
-        rows = max(count[0], 1)
-        centre = float(np.clip(values[0] / rows, 0, 1))
-        variance = (squares[0] + DEVIATIONS * _std(squares)) / rows - centre**2
-        gain = max(centre * (1 - centre) / variance, 1) if variance > 0 else 1
-        return _mapped(ratio(values, count, rows=gain * rows), form)
-
+    mean = partial(_mean, count)
     signed, absolute, squared, fourth = map(sums.term, ("signed", "absolute", "squared", "fourth"))
     shifted = (signed + count) / 2, (squared + 2 * signed + count) / 4
     return {
@@ -101,6 +95,31 @@ def of_errors(sums: Sums, bound: float) -> dict[str, Any]:
         "error_bound": bound,
         "beyond_bound": ratio(sums.term("beyond"), count),
     }
+
+
+def of_labels(sums: Sums, bound: float, *, are_tokens: bool) -> dict[str, Any]:
+    """Takes sums in which a row weighs as its share of the labels that a row can have.
+
+    Its mean loss is clipped to `bound`, and then divided by it.
+    """
+    labels, right, loss, squares = map(sums.term, ("labels", "right", "loss", "squares"))
+    mean_loss = _mean(labels, loss, squares, lambda value: bound * value)
+    return {
+        "count": _count(sums.term("count")),
+        "accuracy": ratio(right, labels),
+        "loss": mean_loss,
+        **({"perplexity": _mapped(mean_loss, math.exp)} if are_tokens else {}),
+        "loss_bound": bound,
+    }
+
+
+def _mean(count: Term, values: Term, squares: Term, form: Callable[[float], float]) -> Measure:
+    """The values lie in [0, 1], and mostly vary far less than a coin with their mean."""
+    rows = max(count[0], 1)
+    centre = float(np.clip(values[0] / rows, 0, 1))
+    variance = (squares[0] + DEVIATIONS * _std(squares)) / rows - centre**2
+    gain = max(centre * (1 - centre) / variance, 1) if variance > 0 else 1
+    return _mapped(ratio(values, count, rows=gain * rows), form)
 
 
 def ratio(

@@ -1,12 +1,13 @@
 """Private scores: the query in which clients score the final model on their own test rows.
 
 A classifier's rows are counted by true class and by bin of the predicted chance, and a regressor's
-clipped errors are summed. `fedpriv.statistics.measures` turns those sums into scores.
+clipped errors are summed, as are the right answers and clipped losses of a row with several labels.
+`fedpriv.statistics.measures` turns those sums into scores.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -19,10 +20,11 @@ from fedpriv.data.tables.columns import Column
 from fedpriv.randomness import Randomness
 from fedpriv.statistics import measures
 from fedpriv.statistics.query import Ask, Asked, SumQuery
+from fedpriv.tasks.answers import Answers
 
 if TYPE_CHECKING:
     from fedpriv.models.architectures import Model
-    from fedpriv.models.network import Network
+    from fedpriv.tasks.supervised import SupervisedTask
 
 # The queries' names. The last finds the groups, where they are not public.
 OVERALL, BY_GROUP, GROUPS = "scores", "scores by group", "groups to score"
@@ -39,6 +41,9 @@ _SHARES_OF_ERRORS = {
     **{"count": 0.1, "signed": 0.1, "absolute": 0.2},
     **{"squared": 0.45, "fourth": 0.05, "beyond": 0.1},
 }
+_SHARES_OF_FITS = {"count": 0.05, "labels": 0.25, "right": 0.25, "loss": 0.35, "squares": 0.1}
+# A row's mean loss counts up to this much more than that of a guess.
+_MOST_EXCESS_LOSS = 2.0
 
 
 class _Part(NamedTuple):
@@ -53,8 +58,20 @@ class Layout:
 
     classes: int
     bins: int
-    # Errors are clipped to this.
+    # Errors or losses are clipped to this.
     bound: float
+    # Rows have several labels or one for each token, and only how well they fit is summed.
+    by_fits: bool = False
+
+    @classmethod
+    def of(cls, data: Dataset, *, units: float, std: float) -> Self:
+        """Of `data` it reads only how the labels are encoded."""
+        if data.label_kind in ("several", "tokens"):
+            guess = math.log(data.classes if data.label_kind == "tokens" else 2)
+            return cls(data.classes, _BINS[0], guess + _MOST_EXCESS_LOSS, by_fits=True)
+        return cls.suited_to(
+            data.classes if data.label_kind == "class" else 1, units=units, std=std
+        )
 
     @classmethod
     def suited_to(cls, classes: int, *, units: float, std: float) -> Self:
@@ -78,8 +95,9 @@ class Layout:
 
     @property
     def parts(self) -> dict[str, _Part]:
-        if self.classes == 1:
-            return {name: _Part((1,), share**0.5) for name, share in _SHARES_OF_ERRORS.items()}
+        if self.by_fits or self.classes == 1:
+            shares = _SHARES_OF_FITS if self.by_fits else _SHARES_OF_ERRORS
+            return {name: _Part((1,), share**0.5) for name, share in shares.items()}
         if self.classes == 2:
             return {"ranks": _Part((2, self.bins), 1.0)}
         # In each of the last two, a row's squares add up to at most 2.
@@ -96,9 +114,13 @@ class Layout:
     def vectors(
         self, outputs: NDArray[Any], labels: NDArray[Any], groups: Indices, count: int
     ) -> sparse.csr_array:
-        """Returns [rows, `count` * size]. A row of group -1, or that has no score, is zero."""
-        usable = (groups >= 0) & np.isfinite(outputs).all(axis=1) & np.isfinite(labels)
-        if self.classes > 1:
+        """Returns [rows, `count` * size]. A row of group -1, or that has no score, is zero.
+
+        `outputs` are what `outcomes` gives.
+        """
+        usable = (groups >= 0) & np.isfinite(outputs).all(axis=1)
+        usable &= np.isfinite(labels).all(axis=tuple(range(1, labels.ndim)))
+        if self.classes > 1 and not self.by_fits:
             usable &= (labels >= 0) & (labels < self.classes)
         rows, start, entries = np.flatnonzero(usable), 0, []
         cells = self._cells(outputs[rows].astype(np.float64), labels[rows])
@@ -123,6 +145,8 @@ class Layout:
             },
             {name: std / part.weight for name, part in parts.items()},
         )
+        if self.by_fits:
+            return measures.of_labels(sums, self.bound, are_tokens=data.label_kind == "tokens")
         if self.classes == 1:
             return measures.of_errors(sums, self.bound * data.label_scale)
         if self.classes == 2:
@@ -131,10 +155,16 @@ class Layout:
 
     def _cells(self, outputs: Doubles, labels: NDArray[Any]) -> dict[str, list[tuple[Any, Any]]]:
         """Returns, for each part, places and values whose last axis is that of the rows."""
+        if self.by_fits:
+            (share, right, loss), bound = outputs.T, self.bound
+            loss = (loss / bound).clip(0, 1)
+            values = [1.0, share, right, share * loss, share * loss**2]
+            return {name: [(0, value)] for name, value in zip(self.parts, values, strict=True)}
         if self.classes == 1:
-            raw = (outputs[:, 0] - labels) / self.bound
+            raw = (outputs - labels.reshape(outputs.shape)) / self.bound
             errors = raw.clip(-1, 1)
-            values = 1.0, errors, abs(errors), errors**2, errors**4, abs(raw) > 1
+            each = errors, abs(errors), errors**2, errors**4, abs(raw) > 1
+            values = [1.0, *(own.mean(axis=1) for own in each)]
             return {name: [(0, value)] for name, value in zip(self.parts, values, strict=True)}
         bins = np.searchsorted(self.edges[1:-1], special.softmax(outputs, axis=1))
         if self.classes == 2:
@@ -165,14 +195,15 @@ class ScoreQuery(SumQuery):
     groups: tuple[str, ...] = ()
     # How many units have test rows, as far as that is known in public.
     expected_units: float
-    _networks: "dict[Any, Network]" = field(default_factory=dict, compare=False, repr=False)
+    _tasks: "dict[Any, SupervisedTask]" = field(default_factory=dict, compare=False, repr=False)
 
     def size(self, asked: Asked) -> int:
         return Layout(**asked["layout"]).size * (len(asked["groups"]) if self.column else 1)
 
     def vectors(self, data: Dataset, rows: Indices, asked: Asked) -> sparse.csr_array:
         layout, groups, count = Layout(**asked["layout"]), np.zeros_like(rows), 1
-        if layout.classes != data.classes:
+        own = Layout.of(data, units=1, std=0)
+        if (layout.classes, layout.by_fits) != (own.classes, own.by_fits):
             # At a real node it is the server's word, and sizes a network.
             raise ValueError(
                 f"The layout has {layout.classes} classes, and the run {data.classes}."
@@ -184,9 +215,8 @@ class ScoreQuery(SumQuery):
             count = len(asked["groups"])
         if data.left_out is not None:
             groups[data.left_out[rows]] = -1
-        network = self._network(data.input_shape, layout.classes)
-        outputs = network.outputs_apart(asked["weights"], data.inputs, rows)
-        return layout.vectors(outputs, data.labels[rows], groups, count)
+        answers = self._task(data).answers_apart(asked["weights"], data, rows)
+        return layout.vectors(outcomes(answers), answers.labels, groups, count)
 
     def scores(
         self, ask: Ask, weights: Floats, data: Dataset, std: float, groups: Sequence[str] = ()
@@ -196,36 +226,55 @@ class ScoreQuery(SumQuery):
         `std` is the planned noise. Of `data` it reads only how the labels are encoded.
         """
         count = len(groups) or 1
-        layout = Layout.suited_to(data.classes, units=self.expected_units / count, std=std)
+        layout = Layout.of(data, units=self.expected_units / count, std=std)
         answer = ask(self.name, weights=weights, layout=asdict(layout), groups=list(groups))
         if answer is None:
             return None
         return [layout.scores(total, answer.std, data) for total in np.split(answer.total, count)]
 
-    def _network(self, input_shape: tuple[int, ...], classes: int) -> "Network":
+    def _task(self, data: Dataset) -> "SupervisedTask":
         from fedpriv.models.building import build_network
+        from fedpriv.tasks.supervised import SupervisedTask
 
-        if (input_shape, classes) not in self._networks:
-            self._networks[input_shape, classes] = build_network(
+        if (key := (data.row_format, data.classes)) not in self._tasks:
+            network = build_network(
                 self.model,
                 self.model_name,
-                input_shape=input_shape,
-                classes=classes,
+                input_shape=data.input_shape,
+                classes=data.classes,
                 randomness=self.randomness,
+                rows=data.row_format,
             )
-        return self._networks[input_shape, classes]
+            self._tasks[key] = SupervisedTask(network)
+        return self._tasks[key]
+
+
+def outcomes(answers: Answers) -> NDArray[Any]:
+    """Returns a row for each of the rows: its outputs, or else three numbers for how it fits.
+
+    Those are the shares of a row's places that have a label and a right answer, and its mean loss.
+    """
+    if answers.kind in ("several", "tokens"):
+        fits, places = answers.fits, answers.labels.shape[1]
+        return np.column_stack([fits.labels / places, fits.right / places, fits.mean_loss])
+    assert answers.outputs is not None
+    return answers.outputs
 
 
 def exact_scores(outputs: NDArray[Any], labels: NDArray[Any], data: Dataset) -> dict[str, Any]:
     """Returns the scores of some rows without noise or clipping, with an AUC that needs no bins."""
     usable = np.isfinite(outputs).all(axis=1)
     outputs, labels = outputs[usable].astype(np.float64), labels[usable]
-    bins = Layout.suited_to(data.classes, units=len(labels), std=0).bins
-    largest = np.abs(outputs[:, 0] - labels).max(initial=0)
-    layout = Layout(data.classes, bins, float(largest) or 1.0)
+    layout = Layout.of(data, units=len(labels), std=0)
+    if layout.by_fits:
+        # The exponential of a larger one would overflow.
+        layout = replace(layout, bound=min(float(outputs[:, 2].max(initial=1e-9)), 700))
+    elif layout.classes == 1:
+        largest = np.abs(outputs - labels.reshape(outputs.shape)).max(initial=0)
+        layout = replace(layout, bound=float(largest) or 1.0)
     total = layout.vectors(outputs, labels, np.zeros(len(labels), np.int64), 1).sum(axis=0)
     found = layout.scores(total, 0.0, data)
-    if data.classes == 1:
+    if layout.by_fits or layout.classes == 1:
         return found
     chances, is_true = special.softmax(outputs, axis=1), labels[:, None] == np.arange(data.classes)
     if data.classes == 2:

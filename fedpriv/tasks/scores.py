@@ -41,6 +41,13 @@ def mean_auc(scores: NDArray[Any], labels: Indices) -> float | None:
     return float(np.mean([_ranks(own, rest).mean() / (2 * len(rest)) for own, rest in sides]))
 
 
+def labels_auc(scores: NDArray[Any], labels: Flags) -> float | None:
+    """Returns the mean AUC of those of several labels that have rows on both sides."""
+    sides = [(own[marks], own[~marks]) for own, marks in zip(scores.T, labels.T, strict=True)]
+    areas = [share_below(yes, no).mean() for yes, no in sides if len(yes) and len(no)]
+    return float(np.mean(areas)) if areas and not np.isnan(scores).any() else None
+
+
 def share_below(scores: NDArray[Any], rivals: NDArray[Any]) -> Doubles:
     """Returns, for each score, the share of the rivals that it beats. A tie counts half."""
     return _ranks(scores, rivals) / (2 * len(rivals))
@@ -56,7 +63,8 @@ def regression_utility(
 ) -> dict[str, float | None]:
     """Returns errors in the label's own unit, of which a difference of 1 here is `scale`."""
     truth = labels.astype(np.float64)
-    error, variance = float(np.mean(np.square(outputs.reshape(-1) - truth))), float(truth.var())
+    error = float(np.mean(np.square(outputs.reshape(truth.shape) - truth)))
+    variance = float(truth.var(axis=0).mean())
     return {
         "mse": error * scale * scale,
         "rmse": error**0.5 * scale,

@@ -4,17 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional
 
-from fedpriv.arrays import Floats, Indices
+from fedpriv.arrays import Doubles, Floats, Indices
 from fedpriv.data.dataset import Dataset
-from fedpriv.data.row_format import row_size
-from fedpriv.models.calling import by_row, call, logits_in, tensors_of, two_sided
+from fedpriv.data.row_format import IGNORED, row_size
+from fedpriv.models.calling import (
+    by_row,
+    by_token,
+    call,
+    logits_in,
+    tensors_of,
+    token_blocks,
+    two_sided,
+)
 from fedpriv.models.network import Network, flatten, in_blocks, trained_parameters
+from fedpriv.tasks.answers import Answers, Fits, TokenAnswers, ranks_of
 from fedpriv.tasks.loss import Loss as Loss
-from fedpriv.tasks.scores import regression_utility, utility
 from fedpriv.tasks.task import Task
 
 _ROWS_IN_A_GRADIENT = 128
@@ -81,13 +90,57 @@ class SupervisedTask(Task):
 
         return in_blocks(forward, rows, row_size(data.inputs))
 
-    def scores(
-        self, outputs: NDArray[Any], labels: NDArray[Any], label_scale: float
-    ) -> dict[str, float | None]:
-        """Returns how well `outputs` fit `labels`, by the name of each score."""
-        if labels.dtype.kind == "f":
-            return regression_utility(outputs, labels, label_scale)
-        return utility(outputs, labels)
+    def answers(
+        self, weights: Floats, data: Dataset, rows: Indices, *, keeps_logits: bool = False
+    ) -> Answers:
+        """Scores a few rows at a time. The logits of tokens are dropped, unless they are wanted."""
+        if data.label_kind != "tokens":
+            return Answers(data.labels[rows], self.outputs(weights, data, rows))
+        blocks = token_blocks(np.arange(len(rows)), data.labels.shape[1], data.classes)
+        task, data = self.behind_front(data, rows)
+        return task._on_tokens(weights, data, rows, blocks, keeps_logits)
+
+    def answers_apart(self, weights: Floats, data: Dataset, rows: Indices) -> Answers:
+        """Returns answers in which no row has a say in another's, whatever the module does."""
+        data = replace(data, inputs=self.network.as_taken(data.inputs))
+        if data.label_kind == "tokens":
+            alone = list(np.arange(len(rows))[:, None])
+            return self._on_tokens(weights, data, rows, alone, keeps_logits=False)
+        outputs = torch.from_numpy(self.network.outputs_apart(weights, data.inputs, rows))
+        outputs = two_sided(outputs) if data.label_kind == "class" else outputs
+        return Answers(data.labels[rows], outputs.numpy())
+
+    def fits(self, weights: Floats, data: Dataset, rows: Indices) -> Fits:
+        return self.answers(weights, data, rows).fits
+
+    def row_losses(self, weights: Floats, data: Dataset, rows: Indices) -> Doubles:
+        """Returns each row's mean of the usual loss, without class weights."""
+        return self.fits(weights, data, rows).mean_loss
+
+    @torch.no_grad()
+    def _on_tokens(
+        self,
+        weights: Floats,
+        data: Dataset,
+        rows: Indices,
+        blocks: list[Indices],
+        keeps_logits: bool,
+    ) -> Answers:
+        """`blocks` are runs of places in `rows`."""
+        module, labels, kept = self.network.for_scoring(weights), data.labels[rows], []
+        found = TokenAnswers(*(np.zeros(labels.shape, kind) for kind in ("f4", "i8", "i8")))
+        for block in (slice(places[0], places[-1] + 1) for places in blocks):
+            output = call(module, self.network.names, self.batch_inputs(data, rows[block]))
+            has_label = labels[block] != IGNORED
+            logits = two_sided(by_token(logits_in(output), *has_label.shape))[has_label]
+            truth = torch.from_numpy(labels[block][has_label])
+            found.loss[block][has_label] = functional.cross_entropy(
+                logits, truth, reduction="none"
+            ).numpy()
+            found.chosen[block][has_label] = logits.argmax(1).numpy()
+            found.ranks[block][has_label] = ranks_of(logits.numpy(), truth.numpy())
+            kept += [logits.numpy()] if keeps_logits else []
+        return Answers(labels, np.concatenate(kept) if kept else None, found)
 
     def behind_front(self, data: Dataset, rows: Indices) -> "tuple[SupervisedTask, Dataset]":
         """Returns the task after the frozen first layers, and its data, which is right in `rows`.

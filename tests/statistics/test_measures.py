@@ -11,7 +11,12 @@ from fedpriv.statistics.scores import Layout, exact_scores
 
 
 def described(classes):
-    return SimpleNamespace(classes=classes, class_names=(), label_scale=10.0)
+    return SimpleNamespace(
+        label_kind="class" if classes > 1 else "number",
+        classes=classes,
+        class_names=(),
+        label_scale=10.0,
+    )
 
 
 def drawn(classes, count, generator):

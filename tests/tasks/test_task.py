@@ -102,7 +102,7 @@ def test_training_and_scoring_take_their_batches_from_the_task(kind, make, argum
     assert half.kernel_note.startswith(kernel)
     assert half.updates(turn)[0] == pytest.approx(-0.5 * gradient, abs=1e-6)
     assert task.descent(weights, DATA, ROWS) == pytest.approx(-4 * gradient, abs=1e-5)
-    scores = task.scores(task.outputs(weights, DATA, ROWS), DATA.labels, label_scale=1.0)
+    scores = task.answers(weights, DATA, ROWS).utility(label_scale=1.0)
     assert scores["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
@@ -111,6 +111,6 @@ def test_real_labels_are_scored_as_a_regression_in_their_own_unit():
     # The sum of a row's inputs is 2 below each label.
     data = replace(DATA, inputs=np.float32(IDS), labels=IDS.sum(axis=1) + 2.0, classes=1)
 
-    outputs = task.outputs(np.ones(3, dtype=np.float32), data, ROWS)
+    answers = task.answers(np.ones(3, dtype=np.float32), data, ROWS)
 
-    assert task.scores(outputs, data.labels, label_scale=10.0)["rmse"] == pytest.approx(20)
+    assert answers.utility(label_scale=10.0)["rmse"] == pytest.approx(20)

@@ -24,6 +24,7 @@ from fedpriv.data.partitions import Partition
 from fedpriv.data.population import Population
 from fedpriv.data.ratings import RatingRows, Ratings
 from fedpriv.data.roles import ids_in
+from fedpriv.data.row_format import IGNORED, named_inputs
 from fedpriv.data.tables.cells import Cell
 from fedpriv.data.tables.columns import gaps_in
 from fedpriv.data.tables.table import Cells, Table
@@ -63,6 +64,8 @@ def changes_for(guarantee: Guarantee) -> list[Adjacency]:
 
 def distorted(values: NDArray[Any]) -> NDArray[Any]:
     """Returns inputs of the same type that are far from these."""
+    if names := values.dtype.names:
+        return named_inputs({name: distorted(values[name]) for name in names})
     if values.dtype.kind == "f":
         return -3 * values - 1
     return ~values if values.dtype.kind in "bu" else values[..., ::-1].copy()
@@ -96,6 +99,8 @@ def of_tables(source: OwnData, experiment: Experiment, load: Loader) -> Iterator
             yield [
                 Neighbour(unit=name, change=change, load=partial(changed, unit, change))
                 for change in changes_for(guarantee)
+                # A file cannot leave out a row of several labels, and keep its place.
+                if change != "zero-out" or table.targets is None or source.wide_labels == "tokens"
             ]
 
 
@@ -130,7 +135,7 @@ def _units(source: OwnData, tables: list[Table], unit: str) -> np.ndarray:
 
 
 def _of_the_rarest_label(source: OwnData, tables: list[Table]) -> int:
-    if not source.roles().label:
+    if not source.roles().label or source.wide_labels:
         return 0
     cells = [table.column(source.roles().label, "data.label") for table in tables]
     keys = np.concatenate([np.array(column.keys)[column.codes] for column in cells])
@@ -161,6 +166,12 @@ def _changed_table(
             _put(table, cells.name, marked, other)
     if change == "replace" and table.tensor is not None:
         table.tensor[marked] = distorted(table.tensor[marked])
+    if table.targets is not None:
+        own = table.targets[marked]
+        if change == "zero-out":
+            table.targets[marked] = IGNORED
+        else:
+            table.targets[marked] = own == 0 if source.wide_labels == "several" else distorted(own)
     return _copy(table)
 
 
@@ -327,10 +338,13 @@ def _changed_rows(
     owners = np.concatenate([dealt.owners, dealt.owners[marked][: len(more)]])
     theirs = np.concatenate([theirs, added])
     labels = data.labels[theirs]
-    data.labels[theirs] = (labels + 1) % data.classes if data.classes > 1 else -labels
+    if labels.ndim > 1:
+        data.labels[theirs] = distorted(labels)
+    else:
+        data.labels[theirs] = (labels + 1) % data.classes if data.classes > 1 else -labels
     for cells in data.columns.values():
         is_number = cells.dtype.kind == "f"
         cells[theirs] = distorted(cells[theirs]) if is_number else cells[theirs - 1]
-    if data.inputs.ndim > 1:
+    if data.inputs.ndim > 1 or data.inputs.dtype.names:
         data.inputs[theirs] = distorted(data.inputs[theirs])
     return data, Partition.by_owner(np.concatenate([dealt.rows, added]), owners, len(dealt))

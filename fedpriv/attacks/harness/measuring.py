@@ -30,6 +30,7 @@ from fedpriv.attacks.interface import (
     Watch,
 )
 from fedpriv.data.partitions import Partition
+from fedpriv.data.row_format import LABEL_WORDS
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.experiment.sections import Named
@@ -136,6 +137,13 @@ def check_attacks(experiment: Experiment) -> None:
             raise InputError(
                 f'attacks.name = "{named.name}" is no ModelAttack, MessageAttack or GameAttack. '
                 "Make its class a subclass of one of them."
+            )
+        data = experiment.population.data
+        has_names = attack.needs_plain_inputs and data.inputs.dtype.names
+        if has_names or data.label_kind not in attack.label_kinds:
+            has = "named inputs" if has_names else LABEL_WORDS[data.label_kind]
+            raise InputError(
+                f'attacks.name = "{named.name}" cannot attack data that has {has}. Remove it.'
             )
         if isinstance(attack, MessageAttack) and attack.first_round > experiment.top.rounds:
             raise InputError(

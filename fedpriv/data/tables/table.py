@@ -191,7 +191,15 @@ class Table:
     def rearranged(self, rows: Indices) -> Self:
         """Returns a table of just these rows, in this order, of which nothing is known yet."""
         tensor = None if self.tensor is None else self.tensor[rows]
-        return replace(self, frame=self.frame.iloc[rows], tensor=tensor, notes=[], ways_shown={})
+        targets = None if self.targets is None else self.targets[rows]
+        return replace(
+            self,
+            frame=self.frame.iloc[rows],
+            tensor=tensor,
+            targets=targets,
+            notes=[],
+            ways_shown={},
+        )
 
     def find(self, name: str) -> Cells | None:
         """Letter case, spaces and underscores count only where two columns differ in no more."""
