@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from fedpriv.arrays import Doubles
 from fedpriv.data.dataset import DataSource, Features, TaskKind
-from fedpriv.data.dataset import Features, TaskKind
 from fedpriv.data.row_format import RowFormat
 from fedpriv.errors import InputError
 from fedpriv.models.heads import ridge_heads
@@ -41,7 +40,6 @@ class Model(Settings):
         """Returns the model with the settings that follow from the data's."""
         return self
 
-    def fixed_outputs(self, input_shape: tuple[int, ...]) -> int | None:
     def fixed_outputs(self, rows: RowFormat) -> int | None:
         """Returns the number of outputs, if it does not follow `classes`."""
         return None
