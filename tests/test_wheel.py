@@ -13,7 +13,7 @@ from support import ROOT
 pytestmark = pytest.mark.slow
 
 
-def test_the_quickstart_reaches_76_percent_at_epsilon_4_from_a_wheel(tmp_path):
+def test_the_quickstart_reaches_82_percent_at_epsilon_4_from_a_wheel(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     # Building in a copy keeps setuptools' leftovers out of the checkout.
     for folder in ("fedpriv", "strategies", "clients", "experiments", "docker"):
@@ -47,7 +47,7 @@ def test_the_quickstart_reaches_76_percent_at_epsilon_4_from_a_wheel(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith(str(site))
     summary = json.loads((tmp_path / "runs/quickstart/summary.json").read_text())
-    assert summary["utility"]["accuracy"] >= 0.76
+    assert summary["utility"]["accuracy"] >= 0.82
     assert 3.96 <= summary["privacy"][0]["epsilon"] <= 4
     assert summary["engine"]["kernel"] == "stacked"
     (found,) = summary["leakage"]

@@ -99,6 +99,11 @@ class Cnn(Model):
     """Two 5 x 5 convolutions of 16 and 32 channels, each pooled, then 64 hidden units."""
 
     def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+        if len(input_shape) != 3:
+            raise InputError(
+                f'model.name = "cnn" takes images, and these rows have the shape '
+                f'{list(input_shape)}. Set it to "mlp", or for images set data.features = "pixels".'
+            )
         channels, *sides = input_shape
         positions = math.prod(((side - 4) // 2 - 4) // 2 for side in sides)
         # Pooling before ReLU gives the same function for a quarter of ReLU's work.

@@ -193,6 +193,11 @@ def test_features_that_do_not_fit_the_rows_are_refused(inputs, features, message
         fedpriv.run(experiment_for(**data, features=features))
 
 
+def test_a_convolutional_network_asks_for_pixels(tiny):
+    with pytest.raises(InputError, match=r'shape \[441\].*data.features = "pixels"'):
+        fedpriv.run(tiny, overrides={"data.features": "gradients", "model.name": "cnn"})
+
+
 def test_too_many_features_are_refused(monkeypatch):
     monkeypatch.setattr(files, "MOST_NUMBERS", 10_000)
     with pytest.raises(InputError, match=r'11,907 numbers.*"gradients"'):

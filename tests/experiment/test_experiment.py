@@ -188,7 +188,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, content):
     ("content", "message"),
     [
         (QUICKSTART.encode("utf-16"), "Save it as UTF-8"),
-        (QUICKSTART.replace("0.25", "0,25").encode(), r"line 20.*like 0\.5"),
+        (QUICKSTART.replace("0.25", "0,25").encode(), r"line 21.*like 0\.5"),
         (QUICKSTART.replace('"linear"', "\u201clinear\u201d").encode(), "straight quotes"),
         (QUICKSTART.replace("= 40", "=\xa040").encode(), r"'rounds =\\xa040'.*plain spaces"),
         (b"", 'data.name is missing. Set it to .*"fashion-mnist"'),
