@@ -1,10 +1,11 @@
 """What privacy cost: the run's score beside its baselines, in words."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedpriv.report.text import FURTHER_SCORES, SCORE_NAMES, counted, score_text
+from fedpriv.report.text import FURTHER_SCORES, SCORE_NAMES, claim_text, counted, score_text
 
 RUN, NO_NOISE, NO_PRIVACY, ALONE, TRIVIAL = (
     *("run", "without_noise", "without_privacy", "alone", "trivial"),
@@ -35,8 +36,20 @@ def error_of(metric: str, value: float | None) -> float:
     return {"mse": value, "rmse": value * value}.get(metric, 1 - value)
 
 
+def standard_error(summary: _Summary, error: float) -> float:
+    """Returns about how far the choice of test rows moves such an error, where that is known."""
+    metric, rows = baselines_in(summary)["metric"], summary["data"]["test_rows"]
+    if not rows or metric == "perplexity" or "row_format" in summary["data"]:
+        return 0.0
+    return math.sqrt((error * (1 - error) if _is_share(metric) else 2 * error**2) / rows)
+
+
+def _is_share(metric: str) -> bool:
+    return metric.endswith("accuracy")
+
+
 def metric_title(metric: str) -> str:
-    name = SCORE_NAMES.get(metric) or FURTHER_SCORES.get(metric, metric)
+    name = SCORE_NAMES.get(metric) or FURTHER_SCORES.get(metric, metric.replace("_", " "))
     return name[:1].upper() + name[1:]
 
 
@@ -72,8 +85,8 @@ def cost_text(summary: _Summary) -> str | None:
     is_equal = score_text(metric, own) == score_text(metric, other)
     if is_equal or error_of(metric, own) <= error_of(metric, other):
         return f"nothing that these test rows show: {name} {figures}"
-    if score_text(metric, own).endswith("%"):
-        return f"{100 * (other - own):.1f} points of {name}: {figures}"
+    if _is_share(metric):
+        return f"{100 * (round(other, 3) - round(own, 3)):.1f} points of {name}: {figures}"
     return f"{abs(own - other):.3g} in {name}: {figures}"
 
 
@@ -83,13 +96,18 @@ def baseline_lines(summary: _Summary) -> Iterator[tuple[str, str]]:
         return
     if cost := cost_text(summary):
         yield "Privacy cost", f"{cost} (not private)"
-    scores = scores_in(summary)
-    for name in list(NAMES)[1:]:
-        if name in scores:
+    for name, score in scores_in(summary).items():
+        if name != RUN:
             guess = f", by {GUESSES[found[name]['kind']]}" if name == TRIVIAL else ""
-            yield NAMES[name], score_text(found["metric"], scores[name]) + guess
-        elif name in found["left_out"]:
-            yield NAMES[name], f"left out: {found['left_out'][name]}"
+            yield NAMES[name], score_text(found["metric"], score) + guess
+    yield from (("Left out", text) for text in _left_out(found))
+
+
+def _left_out(found: _Summary) -> Iterator[str]:
+    names = defaultdict(list)
+    for name, reason in found["left_out"].items():
+        names[reason].append(f'"{NAMES[name]}"')
+    return (f"{', '.join(some)}, since {reason}" for reason, some in names.items())
 
 
 def baseline_section(summary: _Summary) -> dict[str, Any]:
@@ -97,25 +115,31 @@ def baseline_section(summary: _Summary) -> dict[str, Any]:
     found = baselines_in(summary)
     scores = {name: found[name]["scores"] for name in NAMES if name in found}
     scores = {RUN: summary["utility"], **scores}
-    # A mean over single clients' test rows is another thing than these scores on all rows.
-    apart = (
-        ("auc", "r2", "balanced_accuracy") if "run_on_those_rows" in found.get(ALONE, {}) else ()
-    )
     keys = dict.fromkeys([found["metric"], *summary["utility"]])
-    keys = {key: None for key in keys if all(key in own for own in scores.values())}
 
     def cell(name: str, key: str) -> str:
-        is_apart = name == ALONE and key in apart and key != found["metric"]
-        value = scores[name][key]
-        return "" if value is None or is_apart else score_text(key, value)
+        return "" if (value := scores[name].get(key)) is None else score_text(key, value)
 
     return {
         "has_privacy": {NO_NOISE, NO_PRIVACY} & {*found, *found["left_out"]},
         "cost": cost_text(summary),
+        "claim": _claim_sentence(summary),
+        "warning": found["warning"],
         "notes": list(_notes(summary)),
         "columns": list(map(metric_title, keys)),
         "rows": [[NAMES[name], *(cell(name, key) for key in keys)] for name in scores],
     }
+
+
+def _claim_sentence(summary: _Summary) -> str:
+    """Says what that bought, against the strongest observer."""
+    claim = next((claim for claim in summary["privacy"][1::-1] if claim["epsilon"]), None)
+    if claim is None:
+        return "The run has no DP guarantee."
+    return (
+        f"It bought {claim_text(claim)} against the {claim['observer']}, for one {claim['unit']} "
+        f"({claim['adjacency']})."
+    )
 
 
 def _notes(summary: _Summary) -> Iterator[str]:
@@ -129,8 +153,14 @@ def _notes(summary: _Summary) -> Iterator[str]:
         yield _alone_text(summary, alone)
     if trivial := found.get(TRIVIAL):
         yield f"The trivial predictor always answers with {GUESSES[trivial['kind']]}."
-    for name, reason in found["left_out"].items():
-        yield f'"{NAMES[name]}" is left out: {reason}.'
+    if found["metric"] == "accuracy" and (
+        error := standard_error(summary, 1 - summary["utility"]["accuracy"])
+    ):
+        yield (
+            f"With {counted(summary['data']['test_rows'], 'test row')}, the run's accuracy has a "
+            f"standard error of {100 * error:.1f} points."
+        )
+    yield from (f"Left out: {text}." for text in _left_out(found))
 
 
 def _search_text(found: _Summary) -> str:

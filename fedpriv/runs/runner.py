@@ -31,7 +31,6 @@ from fedpriv.report.page import render_page
 from fedpriv.runs import diagnosis, migrations
 from fedpriv.runs import folder as files
 from fedpriv.runs.baselines.measuring import measure_baselines
-from fedpriv.runs.baselines.warnings import baseline_warnings
 from fedpriv.runs.checkpointer import Checkpointer
 from fedpriv.runs.folder import RunFolder, folder_at
 from fedpriv.runs.manifest import changed_table, manifest_of, new_ledger, stored_ledger
@@ -484,11 +483,16 @@ class Runner:
             self._warnings.told[:0] = raised
             raise RunError(raised[0])
         if self._with_baselines and not self._took_no_step:
-            known = self._setup | {"utility": self._log.utility(self._server.weights)}
-            diagnostics = diagnosis.overall_diagnostics(self._log.lines)
-            self._not_private |= measure_baselines(target_run, known["utility"], diagnostics)
-            known["not_private"] = self._not_private
-            self._warnings.tell(*baseline_warnings(self._experiment, known))
+            self._set_beside_baselines(target_run)
+
+    def _set_beside_baselines(self, run: TargetRun) -> None:
+        known = self._setup | {
+            "utility": self._log.utility(self._server.weights),
+            "not_private": diagnosis.overall_diagnostics(self._log.lines),
+        }
+        if found := measure_baselines(run, known):
+            self._not_private["baselines"] = found
+            self._warnings.tell(*filter(None, [found["warning"]]))
 
     def _stored_ledger(self) -> StoredLedger | None:
         return stored_ledger(self._folder, self._manifest(), self._site)

@@ -112,10 +112,12 @@ def metrics_for(experiment: Experiment, site: Site) -> Metrics:
 
 
 def scorer_for(experiment: Experiment, site: Site) -> Callable[[Floats], Utility]:
-    return partial(_finite, partial(_utility, experiment, site, metrics_for(experiment, site)))
+    return partial(
+        finite_scores, partial(_utility, experiment, site, metrics_for(experiment, site))
+    )
 
 
-def _finite(score: Callable[[Floats], Utility], weights: Floats) -> Utility:
+def finite_scores(score: Callable[[Any], Utility], weights: Any) -> Utility:
     with np.errstate(all="ignore"):
         found = score(weights).items()
     return {name: value if value is None or math.isfinite(value) else None for name, value in found}

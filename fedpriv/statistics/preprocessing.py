@@ -147,7 +147,8 @@ def estimator_for(
         cheap = min((least / _RARE_CLASS) ** 2, _CHEAP_SHARE)
         shares["union"] = max(cheap, (least / _COMMON_CLASS) ** 2) if saved.label else most
         if least > math.sqrt(most):
-            raise InputError(_too_few(saved))
+            remedy = ' Or set privacy.unit = "record", if the clients are sites.'
+            raise InputError(_too_few(saved) + remedy * (bool(saved.label) and not facts.records))
     step_noise, power = noise * norm_of(len(numbers), law), 1 if law == "gaussian" else 2
     if numbers and step_noise * math.sqrt(_FEWEST_STEPS**power / most) <= MOST_NOISE:
         shares["scales"] = _MOST_STEPS**power * (step_noise / _FINE_NOISE) ** 2

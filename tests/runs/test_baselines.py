@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import releasable
 from sklearn.linear_model import LogisticRegression
+from torch import nn
 
 import fedpriv
 from fedpriv.attacks.harness.target_run import TargetRun
@@ -101,6 +102,39 @@ def test_a_regressions_trivial_predictor_is_the_mean_label():
     found, _ = measured(experiment, {"evaluation.every": 0})
     expected = data.label_scale * np.sqrt(np.mean(errors**2))
     assert found["trivial"]["scores"]["rmse"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_model_of_tokens_is_set_beside_the_tokens_own_frequencies():
+    ids = np.random.default_rng(0).choice(4, (200, 6), p=[0.6, 0.2, 0.1, 0.1])
+    labels = np.where(np.arange(6) < 5, (ids + 1) % 4, -100)
+    experiment = rows() | {
+        "data": {"inputs": ids, "labels": labels, "clients": 3},
+        "model": {"name": lambda: nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))},
+    }
+    data = load_experiment(experiment).population.data
+    known, asked = (data.labels[part, :5].ravel() for part in (data.train_rows, data.test_rows))
+    expected = np.exp(-np.log(np.bincount(known)[asked] / len(known)).mean())
+    found, _ = measured(experiment, {"privacy.clip_norm": 1.0})
+    assert (found["metric"], found["left_out"]) == ("perplexity", {})
+    assert found["trivial"]["scores"]["perplexity"] == pytest.approx(expected, rel=1e-2)
+    assert found["alone"]["scores"]["perplexity"] < 1.1
+
+
+def test_several_labels_and_a_metric_of_ones_own_get_each_baseline():
+    inputs = rows()["data"]["inputs"]
+    experiment = rows() | {
+        "data": {"inputs": inputs, "labels": inputs[:, :2] > [-1, 1], "clients": 3}
+    }
+    data = load_experiment(experiment).population.data
+    metrics = {"rows": lambda outputs, labels: len(labels), "f1": "f1"}
+    changes = {"privacy.clip_norm": 1.0, "evaluation.metrics": metrics}
+    found, _ = measured(experiment, changes, out="run")
+    commonest = np.mean(data.labels[data.test_rows] == [True, False])
+    assert accuracy(found, "trivial") == pytest.approx(commonest)
+    for name in ("without_privacy", "alone"):
+        assert found[name]["scores"]["rows"] == len(data.test_rows)
+        assert found[name]["scores"]["f1"] > 0.9 > found["trivial"]["scores"]["f1"]
+    assert "<th>F1</th>" in Path("run/report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,8 @@ def test_a_failed_run_leaves_a_gap_and_is_tried_again(study, command, jobs, tmp_
         "from torch import nn\n\n"
         "class Net(nn.Linear):\n"
         "    def forward(self, rows):\n"
-        "        assert len(rows) != 7, 'seven rows'\n"
+        "        self.batches = getattr(self, 'batches', 0) + (len(rows) == 7)\n"
+        "        assert self.batches < 8, 'seven rows'\n"
         "        return super().forward(rows.flatten(1))\n\n"
         "def make():\n    return Net(784, 10)\n"
     )

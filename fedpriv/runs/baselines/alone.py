@@ -1,16 +1,16 @@
 """Each client alone: what it would get from its own rows, with no noise and no federation."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fedpriv.arrays import Floats, Indices
 from fedpriv.attacks.harness.target_run import TargetRun
-from fedpriv.data.partitions import Partition
-from fedpriv.data.population import GivenPopulation, PersonalTests
+from fedpriv.data.population import PersonalTests
 from fedpriv.data.synthetic import KnownRegression
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Site, Turn
@@ -18,8 +18,9 @@ from fedpriv.errors import RunError
 from fedpriv.experiment.settings import USUAL_RIDGE
 from fedpriv.runs.baselines import work
 from fedpriv.runs.baselines.search import at_its_best_step
-from fedpriv.runs.scoring import Utility, scorer_for
+from fedpriv.runs.scoring import Utility, finite_scores, metrics_for, scorer_for
 from fedpriv.settings import plugins
+from fedpriv.tasks.answers import Answers, TokenAnswers
 
 _FEWEST_CLIENTS, _MOST_CLIENTS = 3, 30
 # The run's own batches and steps count on noise and on a server, so a client has a usual recipe.
@@ -45,22 +46,20 @@ def each_client_alone(run: TargetRun, metric: str, limit: float) -> dict[str, An
     clients = np.intersect1d(clients, tests.owners)
     if not len(clients):
         raise RunError("no client has both training rows and test rows")
-    scorers = [_scorer_on(run, tests, client) for client in clients]
-    counts = np.bincount(tests.owners)[clients]
+    score, rows = _scorer(run, tests, clients), int(np.isin(tests.owners, clients).sum())
 
     def train(step: float) -> Utility:
         run.watcher.stage_began(_STAGE, 1)
         own = replace(site, training=site.training.model_copy(update={"learning_rate": step}))
-        models = _trained(own, clients.tolist())
-        scores = [score(weights) for score, weights in zip(scorers, models, strict=True)]
+        scores = score(_trained(own, clients.tolist()))
         run.watcher.round_ended({"round": 1})
-        return _pooled(scores, counts)
+        return scores
 
     return at_its_best_step(train, site.training.learning_rate, _TRIES, metric) | {
         "clients": len(clients),
-        "test_rows": int(counts.sum()),
+        "test_rows": rows,
         "on_own_rows": are_own,
-        "run_on_those_rows": _pooled([score(run.final_weights()) for score in scorers], counts),
+        "run_on_those_rows": score([run.final_weights()] * len(clients)),
     }
 
 
@@ -104,12 +103,29 @@ def _affordable(clients: Indices, site: Site, limit: float) -> Indices:
     return clients[:count]
 
 
-def _scorer_on(run: TargetRun, tests: PersonalTests, client: int) -> Callable[[Floats], Utility]:
-    own, population = tests.owners == client, run.experiment.population
-    data = run.site.data.rearranged(tests.rows[own], train_count=0)
-    data = replace(data, labels=tests.labels[own])
-    given = GivenPopulation(population.source, population.randomness, data, Partition.empty(1))
-    return scorer_for(replace(run.experiment, population=given), replace(run.site, data=data))
+def _scorer(
+    run: TargetRun, tests: PersonalTests, clients: Indices
+) -> Callable[[Iterable[Floats]], Utility]:
+    """Returns what takes a model for each client, and scores all their answers as one model's."""
+    task, data, metrics = run.site.supervised, run.site.data, metrics_for(run.experiment, run.site)
+    places = [np.flatnonzero(tests.owners == client) for client in clients]
+    labels = tests.labels[np.concatenate(places)]
+
+    def score(models: Iterable[Floats]) -> Utility:
+        parts = [
+            task.answers(weights, data, tests.rows[own], keeps_logits=metrics.reads_outputs)
+            for weights, own in zip(models, places, strict=True)
+        ]
+        outputs = [part.outputs for part in parts if part.outputs is not None]
+        tokens = [part.tokens for part in parts if part.tokens]
+        answers = Answers(
+            labels,
+            np.concatenate(outputs) if outputs else None,
+            TokenAnswers(*map(np.concatenate, zip(*tokens, strict=True))) if tokens else None,
+        )
+        return answers.utility(data.label_scale) | metrics.of(answers, data)
+
+    return partial(finite_scores, score)
 
 
 def _trained(site: Site, clients: Sequence[int]) -> Iterator[Floats]:
@@ -129,17 +145,3 @@ def _trained(site: Site, clients: Sequence[int]) -> Iterator[Floats]:
             samplers=[],
         )
         yield from first + half.updates(turn)
-
-
-def _pooled(scores: list[Utility], counts: Indices) -> Utility:
-    """Returns each score's mean over the clients, by their rows. One that any lacks has none."""
-    pooled: Utility = dict.fromkeys(scores[0])
-    for key in (key for key in pooled if all(own[key] is not None for own in scores)):
-        values = np.array([own[key] for own in scores], dtype=np.float64)
-        if key == "rmse":
-            pooled[key] = math.sqrt(np.average(values**2, weights=counts))
-        elif key == "perplexity":
-            pooled[key] = math.exp(np.average(np.log(values), weights=counts))
-        else:
-            pooled[key] = float(np.average(values, weights=counts))
-    return pooled

@@ -14,6 +14,7 @@ from fedpriv.runs.baselines import twins, work
 from fedpriv.runs.baselines.alone import each_client_alone
 from fedpriv.runs.baselines.search import MOST_TRIES
 from fedpriv.runs.baselines.trivial import trivial_predictor
+from fedpriv.runs.baselines.warnings import baseline_warning
 from fedpriv.runs.scoring import Utility
 
 _SHARE_OF_THE_TWINS = 0.7
@@ -26,16 +27,14 @@ def are_wanted(experiment: Experiment) -> bool:
     return experiment.evaluation.baselines is not False
 
 
-def measure_baselines(
-    run: TargetRun, utility: Utility, diagnostics: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Returns what the summary's `not_private` gains. `utility` is the run's own."""
+def measure_baselines(run: TargetRun, summary: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns `not_private.baselines`, for a summary that has all but them."""
     experiment = run.experiment
-    if not (are_wanted(experiment) and (metric := _metric(run, utility))):
-        return {}
+    if not (are_wanted(experiment) and (metric := _metric(run, summary["utility"]))):
+        return None
     found: dict[str, Any] = {"metric": metric, "left_out": {}}
     limit = math.inf if experiment.evaluation.baselines else work.USUAL_LIMIT
-    median_norm = diagnostics.get("update_norm", {}).get("median")
+    median_norm = summary["not_private"].get("update_norm", {}).get("median")
     trained = _Twins(run, metric, _SHARE_OF_THE_TWINS * limit, median_norm).measures()
     if experiment.client_half.shares != "nothing" and len(run.site.partition) > 1:
         trained[ALONE] = partial(each_client_alone, run, metric, (1 - _SHARE_OF_THE_TWINS) * limit)
@@ -53,11 +52,14 @@ def measure_baselines(
         except Exception as error:
             # A plugin may count on a clip. The run has spent its budget, and must keep its result.
             found["left_out"][name] = f"it failed with {error!r}"
-    return {"baselines": found}
+    warning = baseline_warning(experiment, {**summary, "not_private": {"baselines": found}})
+    return found | {"warning": warning}
 
 
 def _metric(run: TargetRun, utility: Utility) -> str | None:
-    """Class weights give up accuracy on purpose."""
+    """Class weights give up accuracy on purpose, and a model of tokens is judged by its odds."""
+    if utility.get("perplexity") is not None:
+        return "perplexity"
     is_weighted = run.site.supervised.loss.class_weights is not None
     if is_weighted and utility.get("balanced_accuracy") is not None:
         return "balanced_accuracy"

@@ -14,7 +14,8 @@ from fedpriv.data.row_format import IGNORED
 from fedpriv.engine.client_half import Site
 from fedpriv.experiment.schema import Experiment
 from fedpriv.models.network import Network
-from fedpriv.runs.scoring import scorer_for
+from fedpriv.runs.scoring import metrics_for, scorer_for
+from fedpriv.tasks.answers import Answers
 
 # Added to each count, so that a label which was never trained on is not impossible.
 _UNSEEN = 0.5
@@ -35,8 +36,10 @@ def trivial_predictor(experiment: Experiment, site: Site) -> dict[str, Any]:
     data = site.data
     answer = _answer(data)
     if experiment.task == "ratings":
-        errors = experiment.population.personal_tests.labels - answer[0]
-        return {"scores": {"rmse": float(np.sqrt(np.mean(errors**2)))}, "kind": "number"}
+        labels = experiment.population.personal_tests.labels
+        answers = Answers(labels, np.tile(answer, (len(labels), 1)))
+        own = metrics_for(experiment, site).of(answers, data)
+        return {"scores": {"rmse": answers.utility(1)["rmse"]} | own, "kind": "number"}
     network = Network(_Constant(answer, data.labels.shape[1:] * (data.label_kind == "tokens")))
     site = replace(site, task=replace(site.supervised, network=network))
     score = scorer_for(replace(experiment, is_personal=False), site)

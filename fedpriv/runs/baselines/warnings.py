@@ -1,7 +1,7 @@
 """Warns of a model that is no better than trivial, or than training alone, and names the cause."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from fedpriv.experiment.schema import Experiment
@@ -15,32 +15,32 @@ _LEAST_GAIN = 0.05
 _GOOD_AUC = 0.75
 
 
-def baseline_warnings(experiment: Experiment, summary: Mapping[str, Any]) -> Iterator[str]:
+def baseline_warning(experiment: Experiment, summary: Mapping[str, Any]) -> str | None:
     """`summary` needs `utility`, `data` and `not_private`."""
-    if not (found := baselines.baselines_in(summary)):
-        return
-    metric, scores = found["metric"], baselines.scores_in(summary)
+    found, scores = baselines.baselines_in(summary), baselines.scores_in(summary)
+    metric = found["metric"]
     errors = {name: error_of(metric, score) for name, score in scores.items()}
-    # On few test rows, chance alone moves an error by about this share of itself.
-    gain = max(_LEAST_GAIN, 1 / math.sqrt(summary["data"]["test_rows"] or math.inf))
-    if TRIVIAL in found and errors[RUN] >= (bar := (1 - min(gain, 0.5)) * errors[TRIVIAL]):
-        guess = baselines.GUESSES[found[TRIVIAL]["kind"]]
-        otherwise = _why_nothing_is_learnt(summary, errors.get(ALONE, math.inf) < bar)
-        yield (
-            f"The model is {'hardly' if errors[RUN] < errors[TRIVIAL] else 'no'} better than "
-            f"answering with {guess}: {_against(metric, scores[RUN], scores[TRIVIAL])}. "
-            f"{_cause(experiment, errors, bar, otherwise)}"
-        )
-    elif ALONE in found:
-        own = found[ALONE].get("run_on_those_rows", summary["utility"])[metric]
-        if error_of(metric, own) >= errors[ALONE]:
-            # Privacy is the cause if a twin, on all rows, gains most of what is lacking on those.
-            bar = errors[RUN] - (error_of(metric, own) - errors[ALONE]) / 2
-            yield (
-                "The model is no better than each client training alone: "
-                f"{_against(metric, own, scores[ALONE])}. "
-                f"{_cause(experiment, errors, bar, _why_alone_is_enough(experiment))}"
+    if TRIVIAL in found:
+        trivial, chance = errors[TRIVIAL], baselines.standard_error(summary, errors[TRIVIAL])
+        bar = trivial - min(max(_LEAST_GAIN * trivial, chance), trivial / 2)
+        if errors[RUN] >= bar:
+            otherwise = _why_nothing_is_learnt(summary, errors.get(ALONE, math.inf) < bar)
+            return (
+                f"The model is {'hardly' if errors[RUN] < trivial else 'no'} better than answering "
+                f"with {baselines.GUESSES[found[TRIVIAL]['kind']]}: "
+                f"{_against(metric, scores[RUN], scores[TRIVIAL])}. "
+                f"{_cause(experiment, errors, bar, otherwise)}"
             )
+    own = found.get(ALONE, {}).get("run_on_those_rows", summary["utility"])[metric]
+    if ALONE not in found or (gap := error_of(metric, own) - errors[ALONE]) < 0:
+        return None
+    # Privacy is the cause if a twin closes the gap, or most of it and by more than chance.
+    needed = min(gap, max(gap / 2, 2 * baselines.standard_error(summary, errors[RUN])))
+    return (
+        "The model is no better than each client training alone: "
+        f"{_against(metric, own, scores[ALONE])}. "
+        f"{_cause(experiment, errors, errors[RUN] - needed, _why_alone_is_enough(experiment))}"
+    )
 
 
 def _against(metric: str, own: float, other: float) -> str:
@@ -99,6 +99,6 @@ def _why_nothing_is_learnt(summary: Mapping[str, Any], clients_learn: bool) -> s
 def _why_alone_is_enough(experiment: Experiment) -> str:
     remedy = "" if experiment.is_personal else ", or set evaluation.fine_tune = true"
     return (
-        "The likely cause is not privacy: the clients' rows differ, or each has enough of its own, "
-        f"or the run is too short. Raise rounds{remedy}."
+        "The likely cause is not privacy, but that the clients' rows differ, or that each "
+        f"has enough of its own. Try more rounds{remedy}."
     )
