@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, func, nn
 
 from fedpriv.arrays import Doubles, Floats, Indices
-from fedpriv.engine.client_half import ClientHalf, Site, Turn
+from fedpriv.engine.client_half import TRAINERS_KEYS, ClientHalf, Site, Turn
 from fedpriv.errors import InputError
 from fedpriv.models.heads import as_targets, packed, ridge_heads
 from fedpriv.models.network import load_weights
@@ -39,7 +39,14 @@ class PersonalHalf(ClientHalf):
     shares = "body"
     shares_nodes = True
     takes_one_step = True
-    ignores = ("learning_rate", "weight_decay", "batch_size", "class_weights", "loss")
+    ignores: ClassVar[tuple[str, ...]] = (
+        "learning_rate",
+        "weight_decay",
+        "batch_size",
+        "class_weights",
+        "loss",
+    )
+    ignores += TRAINERS_KEYS
     kernel_note = "closed-form heads, for many clients at once"
 
     def updates(self, turn: Turn) -> Floats:

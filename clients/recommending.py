@@ -1,10 +1,12 @@
 """The client half for ratings: it fits the user's vector, and sends updates of the rated rows."""
 
+from typing import ClassVar
+
 import numpy as np
 import torch
 
 from fedpriv.arrays import Doubles, Floats, Indices
-from fedpriv.engine.client_half import ClientHalf, Site, Turn
+from fedpriv.engine.client_half import TRAINERS_KEYS, ClientHalf, Site, Turn
 from fedpriv.models.architectures import fit_user
 from fedpriv.models.network import flatten, load_weights, trained_parameters
 
@@ -14,7 +16,8 @@ class Recommending(ClientHalf):
 
     tasks = ("ratings",)
     takes_one_step = True
-    ignores = ("learning_rate", "batch_size", "class_weights", "loss")
+    ignores: ClassVar[tuple[str, ...]] = ("learning_rate", "batch_size", "class_weights", "loss")
+    ignores += TRAINERS_KEYS
     kernel_note = "closed-form user vectors"
 
     def __init__(self, site: Site) -> None:

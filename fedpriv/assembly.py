@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -38,11 +39,13 @@ def server_for(
 ) -> Server:
     """Without a `transport` to real nodes, the clients are simulated on the `backend`."""
     plan, randomness, run_id = experiment.plan, site.randomness, ledger.run_id
+    step_share = partial(site.training.step_share, rounds=experiment.top.rounds)
     facts = Facts(
         plan=plan,
         shapes=site.task.shapes(),
         learning_rate=site.training.learning_rate,
         randomness=randomness.detached("strategy"),
+        step_share=step_share,
     )
     strategy = experiment.strategy.plugin.started(facts)
     aggregator = aggregator_for(experiment, site, run_id)
@@ -56,6 +59,8 @@ def server_for(
     records = plan.facts.records
     persons = np.array(records.persons_at) if records and records.persons_at else None
     sizes = site.partition.roll.sizes if persons is None else persons
+    if not (site.scheduled_rounds or experiment.client_half.takes_one_step):
+        stages[1] = replace(stages[1], step_share=step_share)
     return Server(
         strategy,
         site.task.first_weights(),

@@ -40,7 +40,8 @@ class CafCor(RuledStrategy):
         if not self._clients_keep_momentum:
             kept = self.momentum * self.state.get("momentum", np.float32(0))
             descent = self.state["momentum"] = kept + (1 - self.momentum) * descent
-        rate = self.facts.learning_rate * self.server_learning_rate
+        rate = self.facts.learning_rate * self.facts.step_share(server_round)
+        rate *= self.server_learning_rate
         return wire.pack(self.sent + rate * descent), metrics
 
     @property

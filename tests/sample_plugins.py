@@ -162,6 +162,16 @@ class WithBatchNorm(nn.Module):
         return self.norm(self.linear(images.view(len(images), -1))) * self.temperature
 
 
+class WithNoise(nn.Linear):
+    """It draws from torch's generator, so only the loop can train it."""
+
+    def __init__(self, input_shape, classes):
+        super().__init__(int(np.prod(input_shape)), classes)
+
+    def forward(self, inputs):
+        return super().forward(inputs.flatten(1) + 0.01 * self.training * torch.randn(1))
+
+
 def with_dropout(input_shape, classes):
     inputs = int(np.prod(input_shape))
     return nn.Sequential(nn.Flatten(), nn.Dropout(0.5), nn.Linear(inputs, classes))

@@ -49,7 +49,7 @@ def test_the_quickstart_reaches_82_percent_at_epsilon_4_from_a_wheel(tmp_path):
     summary = json.loads((tmp_path / "runs/quickstart/summary.json").read_text())
     assert summary["utility"]["accuracy"] >= 0.82
     assert 3.96 <= summary["privacy"][0]["epsilon"] <= 4
-    assert summary["engine"]["kernel"] == "stacked"
+    assert summary["engine"]["kernel"] == "batched"
     (found,) = summary["leakage"]
     assert (found["attack"], found["view"], found["metric"]) == ("membership", "final_model", "auc")
     assert found["value"] < found["ceiling"] < 1

@@ -24,6 +24,8 @@ from fedpriv.tasks.task import Task
 _LARGEST_CHUNK = 64
 _MOST_CLIENTS_ON_A_NODE = 500
 _WEIGHTS_PER_CHUNK = 750_000
+# The keys of `[training]` that only the built-in trainer reads.
+TRAINERS_KEYS = ("optimizer", "momentum", "schedule", "warmup_rounds", "augmentation")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,8 @@ class Site:
     training: TrainingSettings
     randomness: Randomness
     device: str = "cpu"
+    # The rounds over which clients follow `training.schedule`. 0 where the server applies it.
+    scheduled_rounds: int = 0
 
     @property
     def supervised(self) -> SupervisedTask:
@@ -94,7 +98,7 @@ class ClientHalf(ABC):
     takes_one_step: ClassVar[bool] = False
     # How the half trains, for the run's record.
     kernel_note: str = "its own"
-    # Where it trains. Only the stacked kernels follow `site.device`.
+    # Where it trains. Only the batched kernel follows `site.device`.
     device: str = "cpu"
     # Whether `updates_on_device` gives what `updates` would.
     leaves_updates_on_device: bool = False
@@ -123,8 +127,8 @@ class ClientHalf(ABC):
         if self.device == self.site.device:
             return []
         return [
-            f'engine.device = "{self.site.device}" has no effect: only stacked kernels run on a '
-            f"GPU, and this run's kernel is {self.kernel_note}. It trains on the CPU."
+            f'engine.device = "{self.site.device}" has no effect: only the batched kernel runs '
+            f"on a GPU, and this run's is {self.kernel_note}. It trains on the CPU."
         ]
 
     def work(self, client: int, round: int) -> tuple[Indices, float]:

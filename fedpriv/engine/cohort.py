@@ -36,6 +36,8 @@ class Stage:
     plan: PrivacyPlan
     phases: tuple[str, ...]
     update_size: int
+    # From a round to a factor on its noisy mean, where the server applies the clients' schedule.
+    step_share: Callable[[int], float] = lambda _: 1.0
 
 
 _Part = TypeVar("_Part")
@@ -293,4 +295,4 @@ class SummingGrid(CohortGrid):
             cohort.revealed_count = summed.count
             mechanism.adapt(summed.count, noise, self.round, phase)
         # Equal weights and a public divisor, so one client moves the mean by a known amount.
-        return noisy / cohort.stage.plan.facts.cohort_size
+        return noisy / cohort.stage.plan.facts.cohort_size * cohort.stage.step_share(self.round)

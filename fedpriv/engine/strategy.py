@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -36,6 +36,8 @@ class Facts:
     learning_rate: float
     # For its own public choices. It gives away neither cohorts nor noise.
     randomness: Randomness
+    # From a round to its share of `learning_rate`, as `training.schedule` has it.
+    step_share: Callable[[int], float] = lambda _: 1.0
 
     @property
     def sampling_rate(self) -> float:

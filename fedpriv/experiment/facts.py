@@ -101,6 +101,8 @@ def records_of(
     """Returns None where the unit is a client, or the clients cannot run DP-SGD."""
     if privacy.unit == "client" or not half.runs_dp_sgd:
         return None
+    if privacy.noise_is_on_the_sum and "optimizer" not in half.ignores:
+        _refuse_optimizers(privacy, training)
     sizes, persons = population.partition.roll.sizes, None
     if privacy.unit == "person":
         if isinstance(population, KnowsPersons):
@@ -125,6 +127,21 @@ def records_of(
         persons_at=tuple(sizes.tolist()) if persons else (),
         clients_per_person=persons.most_clients if persons else 1,
         splits_persons=persons is None and _has_person_with_several_rows(population.data),
+    )
+
+
+def _refuse_optimizers(privacy: PrivacySettings, training: TrainingSettings) -> None:
+    """Adam would undo the clip, and momentum has no earlier step to keep."""
+    if training.optimizer in ("adam", "adamw"):
+        given, instead = f'optimizer = "{training.optimizer}"', 'server_optimizer = "adam"'
+    elif training.momentum:
+        given, instead = (f"{key} = {training.momentum}" for key in ("momentum", "server_momentum"))
+    else:
+        return
+    raise InputError(
+        f'training.{given} must act after the noise, but with privacy.unit = "{privacy.unit}" '
+        f"{privacy.mode} noise comes only on the sum. Set strategy.{instead} in its place, or "
+        'privacy.mode to "local".'
     )
 
 

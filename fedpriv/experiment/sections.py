@@ -225,8 +225,11 @@ def slots(content: Mapping[str, Any]) -> Iterator[Slot]:
                 continue
             if "name" in table and section in PLUGIN_KINDS:
                 yield Slot(home, table, "name", PLUGIN_KINDS[section])
-            if section == "training" and "loss" in table:
-                yield Slot(home, table, "loss", "model")
+            if section == "training":
+                code = (key for key in ("loss", "augmentation") if key in table)
+                yield from (
+                    Slot(home, table, k, "model") for k in code if not isinstance(table[k], list)
+                )
             if section == "evaluation" and isinstance(asked := table.get("metrics"), list | dict):
                 for key, own in asked.items() if isinstance(asked, dict) else enumerate(asked):
                     if callable(own) or ":" in str(own):

@@ -271,6 +271,9 @@ def prepare_site(experiment: Experiment) -> Site:
                 'Set it to a model with a hidden layer, such as "mlp".'
             )
         network = body if shares == "body" else network
+    # A step that shrank before the server's noise came would drown in it.
+    is_noised_later = experiment.privacy.unit != "client" and experiment.privacy.noise_is_on_the_sum
+    server_sizes_steps = is_noised_later or experiment.client_half.takes_one_step
     site = Site(
         data=data,
         partition=population.partition,
@@ -278,6 +281,7 @@ def prepare_site(experiment: Experiment) -> Site:
         training=experiment.training,
         randomness=population.named_randomness,
         device=experiment.engine.device,
+        scheduled_rounds=0 if server_sizes_steps else experiment.top.rounds,
     )
     experiment.client_half.check(site)
     client_policies(experiment, site, run_id="")

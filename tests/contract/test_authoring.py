@@ -64,7 +64,7 @@ def test_scaffold_is_batched_charged_and_counted_as_fedavg_is(tiny, scaffold):
     changes = CENTRAL | {"sampling.rate": 0.9}
     own, plain = (fedpriv.run(tiny, overrides=c).summary for c in (changes | scaffold, changes))
     assert own["privacy"] == plain["privacy"]
-    assert own["engine"]["kernel"] == "stacked"
+    assert own["engine"]["kernel"] == "batched"
     assert own["cost"]["bytes_up"] == 2 * plain["cost"]["bytes_up"]
     assert own["cost"]["bytes_down"] > plain["cost"]["bytes_down"]
 

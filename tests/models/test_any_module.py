@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from itertools import repeat
 
 import numpy as np
 import pytest
@@ -12,15 +11,13 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fedpriv
-from fedpriv.clients.kernel import LoopKernel
-from fedpriv.clients.stacked_kernel import StackedKernel
+from fedpriv.clients.training.choice import choose_kernel
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.models.network import FrozenFront, flat_weights, flatten, trained_parameters
-from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.tasks.supervised import Loss
 from support import weights_of
-from training_jobs import MODELS, make_job
+from training_jobs import MODELS, both_kernels, clipped_sums, make_job, train
 
 RECORDS = {"mode": "local", "unit": "record", "noise_multiplier": 0.0, "clip_norm": 0.5}
 
@@ -59,12 +56,12 @@ def with_layer(layer):
 
 
 MODULES = {
-    "layer norm": (with_layer(lambda: nn.LayerNorm(8)), "loop, because this LayerNorm"),
-    "group norm": (with_layer(lambda: nn.GroupNorm(2, 8)), "loop, because this GroupNorm"),
-    "tied embedding": (Tokens, "loop, because this Tokens"),
-    "sparse embedding": (lambda: Tokens(sparse=True), "loop"),
-    "frozen part": (OnABackbone, "loop"),
-    "frozen front": (lambda: nn.Sequential(pretrained(), nn.Linear(48, 10)), "stacked; the frozen"),
+    "layer norm": (with_layer(lambda: nn.LayerNorm(8)), "batched"),
+    "group norm": (with_layer(lambda: nn.GroupNorm(2, 8)), "batched"),
+    "tied embedding": (Tokens, "batched"),
+    "sparse embedding": (lambda: Tokens(sparse=True), "batched"),
+    "frozen part": (OnABackbone, "batched"),
+    "frozen front": (lambda: nn.Sequential(pretrained(), nn.Linear(48, 10)), "batched; the frozen"),
 }
 
 
@@ -168,13 +165,12 @@ def test_dropout_acts_in_training_alone_and_follows_the_seed(tiny, privacy):
 def test_a_record_cannot_reach_the_next_through_weights_that_a_layer_rewrites():
     task, job = make_job(lambda: Tokens(max_norm=0.5), (1, 28, 28), [2])
     job.data.inputs[1] = 0
-    weights = torch.from_numpy(job.starts[0][None])
+    kernel, _ = choose_kernel(task, job.data, "cpu")
 
     def clipped(*rows):
-        streams = [repeat(Randomness(0).public("layers"))]
-        return LoopKernel(task).clipped_sums(job.data, weights, [np.array(rows)], 9.0, streams)
+        return clipped_sums(kernel, job, [rows], 9.0)
 
-    assert torch.allclose(clipped(0, 1), clipped(0) + clipped(1), atol=1e-6)
+    assert np.allclose(clipped(0, 1), clipped(0) + clipped(1), atol=1e-6)
 
 
 def test_a_frozen_front_cannot_mix_rows():
@@ -230,7 +226,7 @@ def test_a_custom_loss_is_the_one_that_is_minimised(tiny, given, loss, privacy):
     run = fedpriv.run(experiment)
     expected = plain_step(module, experiment, privacy.get("clip_norm", np.inf), loss)
     assert np.abs(weights_of(run) - expected).max() < 1e-5
-    assert "loop, because training.loss" in repr(run)
+    assert "kernel batched" in repr(run)
 
 
 def test_a_loss_in_a_file_is_found_beside_the_experiment_and_recorded(tiny, tmp_path):
@@ -249,8 +245,8 @@ def test_real_labels_train_on_half_the_squared_error_or_a_custom_loss(custom):
         job, data=replace(job.data, labels=labels, classes=1), batches=[b[:1] for b in job.batches]
     )
     task = replace(task, loss=Loss(custom=custom))
-    for kernel in [LoopKernel(task)] + ([] if custom else [StackedKernel(task, (5,))]):
-        for update, start, (rows,) in zip(kernel.train(job), job.starts, job.batches, strict=True):
+    for kernel in both_kernels(task, job):
+        for update, start, (rows,) in zip(train(kernel, job), job.starts, job.batches, strict=True):
             inputs = np.column_stack([job.data.inputs[rows], np.ones(len(rows))])
             errors = inputs @ start - labels[rows]
             slopes = np.sign(errors) if custom else errors
@@ -258,11 +254,10 @@ def test_real_labels_train_on_half_the_squared_error_or_a_custom_loss(custom):
 
 
 def test_both_kernels_add_a_correction_to_every_gradient():
-    task, job = make_job(*MODELS["vectors"], [3, 9])
+    task, job = make_job(*MODELS["vectors"], [3, 9], learning_rate=1e-3)
     corrections = np.random.default_rng(0).standard_normal((2, task.size), dtype=np.float32)
-    job = replace(job, learning_rate=1e-3)
-    for kernel in (LoopKernel(task), StackedKernel(task, (5,))):
-        moved = kernel.train(replace(job, corrections=corrections)) - kernel.train(job)
+    for kernel in both_kernels(task, job):
+        moved = train(kernel, replace(job, corrections=corrections)) - train(kernel, job)
         assert moved == pytest.approx(-1e-3 * corrections * [[2], [6]], abs=2e-4)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import claim_oracle as oracle
 import pytest
+import torch
 from combinations import AXES, EXTRAS, KINDS, NOISE, POISONERS, TARGET, Case
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -147,16 +148,19 @@ def test_no_built_in_part_is_left_out(axis):
     assert own - {"mean", *AXES[axis]} == set()
 
 
-class _Unstackable(nn.Linear):
+class _Unbatchable(nn.Linear):
     def __init__(self, classes):
         super().__init__(3, classes)
+
+    def forward(self, inputs):
+        return super().forward(inputs) + 0 * torch.rand(1)
 
 
 @pytest.mark.parametrize(
     ("case", "setting"),
     [
-        (Case(mode="central", calibrated=True), {"model.name": _Unstackable}),
-        (Case(mode="local", unit="person", steps=2), {"model.name": _Unstackable}),
+        (Case(mode="central", calibrated=True), {"model.name": _Unbatchable}),
+        (Case(mode="local", unit="person", steps=2), {"model.name": _Unbatchable}),
         (Case(mode="local"), {"evaluation": {"every": 1}, "engine": {"backend": "auto"}}),
         (Case(mode="distributed", calibrated=True), {"privacy.masks": "pairwise"}),
         (Case("cafcor", "correlated"), {"privacy.masks": "pairwise"}),
@@ -169,7 +173,7 @@ def test_a_speed_setting_changes_no_claim_cohort_or_noise(case, setting):
     """test_ray.py shows the same of Ray's workers, down to the ledger's bytes."""
     usual, changed = (fedpriv.run(case.experiment(), overrides=o).summary for o in ({}, setting))
     if "model.name" in setting:
-        assert usual["engine"]["kernel"] == "stacked"
+        assert usual["engine"]["kernel"] == "batched"
         assert changed["engine"]["kernel"].startswith("loop")
     assert usual["privacy"][0]["epsilon"] > 0
     for key in ("privacy", "participation"):

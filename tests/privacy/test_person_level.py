@@ -13,9 +13,6 @@ from scipy import stats
 from torch import nn
 
 import fedpriv
-from fedpriv.clients import local_sgd
-from fedpriv.clients.kernel import LoopKernel
-from fedpriv.clients.stacked_kernel import StackedKernel
 from fedpriv.data.dataset import Dataset, DataSource
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.ledger.entries import read_ledger
@@ -23,7 +20,7 @@ from fedpriv.privacy.claims import privacy_curve, state_claims
 from fedpriv.privacy.dp_sgd import DpSgdSampler
 from fedpriv.privacy.planning import plan_warnings
 from support import FALSE_ALARM, federation_of, has_normal_spread, weights_of
-from training_jobs import MODELS, make_job
+from training_jobs import MODELS, both_kernels, clipped_sums, make_job
 
 FEATURES = 2000
 
@@ -92,13 +89,13 @@ def guard_of(experiment, client=0):
     ), site
 
 
-@pytest.mark.parametrize("stacked", [True, False])
-def test_each_persons_mean_gradient_is_clipped_as_one(stacked, monkeypatch):
+@pytest.mark.parametrize("which", [0, 1], ids=["batched", "loop"])
+def test_each_persons_mean_gradient_is_clipped_as_one(which, monkeypatch):
     make, shape = MODELS["mlp"]
     task, job = make_job(make, shape, [9])
-    kernel = StackedKernel(task, shape) if stacked else LoopKernel(task)
+    kernel = both_kernels(task, job)[which]
     persons = {7: np.array([0, 5, 6]), 2: np.array([1]), 9: np.array([2, 3, 4, 8, 9])}
-    module, gradients = task.network.module(), []
+    module, gradients = task.network.module(job.starts[0]), []
     for rows in persons.values():
         logits = module(torch.tensor(job.data.inputs[rows]))
         loss = nn.functional.cross_entropy(logits, torch.tensor(job.data.labels[rows]))
@@ -107,9 +104,9 @@ def test_each_persons_mean_gradient_is_clipped_as_one(stacked, monkeypatch):
     norms = np.linalg.norm(gradients, axis=1)
     bound = float(np.median(norms))
     expected = np.minimum(bound / norms, 1) @ np.array(gradients)
-    for most_rows in (2000, 5):
-        monkeypatch.setattr(local_sgd, "_ROWS_AT_ONCE", most_rows)
-        total = local_sgd.clipped_sum(kernel, job, task.first_weights(), persons, bound)
+    for most in (2000, 1):
+        monkeypatch.setattr(kernel, "units_at_once", lambda _, most=most: most)
+        (total,) = clipped_sums(kernel, job, [persons], bound)
         assert total == pytest.approx(expected, abs=1e-4 * bound)
 
 

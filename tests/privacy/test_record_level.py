@@ -1,7 +1,6 @@
 """DP-SGD inside clients, against Opacus and against the noise in the released model."""
 
 import math
-from itertools import repeat
 
 import numpy as np
 import pytest
@@ -10,25 +9,17 @@ from scipy import stats
 from torch import nn
 
 import fedpriv
-from fedpriv.clients.kernel import LoopKernel
-from fedpriv.clients.stacked_kernel import StackedKernel
+from fedpriv.clients.training.batched_kernel import BatchedKernel
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.ledger.entries import read_ledger
 from fedpriv.privacy.claims import state_claims
 from fedpriv.privacy.dp_sgd import DpSgdSampler
-from fedpriv.randomness import Randomness
 from sample_plugins import SpreadNorms
 from support import FALSE_ALARM, LOCAL, charges_in, federation_of, has_normal_spread, weights_of
-from training_jobs import MODELS, make_job
+from training_jobs import MODELS, both_kernels, clipped_sums, make_job
 
 RECORD = LOCAL | {"privacy.unit": "record"}
 CENTRAL_RECORD = RECORD | {"privacy.mode": "central", "training.steps": 1}
-
-
-def clipped_sums(kernel, job, batches, clip_norm):
-    weights = torch.tensor(np.stack(job.starts))
-    streams = [repeat(Randomness(0).public("layers"))] * len(batches)
-    return kernel.clipped_sums(job.data, weights, batches, clip_norm, streams).numpy()
 
 
 def opacus_gradients(module, job, rows):
@@ -62,7 +53,7 @@ def test_per_example_clipping_agrees_with_opacus(model):
     expected = np.zeros((3, task.size))
     for client, gradients in each.items():
         expected[client] = np.minimum(clip_norm / np.linalg.norm(gradients, axis=1), 1) @ gradients
-    for kernel in (StackedKernel(task, shape), LoopKernel(task)):
+    for kernel in both_kernels(task, job):
         error = clipped_sums(kernel, job, batches, clip_norm) - expected
         assert np.linalg.norm(error) < 1e-4 * np.linalg.norm(expected)
 
@@ -73,7 +64,7 @@ def test_one_record_moves_the_sum_by_the_clip_norm_at_most(model, value):
     make, shape = MODELS[model]
     task, job = make_job(make, shape, [4, 9])
     job.data.inputs[0] = value
-    for kernel in (StackedKernel(task, shape), LoopKernel(task)):
+    for kernel in both_kernels(task, job):
         with_it, without = (
             clipped_sums(kernel, job, [np.arange(first, 4), np.arange(4, 13)], 0.1)
             for first in (0, 1)
@@ -166,7 +157,7 @@ def test_batches_are_poisson_samples(tiny):
 
 @pytest.fixture
 def no_gradients(monkeypatch):
-    monkeypatch.setattr(StackedKernel, "clipped_sums", lambda _, data, weights, *rest: 0 * weights)
+    monkeypatch.setattr(BatchedKernel, "add_clipped", lambda *_: None)
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,6 @@ def test_every_entry_is_noised_or_never_sent(tiny, privacy):
     run = fedpriv.run(tiny, overrides=changes)
     assert run.model.norm.num_batches_tracked == 0
     assert run.summary["cost"]["bytes_up"] == 10 * 4 * (7850 + 40 + 1)
-    assert run.summary["engine"]["kernel"].startswith("loop, because")
     untrained = fedpriv.run(tiny, overrides=changes | {"training.learning_rate": 0})
     assert untrained.model.temperature.item() != 1
     # Clipped to next to nothing, the statistics are as far from their start as the noise is large.

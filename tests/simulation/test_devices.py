@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fedpriv
-from fedpriv.clients.stacked_kernel import StackedKernel, full_precision
+from fedpriv.clients.training.batched_kernel import BatchedKernel, full_precision
 from fedpriv.engine import client
 from fedpriv.simulation import backends
 from fedpriv.tasks.supervised import Loss
-from training_jobs import MODELS, make_job
+from training_jobs import MODELS, clipped_sums, make_job, trainer_for
 
 NOISY = {"privacy.noise_multiplier": 1.0, "privacy.clip_norm": 0.05}
 CENTRAL = NOISY | {"privacy.mode": "central"}
@@ -52,9 +52,9 @@ def test_training_clipping_and_summing_stay_on_the_device(model, kind):
         job = replace(job, starts=[job.starts[0]] * 3)
     if kind == "corrected":
         job = replace(job, corrections=np.stack(job.starts))
-    kernel = StackedKernel(replace(task, loss=Loss(class_weights=(1.0,) * 10)), shape, "meta")
+    kernel = BatchedKernel(replace(task, loss=Loss(class_weights=(1.0,) * 10)), "meta")
     with OneDevice() as watch:
-        updates = kernel.train_on_device(job)
+        updates = trainer_for(kernel, job).train(job.for_trainer(), job.batches)
         assert updates.is_meta
         assert not watch.fetched
         client.clipped_sum(updates, 1.0, [1.0] * 3)
@@ -65,10 +65,10 @@ def test_training_clipping_and_summing_stay_on_the_device(model, kind):
 def test_records_are_clipped_on_the_device(model):
     make, shape = MODELS[model]
     task, job = make_job(make, shape, [3, 0, 8])
-    kernel, weights = StackedKernel(task, shape, "meta"), torch.tensor(np.stack(job.starts))
+    kernel = BatchedKernel(task, "meta")
     with OneDevice() as watch:
-        kernel.clipped_sums(job.data, weights, [np.arange(n) for n in (3, 0, 5)], 1.0, [])
-    assert watch.fetched == [(2, task.size)]
+        clipped_sums(kernel, job, [np.arange(n) for n in (3, 0, 5)], 1.0)
+    assert watch.fetched == [(3, task.size)]
 
 
 def test_the_devices_sum_clips_each_row_and_zeroes_the_bad():
@@ -99,7 +99,7 @@ def test_a_run_on_a_device_is_the_cpus_run(tiny, monkeypatch, device, changes, s
     monkeypatch.setattr(client, "clipped_sum", lambda *given: calls.append(1) or add(*given))
     found = fedpriv.run(tiny, overrides=changes | {"engine.device": device})
     assert bool(calls) == sums_there
-    assert found.summary["engine"]["kernel"] == f"stacked, on {device}"
+    assert found.summary["engine"]["kernel"] == f"batched, on {device}"
     assert found.summary["privacy"] == expected.summary["privacy"]
     assert found.summary["cost"]["bytes_up"] == expected.summary["cost"]["bytes_up"]
     torch.testing.assert_close(
@@ -109,9 +109,9 @@ def test_a_run_on_a_device_is_the_cpus_run(tiny, monkeypatch, device, changes, s
 
 def test_a_model_that_cannot_use_the_device_says_so(tiny, monkeypatch):
     monkeypatch.setattr(backends, "check_device", lambda _: None)
-    changes = {"engine.device": "cuda", "model.name": "sample_plugins:with_dropout"}
+    changes = {"engine.device": "cpu:0", "model.name": "sample_plugins:WithNoise"}
     warnings = fedpriv.run(tiny, overrides=changes).summary["warnings"]
-    assert any("has no effect" in warning and "Dropout" in warning for warning in warnings)
+    assert any("has no effect" in warning and "loop" in warning for warning in warnings)
 
 
 def test_a_gpus_switches_are_set_for_the_steps_and_put_back():

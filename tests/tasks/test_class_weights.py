@@ -1,7 +1,6 @@
 """`training.class_weights`: it weighs the loss, and leaves every claim as it was."""
 
 from dataclasses import replace
-from itertools import repeat
 
 import numpy as np
 import pytest
@@ -9,33 +8,25 @@ import torch
 from torch import nn
 
 import fedpriv
-from fedpriv.clients.kernel import LoopKernel
-from fedpriv.clients.stacked_kernel import StackedKernel
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.models.network import flatten
-from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site
 from fedpriv.tasks.supervised import Loss
-from training_jobs import MODELS, make_job
+from training_jobs import MODELS, both_kernels, clipped_sums, make_job, train
 
 WEIGHTS = tuple(np.linspace(0.5, 20, 10).tolist())
 RECORDS = {"mode": "local", "unit": "record", "epsilon": 8.0, "clip_norm": 1.0}
 
 
-@pytest.fixture(params=["loop", "stacked"])
+@pytest.fixture(params=[0, 1], ids=["batched", "loop"])
 def weighted(request):
     task, job = make_job(*MODELS["vectors"], [12], batch_size=12)
     task = replace(task, loss=Loss(class_weights=WEIGHTS))
-    kernel = LoopKernel(task) if request.param == "loop" else StackedKernel(task, (5,))
-    return task, job, kernel
+    return task, job, both_kernels(task, job)[request.param]
 
 
 def clipped(kernel, job, rows, clip_norm):
-    weights, streams = (
-        torch.from_numpy(job.starts[0][None]),
-        [repeat(Randomness(0).public("layers"))],
-    )
-    return kernel.clipped_sums(job.data, weights, [np.array(rows)], clip_norm, streams)[0].numpy()
+    return clipped_sums(kernel, job, [rows], clip_norm)[0]
 
 
 def test_a_step_follows_torchs_weighted_loss_over_the_number_of_rows(weighted):
@@ -45,7 +36,7 @@ def test_a_step_follows_torchs_weighted_loss_over_the_number_of_rows(weighted):
     logits = module(torch.from_numpy(job.data.inputs[:12]))
     loss = nn.functional.cross_entropy(logits, labels, torch.tensor(WEIGHTS), reduction="sum")
     gradient = flatten(torch.autograd.grad(loss, list(module.parameters()))).numpy()
-    assert kernel.train(job)[0] == pytest.approx(-0.01 * gradient / 12, abs=1e-6)
+    assert train(kernel, job)[0] == pytest.approx(-0.01 * gradient / 12, abs=1e-6)
     assert clipped(kernel, job, range(12), 1e6) == pytest.approx(gradient, rel=1e-4, abs=1e-4)
 
 

@@ -72,14 +72,14 @@ def test_sgd_says_that_it_needs_a_model():
 
 
 @pytest.mark.parametrize(
-    ("kind", "make", "arguments", "kernel"),
+    ("kind", "make", "arguments"),
     [
-        (TokensAndMask, MeanOfTokens, (IDS, IDS > 0), "loop"),
-        (Halved, lambda: nn.Linear(3, 2), (np.float32(IDS / 2),), "stacked"),
-        (Halved, with_frozen_front, (np.float32(IDS / 2),), "loop"),
+        (TokensAndMask, MeanOfTokens, (IDS, IDS > 0)),
+        (Halved, lambda: nn.Linear(3, 2), (np.float32(IDS / 2),)),
+        (Halved, with_frozen_front, (np.float32(IDS / 2),)),
     ],
 )
-def test_training_and_scoring_take_their_batches_from_the_task(kind, make, arguments, kernel):
+def test_training_and_scoring_take_their_batches_from_the_task(kind, make, arguments):
     with seeded_torch(Randomness(0).public("model")):
         module = make()
     logits = module(*map(torch.from_numpy, arguments))
@@ -99,7 +99,7 @@ def test_training_and_scoring_take_their_batches_from_the_task(kind, make, argum
         samplers=[],
     )
 
-    assert half.kernel_note.startswith(kernel)
+    assert half.kernel_note == "batched"
     assert half.updates(turn)[0] == pytest.approx(-0.5 * gradient, abs=1e-6)
     assert task.descent(weights, DATA, ROWS) == pytest.approx(-4 * gradient, abs=1e-5)
     scores = task.answers(weights, DATA, ROWS).utility(label_scale=1.0)

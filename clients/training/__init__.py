@@ -1,0 +1,1 @@
+"""Local training: kernels that give gradients, and one optimiser and one trainer over them."""

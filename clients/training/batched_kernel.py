@@ -1,0 +1,226 @@
+"""The kernel that takes many units' gradients in one pass through any module."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpriv.arrays import Indices
+from fedpriv.data.row_format import IGNORED
+from fedpriv.models.calling import call, logits_in
+from fedpriv.models.network import for_training, trained_parameters
+from fedpriv.tasks.supervised import SupervisedTask
+
+from . import dense, images, recurrent
+from .batching import Batching, BranchesError
+from .dropout import NotBatchableError
+from .gradients import Gradients, clip_factors, joined
+from .kernel import Batches, Kernel, LoopKernel, Watched
+
+# vmap then runs that one function unit by unit, which is right and no matter for a user.
+warnings.filterwarnings("ignore", message="There is a performance drop because we have not yet")
+
+_HANDLERS = dense.HANDLERS | images.HANDLERS
+# Larger tensors go back to the operating system after each step, and return as page faults.
+_ACTIVATIONS_PER_LAYER = 1_200_000
+_WEIGHTS_PER_CHUNK = 1_750_000
+_GRADIENTS_AT_ONCE = 4_000_000
+_LARGEST_CHUNK = 64
+# A GPU needs more work in each call.
+_LARGER_ON_A_GPU = 8
+# Padding with this many activations costs about what a pass of its own would.
+_PADDING = 80_000
+_LARGEST_GRAIN = 16
+
+
+@contextmanager
+def full_precision(device: str) -> Iterator[None]:
+    """Keeps a GPU to float32 and to repeatable algorithms.
+
+    By default it may multiply with ten bits, and a record's clipped gradient could then pass the
+    clip norm by a part in a thousand.
+    """
+    if device == "cpu":
+        yield
+        return
+    backends = torch.backends
+    wanted = [
+        (backends.cuda.matmul, "allow_tf32", False),
+        (backends.cudnn, "allow_tf32", False),
+        (backends.cudnn, "benchmark", False),
+        (backends.cudnn, "deterministic", True),
+    ]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
+    try:
+        for switch in wanted:
+            setattr(*switch)
+        yield
+    finally:
+        for switch in before:
+            setattr(*switch)
+
+
+class BatchedKernel(Kernel):
+    """`choose_kernel` checks it against the loop, and has it `measure` the module."""
+
+    def __init__(self, task: SupervisedTask, device: str = "cpu") -> None:
+        super().__init__(task)
+        self.device = device
+        self._take_a_new_copy()
+        self._sizes = [parameter.numel() for parameter in self._parameters]
+        # Whether the module keeps the rows of a batch apart, so that padding changes nothing.
+        self.pads = False
+        # The loop then takes a batch on which the module does what vmap cannot.
+        self.falls_back = False
+        self._widest = self._written = 1
+        self._has_convolutions = False
+
+    def measure(self, weights: Tensor, batches: Batches) -> None:
+        """Notes the sizes from which chunks follow. They depend on shapes alone."""
+        # One unit cannot disagree with another.
+        batches = batches[np.arange(1)]
+        at, parts = self._pass(weights, batches)
+        widest = max(at.widest, *(part.numel() for part in batches.inputs))
+        self._widest = widest // int(batches.lengths.sum())
+        self._written = sum(joined(own, self._parameters[n].shape).size for n, own in parts.items())
+        self._has_convolutions = at.has_convolutions
+
+    def clients_at_once(self, batch_size: int) -> int:
+        by_activations = _ACTIVATIONS_PER_LAYER // (self._widest * max(batch_size, 1))
+        return self._on_device(by_activations, _WEIGHTS_PER_CHUNK // self.task.size, _LARGEST_CHUNK)
+
+    def units_at_once(self, width: int) -> int:
+        written = min(self._written * width, self.task.size) or 1
+        by_activations = _ACTIVATIONS_PER_LAYER // (self._widest * width)
+        return self._on_device(by_activations, _GRADIENTS_AT_ONCE // written)
+
+    @property
+    def joins_clients(self) -> bool:
+        return not self._has_convolutions
+
+    @property
+    def grain(self) -> int:
+        return min(_PADDING // self._widest or 1, _LARGEST_GRAIN) if self.pads else 1
+
+    def add_gradients(
+        self, weights: Tensor, batches: Batches, into: Tensor, factor: float, moved: Tensor
+    ) -> None:
+        with full_precision(self.device):
+            try:
+                at, parts = self._pass(weights, batches)
+            except BranchesError as branches:
+                for units in branches.groups:
+                    own = weights[units // (len(batches) // len(weights))]
+                    gradients, moves = torch.zeros_like(own), torch.zeros_like(own)
+                    self.add_gradients(own, batches[units], gradients, factor, moves)
+                    into[units] += gradients
+                    moved[units] += moves
+                return
+            except (NotBatchableError, RuntimeError, ValueError):
+                if not self.falls_back:
+                    raise
+                alone = replace(batches, goes_on=False)
+                self._loop.add_gradients(weights, alone, into, factor, moved)
+                return
+            targets = at.weights if into is weights else self._split(into)
+            for number, own in parts.items():
+                for part in own:
+                    part.add_to(targets[number], factor)
+            for number, move in at.moves.items():
+                self._split(moved)[number] += move
+
+    def add_clipped(self, weights: Tensor, batches: Batches, bounds: Tensor, into: Tensor) -> None:
+        with full_precision(self.device):
+            try:
+                _, parts = self._pass(weights, batches)
+            except BranchesError as branches:
+                for owner, units in _by_owner(branches.groups, len(batches) // len(weights)):
+                    self.add_clipped(weights[owner], batches[units], bounds[units], into[owner])
+                return
+            except (NotBatchableError, RuntimeError, ValueError):
+                if not self.falls_back:
+                    raise
+                self._loop.add_clipped(weights, batches, bounds, into)
+                return
+            whole = {n: joined(own, self._parameters[n].shape) for n, own in parts.items()}
+            norms = torch.stack([one.squared_norms() for one in whole.values()]).sum(dim=0).sqrt()
+            factors, are_finite = clip_factors(norms, bounds), bool(norms.isfinite().all())
+            targets = self._split(into)
+            for number, gradients in whole.items():
+                fit = gradients if are_finite else gradients.finite()
+                fit.add_weighted(targets[number], factors)
+
+    @cached_property
+    def _loop(self) -> LoopKernel:
+        return LoopKernel(self.task, keyed_dropout=True)
+
+    def _take_a_new_copy(self) -> None:
+        module = self.module = for_training(self.task.network.module()).to(self.device)
+        self._parameters = trained_parameters(module)
+        frozen = (parameter for parameter in module.parameters() if not parameter.requires_grad)
+        self._fixed = Watched([*frozen, *module.buffers()])
+        held = (layer._buffers for layer in module.modules())
+        self._buffers = [(own, name, first) for own in held for name, first in own.items()]
+
+    def _pass(
+        self, weights: Tensor, batches: Batches
+    ) -> tuple[Batching, dict[int, list[Gradients]]]:
+        at = Batching(self._parameters, self._split(weights), len(batches), batches.coins)
+        at.handlers |= {function: partial(handler, at) for function, handler in _HANDLERS.items()}
+        at.handlers[at.RECURRENT_LAYER] = partial(recurrent.recurrent_layer, at)
+        try:
+            loss = self._summed_losses(at, batches)
+        finally:
+            are_replaced = any(held[name] is not first for held, name, first in self._buffers)
+            if is_spoilt := are_replaced or self._fixed.have_changed():
+                self._take_a_new_copy()
+        if is_spoilt:
+            raise NotBatchableError("its forward pass writes to its buffers")
+        parts = defaultdict(list)
+        for number, part in at.gradients(loss):
+            parts[number].append(part)
+        return at, parts
+
+    def _summed_losses(self, at: Batching, batches: Batches) -> Tensor:
+        task, labels = self.task, batches.labels
+        if task.loss.custom:
+
+            def loss(own: Tensor, *inputs: Tensor) -> Tensor:
+                return task.batch_loss(self.module, inputs, own)
+
+            return at.run(loss, labels, *batches.inputs).sum()
+
+        def forward(*inputs: Any) -> Tensor:
+            return logits_in(call(self.module, task.network.names, inputs))
+
+        # The usual loss treats each label alone, so it needs no vmap, and can leave padding out.
+        logits = at.run(forward, *batches.inputs)
+        at.widest = max(at.widest, logits.numel())
+        logits = logits.flatten(0, 1) if logits.dim() > 1 else logits
+        each = task.loss.each(logits, labels.flatten(0, 1)).view(*labels.shape[:2], -1)
+        is_real = np.arange(labels.shape[1]) < batches.lengths[:, None]
+        counted = torch.from_numpy(is_real[:, :, None]).to(self.device).expand(each.shape)
+        if labels.dim() > 2 and labels.dtype == torch.int64:
+            counted = counted & (labels != IGNORED)
+        return (each * (counted / counted.sum(dim=(1, 2), keepdim=True).clamp(min=1))).sum()
+
+    def _split(self, weights: Tensor) -> list[Tensor]:
+        """Returns each parameter as a view of `weights`, so that steps land there."""
+        parts = zip(weights.split_with_sizes(self._sizes, dim=1), self._parameters, strict=True)
+        return [part.view(-1, *parameter.shape) for part, parameter in parts]
+
+    def _on_device(self, *limits: int) -> int:
+        return max(min(limits), 1) * (1 if self.device == "cpu" else _LARGER_ON_A_GPU)
+
+
+def _by_owner(groups: list[Indices], each: int) -> Iterator[tuple[slice, Indices]]:
+    for units in groups:
+        for owner in np.unique(units // each).tolist():
+            yield slice(owner, owner + 1), units[units // each == owner]

@@ -1,0 +1,203 @@
+"""The forms in which many units' gradients of one parameter are held, and their norms.
+
+Each form adds its units' gradients into a tensor with a row for each unit, or for each equal run
+of units.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fedpriv.privacy import clipping
+
+# A float32 norm can be a few parts in a million short.
+_ROUNDING_MARGIN = 1 - 1e-5
+# Up to this length torch's norm, a running total in four lanes or more, keeps that margin.
+_SHORT_VECTOR = 512
+_FLOAT32_ROUNDING = 2.0**-24
+_FLOAT64_ROUNDING = 2.0**-53
+# A square below this is lost in float32, and a huge factor beside it could make that matter.
+_UNDERFLOW = 2.0**-126
+# Norms from float64 overlaps cost about this many times as much, a number, as written gradients.
+_COST_OF_OVERLAPS = 4
+
+
+def clip_factors(norms: Tensor, bounds: Tensor | float) -> Tensor:
+    """A unit whose gradient is not finite gets 0, so that it cannot spoil the others."""
+    factors = clipping.clip_factors(norms / bounds, 1.0, _ROUNDING_MARGIN)
+    return torch.where(norms.isfinite() & (torch.as_tensor(bounds) > 0), factors, 0).float()
+
+
+def squared_lengths(vectors: Tensor) -> Tensor:
+    """Returns them in float64, along the last axis."""
+    lost = vectors.shape[-1] * _UNDERFLOW
+    if vectors.shape[-1] <= _SHORT_VECTOR and vectors.stride(-1) == 1:
+        return torch.linalg.vector_norm(vectors, dim=-1).double().square_().add_(lost)
+    # `sum` adds pairwise, which keeps its error far below that of a running total.
+    return vectors.square().sum(dim=-1).double().add_(lost)
+
+
+class Gradients(ABC):
+    @abstractmethod
+    def add_to(self, into: Tensor, factor: float) -> None:
+        """`into` has a row for each unit."""
+
+    @abstractmethod
+    def add_weighted(self, into: Tensor, factors: Tensor) -> None:
+        """`into` has a row for each run of units, which gets their weighted sum."""
+
+    @abstractmethod
+    def squared_norms(self) -> Tensor:
+        """Returns a bound for each unit that rounding cannot take its gradient past."""
+
+    @abstractmethod
+    def finite(self) -> Self:
+        """Zero times NaN is NaN, so a factor of 0 alone would not remove a bad unit."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """How many numbers a unit takes."""
+
+
+@dataclass
+class Written(Gradients):
+    """[units, *shape], in any order in memory."""
+
+    values: Tensor
+
+    def add_to(self, into: Tensor, factor: float) -> None:
+        into.add_(self.values, alpha=factor)
+
+    def add_weighted(self, into: Tensor, factors: Tensor) -> None:
+        order = self._order()
+        flat = self.values.permute(order).reshape(len(into), len(factors) // len(into), -1)
+        in_order = into.permute(order)
+        in_order += (factors.view(len(into), 1, -1) @ flat).view(in_order.shape)
+
+    def squared_norms(self) -> Tensor:
+        flat = self.values.permute(self._order()).reshape(len(self.values), -1)
+        length = next(n for n in range(min(self.size, _SHORT_VECTOR), 0, -1) if self.size % n == 0)
+        if length < _SHORT_VECTOR // 8:
+            return squared_lengths(flat)
+        return squared_lengths(flat.unflatten(1, (-1, length))).sum(dim=1)
+
+    def finite(self) -> Self:
+        return type(self)(self.values.nan_to_num(0, 0, 0))
+
+    @property
+    def size(self) -> int:
+        return self.values[0].numel()
+
+    def _order(self) -> list[int]:
+        return [0, *sorted(range(1, self.values.dim()), key=lambda a: -self.values.stride(a))]
+
+
+@dataclass
+class Products(Gradients):
+    """A matrix's gradient as a sum of outer products: left^T right, of [units, terms, side] each.
+
+    For a linear call they are the gradient at its outputs, and its inputs.
+    """
+
+    left: Tensor
+    right: Tensor
+
+    def add_to(self, into: Tensor, factor: float) -> None:
+        into.baddbmm_(self.left.mT, self.right, alpha=factor)
+
+    def add_weighted(self, into: Tensor, factors: Tensor) -> None:
+        left, right, factors = self.left, self.right, factors.view(-1, 1, 1)
+        if left.shape[2] <= right.shape[2]:
+            left = left * factors
+        else:
+            right = right * factors
+        left, right = (side.reshape(len(into), -1, side.shape[2]) for side in (left, right))
+        into.baddbmm_(left.mT, right)
+
+    def squared_norms(self) -> Tensor:
+        if self.left.shape[1] == 1:
+            return (squared_lengths(self.left) * squared_lengths(self.right))[:, 0]
+        left, right = self.left.double(), self.right.double()
+        return _from_overlaps((left @ left.mT).mul_(right @ right.mT), self.size)
+
+    def finite(self) -> Self:
+        return type(self)(self.left.nan_to_num(0, 0, 0), self.right.nan_to_num(0, 0, 0))
+
+    @property
+    def size(self) -> int:
+        return self.left[0].numel() + self.right[0].numel()
+
+
+@dataclass
+class Lookups(Gradients):
+    """An embedding's gradient: the [units, terms, width] `slopes` go to the rows `ids`."""
+
+    ids: Tensor
+    slopes: Tensor
+
+    def add_to(self, into: Tensor, factor: float) -> None:
+        self._add(into, self.slopes * factor)
+
+    def add_weighted(self, into: Tensor, factors: Tensor) -> None:
+        self._add(into, self.slopes * factors.view(-1, 1, 1))
+
+    def squared_norms(self) -> Tensor:
+        slopes, is_same = self.slopes.double(), self.ids[:, :, None] == self.ids[:, None, :]
+        return _from_overlaps((slopes @ slopes.mT).mul_(is_same), self.size)
+
+    def finite(self) -> Self:
+        return type(self)(self.ids, self.slopes.nan_to_num(0, 0, 0))
+
+    @property
+    def size(self) -> int:
+        return self.slopes[0].numel()
+
+    def _add(self, into: Tensor, slopes: Tensor) -> None:
+        """`index_put_` would be shorter, but on a CPU it is several times slower."""
+        ids = self.ids.reshape(len(into), -1, 1).expand(-1, -1, slopes.shape[2])
+        into.scatter_add_(1, ids, slopes.reshape(ids.shape))
+
+
+def _from_overlaps(overlaps: Tensor, size: int) -> Tensor:
+    """Takes the float64 inner products of a gradient's terms, [units, terms, terms].
+
+    Terms may cancel, and rounding follows their lengths and not their sum's. So the norm gains
+    the most that it can have lost here, and that adding the terms in float32 can make up.
+    """
+    terms = overlaps.shape[1]
+    lengths = overlaps.diagonal(dim1=1, dim2=2).sqrt().sum(dim=1)
+    squared = overlaps.sum(dim=(1, 2)) + (size + terms**2) * _FLOAT64_ROUNDING * lengths.square()
+    return (squared.sqrt() + (terms + 1) * _FLOAT32_ROUNDING * lengths).square()
+
+
+def joined(parts: list[Gradients], shape: torch.Size) -> Gradients:
+    """Returns the sum of one parameter's parts, in the form whose norms are cheapest.
+
+    Parts of different forms, as a tied embedding has, overlap, so their sum is written out.
+    """
+    first = parts[0]
+    if len(products := [part for part in parts if isinstance(part, Products)]) == len(parts) > 1:
+        sides = zip(*((part.left, part.right) for part in products), strict=True)
+        parts = [first := Products(*(torch.cat(side, dim=1) for side in sides))]
+    is_small = first.size * _COST_OF_OVERLAPS <= shape.numel()
+    if len(parts) == 1 and (isinstance(first, Written) or is_small or _has_one_term(first)):
+        return first
+    if isinstance(first, Products):
+        total = first.left.mT @ first.right
+    elif isinstance(first, Lookups):
+        total = first.slopes.new_zeros(len(first.ids), *shape)
+        first.add_to(total, 1.0)
+    else:
+        assert isinstance(first, Written)
+        total = first.values.clone(memory_format=torch.contiguous_format)
+    for part in parts[1:]:
+        part.add_to(total, 1.0)
+    return Written(total)
+
+
+def _has_one_term(gradients: Gradients) -> bool:
+    return isinstance(gradients, Products) and gradients.left.shape[1] == 1

@@ -1,0 +1,182 @@
+"""What a training kernel must do, and the plainest one: autograd, one unit after another.
+
+A unit is whoever gets a gradient of their own: a client, or under DP-SGD a record or a person.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedpriv.arrays import Indices
+from fedpriv.models.network import (
+    derive_buffers,
+    flat_weights,
+    flatten,
+    for_training,
+    has_derived_buffers,
+    load_weights,
+    trained_parameters,
+)
+from fedpriv.tasks.supervised import SupervisedTask
+
+from .coins import Coins
+from .dropout import KeyedDropout
+from .gradients import clip_factors, squared_lengths
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batches:
+    """One batch for each unit. Tensors are [units, width, ...], and `lengths` rows are real."""
+
+    inputs: tuple[Tensor, ...]
+    labels: Tensor
+    lengths: Indices
+    coins: Coins
+    # The one unit's last step was the kernel's last work, so the module's buffers are its own.
+    goes_on: bool = False
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, units: Indices) -> "Batches":
+        return replace(
+            self,
+            inputs=tuple(part[units] for part in self.inputs),
+            labels=self.labels[units],
+            lengths=self.lengths[units],
+            coins=self.coins[units],
+        )
+
+
+class Kernel(ABC):
+    """A way to get the gradient of each unit's mean loss.
+
+    `weights` is [k, d], and the units are k equal runs, each of which shares one row of it.
+    """
+
+    device = "cpu"
+    module: nn.Module
+
+    def __init__(self, task: SupervisedTask) -> None:
+        self.task = task
+
+    def clients_at_once(self, batch_size: int) -> int:
+        return 1
+
+    def units_at_once(self, width: int) -> int:
+        """The most that `add_clipped` should be given, if each has that many rows."""
+        return 1024 // width or 1
+
+    @property
+    def joins_clients(self) -> bool:
+        """Tells whether it pays to give `add_clipped` the records of several clients."""
+        return False
+
+    @property
+    def grain(self) -> int:
+        """Batches may be padded to a multiple of this many rows, so that more are alike."""
+        return 1
+
+    @abstractmethod
+    def add_gradients(
+        self, weights: Tensor, batches: Batches, into: Tensor, factor: float, moved: Tensor
+    ) -> None:
+        """Adds `factor` times each unit's gradient to its row of `into`.
+
+        What the forward pass itself does to the weights, as to BatchNorm's statistics, is added
+        to `moved`. Either may be `weights` itself.
+        """
+
+    @abstractmethod
+    def add_clipped(self, weights: Tensor, batches: Batches, bounds: Tensor, into: Tensor) -> None:
+        """Adds each unit's gradient, shrunk to its L2 bound, to its weights' row of `into`.
+
+        A gradient that is not finite counts as zero.
+        """
+
+
+class LoopKernel(Kernel):
+    """It trains any module that torch trains, and is what the batched kernel is checked against."""
+
+    def __init__(self, task: SupervisedTask, *, keyed_dropout: bool = False) -> None:
+        super().__init__(task)
+        self._keyed_dropout = keyed_dropout
+        self._take_a_new_copy()
+
+    def add_gradients(
+        self, weights: Tensor, batches: Batches, into: Tensor, factor: float, moved: Tensor
+    ) -> None:
+        for unit, (owner, gradient) in enumerate(self._gradients(weights, batches)):
+            moved[unit] += flat_weights(self.module).to(moved.device) - weights[owner]
+            into[unit].add_(gradient.to(into.device), alpha=factor)
+
+    def add_clipped(self, weights: Tensor, batches: Batches, bounds: Tensor, into: Tensor) -> None:
+        gradients = self._gradients(weights, batches)
+        for (owner, gradient), bound in zip(gradients, bounds.tolist(), strict=True):
+            if factor := float(clip_factors(squared_lengths(gradient).sqrt(), bound)):
+                into[owner].add_(gradient.to(into.device), alpha=factor)
+
+    def _gradients(self, weights: Tensor, batches: Batches) -> Iterator[tuple[int, Tensor]]:
+        """Passes one unit at a time, so that no module can mix them."""
+        each, buffers = len(batches) // len(weights), self._first_buffers
+        for unit, length in enumerate(batches.lengths.tolist()):
+            owner, coins = unit // each, batches.coins[unit : unit + 1]
+            if batches.goes_on:
+                load_weights(self.module, weights[owner])
+            elif unit % each == 0 or self._frozen.have_changed():
+                buffers = self._start_afresh(weights[owner])
+            else:
+                load_weights(self.module, weights[owner])
+                self._set_buffers(buffers)
+            inputs = tuple(part[unit, :length].cpu() for part in batches.inputs)
+            labels = batches.labels[unit, :length].cpu()
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(int(coins.keys[0]))
+                with KeyedDropout(coins) if self._keyed_dropout else nullcontext():
+                    loss = self.task.batch_loss(self.module, inputs, labels)
+                parts = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+            yield owner, flatten(parts)
+
+    def _start_afresh(self, weights: Tensor) -> dict[str, Tensor]:
+        """What one client, or one private record, left in the module must not reach the next."""
+        if self._frozen.have_changed():
+            self._take_a_new_copy()
+        load_weights(self.module, weights)
+        self._set_buffers(self._first_buffers)
+        if not self._derives_buffers:
+            return self._first_buffers
+        derive_buffers(self.module)
+        return self._buffers()
+
+    def _take_a_new_copy(self) -> None:
+        self.module = for_training(self.task.network.working_copy())
+        self._parameters = trained_parameters(self.module)
+        self._derives_buffers = has_derived_buffers(self.module)
+        self._first_buffers = self._buffers()
+        self._frozen = Watched([own for own in self.module.parameters() if not own.requires_grad])
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {name: kept.clone() for name, kept in self.module.named_buffers()}
+
+    def _set_buffers(self, buffers: dict[str, Tensor]) -> None:
+        for name, kept in buffers.items():
+            self.module.get_buffer(name).detach().copy_(kept)
+
+
+class Watched:
+    """Tensors to which a forward pass might write, as Embedding's max_norm does to its weights."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors, self._versions = tensors, [tensor._version for tensor in tensors]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A tensor's count of writes starts again in another process."""
+        return Watched, (self._tensors,)
+
+    def have_changed(self) -> bool:
+        return self._versions != [tensor._version for tensor in self._tensors]
