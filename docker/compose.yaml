@@ -21,8 +21,14 @@ x-party: &party
     timeout: 5s
     start_period: 300s
 
+# Becomes the command that it is given, which is interrupted once the server has ended the run.
+x-until-the-end: &until-the-end >-
+  seen=$$(cat "$$0" 2>&1); (while [ "$$(cat "$$0" 2>&1)" = "$$seen" ]; do sleep 1;
+  kill -0 $$$$ || exit; done; kill -INT $$$$) 2>/dev/null & exec "$$@"
+
 x-site: &site
   <<: [*image, *party]
+  environment: {FEDPRIV_IN_COMPOSE: "1"}
   command: [fedpriv, deploy, serve, ., --address, "proxy:8443"]
   networks: [sites]
   depends_on: {proxy: {condition: service_healthy}}
@@ -43,6 +49,7 @@ services:
       - superlink:/deployment/superlink
       - proxy:/deployment/proxy
       - server:/deployment/server
+      - ending:/deployment/server/state/ending
       - site-0:/deployment/site-0
       - site-1:/deployment/site-1
       - site-2:/deployment/site-2
@@ -51,11 +58,12 @@ services:
   superlink:
     <<: [*image, *party]
     working_dir: /deployment/superlink
-    volumes: ["superlink:/deployment/superlink"]
+    volumes: ["superlink:/deployment/superlink", "ending:/deployment/server/state/ending:ro"]
     command: [
+      sh, -c, *until-the-end, ../server/state/ending/token,
       flower-superlink, --host, 0.0.0.0, --port, "8000",
       --ssl-ca-certfile, ca.crt, --ssl-certfile, tls.crt, --ssl-keyfile, tls.key,
-      --enable-supernode-auth, --database, state/superlink.db,
+      --enable-supernode-auth,
       --isolation, process, --superexec-auth-secret-file, executor.secret,
       --disable-runtime-dependency-installation,
     ]
@@ -67,7 +75,8 @@ services:
       FLWR_LOG_LEVEL: WARNING
     networks: [control]
     depends_on: {init: {condition: service_completed_successfully}}
-    restart: unless-stopped
+    stop_signal: SIGINT
+    restart: on-failure
     healthcheck:
       <<: *health
       test:
@@ -75,30 +84,39 @@ services:
         - python
         - -c
         - >-
-          import ssl, urllib.request; urllib.request.urlopen('https://localhost:8000/health',
-          timeout=4, context=ssl.create_default_context(cafile='ca.crt'))
+          import http.client, ssl; link = http.client.HTTPSConnection('localhost', 8000,
+          timeout=4, context=ssl.create_default_context(cafile='ca.crt'));
+          link.request('GET', '/health'); assert link.getresponse().status == 200
 
   proxy:
     <<: *party
     image: ${FEDPRIV_PROXY_IMAGE:-nginx:1.28-alpine}
     entrypoint: []
     working_dir: /deployment/proxy
-    volumes: ["proxy:/deployment/proxy"]
-    command: [nginx, -e, stderr, -p, ., -c, nginx.conf]
+    volumes: ["proxy:/deployment/proxy", "ending:/deployment/server/state/ending:ro"]
+    command: [
+      sh, -c, *until-the-end, ../server/state/ending/token,
+      nginx, -e, stderr, -p, ., -c, nginx.conf,
+    ]
     networks: [control, sites]
     depends_on: {superlink: {condition: service_healthy}}
-    restart: unless-stopped
+    stop_signal: SIGINT
+    restart: on-failure
     healthcheck:
       <<: *health
-      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8080"]
+      test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:8080"]
 
   server:
     <<: [*image, *party]
     working_dir: /deployment/server
-    volumes: ["server:/deployment/server", "./runs:/deployment/runs"]
+    volumes:
+      - server:/deployment/server
+      - ending:/deployment/server/state/ending
+      - ./runs:/deployment/runs
     command: [fedpriv, deploy, serve, ., --address, "superlink:8000"]
+    environment: {FEDPRIV_IN_COMPOSE: "1"}
     networks: [control]
-    depends_on: {superlink: {condition: service_healthy}}
+    depends_on: {proxy: {condition: service_healthy}}
 
   site-0:
     <<: *site
@@ -120,4 +138,4 @@ networks:
   control: {internal: true}
   sites: {internal: true}
 
-volumes: {superlink: {}, proxy: {}, server: {}, site-0: {}, site-1: {}, site-2: {}}
+volumes: {superlink: {}, proxy: {}, server: {}, ending: {}, site-0: {}, site-1: {}, site-2: {}}

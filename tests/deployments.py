@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import tomllib
-from contextlib import ExitStack
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -21,13 +21,12 @@ from fedpriv.deploy import layout, project
 from fedpriv.deploy.adapting import adapt
 from fedpriv.deploy.agreement import Agreement
 from fedpriv.deploy.drivers import run_folder
-from fedpriv.deploy.holdings import load_party
 from fedpriv.deploy.node_app import NodeApp
 from fedpriv.deploy.party_settings import read_server_settings, read_site_settings
+from fedpriv.deploy.progress import Journal
 from fedpriv.deploy.project import write_next_run
-from fedpriv.deploy.server import DeployedTransport, runner_for
+from fedpriv.deploy.server import Coordinator
 from fedpriv.engine import wire
-from fedpriv.runs.folder import RunFolder
 from fedpriv.watcher import Watcher
 from support import ROOT
 
@@ -135,6 +134,7 @@ class DirectLink(wire.SynchronousGrid):
         self.seen = []
         # May change a message on its way, or return False to lose it.
         self.meddle = lambda name, message: None
+        self.fault, self._arrived = None, {}
 
     def get_node_ids(self):
         return [self.ids[name] for name in self.apps]
@@ -144,7 +144,7 @@ class DirectLink(wire.SynchronousGrid):
         for message in map(wire.private_copy, messages):
             name = names[message.metadata.dst_node_id]
             if self.meddle(name, message) is not False:
-                replies.append(self.apps[name].answer(message, self.bundle))
+                replies.append(self.apps[name].answer(message, self.bundle.digest))
                 self.seen.append(
                     (
                         name,
@@ -156,6 +156,25 @@ class DirectLink(wire.SynchronousGrid):
                 )
         return replies
 
+    def connections(self):
+        return dict.fromkeys(self.apps, "")
+
+    def send(self, messages, seconds):
+        for name, message in messages.items():
+            sent = Message(message.content, self.ids[name], message.metadata.message_type)
+            for reply in self.send_and_receive([sent]):
+                self._arrived[name] = reply
+
+    def collect(self):
+        arrived, self._arrived = self._arrived, {}
+        return arrived
+
+    def withdraw(self):
+        self._arrived = {}
+
+    def close(self):
+        pass
+
     def ask(self, name, round, size=7850, kind="train", **config):
         """Sends what a server of one's own making might."""
         config = ConfigRecord({wire.ROUND: round, **config})
@@ -163,17 +182,22 @@ class DirectLink(wire.SynchronousGrid):
         return self.send_and_receive([Message(content, self.ids[name], kind)])[0]
 
     def run(self, **changes):
-        server = self.folder / layout.SERVER
-        settings = read_server_settings(server).model_copy(update=changes)
-        experiment = load_party(server, self.bundle.federation_file, server / layout.ROWS)
-        sites = DeployedTransport(self, self.ids, settings, self.bundle.federation_file)
+        with self.server(**changes) as server:
+            return server.run(Watcher())
+
+    @contextmanager
+    def server(self, **changes):
+        party = self.folder / layout.SERVER
+        settings = read_server_settings(party).model_copy(update=changes)
         # The server's clock moves only when it sleeps, so no deadline depends on the machine.
-        slept = []
-        clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept))
-        with patch("fedpriv.deploy.server.time", clock), ExitStack() as resources:
-            sites.call_roll()
-            folder = RunFolder(run_folder(server), resume=True)
-            return runner_for(experiment, folder, resources, sites, self.bundle).run(Watcher())
+        self.now, self._arrived = 0.0, {}
+
+        def sleep(seconds):
+            self.now += 10 * seconds
+
+        clock = SimpleNamespace(sleep=sleep, monotonic=lambda: self.now)
+        with patch("fedpriv.deploy.site_transport.time", clock):
+            yield Coordinator(party, settings, self, Journal(party, self.bundle.digest))
 
 
 def fedpriv_command(*arguments, timeout=900):

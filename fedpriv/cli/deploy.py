@@ -1,6 +1,7 @@
 """The work of `fedpriv deploy`. Only `init` and `serve` load torch, so the others start quickly."""
 
 import logging
+import os
 import re
 import shlex
 import sys
@@ -18,8 +19,10 @@ from fedpriv.cli.terminal import (
 )
 from fedpriv.data.tables.table import listed
 from fedpriv.deploy import layout
+from fedpriv.deploy.agreement import Agreement
 from fedpriv.deploy.drivers import Deployment, run_folder, status_of
 from fedpriv.deploy.party_settings import checked_address, read_server_settings, read_site_settings
+from fedpriv.deploy.progress import Progress, serving
 from fedpriv.errors import InputError
 from fedpriv.paths import user_path
 from fedpriv.report.text import counted, epsilon_text
@@ -122,6 +125,9 @@ def bring_up(folder: Path, *, local: bool | None, detach: bool) -> None:
     server = deployment.parties.get(layout.SERVER)
     if server and (run_folder(server) / files.REPORT).exists():
         print_report_path(run_folder(server))
+    leader = deployment.parties[deployment.leader]
+    if release := Progress.read(leader, Agreement.read(leader).digest).release:
+        print(f"Release: {os.path.normpath(leader / release)}")
     if status:
         sys.exit(status if status in (1, 2) else 1)
 
@@ -144,12 +150,24 @@ def show_status(folder: Path, *, as_json: bool) -> None:
 
 def _rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
     if run := status["run"]:
-        yield "run", run["status"], f"round {run['rounds']} of {run['planned']}, in {run['folder']}"
+        notes = [f"round {run['rounds']} of {run['planned']}, in {run['folder']}", run["note"]]
+        notes.append(run["release"] and f"released in {run['release']}")
+        yield "run", run["status"], "; ".join(filter(None, notes))
     for name, service in status["services"].items():
         notes = [f"node {service['node_id']}"] if "node_id" in service else []
         if budget := service.get("budget"):
             notes += [f"answered {counted(service['rounds_answered'], 'round')}", _spent(budget)]
-        yield name, service["state"], "; ".join(notes)
+        if "ending" in service:
+            notes.append(_ending(service["ending"], service["release"]))
+        yield name, service["state"], "; ".join(filter(None, [*notes, service.get("note")]))
+    for name, link in run["nodes"].items() if run else ():
+        if name not in status["services"]:
+            yield name, link, ""
+
+
+def _ending(status: str, release: object) -> str:
+    kept = f"its verified release is in {release}" if release else "it has no release"
+    return f"the run has ended as {status}, and {kept}"
 
 
 def _spent(budget: Mapping[str, Any]) -> str:
@@ -176,11 +194,8 @@ def serve(folder: Path, address: str | None) -> None:
         if (party / layout.SERVER_SETTINGS).exists():
             _serve_run(party, address)
         elif (party / layout.SITE_SETTINGS).exists():
-            settings = read_site_settings(party)
-            from fedpriv.deploy.node_app import serve_node
-
             with suppress(KeyboardInterrupt):
-                serve_node(party, settings, address or settings.server)
+                _serve_node(party, address)
         else:
             raise InputError(
                 f"{folder} has neither {layout.SITE_SETTINGS} nor {layout.SERVER_SETTINGS}. Give a "
@@ -188,12 +203,23 @@ def serve(folder: Path, address: str | None) -> None:
             )
 
 
+def _serve_node(party: Path, address: str | None) -> None:
+    settings = read_site_settings(party)
+    with serving(party, settings.pinned) as journal:
+        if not journal.now.ending:
+            from fedpriv.deploy.node_app import serve_node
+
+            serve_node(party, settings, address or settings.server, journal)
+        _log.info("Finished: %s.", _ending(str(journal.now.ending), journal.now.release))
+
+
 def _serve_run(party: Path, address: str | None) -> None:
     settings = read_server_settings(party)
-    from fedpriv.deploy.server import serve_run
+    with serving(party, Agreement.read(party).digest) as journal:
+        from fedpriv.deploy.server import serve_run
 
-    summary = serve_run(party, settings, address or settings.superlink, _RoundLog()).summary
-    print_results(summary, None)
+        run = serve_run(party, settings, address or settings.superlink, journal, _RoundLog())
+    print_results(run.summary, None)
 
 
 class _RoundLog(Watcher):

@@ -18,6 +18,7 @@ import psutil
 from fedpriv.deploy import layout, services
 from fedpriv.deploy.agreement import Agreement
 from fedpriv.deploy.party_settings import read_server_settings, read_site_settings
+from fedpriv.deploy.progress import Progress, is_served
 from fedpriv.deploy.site_budget import SiteLedger
 from fedpriv.errors import InputError, RunError
 from fedpriv.paths import settle
@@ -25,12 +26,10 @@ from fedpriv.runs import folder as files
 
 _SECONDS_TO_ANSWER = 20
 _RECORD = f"{layout.STATE}/process.json"
-# A site has torch in one process and a SuperNode in another.
-_BYTES_PER_SITE = 600 * 2**20
+# Most of it is torch.
+_BYTES_PER_SITE = 450 * 2**20
 _SECONDS_TO_STOP = 15
 _SECONDS_BETWEEN_LOOKS = 0.2
-# Its presence says that containers were started, so that Docker is asked only about those.
-_IN_DOCKER = f"{layout.STATE}/in-docker"
 
 
 def has_docker() -> bool:
@@ -54,13 +53,17 @@ class DockerDriver:
         self._folder = folder
         # Containers run as whoever owns the keys, since nobody else can read them.
         owner = (party / layout.STATE).stat()
-        user = {services.USER_VARIABLE: f"{owner.st_uid}:{owner.st_gid}"} if owner.st_uid else {}
-        self._environment = {**os.environ, **user}
+        self._environment = dict(os.environ)
+        if owner.st_uid:
+            user = services.container_user(owner.st_uid, owner.st_gid)
+            self._environment[services.USER_VARIABLE] = user
 
     def running(self) -> set[str]:
         return set(self._compose("ps", "--services", "--status", "running", quietly=True).split())
 
     def start(self) -> None:
+        if (self._folder / layout.SERVER).is_dir():
+            (self._folder / layout.SERVER / services.ENDING).mkdir(exist_ok=True)
         services.hand_over(self._folder)
         self._compose("up", "--detach", "--build")
 
@@ -110,7 +113,7 @@ class LocalDriver:
             with (party / layout.LOG).open("ab") as log:
                 self._log_starts[name] = log.tell()
                 child = self._children[name] = subprocess.Popen(
-                    services.installed(command),
+                    _local(name, command),
                     cwd=party,
                     env=services.environment(),
                     stdin=subprocess.DEVNULL,
@@ -201,6 +204,13 @@ class LocalDriver:
                 raise RunError(f"{name} has stopped. {last.removeprefix('Error: ')} See {path}.")
 
 
+def _local(name: str, command: list[str]) -> list[str]:
+    """Without a shell, the SuperLink and the proxy go on until they are stopped."""
+    is_relay = name in (layout.SUPERLINK, layout.PROXY) and shutil.which("sh")
+    command = services.installed(command)
+    return services.until_the_end(command) if is_relay else command
+
+
 def _process_of(party: Path) -> psutil.Process | None:
     with suppress(OSError, ValueError, KeyError, TypeError, psutil.Error):
         record = json.loads((party / _RECORD).read_bytes())
@@ -221,6 +231,8 @@ def _end(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             family += process.children(recursive=True)
+    for process in family:
+        with suppress(psutil.Error):
             process.terminate()
     deadline = time.monotonic() + _SECONDS_TO_STOP
     while any(map(_is_alive, family)) and time.monotonic() < deadline:
@@ -259,7 +271,7 @@ class Deployment:
 
     def driver(self) -> Driver:
         """Returns the one that started the services."""
-        if self._marker.exists():
+        if self._marker.exists() and shutil.which("docker"):
             return DockerDriver(self.folder, self.parties[self.leader])
         return LocalDriver(self.parties)
 
@@ -290,17 +302,20 @@ class Deployment:
 
     @property
     def _marker(self) -> Path:
-        return self.parties[self.leader] / _IN_DOCKER
+        return self.parties[self.leader] / services.IN_DOCKER
 
 
 def status_of(deployment: Deployment) -> dict[str, Any]:
     running, services = deployment.driver().running(), {}
     for name, party in deployment.parties.items():
-        services[name] = {"state": "running" if name in running else "stopped"}
+        # It may have been started by hand, or this may be asked inside its container.
+        is_running = name in running or is_served(party)
+        services[name] = {"state": "running" if is_running else "stopped"}
         if (party / layout.SITE_SETTINGS).exists():
-            services[name] |= _node(party, is_running=name in running)
+            services[name] |= _node(party, is_running=is_running)
     server = deployment.parties.get(layout.SERVER)
-    return {"format": layout.FORMAT, "services": services, "run": server and _run(server)}
+    run = server and _run(server, is_running=services[layout.SERVER]["state"] == "running")
+    return {"format": layout.FORMAT, "services": services, "run": run}
 
 
 def run_folder(server: Path) -> Path:
@@ -309,10 +324,17 @@ def run_folder(server: Path) -> Path:
 
 def _node(party: Path, *, is_running: bool) -> dict[str, Any]:
     settings, described = read_site_settings(party), dict[str, Any]()
-    if is_running:
-        described["state"] = "connecting"
-        with suppress(OSError):
-            described |= {"node_id": (party / layout.ONLINE).read_text(), "state": "online"}
+    progress = Progress.read(party, settings.pinned)
+    if progress.ending:
+        release = progress.release and str(party / progress.release)
+        described |= {"ending": progress.ending, "release": release}
+    elif is_running and progress.state == "online":
+        described |= {"state": "online", "node_id": str(progress.node_id)}
+    elif is_running:
+        note = progress.note if progress.state == "connecting" else ""
+        described |= {"state": "connecting", "note": note}
+    elif progress.state == "failed":
+        described |= {"state": "failed", "note": progress.note}
     if settings.name == layout.HELPER:
         return described
     ledger = SiteLedger.read(party / settings.ledger)
@@ -328,11 +350,30 @@ def _node(party: Path, *, is_running: bool) -> dict[str, Any]:
     }
 
 
-def _run(server: Path) -> dict[str, Any]:
-    folder = run_folder(server)
-    planned = Agreement.read(server).experiment["rounds"]
-    found = {"folder": str(folder), "status": "not started", "rounds": 0, "planned": planned}
+def _run(server: Path, *, is_running: bool) -> dict[str, Any]:
+    folder, agreement = run_folder(server), Agreement.read(server)
+    progress, rounds = Progress.read(server, agreement.digest), 0
     with suppress(OSError):
-        found["status"] = json.loads((folder / files.SUMMARY).read_bytes())["status"]
-        found["rounds"] = (folder / files.METRICS).read_bytes().count(b"\n")
-    return found
+        rounds = (folder / files.METRICS).read_bytes().count(b"\n")
+    if (status := files.summary_in(folder).get("status")) not in files.ENDINGS:
+        if is_running:
+            status = progress.state if progress.state in ("running", "paused") else "waiting"
+        elif progress.state in ("paused", "failed"):
+            status = progress.state
+        else:
+            status = "interrupted" if (folder / files.LEDGER).exists() else "not started"
+
+    def link_to(name: str) -> str:
+        if status in files.ENDINGS:
+            return "told of the end" if name in progress.told else "not told of the end"
+        return "connected" if is_running and name in progress.connected else "not connected"
+
+    return {
+        "folder": str(folder),
+        "status": status,
+        "note": progress.note if status == progress.state else "",
+        "rounds": rounds,
+        "planned": agreement.experiment["rounds"],
+        "release": progress.release and os.path.normpath(server / progress.release),
+        "nodes": {name: link_to(name) for name in agreement.federation_file.members},
+    }

@@ -1,234 +1,151 @@
-"""A party's side of Flower's SuperNode and SuperLink. It uses the internals of Flower 1.42.
+"""How a message crosses Flower's SuperLink. It uses the internals of Flower 1.42.
 
-It takes the place of Flower's SuperExec, which unpacks and runs whatever bundle it is handed, in a
-new process for each message. Here a bundle is only ever read, and the party answers with the code
-that it has installed.
+Flower's own clients send each record and array in a request of its own, and wait for each. Here a
+message's content is one string of bytes. A short one goes inside the message, which so arrives
+whole or not at all. A long one goes in numbered parts, and whoever waits for those never blocks.
 """
 
-import hashlib
-import io
-import logging
-import re
 import secrets
-import socket
-import subprocess
-import sys
-import tempfile
-import threading
+import ssl
 import time
-import zipfile
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
 from typing import Any, TypeVar
 
 import httpx
-from flwr.app import Message
-from flwr.cli.build import build_fab_from_files
-from flwr.common.constant import SubStatus
-from flwr.common.serde import fab_to_proto, run_from_proto
-from flwr.proto import control_pb2, runtime_pb2
-from flwr.serverapp import Grid
-from flwr.supercore.constant import TaskType
-from flwr.supercore.control import ControlHttpClient
-from flwr.supercore.fab import Fab
-from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
-from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
+from flwr.app import ConfigRecord, Message, Metadata, RecordDict
+from flwr.app.message.arraychunk import ArrayChunk
+from flwr.common import serde
+from flwr.common.serde_utils import metadata_from_proto
+from flwr.proto import message_pb2, recorddict_pb2
+from flwr.supercore.inflatable.inflatable_object import get_object_id
 from flwr.supercore.protobuf.client import ProtobufClient
-from flwr.supercore.run import RunNotRunningException
-from flwr.supercore.runtime import RuntimeHttpClient
-from flwr.supercore.task_identity import TaskIdentity
-from flwr.superlink.grid import HttpGrid
-from flwr.supernode.runtime import run_clientapp
 
-from fedpriv.deploy import layout, services, tether
-from fedpriv.deploy.agreement import Agreement
-from fedpriv.errors import RunError
+from fedpriv.engine import wire
 
 _Client = TypeVar("_Client", bound=ProtobufClient)
-_Answer = Callable[[Message, Agreement], Message]
 
-UNREACHABLE = httpx.HTTPError
-_ACQUIRE = frozenset({"/flwr.proto.Runtime/AcquireTask"})
-_MANIFEST = ".info/CONTENT"
-# Flower packs at most 10 MB. This bounds what a hostile bundle can unpack to.
-_LARGEST_BUNDLE = 10**8
-_SECONDS_TO_START = 30
-_SECONDS_BETWEEN_POLLS = 0.2
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# A request raises ValueError if something else answers in the SuperLink's place.
+UNREACHABLE = (httpx.HTTPError, ValueError)
 
-_log = logging.getLogger("fedpriv.deploy")
+_ENVELOPE, _CONTENT, _DIGEST = "fedpriv", "content", "digest"
+_MOST_BYTES_INSIDE = 2**18
+# Flower gives up on an upload that brings no whole part for three minutes.
+_BYTES_A_PART = 2**20
+_NUMBER_BYTES = 4
+# The SuperLink drops a reply with its instruction, so an instruction outlives its deadline.
+_SECONDS_TO_COLLECT = 60
+_TIMEOUT = httpx.Timeout(30, connect=10)
+# The SuperLink closes a connection that has been idle for 5 seconds.
+_LIMITS = httpx.Limits(keepalive_expiry=4)
 
 
-class SuperNode:
-    """One life of a `flower-supernode` process, whose messages this process answers."""
+class LostError(Exception):
+    """The SuperLink no longer has a part of a message."""
 
-    def __init__(self, party: Path, address: str, patience: float) -> None:
-        self._online = party / layout.ONLINE
-        self._said: deque[str] = deque(maxlen=12)
-        self._resources = ExitStack()
-        self.has_joined = False
-        secret, port = secrets.token_hex(32).encode(), _free_port()
-        secret_file = Path(self._resources.enter_context(tempfile.TemporaryDirectory()), "secret")
-        secret_file.write_bytes(secret)
-        command = services.supernode(address, port, secret_file, max(patience, 1))
-        self._process = subprocess.Popen(
-            [sys.executable, "-I", tether.__file__, *services.installed(command)],
-            cwd=party,
-            # Flower tells that the node has joined only in a line of this level.
-            env=services.environment() | {"FLWR_LOG_LEVEL": "INFO"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
+
+def connect(
+    kind: type[_Client], address: str, authority: bytes, *logins: Any, by_proxy: bool = False
+) -> _Client:
+    """With `by_proxy` it obeys HTTPS_PROXY and NO_PROXY, which Flower's constructor always does."""
+    trust = ssl.create_default_context(cadata=authority.decode())
+    client = kind.__new__(kind)
+    client._base_url, client._interceptors = f"https://{address}", logins
+    client._retry_invoker = None
+    client._client = httpx.Client(
+        verify=trust, timeout=_TIMEOUT, limits=_LIMITS, trust_env=by_proxy
+    )
+    return client
+
+
+def bytes_of(content: RecordDict) -> bytes:
+    return serde.recorddict_to_proto(content).SerializeToString(deterministic=True)
+
+
+def content_of(packed: bytes) -> RecordDict:
+    return serde.recorddict_from_proto(recorddict_pb2.RecordDict.FromString(packed))
+
+
+class Outgoing:
+    """A message as it is pushed: `proto` and `tree` first, and then any `parts`."""
+
+    def __init__(self, message: Message, digest: str = "") -> None:
+        self.id, self.parts = secrets.token_hex(32), dict[str, bytes]()
+        if message.has_content():
+            packed = memoryview(bytes_of(message.content))
+            if len(packed) > _MOST_BYTES_INSIDE:
+                for number, start in enumerate(range(0, len(packed), _BYTES_A_PART)):
+                    numbered = number.to_bytes(_NUMBER_BYTES) + packed[start:][:_BYTES_A_PART]
+                    part = ArrayChunk(memoryview(numbered)).deflate()
+                    self.parts[get_object_id(part)] = part
+            envelope = {_CONTENT: b"" if self.parts else bytes(packed), _DIGEST: digest}
+            message = _holding(RecordDict({_ENVELOPE: ConfigRecord(envelope)}), message.metadata)  # type: ignore[arg-type]
+        self.proto = serde.message_to_proto(message)
+        self.proto.metadata.message_id = self.id
+        children = [message_pb2.ObjectTree(object_id=key) for key in self.parts]
+        self.tree = message_pb2.ObjectTree(object_id=self.id, children=children)
+
+    @classmethod
+    def instruction(
+        cls, message: Message, digest: str, *, run: int, node: int, seconds: float
+    ) -> "Outgoing":
+        """`digest` is that of the agreement, and `seconds` are left until the deadline."""
+        metadata = Metadata(
+            run_id=run,
+            message_id="",
+            src_node_id=wire.SERVER_NODE,
+            dst_node_id=node,
+            reply_to_message_id="",
+            group_id="",
+            created_at=time.time(),
+            ttl=seconds + _SECONDS_TO_COLLECT,
+            message_type=message.metadata.message_type,
         )
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
-        self._address = f"127.0.0.1:{port}"
-        self._tasks = self._resources.enter_context(
-            closing(_task_source(self._address, None, secret))
-        )
+        return cls(_holding(message.content, metadata), digest)
 
-    @property
-    def last_words(self) -> str:
-        said = " ".join(self._said)
-        cause = re.search(r"initialize the connection to the SuperLink\.(.*?)(For more|$)", said)
-        return (cause[1] if cause else said).strip() or "nothing."
-
-    def serve(self, answer: _Answer) -> None:
-        """Returns when the process ends. `answer` gets each message, and the bundle of its run."""
-        while self._process.poll() is None:
-            with suppress(UNREACHABLE):
-                if self.has_joined and (token := _acquire(self._tasks, TaskType.CLIENT_APP)):
-                    self._answer(token, answer)
-                    continue
-            time.sleep(_SECONDS_BETWEEN_POLLS)
-
-    def close(self) -> None:
-        assert self._process.stdin is not None
-        self._process.stdin.close()
-        self._process.wait()
-        self._listener.join()
-        self._online.unlink(missing_ok=True)
-        self._resources.close()
-
-    def _answer(self, token: str, answer: _Answer) -> None:
-        login = RuntimeTokenHttpInterceptor(token)
-        with _connect(RuntimeHttpClient, self._address, None, login) as task, _working_on(task):
-            message, context, _, bundle = run_clientapp.pull_task_input(task)
-            run_clientapp.push_message(task, answer(message, _unpacked(bundle.content)), context)
-
-    def _listen(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as lines:
-            for line in lines:
-                level, _, text = _COLOUR.sub("", line).strip().partition(":")
-                if found := re.search(r"SuperNode ID: (\d+)", line):
-                    self._online.write_text(found[1])
-                    self.has_joined = True
-                    _log.info("Joined as node %s.", found[1])
-                elif level.strip() == "WARNING" and "EXPERIMENTAL" not in text:
-                    _log.info("Flower: %s", text.strip())
-                elif level.strip() not in ("INFO", "WARNING", ""):
-                    self._said.append(_COLOUR.sub("", line).strip())
+    @classmethod
+    def reply(cls, message: Message) -> "Outgoing":
+        message.metadata.ttl += _SECONDS_TO_COLLECT
+        return cls(message)
 
 
-class SuperLink:
-    """The Control and Runtime routes, which only the server reaches."""
+class Incoming:
+    """A message whose parts may still be on their way."""
 
-    def __init__(self, address: str, authority: bytes, secret: bytes) -> None:
-        self._address = address
-        self._authority = authority
-        self._control = _connect(ControlHttpClient, address, authority)
-        self._tasks = _task_source(address, authority, secret)
+    def __init__(self, proto: message_pb2.Message, tree: message_pb2.ObjectTree) -> None:
+        self.id, self.run = tree.object_id, proto.metadata.run_id
+        self._proto, self._parts = proto, list[bytes]()
+        self._lacking = list(dict.fromkeys(child.object_id for child in reversed(tree.children)))
 
-    def register(self, public_keys: Iterable[str]) -> list[int]:
-        """Returns each key's node id. A key keeps the id that it was first given."""
-        nodes = self._control.ListNodes(control_pb2.ListNodesRequest()).nodes_info
-        known = {node.public_key: node.node_id for node in nodes if not node.unregistered_at}
-        return [
-            known.get(key)
-            or self._control.RegisterNode(control_pb2.RegisterNodeRequest(public_key=key)).node_id
-            for key in map(str.encode, public_keys)
-        ]
+    def fetch(self, pull: Callable[[str], message_pb2.PullObjectResponse]) -> bool:
+        """Takes the parts that have come, and tells whether that was all. Raises LostError."""
+        while self._lacking:
+            if not (found := pull(self._lacking[-1])).object_found:
+                raise LostError
+            if not found.object_available:
+                return False
+            self._lacking.pop()
+            self._parts.append(found.object_content)
+        return True
 
-    @contextmanager
-    def run(self, agreement: Agreement, *, patience: float) -> Iterator[Grid]:
-        """Starts a Flower run, and yields its Grid, which retries for `patience` seconds."""
-        bundle = build_fab_from_files(agreement.files)[0]
-        # A server that was killed leaves its run open, and its messages on their way.
-        for earlier in self._control.ListRuns(control_pb2.ListRunsRequest()).run_dict.values():
-            if not earlier.finished_at:
-                self._control.StopRun(control_pb2.StopRunRequest(run_id=earlier.run_id))
-        fab = fab_to_proto(Fab(hashlib.sha256(bundle).hexdigest(), bundle, {}))
-        self._control.StartRun(control_pb2.StartRunRequest(fab=fab))
-        grid = HttpGrid(self._address, root_certificates=self._authority, token=self._token())
-        grid._retry_invoker.max_time = patience
-        try:
-            with closing(grid), _working_on(grid._runtime_client):
-                given = grid._runtime_client.PullTaskInput(runtime_pb2.PullTaskInputRequest())
-                TaskIdentity.task_id, TaskIdentity.run_id = given.task_id, given.run.run_id
-                TaskIdentity.node_id = given.context.node_id
-                grid.set_run(run_from_proto(given.run))
-                yield grid
-        except RunNotRunningException:
-            raise RunError("The run was stopped at the SuperLink. Start it again.") from None
+    def open(self) -> tuple[Message, str]:
+        """Returns the message, which expires at its deadline, and its sender's digest.
 
-    def close(self) -> None:
-        self._control.close()
-        self._tasks.close()
-
-    def _token(self) -> str:
-        for _ in range(_SECONDS_TO_START):
-            if token := _acquire(self._tasks, TaskType.SERVER_APP):
-                return token
-            time.sleep(1)
-        raise RunError(
-            f"The SuperLink at {self._address} did not hand over the run. Check that no other "
-            "server uses it."
-        )
+        One that cannot be read has no content and no digest.
+        """
+        metadata = metadata_from_proto(self._proto.metadata)
+        metadata.ttl -= _SECONDS_TO_COLLECT
+        # The bytes are another party's, and each layer has errors of its own.
+        with suppress(Exception):
+            if (sent := serde.message_from_proto(self._proto)).has_error():
+                return sent, ""
+            envelope = wire.config_of(sent, _ENVELOPE)
+            numbered = sorted(bytes(ArrayChunk.inflate(part).data) for part in self._parts)
+            packed = b"".join(part[_NUMBER_BYTES:] for part in numbered) or envelope[_CONTENT]
+            return _holding(content_of(packed), metadata), str(envelope[_DIGEST])
+        return _holding(RecordDict(), metadata), ""
 
 
-def _unpacked(bundle: bytes) -> Agreement:
-    """One that is damaged or too large has no files."""
-    with suppress(Exception), zipfile.ZipFile(io.BytesIO(bundle)) as archive:
-        if sum(entry.file_size for entry in archive.infolist()) <= _LARGEST_BUNDLE:
-            names = (name for name in archive.namelist() if name != _MANIFEST)
-            return Agreement({name: archive.read(name) for name in names})
-    return Agreement({})
-
-
-def _connect(kind: type[_Client], address: str, authority: bytes | None, *logins: Any) -> _Client:
-    """Without an authority it speaks plain HTTP, which is for loopback alone."""
-    return kind.from_server_address(address, authority is None, authority, interceptors=logins)
-
-
-def _task_source(address: str, authority: bytes | None, secret: bytes) -> RuntimeHttpClient:
-    login = SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods=_ACQUIRE)
-    return _connect(RuntimeHttpClient, address, authority, login)
-
-
-def _acquire(tasks: RuntimeHttpClient, kind: TaskType) -> str:
-    return tasks.AcquireTask(runtime_pb2.AcquireTaskRequest(supported_task_types=[kind])).token
-
-
-@contextmanager
-def _working_on(task: RuntimeHttpClient) -> Iterator[None]:
-    """Sends the heartbeats without which Flower takes a task for dead, and then its status."""
-    heartbeat, status = HeartbeatSender(make_task_heartbeat_fn_http(task)), SubStatus.FAILED
-    heartbeat.start()
-    try:
-        yield
-        status = SubStatus.COMPLETED
-    finally:
-        if heartbeat.is_running:
-            heartbeat.stop()
-        with suppress(UNREACHABLE, RunNotRunningException):
-            task.PushTaskOutput(runtime_pb2.PushTaskOutputRequest(sub_status=status))
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+def _holding(content: RecordDict, metadata: Metadata) -> Message:
+    return Message(content, metadata=copy(metadata))  # type: ignore[call-overload,no-any-return]

@@ -1,90 +1,46 @@
 """A deployed node: the simulation's ClientApp, behind the site's own checks and state."""
 
-import json
 import logging
-import math
+import re
 import time
-from contextlib import AbstractContextManager, closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 from flwr.app import Context, Message, RecordDict
 
 from fedpriv.aggregation import pairwise, two_server
 from fedpriv.arrays import Floats
-from fedpriv.deploy import layout
+from fedpriv.deploy import ending, layout
 from fedpriv.deploy.agreement import Agreement, Refusal, RefusedError
-from fedpriv.deploy.flower_runtime import SuperNode
+from fedpriv.deploy.flower_runtime import UNREACHABLE
 from fedpriv.deploy.holdings import load_party
 from fedpriv.deploy.keys import Identity, Peers
 from fedpriv.deploy.party_settings import SiteSettings, read_party_file
+from fedpriv.deploy.progress import Journal
 from fedpriv.deploy.site_budget import SiteBudget
 from fedpriv.deploy.site_rows import SiteRows
+from fedpriv.deploy.site_state import SiteState
+from fedpriv.deploy.supernode import SuperNode
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import ClientHalf, Turn
-from fedpriv.engine.state import StateStore, states_among
 from fedpriv.errors import InputError, RunError
 from fedpriv.models.network import single_thread
 from fedpriv.nodes import Node, query_of
-from fedpriv.runs import migrations
 from fedpriv.runs.preparation import prepare_site
 
 ROLL_CALL = wire.query_type("roll_call")
-# The record of a site's last turn, in its file
-_TURN = "last turn"
-_SECONDS_BETWEEN_ATTEMPTS = 3
+_SECONDS_BETWEEN_ATTEMPTS = 1
+# How long a site that knows of the end goes on trying to say so
+_SECONDS_TO_ACKNOWLEDGE = 10
 _log = logging.getLogger("fedpriv.deploy")
-
-
-class SiteState:
-    """A site's state and its last turn, which a `StateStore` of that one client saves together."""
-
-    def __init__(self, party: Path, run_id: str, client: int) -> None:
-        self._path = party / layout.STATE / f"{run_id}.msgpack"
-        self._node, self._store = wire.node_of(client), StateStore(math.inf)
-        self.records = RecordDict()
-        self._round, self._steps = -1, list[str]()
-        path = self._path if self._path.exists() else migrations.site_file_of_0_1_0(self._path)
-        try:
-            if path.exists():
-                self._round, self._steps = json.loads(self._load(path, client))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{path} cannot be read: {error}. Restore it from a copy: without it the site "
-                "could answer a round twice."
-            ) from None
-
-    def take_turn(self, round: int, step: str) -> None:
-        """Returns once the turn is on the disk, so that not even a crash lets it come again."""
-        if round < self._round or (round == self._round and step in self._steps):
-            raise RefusedError(Refusal.REPEATED, f"It was {step} in round {round}.")
-        self._steps = [*self._steps, step] if round == self._round else [step]
-        self._round = round
-        self.save()
-
-    def save(self) -> None:
-        turn = wire.pack(wire.octets(json.dumps([self._round, self._steps]).encode()))
-        self._store[self._node] = RecordDict({**self.records, _TURN: turn})
-        self._path.parent.mkdir(exist_ok=True)
-        self._store.save(self._path)
-        layout.sync_folder(self._path.parent)
-
-    def _load(self, path: Path, client: int) -> str | bytes:
-        """Fills `records`, and returns the last turn as JSON."""
-        if path != self._path:
-            arrays, turn = migrations.site_state_of_0_1_0(path, client)
-            self.records = states_among(arrays).get(self._node, self.records)
-            return turn
-        self._store.load(path)
-        self.records = self._store.pop(self._node)
-        return wire.unpack(self.records.array_records.pop(_TURN)).tobytes()
 
 
 class NodeApp:
     """All that it does follows from the pinned folder and `site.toml`, and not from a message."""
 
-    def __init__(self, party: Path, settings: SiteSettings) -> None:
+    def __init__(self, party: Path, settings: SiteSettings, journal: Journal | None = None) -> None:
+        self._party, self._journal = party, journal or Journal(party, settings.pinned)
         self._agreement = agreement = _pinned_agreement(party, settings)
         federation_file = agreement.federation_file
         identity = Identity(read_party_file(party, layout.IDENTITY_KEY))
@@ -107,7 +63,7 @@ class NodeApp:
         # Whatever is wrong with the model shows now, and not in the first round.
         prepare_site(experiment)
         self._node = Node(experiment, self._run_id, _keep_from_failing)
-        self._state = SiteState(party, federation_file.run_id, self._number)
+        self._state = SiteState(party, federation_file.run_id, self._number, identity.secret)
         self._peers, self._identity = Peers(federation_file), identity
         self._budget = SiteBudget(
             settings,
@@ -119,15 +75,17 @@ class NodeApp:
         )
         if objection := self._budget.objection():
             _log.warning("%s This site will refuse the run.", objection)
-        if self._is_helper:
-            two_server.give_key(self._state.records, identity.exchange_key)
-        else:
-            pairwise.give_key(self._state.records, identity.exchange_key)
+        given, protocol = RecordDict(), two_server if self._is_helper else pairwise
+        protocol.give_key(given, identity.exchange_key)
+        self._state.records = RecordDict({**given, **self._state.records})
+        self.nodes = len(federation_file.members)
+        # Set if the run ended with a release that does not verify.
+        self.fault: RunError | None = None
 
-    def answer(self, message: Message, bundle: Agreement) -> Message:
-        """Never raises, since Flower would send the error's text to the server."""
+    def answer(self, message: Message, digest: str) -> Message:
+        """`digest` is that of what the server runs. No error's text may reach the server."""
         try:
-            return self._answer(message, bundle)
+            return self._answer(message, digest)
         except RefusedError as error:
             _log.warning("Refused %r: %s", message.metadata.message_type, error)
             refusal = error.refusal
@@ -136,51 +94,75 @@ class NodeApp:
             refusal = Refusal.FAILED
         return wire.error_reply(message, wire.CLIENT_DECLINED, refusal.name)
 
-    def _answer(self, message: Message, bundle: Agreement) -> Message:
+    def _answer(self, message: Message, digest: str) -> Message:
         kind = message.metadata.message_type
-        if bundle.digest != self._agreement.digest:
-            raise RefusedError(Refusal.NOT_PINNED, f"Its digest is {bundle.digest}.")
+        if digest != self._agreement.digest:
+            raise RefusedError(Refusal.NOT_PINNED, f"Its digest is {digest[:64]!r}.")
+        if kind == ending.END:
+            return self._end(message)
+        if self._journal.now.ending:
+            raise RefusedError(Refusal.REPEATED, "The run has ended.")
         self._budget.join()
         if self._rows and (experiment := self._rows.in_their_places()) is not self._node.experiment:
             self._node = Node(experiment, self._run_id, _keep_from_failing)
         if kind == ROLL_CALL:
             return Message(RecordDict(), reply_to=message)
-        if (query := query_of(message)) is not None:
-            return self._answer_query(query, message)
-        if kind in (pairwise.KEY_QUERY, two_server.KEY_QUERY):
+        if kind in (pairwise.KEY_QUERY, two_server.KEY_QUERY) and query_of(message) is None:
             return self._reply(message)
-        round, carries_data = self._round_of(message), not wire.is_query(message)
-        self._peers.check(message, round)
-        if carries_data:
-            self._budget.charge(round, only_check=True)
-        # A secure sum asks the same questions for each of a round's phases.
-        repeats = self._plan.secure_sum and not carries_data
-        phase = wire.config_of(message).get(wire.PHASE, "") if repeats else ""
-        self._state.take_turn(round, f"{wire.phase_of(message)} {phase}".strip())
-        reply = self._reply(message)
-        self._peers.sign(message, round, reply, self._number, self._identity)
-        if carries_data:
-            self._budget.charge(round)
-            _log.info("Answered round %d.", round)
-        self._state.save()
+        subject = self._subject_of(message)
+        reply = self._state.earlier_reply(message) or self._first_reply(message, subject)
+        if time.time() > message.metadata.created_at + message.metadata.ttl:
+            raise RefusedError(Refusal.FAILED, "The reply was ready too late, and costs nothing.")
+        if not wire.is_query(message):
+            self._charge(subject)
+            is_round = isinstance(subject, int)
+            _log.info("Answered round %d." if is_round else 'Answered the query "%s".', subject)
         return reply
 
-    def _answer_query(self, name: object, message: Message) -> Message:
-        """A query's turns are among the node's records, which are saved before it replies."""
-        if self._is_helper or not isinstance(name, str) or name not in self._plan.queries:
-            raise RefusedError(Refusal.REPEATED, "The query is not in the plan.")
-        self._peers.check(message, round=1)
-        if carries_data := not wire.is_query(message):
-            self._budget.charge_query(name, only_check=True)
+    def _first_reply(self, message: Message, subject: int | str) -> Message:
+        """A query's turns are among the node's records. Its one round has the number 1."""
+        round, carries_data = subject if isinstance(subject, int) else 1, not wire.is_query(message)
+        self._peers.check(message, round)
+        if carries_data:
+            self._charge(subject, only_check=True)
+        if isinstance(subject, int):
+            # A secure sum asks the same questions for each of a round's phases.
+            repeats = self._plan.secure_sum and not carries_data
+            phase = wire.config_of(message).get(wire.PHASE, "") if repeats else ""
+            self._state.take_turn(round, f"{wire.phase_of(message)} {phase}".strip())
         try:
-            reply = self._reply(message)
+            # An app may empty the records that it reads.
+            reply = self._reply(wire.private_copy(message))
+            self._peers.sign(message, round, reply, self._number, self._identity)
+            self._state.keep_reply(message, reply, subject)
         finally:
             self._state.save()
-        self._peers.sign(message, 1, reply, self._number, self._identity)
-        if carries_data:
-            self._budget.charge_query(name)
-            _log.info('Answered the query "%s".', name)
         return reply
+
+    def _charge(self, subject: int | str, *, only_check: bool = False) -> None:
+        if isinstance(subject, int):
+            self._budget.charge(subject, only_check=only_check)
+        else:
+            self._budget.charge_query(subject, only_check=only_check)
+
+    def _end(self, message: Message) -> Message:
+        if not self._journal.now.ending:
+            try:
+                kept = ending.keep_release(message, self._party, self._run_id, self._plan.guarantee)
+            except RunError as error:
+                self.fault = error
+                raise RefusedError(Refusal.DECLINED, str(error)) from None
+            self._journal.update(ending=ending.status_in(message), release=kept)
+            self._state.close()
+        return Message(RecordDict(), reply_to=message)
+
+    def _subject_of(self, message: Message) -> int | str:
+        """Returns the round, or the query's name."""
+        if (name := query_of(message)) is None:
+            return self._round_of(message)
+        if self._is_helper or not isinstance(name, str) or name not in self._plan.queries:
+            raise RefusedError(Refusal.REPEATED, "The query is not in the plan.")
+        return name
 
     def _round_of(self, message: Message) -> int:
         round = wire.config_of(message).get(wire.ROUND)
@@ -205,42 +187,55 @@ class NodeApp:
         return reply
 
 
-def serve_node(party: Path, settings: SiteSettings, address: str) -> None:
-    """Serves until it is interrupted, or has had no connection for `connect_seconds`."""
-    for name in (layout.AUTHORITY, layout.NODE_KEY):
-        read_party_file(party, name)
-    with _alone_in(party), single_thread():
-        (party / layout.ONLINE).unlink(missing_ok=True)
-        app = NodeApp(party, settings)
-        deadline = time.monotonic() + settings.connect_seconds
-        while True:
-            _log.info("Connecting to %s.", address)
-            with closing(SuperNode(party, address, deadline - time.monotonic())) as node:
-                node.serve(app.answer)
-            if node.has_joined:
-                deadline = time.monotonic() + settings.connect_seconds
-            elif time.monotonic() + _SECONDS_BETWEEN_ATTEMPTS > deadline:
-                raise RunError(
-                    f"{settings.name} could not join the server at {address} within "
-                    f"{settings.connect_seconds:g} seconds. Check the address, and that this "
-                    f"bundle is from that deployment. Flower said: {node.last_words}"
-                )
-            # The server may not have registered this node yet. After a kill, the SuperLink also
-            # refuses a node until it has missed two heartbeats.
-            time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
+def serve_node(party: Path, settings: SiteSettings, address: str, journal: Journal) -> None:
+    """Serves until the run ends. Raises RunError after `connect_seconds` without a connection."""
+    authority, key = (read_party_file(party, name) for name in (layout.AUTHORITY, layout.NODE_KEY))
+    with single_thread():
+        app = NodeApp(party, settings, journal)
+        node = SuperNode(address, authority, key, nodes=app.nodes, node_id=journal.now.node_id)
+        with closing(node):
+            try:
+                _stay_connected(node, app, settings, address, journal)
+            except KeyboardInterrupt:
+                if journal.now.state == "online":
+                    with suppress(*UNREACHABLE):
+                        node.leave()
+                raise
+    if app.fault:
+        raise app.fault
 
 
-def _alone_in(party: Path) -> AbstractContextManager[object]:
-    """Two processes would each answer a round once."""
-    try:
-        return FileLock(party / layout.STATE / "lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another process is serving {party}. Stop that one first.") from None
-    except OSError as error:
-        raise InputError(
-            f"{party / layout.STATE} cannot be written: {error.strerror}. Let the user who runs "
-            "the site own it."
-        ) from None
+def _stay_connected(
+    node: SuperNode, app: NodeApp, settings: SiteSettings, address: str, journal: Journal
+) -> None:
+    def is_over() -> bool:
+        return bool(journal.now.ending or app.fault)
+
+    _log.info("Connecting to %s.", address)
+    lost_at = time.monotonic()
+    while True:
+        try:
+            node.join()
+            journal.update(state="online", note="", node_id=node.node_id)
+            _log.info("Joined as node %s.", node.node_id)
+            # It does not leave afterwards, or the SuperLink would drop its last reply.
+            return node.serve(app.answer, until=is_over)
+        except UNREACHABLE as error:
+            cause = node.cause_of(error)
+        lost_at = time.monotonic() if journal.now.state == "online" else lost_at
+        # A clock's error differs by a second from one try to the next.
+        if re.sub(r"\d", "", cause) != re.sub(r"\d", "", journal.now.note):
+            _log.info("Not connected: %s", cause)
+            journal.update(state="connecting", note=cause)
+        waited = time.monotonic() - lost_at
+        if is_over() and waited > _SECONDS_TO_ACKNOWLEDGE:
+            return None
+        if waited > settings.connect_seconds:
+            raise RunError(
+                f"{settings.name} could not join the server at {address} within "
+                f"{settings.connect_seconds:g} seconds. {cause} Start it again to go on."
+            )
+        time.sleep(max(_SECONDS_BETWEEN_ATTEMPTS, node.shortest_pause))
 
 
 def _pinned_agreement(party: Path, settings: SiteSettings) -> Agreement:

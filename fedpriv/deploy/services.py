@@ -7,9 +7,11 @@ Sites are on one network with the proxy alone. The SuperLink is on the other.
 
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,14 @@ PROXY_PORT = 8443
 PROXY_HEALTH = "127.0.0.1:8080"
 PROXY_CONFIG = "nginx.conf"
 LOCAL_PROXY_CONFIG = "nginx.local.conf"
+
+# In the server's folder. The SuperLink and the proxy see this one folder, and end when the server
+# writes the file in it.
+ENDING = f"{layout.STATE}/ending"
+ENDED = f"{ENDING}/token"
+# A party that finds this variable leaves that file, so that Docker is asked only about those.
+IN_COMPOSE = "FEDPRIV_IN_COMPOSE"
+IN_DOCKER = f"{layout.STATE}/in-docker"
 
 FLOWER_SWITCHES = {
     **{name: value for name, value in SWITCHES.items() if name.startswith("FLWR_")},
@@ -42,16 +52,31 @@ USER_VARIABLE = "FEDPRIV_USER"
 _CONTROL, _SITES = "control", "sites"
 _PROXY_IMAGE = "nginx:1.28-alpine"
 _RETRIES = "on-failure:5"
+_SECONDS_TO_ANSWER = 20
 _SUPERLINK_IS_UP = (
-    "import ssl, urllib.request; urllib.request.urlopen("
-    f"'https://localhost:{SUPERLINK_PORT}/health', timeout=4, "
-    f"context=ssl.create_default_context(cafile='{layout.AUTHORITY}'))"
+    "import http.client, ssl; link = http.client.HTTPSConnection("
+    f"'localhost', {SUPERLINK_PORT}, timeout=4, "
+    f"context=ssl.create_default_context(cafile='{layout.AUTHORITY}')); "
+    "link.request('GET', '/health'); assert link.getresponse().status == 200"
 )
+# Becomes the command that it is given, which is interrupted once the file $0 has changed.
+_UNTIL_CHANGED = (
+    'seen=$(cat "$0" 2>&1); '
+    '(while [ "$(cat "$0" 2>&1)" = "$seen" ]; do sleep 1; kill -0 $$ || exit; done; kill -INT $$) '
+    '2>/dev/null & exec "$@"'
+)
+# Docker's own name server, in every container
+_RESOLVER = "127.0.0.11"
+# Each of 500 sites has up to two connections, and each of those has one to the SuperLink.
+_CONNECTIONS = 4096
 _IS_ONLINE = ["test", "-f", layout.ONLINE]
 
 
 def superlink_command(host: str, port: int) -> list[str]:
-    """With `--isolation process` it starts no executor, so it runs no bundle, whoever sends one."""
+    """With `--isolation process` it starts no executor, so it runs no bundle, whoever sends one.
+
+    It has no database, so no site's reply reaches its disk.
+    """
     return [
         "flower-superlink",
         *("--host", host, "--port", str(port)),
@@ -59,21 +84,14 @@ def superlink_command(host: str, port: int) -> list[str]:
         *("--ssl-certfile", layout.CERTIFICATE),
         *("--ssl-keyfile", layout.CERTIFICATE_KEY),
         "--enable-supernode-auth",
-        *("--database", f"{layout.STATE}/superlink.db"),
         *("--isolation", "process", "--superexec-auth-secret-file", layout.EXECUTOR_SECRET),
         "--disable-runtime-dependency-installation",
     ]
 
 
-def supernode(address: str, port: int, secret_file: Path, patience: float) -> list[str]:
-    return [
-        "flower-supernode",
-        *("--superlink", address, "--root-certificates", layout.AUTHORITY),
-        *("--auth-supernode-private-key", layout.NODE_KEY),
-        *("--max-wait-time", f"{patience:.0f}"),
-        *("--host", "127.0.0.1", "--port", str(port)),
-        *("--isolation", "process", "--superexec-auth-secret-file", str(secret_file)),
-    ]
+def until_the_end(command: list[str]) -> list[str]:
+    """For the SuperLink and the proxy, which know nothing of the run. Both then exit with 0."""
+    return ["sh", "-c", _UNTIL_CHANGED, f"../{layout.SERVER}/{ENDED}", *command]
 
 
 def proxy_command(config: str) -> list[str]:
@@ -102,14 +120,20 @@ def environment() -> dict[str, str]:
 
 
 def proxy_config(*, listen: str, superlink: str, health: str | None = None) -> str:
-    """At `health` it answers a container's health check, in plain HTTP."""
+    """With `health` it is for a container, whose check it answers there in plain HTTP."""
     check = f"\n    server {{ listen {health}; return 200; }}\n" if health else ""
+    check += f"    resolver {_RESOLVER} valid=2s ipv6=off;\n" if health else ""
+    user = (
+        "# Under rootless Docker the folder's owner is root, and cannot become another user.\n"
+        "# Anywhere else nginx warns that it ignores this.\nuser root;\n"
+    )
     temporary = "\n    ".join(f"{kind}_temp_path {layout.STATE}/{kind};" for kind in _TEMPORARY)
     return f"""\
 daemon off;
 pid {layout.STATE}/nginx.pid;
 error_log stderr warn;
-events {{}}
+{user if health else ""}worker_rlimit_nofile {_CONNECTIONS};
+events {{ worker_connections {_CONNECTIONS}; }}
 
 http {{
     access_log off;
@@ -122,10 +146,12 @@ http {{
         ssl_certificate {layout.CERTIFICATE};
         ssl_certificate_key {layout.CERTIFICATE_KEY};
 
-        # With a path after the address, nginx passes on the path that it matched, with any ".."
-        # resolved, and not the one that was typed.
-        location /v1/fleet/ {{
-            proxy_pass https://{superlink}/v1/fleet/;
+        # Only a plain word of the path is passed on. With a variable in the address, nginx looks
+        # the name up again, and so finds a SuperLink that has moved.
+        location ~ ^/v1/fleet/([a-z-]+)$ {{
+            set $superlink {superlink};
+            proxy_pass https://$superlink/v1/fleet/$1;
+            proxy_connect_timeout 5s;
             proxy_http_version 1.1;
             proxy_ssl_protocols TLSv1.3;
             proxy_ssl_trusted_certificate {layout.AUTHORITY};
@@ -133,7 +159,7 @@ http {{
             proxy_ssl_verify on;
             proxy_request_buffering off;
             proxy_buffering off;
-            client_max_body_size 2g;
+            client_max_body_size 64m;
         }}
 
         location / {{
@@ -146,42 +172,36 @@ http {{
 
 def project(*, name: str, nodes: Iterable[str], published_port: int | None) -> dict[str, Any]:
     """With `published_port` sites join from other machines."""
-    superlink = _service(layout.SUPERLINK, ["python", "-c", _SUPERLINK_IS_UP]) | {
-        "command": superlink_command("0.0.0.0", SUPERLINK_PORT),
+    is_up = ["python", "-c", _SUPERLINK_IS_UP]
+    superlink = _relay(layout.SUPERLINK, superlink_command("0.0.0.0", SUPERLINK_PORT), is_up) | {
         "environment": dict(FLOWER_SWITCHES),
         "networks": [_CONTROL],
-        "restart": "unless-stopped",
     }
-    listens = ["wget", "-q", "-O", "/dev/null", f"http://{PROXY_HEALTH}"]
-    proxy = _service(layout.PROXY, listens) | {
+    # Docker may hand every container the machine's outbound proxy, which `-Y off` leaves out.
+    listens = ["wget", "-q", "-Y", "off", "-O", "/dev/null", f"http://{PROXY_HEALTH}"]
+    proxy = _relay(layout.PROXY, proxy_command(PROXY_CONFIG), listens) | {
         "image": _PROXY_IMAGE,
         "entrypoint": [],
-        "command": proxy_command(PROXY_CONFIG),
         "networks": [_CONTROL, _SITES],
         "depends_on": _after(layout.SUPERLINK),
-        "restart": "unless-stopped",
     }
     del proxy["build"]
     if published_port:
         proxy["ports"] = [f"{published_port}:{PROXY_PORT}"]
-    server: dict[str, Any] = _service(layout.SERVER, _IS_ONLINE) | {
-        "command": party_command(f"{layout.SUPERLINK}:{SUPERLINK_PORT}"),
+    server = _party(layout.SERVER, f"{layout.SUPERLINK}:{SUPERLINK_PORT}") | {
         "networks": [_CONTROL],
-        "depends_on": _after(layout.SUPERLINK),
-    }
-    server["volumes"].append(f"./{layout.RUNS}:{ROOT}/{layout.RUNS}")
-    node = {
-        "command": party_command(f"{layout.PROXY}:{PROXY_PORT}"),
-        "networks": [_SITES],
+        # A proxy that started after the run had ended would not notice.
         "depends_on": _after(layout.PROXY),
     }
+    server["volumes"].append(f"./{layout.RUNS}:{ROOT}/{layout.RUNS}")
+    node = {"networks": [_SITES], "depends_on": _after(layout.PROXY)}
     return {
         "name": name,
         "services": {
             layout.SUPERLINK: superlink,
             layout.PROXY: proxy,
             layout.SERVER: server,
-            **{party: _service(party, _IS_ONLINE) | node for party in nodes},
+            **{party: _party(party, f"{layout.PROXY}:{PROXY_PORT}") | node for party in nodes},
         },
         "networks": {_CONTROL: {"internal": True}, _SITES: {"internal": not published_port}},
     }
@@ -189,9 +209,10 @@ def project(*, name: str, nodes: Iterable[str], published_port: int | None) -> d
 
 def lone_node(*, name: str, party: str) -> dict[str, Any]:
     """The project within a bundle, for a machine that runs that node alone."""
-    own = f"{name}-{party}"
-    service = _service(party, _IS_ONLINE, folder=".") | {"command": party_command()}
-    return {"name": own, "services": {party: service}}
+    service = _party(party, None, folder=".")
+    for variable in ("HTTPS_PROXY", "NO_PROXY"):
+        service["environment"][variable] = f"${{{variable}:-${{{variable.lower()}:-}}}}"
+    return {"name": f"{name}-{party}", "services": {party: service}}
 
 
 def compose_text(content: dict[str, Any]) -> bytes:
@@ -202,6 +223,17 @@ def runs_as_the_images_user() -> bool:
     return hasattr(os, "geteuid") and os.geteuid() == USER
 
 
+def container_user(uid: int, gid: int) -> str:
+    """Returns who the owner of a folder is inside a container."""
+    asked = ["docker", "info", "--format", "{{.SecurityOptions}}"]
+    with suppress(OSError, subprocess.TimeoutExpired):
+        said = subprocess.run(asked, capture_output=True, text=True, timeout=_SECONDS_TO_ANSWER)
+        # There root is the user who runs the engine, and every other id a stranger to the host.
+        if "name=rootless" in said.stdout:
+            return "0:0"
+    return f"{uid}:{gid}"
+
+
 def hand_over(folder: Path) -> None:
     """No container runs as root, so a party's files that root owns go to the image's user."""
     if hasattr(os, "geteuid") and os.geteuid() == 0:
@@ -210,6 +242,21 @@ def hand_over(folder: Path) -> None:
             for path in (top, *top.rglob("*")):
                 if path.lstat().st_uid == 0:
                     os.lchown(path, USER, USER)
+
+
+def _party(party: str, address: str | None, folder: str | None = None) -> dict[str, Any]:
+    own = {"command": party_command(address), "environment": {IN_COMPOSE: "1"}}
+    return _service(party, _IS_ONLINE, folder) | own
+
+
+def _relay(party: str, command: list[str], check: list[str]) -> dict[str, Any]:
+    service, ending = _service(party, check), f"{layout.SERVER}/{ENDING}"
+    service["volumes"].append(f"./{ending}:{ROOT}/{ending}:ro")
+    return service | {
+        "command": [word.replace("$", "$$") for word in until_the_end(command)],
+        "stop_signal": "SIGINT",
+        "restart": "on-failure",
+    }
 
 
 def _service(party: str, check: list[str], folder: str | None = None) -> dict[str, Any]:

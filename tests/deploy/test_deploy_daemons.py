@@ -84,13 +84,15 @@ def post(folder, address, path):
 def test_a_run_through_the_proxy_matches_the_simulation_and_keeps_strangers_out(
     folder, small_data, tmp_path, command
 ):
-    # The model is larger than nginx's buffers, and its file must survive Flower's packing.
-    (tmp_path / "my net.py").write_bytes(
+    # The model travels in parts, and Flower would drop a file of this name from a bundle.
+    (tmp_path / "test_my net.py").write_bytes(
         b"from torch import nn\r\n\r\ndef make():\r\n"
-        b"    return nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.Linear(64, 10))\r\n"
+        b"    return nn.Sequential(nn.Flatten(), nn.Linear(784, 400), nn.Linear(400, 10))\r\n"
     )
-    experiment = images(small_data, model={"name": "my net.py:make"})
+    experiment = images(small_data, model={"name": "test_my net.py:make"})
     write(folder, experiment)
+    # The run waits for this site, so that the others stay up meanwhile.
+    held_back = (folder / "site-0/node.key").rename(tmp_path / "held back")
     start(folder)
     stranger = shutil.copytree(
         folder / "site-0", tmp_path / "x", ignore=shutil.ignore_patterns("state")
@@ -119,6 +121,11 @@ def test_a_run_through_the_proxy_matches_the_simulation_and_keeps_strangers_out(
     assert "Connecting" in refused.out
     assert "Joined" not in refused.out
 
+    assert "does not take this site's key" in refused.err
+    wait_for(folder, lambda now: now["services"]["site-0"]["state"] == "failed")
+    assert status(folder)["run"]["status"] == "waiting"
+
+    held_back.rename(folder / "site-0/node.key")
     done = command("deploy", "up", folder)
     assert (done.status, "completed after 2 rounds" in done.out) == (0, True), logs_of(folder)
     assert largest_difference(folder, experiment) < 1e-5
@@ -147,45 +154,29 @@ def test_a_strategy_gives_the_simulations_model(name, folder, small_data):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("with_supernode", [False, True])
-def test_a_site_killed_in_a_round_returns_with_its_id_state_and_ledger(
-    with_supernode, folder, small_data
+@pytest.mark.parametrize("mode", ["local", "distributed"])
+def test_a_kill_of_each_service_in_turn_costs_no_round_and_all_end_by_themselves(
+    mode, folder, small_data
 ):
-    strategy = {"name": "cafcor", "rule": "mean", "momentum": 0.5}
-    write(folder, images(small_data, rounds=12, privacy=LOCAL, strategy=strategy))
+    write(folder, images(small_data, rounds=40, privacy=LOCAL | {"mode": mode}))
     start(folder)
-    site = folder / "site-1"
-    wait_for(folder, lambda now: now["run"]["rounds"] >= 1)
-    node = status(folder)["services"]["site-1"]["node_id"]
-    for process in processes_in(site) if with_supernode else ():
-        process.kill()
-    if not with_supernode:
-        kill(site)
-    (state,) = site.glob("state/*.msgpack")
-    assert b"momentum" in state.read_bytes()
+    for name in ("site-1", "superlink", "proxy", "server"):
+        played = status(folder)["run"]["rounds"]
+        wait_for(folder, lambda now, played=played: now["run"]["rounds"] > played + 1)
+        kill(folder / name)
+        wait_for(folder, lambda now, name=name: now["services"][name]["state"] == "stopped")
+        assert (status(folder)["run"]["status"] == "interrupted") == (name == "server")
+        start(folder)
+    wait_for(folder, lambda now: {one["state"] for one in now["services"].values()} == {"stopped"})
 
-    wait_for(folder, lambda now: now["run"]["rounds"] >= 3)
-    start(folder)
-    wait_for(folder, lambda now: now["services"]["site-1"]["state"] == "online")
-    assert status(folder)["services"]["site-1"]["node_id"] == node
-    wait_for(folder, lambda now: now["run"]["status"] == "completed")
-    (run,) = ledger_of(site).values()
-    assert (run["rounds"][0], run["rounds"][-1], 3 in run["rounds"]) == (1, 12, False)
-    assert "site-1 was left out" in (folder / "runs/experiment/summary.json").read_text()
-
-
-@pytest.mark.long
-def test_a_killed_server_goes_on_with_its_run(folder, small_data):
-    write(folder, images(small_data, rounds=4, privacy=LOCAL))
-    start(folder)
-    wait_for(folder, lambda now: now["services"]["site-0"]["rounds_answered"] >= 2)
-    kill(folder / "server")
-    done = fedpriv_command("deploy", "up", folder)
-    assert (done.returncode, "completed after 4 rounds" in done.stdout) == (0, True), logs_of(
-        folder
-    )
+    run, now = fedpriv.load(run_folder(folder / "server")), status(folder)
+    # Only the server's kill can cost one, between a round's result and its checkpoint.
+    assert sum("lost" in line or "withheld" in line for line in run.metrics) <= 1
+    assert not any("left out of" in warning for warning in run.summary["warnings"])
     assert "Refused" not in logs_of(folder)
-    assert next(iter(ledger_of(folder / "site-0").values()))["rounds"] == [1, 2, 3, 4]
+    for name in ("site-0", "site-1"):
+        assert next(iter(ledger_of(folder / name).values()))["rounds"] == list(range(1, 41))
+        assert fedpriv.verify(now["services"][name]["release"])
 
 
 @pytest.mark.long

@@ -95,7 +95,10 @@ def test_sites_share_a_network_with_the_proxy_alone_and_mount_only_their_own(dep
     assert on["control"] == {"superlink", "proxy", "server"}
     assert on["sites"] == {"proxy", "helper", "site-0", "site-1", "site-2"}
     for name, service in services.items():
-        mounted = {volume.split(":")[0].split("/")[1] for volume in service["volumes"]}
+        volumes = set(service["volumes"])
+        if name in ("superlink", "proxy"):
+            volumes.remove("./server/state/ending:/deployment/server/state/ending:ro")
+        mounted = {volume.split(":")[0].split("/")[1] for volume in volumes}
         assert mounted == {name} | ({"runs"} if name == "server" else set())
         assert "ports" not in service
 
@@ -321,7 +324,8 @@ def test_with_docker_the_commands_drive_compose(deployed, command, tmp_path, mon
     calls = (
         (tmp_path / "calls").read_text().replace("compose --file compose.yaml ", "").splitlines()
     )
-    assert [call.split()[0] for call in calls] == ["compose", "info", "up", "logs", "ps", "down"]
+    verbs = dict.fromkeys(call.split()[0] for call in calls)
+    assert list(verbs) == ["compose", "info", "up", "logs", "ps", "down"]
     docker.write_text("#!/bin/sh\nexit 1\n")
     assert "use --local" in command("deploy", "up", deployed, "--docker").err
 

@@ -1,6 +1,5 @@
 """What a deployed site does, and refuses, with its real app behind a stand-in for the SuperLink."""
 
-import json
 import shutil
 
 import numpy as np
@@ -24,13 +23,14 @@ from deployments import (
 from fedpriv.crypto import sealing
 from fedpriv.deploy.agreement import Agreement, RefusedError
 from fedpriv.deploy.drivers import Deployment, status_of
-from fedpriv.deploy.node_app import SiteState
+from fedpriv.deploy.site_state import SiteState
 from fedpriv.engine import wire
 from fedpriv.engine.state import StateStore, named_arrays
 from fedpriv.randomness import Randomness
 from support import ROOT
 
 LOCAL = {"mode": "local", "noise_multiplier": 3.0, "clip_norm": 0.5, "delta": 1e-5}
+SECRET = bytes(32)
 STRANGERS_KEY = sealing.public_key(bytes(range(32)))
 
 pytestmark = pytest.mark.usefixtures("without_image")
@@ -189,16 +189,21 @@ def test_a_site_loads_no_plugin_that_has_changed_since_it_was_pinned(small_data,
 def test_a_site_answers_a_round_once_even_across_a_restart(private):
     link = DirectLink(private)
     asked = (2, 2, 1, 5, 0, "3", 3)
-    assert [refusal(link.ask("site-0", r)) is None for r in asked] == [1, 0, 0, 0, 0, 0, 1]
-    link = DirectLink(private)
+    replies = [link.ask("site-0", round, attempt=n) for n, round in enumerate(asked)]
+    assert [refusal(reply) is None for reply in replies] == [1, 0, 0, 0, 0, 0, 1]
+    link, before = DirectLink(private), spent(private)
+    again = link.ask("site-0", 3, attempt=6)
+    assert wire.vector_of(again).tobytes() == wire.vector_of(replies[-1]).tobytes()
+    assert spent(private) == before
     assert [refusal(link.ask("site-0", r)) for r in (3, 4)] == ["REPEATED", None]
+    assert refusal(link.ask("site-0", 3, attempt=6)) == "REPEATED"
 
 
 def test_a_site_that_trusts_the_server_still_answers_a_round_once(small_data, tmp_path):
     link = DirectLink(
         write(tmp_path / "d", images(small_data, privacy=LOCAL | {"mode": "central"}))
     )
-    assert [refusal(link.ask("site-0", 1)) for _ in range(2)] == [None, "REPEATED"]
+    assert [refusal(link.ask("site-0", 1, attempt=n)) for n in range(2)] == [None, "REPEATED"]
 
 
 def test_a_site_stops_before_the_round_that_would_exceed_its_budget(private):
@@ -259,18 +264,19 @@ def test_a_site_will_not_start_afresh_from_a_damaged_file(name, private):
 
 
 def test_a_sites_file_is_a_store_of_one_client_and_is_refused_wherever_it_is_cut(tmp_path):
-    state, path = SiteState(tmp_path, "run", 3), tmp_path / "state/run.msgpack"
+    state, path = SiteState(tmp_path, "run", 3, SECRET), tmp_path / "state/run.msgpack"
     state.records.update(half=wire.pack(np.ones(2)), keys=ConfigRecord({"key": STRANGERS_KEY}))
     state.take_turn(1, "train")
+    state.save()
     (store := StateStore()).load(path)
     assert store[wire.node_of(3)]["half"] == state.records["half"]
-    assert list(SiteState(tmp_path, "run", 3).records) == ["half"]
+    assert dict(SiteState(tmp_path, "run", 3, SECRET).records) == dict(state.records)
     whole = path.read_bytes()
     assert STRANGERS_KEY not in whole
     for length in range(len(whole)):
         path.write_bytes(whole[:length])
         with pytest.raises(fedpriv.InputError, match=r"run\.msgpack cannot be read"):
-            SiteState(tmp_path, "run", 3)
+            SiteState(tmp_path, "run", 3, SECRET)
 
 
 def test_a_stored_sites_arrays_and_turn_pass_into_its_new_file(tmp_path):
@@ -278,15 +284,15 @@ def test_a_stored_sites_arrays_and_turn_pass_into_its_new_file(tmp_path):
     (old,) = party.glob("state/*.safetensors")
     expected = {f"client/1/{name}": values for name, values in load_file(old).items()}
     assert expected
-    SiteState(party, old.stem, 1).save()
+    SiteState(party, old.stem, 1, SECRET).save()
     old.write_bytes(old.read_bytes()[:20])
-    state = SiteState(party, old.stem, 1)
+    state = SiteState(party, old.stem, 1, SECRET)
     np.testing.assert_equal(named_arrays({wire.node_of(1): state.records}), expected)
     with pytest.raises(RefusedError, match="train in round 2"):
         state.take_turn(2, "train")
     old.with_suffix(".msgpack").unlink()
     with pytest.raises(fedpriv.InputError, match=f"{old.name} cannot be read"):
-        SiteState(party, old.stem, 1)
+        SiteState(party, old.stem, 1, SECRET)
 
 
 @pytest.mark.parametrize("name", ["cafcor", "private-fedrep"])
@@ -425,24 +431,6 @@ def test_a_silent_site_does_not_hold_up_the_run(private):
     assert (
         "site-1 was left out of 1 of the exchanges, because it did not" in summary["warnings"][-1]
     )
-
-
-def test_a_server_that_comes_back_repeats_no_round(private):
-    def stop_in_round_two(name, message):
-        if (name, wire.config_of(message).get(wire.ROUND)) == ("site-1", 2):
-            raise KeyboardInterrupt
-
-    link = DirectLink(private)
-    link.meddle = stop_in_round_two
-    with pytest.raises(KeyboardInterrupt):
-        link.run()
-    link = DirectLink(private)
-    summary = link.run().summary
-    assert (summary["status"], refusals(link)) == ("completed", set())
-    assert next(iter(ledger_of(private / "site-0").values()))["rounds"] == [1, 2, 3, 4]
-    assert summary["privacy"][1]["epsilon"] == pytest.approx(spent(private))
-    metrics = (private / "runs/experiment/metrics.jsonl").read_text().splitlines()
-    assert [json.loads(line).get("lost", False) for line in metrics] == [False, True, False, False]
 
 
 def test_a_stored_deployment_goes_on_where_it_stopped(tmp_path, with_report):

@@ -220,7 +220,7 @@ def test_a_site_that_trusts_the_server_still_answers_a_query_once(init):
     message = first_message(link, ITS_QUERY)
     for expected in (None, "DECLINED"):
         link.apps["site-0"] = node_app(link.folder / "site-0")
-        assert refusal(sent(link, message)) == expected
+        assert refusal(sent(link, message, attempt=str(expected))) == expected
 
 
 def test_a_site_answers_only_a_planned_query_once_and_within_its_budget(init):
@@ -234,7 +234,7 @@ def test_a_site_answers_only_a_planned_query_once_and_within_its_budget(init):
     edit(site / "site.toml", max_epsilon=100.0)
     for expected in (None, "DECLINED"):
         link.apps["site-0"] = node_app(site)
-        assert refusal(sent(link, message)) == expected
+        assert refusal(sent(link, message, attempt=str(expected))) == expected
     assert [run["queries"] for run in ledger_of(site).values()] == [[ITS_QUERY]]
 
 

@@ -3,10 +3,8 @@
 import json
 import os
 import shutil
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import tomli_w
@@ -16,15 +14,12 @@ from visits import COLUMNS, experiment_for, saved, visits
 
 import fedpriv
 from deployments import DirectLink, images, run_folder, write
-from fedpriv.deploy.party_settings import read_server_settings
-from fedpriv.deploy.server import serve_run
 from fedpriv.flower import PrivateStrategy
 from fedpriv.forgetting import forget
 from fedpriv.ledger.entries import canonical, leaf_hash
 from fedpriv.ledger.signatures import MerkleTree, Signer, leaf_of, write_new_key
 from fedpriv.runs import checkpointer, runner
 from fedpriv.runs.folder import digests_in
-from fedpriv.watcher import Watcher
 from support import CENTRAL, read_lines
 
 SECURE = {"privacy.randomness": "secure"}
@@ -288,16 +283,14 @@ def test_each_mode_of_forgetting_passes_with_the_composed_epsilon(keys):
     assert failed() == {"forgetting"}
 
 
-def test_a_deployed_run_passes_with_the_key_that_its_server_names(small_data, monkeypatch):
+def test_a_deployed_run_passes_with_the_key_that_its_server_names(small_data):
     experiment = images(small_data, privacy={"mode": "local", "noise_multiplier": 2.0})
     sites = DirectLink(write(Path("deployed").absolute(), experiment))
-    link = Mock(register=lambda _: sites.ids.values(), run=lambda *_, **__: nullcontext(sites))
-    monkeypatch.setattr("fedpriv.deploy.flower_runtime.SuperLink", lambda *_: link)
     server = sites.folder / "server"
     write_new_key(server / "mine")
     with (server / "server.toml").open("a") as settings:
         settings.write('key = "mine"\n')
-    serve_run(server, read_server_settings(server), "unused", Watcher())
+    sites.run()
     assert failed(run_folder(server), server / "mine.pub") == set()
 
 
