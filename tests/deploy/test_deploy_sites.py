@@ -308,21 +308,23 @@ def test_momentum_and_heads_outlast_a_restart_before_every_message(name, small_d
 
 def test_a_failure_in_training_looks_like_any_other_reply(small_data, tmp_path, caplog):
     (tmp_path / "net.py").write_text(
-        "from torch import nn\n\n"
+        "import os\nfrom torch import nn\n\n"
         "class Net(nn.Linear):\n"
         "    def forward(self, rows):\n"
-        "        if len(rows) == 7:\n"
+        "        if os.path.exists('begun'):\n"
         "            raise ValueError('a private value')\n"
         "        return super().forward(rows.flatten(1))\n\n"
         "def make():\n    return Net(784, 10)\n"
     )
-    tables = {"model": {"name": f"{tmp_path / 'net.py'}:make"}, "training": {"batch_size": 7}}
+    tables = {"model": {"name": f"{tmp_path / 'net.py'}:make"}, "rounds": 3}
     link = DirectLink(write(tmp_path / "d", images(small_data, privacy=LOCAL, **tables)))
-    reply = link.ask("site-0", 1)
+    link.ask("site-0", 1)
+    (tmp_path / "begun").touch()
+    reply = link.ask("site-0", 2)
     assert list(reply.content) == ["arrays"]
     assert np.std(wire.vector_of(reply)) == pytest.approx(1.5, rel=0.1)
     assert "a private value" in caplog.text
-    assert refusal(link.ask("site-0", 2, kind="evaluate")) == "FAILED"
+    assert refusal(link.ask("site-0", 3, kind="evaluate")) == "FAILED"
 
 
 def swap_public_key(name, message):
