@@ -133,7 +133,8 @@ class Experiment:
     @property
     def code_digests(self) -> dict[str, str]:
         """A digest for each setting whose plugin can change the model. It may be empty."""
-        return {k: code.digest for k, code in self.code.items() if not k.startswith("attacks.")}
+        idle = ("attacks.", "evaluation.")
+        return {k: code.digest for k, code in self.code.items() if not k.startswith(idle)}
 
     @cached_property
     def rulebook(self) -> Rulebook:

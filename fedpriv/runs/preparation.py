@@ -24,7 +24,7 @@ from fedpriv.models.network import Network
 from fedpriv.privacy.planning import plan_warnings
 from fedpriv.querying import stored_ask
 from fedpriv.robustness import Poisoner
-from fedpriv.runs.scoring import metrics_for
+from fedpriv.runs.scoring import check_metrics
 from fedpriv.settings import plugins
 from fedpriv.settings.base import did_you_mean, one_of, show
 from fedpriv.settings.plugins import OBJECT_PREFIX
@@ -286,7 +286,7 @@ def prepare_site(experiment: Experiment) -> Site:
     experiment.client_half.check(site)
     client_policies(experiment, site, run_id="")
     check_attacks(experiment)
-    metrics_for(experiment, site)
+    check_metrics(experiment, site)
     return site
 
 

@@ -100,15 +100,18 @@ def _rows_at_once(features: NDArray[Any]) -> int:
     return _NUMBERS_AT_ONCE // features.shape[1]
 
 
-def metrics_for(experiment: Experiment, site: Site) -> Metrics:
+def check_metrics(experiment: Experiment, site: Site) -> None:
     """Raises InputError for one that cannot be had."""
-    asked = experiment.evaluation.metrics or {}
-    if asked and isinstance(site.data, KnownRegression):
+    if experiment.evaluation.metrics and isinstance(site.data, KnownRegression):
         raise InputError(
             "evaluation.metrics needs test rows, and this data.name is scored against the rule "
             "that made it. Remove it."
         )
-    return Metrics.checked(asked, site.data)
+    metrics_for(experiment, site).require_working(site.data)
+
+
+def metrics_for(experiment: Experiment, site: Site) -> Metrics:
+    return Metrics.named(experiment.evaluation.metrics or {}, site.data.label_kind)
 
 
 def scorer_for(experiment: Experiment, site: Site) -> Callable[[Floats], Utility]:

@@ -11,24 +11,30 @@ from typing import Any
 from fedpriv.data.dataset import digest_of
 from fedpriv.data.population import Population
 from fedpriv.data.splits import Splitter
+from fedpriv.engine.client_half import Site
 from fedpriv.errors import InputError
 from fedpriv.experiment.reading import Source
 from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.entries import canonical
+from fedpriv.models.network import single_thread
 from fedpriv.randomness import Randomness
 from fedpriv.runs.preparation import prepare_site, require_room
+from fedpriv.runs.scoring import scorer_for
+from fedpriv.settings.base import one_of, show
 from fedpriv.settings.plugin_code import Code
 from fedpriv.studies.arms import Arm, arms_of, naming
 from fedpriv.studies.cells import CellJob, CellLogs, CellRunner, cell_key, estimate_seconds
 from fedpriv.studies.comparison import Comparison
-from fedpriv.studies.scores import ArmResult, merit, score
+from fedpriv.studies.scores import ArmResult, Objective
 from fedpriv.studies.store import Store
-from fedpriv.studies.study import Study, read_study
+from fedpriv.studies.study import Study, StudySettings, read_study
 
 Cell = tuple[str, CellJob]
 
 # A process's first run also loads libraries, which would be counted for every run like it.
 _RUNS_THAT_REPAY_A_WARM_UP = 10
+# Of the built-in scores, these are better when lower.
+_ERRORS = ("loss", "perplexity", "mse", "rmse", "mae", "subspace_distance")
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ class Schedule:
         self.settings: dict[tuple[str, int], dict[str, Any]] = {}
         self.code: set[Code] = set()
         self.task = ""
+        self.objective: Objective
         for arm in arms:
             with naming(arm.label):
                 self._check(arm)
@@ -80,7 +87,8 @@ class Schedule:
                     "shows. Set statistics = [], and rounds to at least 1."
                 )
             if not place:
-                require_room(experiment, prepare_site(experiment), lambda _: None)
+                require_room(experiment, site := prepare_site(experiment), lambda _: None)
+                self.objective = _objective(self._study.settings, experiment, site)
                 self._tuning_seeds[arm.label] = self._seeds_to_tune_on(experiment)
             if experiment.task != (self.task or experiment.task):
                 raise InputError("Its task is not that of the others, so no score compares.")
@@ -224,8 +232,9 @@ class _Comparer:
     def _choice(self, arm: Arm, seed: int) -> int:
         """The candidate that scored best on validation data. One that failed scores worst."""
         outcomes = (self._store.get(key) or {} for key, _ in self._schedule.tuning_cells(arm, seed))
-        scores = [score(found["summary"]) if "summary" in found else None for found in outcomes]
-        merits = [merit(value, self._schedule.task) for value in scores]
+        objective = self._schedule.objective
+        scores = [objective.read(own["summary"]) if "summary" in own else None for own in outcomes]
+        merits = list(map(objective.merit, scores))
         return merits.index(max(merits)) if merits else 0
 
     def _final(self, arm: Arm, seed: int) -> Cell:
@@ -247,8 +256,31 @@ class _Comparer:
             summaries=summaries,
             errors=errors,
             tuned=arm.candidates[place].tuned,
+            objective=self._schedule.objective,
             settings=self._schedule.settings[arm.label, place],
         )
+
+
+def _objective(settings: StudySettings, experiment: Experiment, site: Site) -> Objective:
+    """Raises InputError unless the experiment has that score, and it is known which way is up."""
+    usual, name = Objective.usual(experiment.task), settings.objective
+    if name is None and not settings.direction:
+        return usual
+    with single_thread():
+        known = list(scorer_for(experiment, site)(site.task.first_weights()))
+    if (name := name or usual.name) not in known:
+        raise InputError(
+            f"objective = {show(name)} is not among its scores. Set it to {one_of(known)}, or add "
+            "it to evaluation.metrics."
+        )
+    source = (experiment.evaluation.metrics or {}).get(name, name)
+    if not settings.direction and (callable(source) or ":" in source):
+        raise InputError(
+            f'objective = {show(name)} is your own metric. Set direction to "maximise" or '
+            '"minimise".'
+        )
+    is_minimised = settings.direction == "minimise" if settings.direction else source in _ERRORS
+    return Objective(name, is_minimised)
 
 
 def _refuse_misfit_limits(study: Study, task: str) -> None:

@@ -19,7 +19,7 @@ from fedpriv.report.text import csv_text
 from fedpriv.studies import store, tables
 from fedpriv.studies.figures import Drawing, study_figures
 from fedpriv.studies.recommendation import Recommendation, judge
-from fedpriv.studies.scores import ArmResult, measure_named
+from fedpriv.studies.scores import ArmResult, measure_named, other_scores
 from fedpriv.studies.study import Study
 
 _RANDOMNESS = "privacy.randomness"
@@ -67,12 +67,10 @@ class Comparison:
     ) -> None:
         self._study = study
         self._results = results
-        self._task = task
-        self._verdict = (
-            judge(results, study.limits, task) if study.limits else Recommendation(None, [])
-        )
+        self._verdict = judge(results, study.limits) if study.limits else Recommendation(None, [])
         self._further = [measure_named(name, task) for name in study.settings.columns]
-        table = tables.StudyTable(results, study.swept, self._further, task)
+        self._further += other_scores(results, task)
+        table = tables.StudyTable(results, study.swept, self._further)
         self._rows = table.readable_rows()
         self._caption = tables.caption(study, results)
         self._notes = tables.main_notes(study, results, self._further, tests_differ=tests_differ)
@@ -114,7 +112,7 @@ class Comparison:
         """Each with its SVG."""
         if not any(result.summaries for result in self._results):
             return []
-        drawings = study_figures(self._results, self._study.swept, self._further, self._task)
+        drawings = study_figures(self._results, self._study.swept, self._further)
         return [(drawing, drawn(drawing.figure, "svg")) for drawing in drawings]
 
     def _context(self) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from fedpriv.report.plots import GREY, styled
-from fedpriv.report.text import SCORE_NAMES
 from fedpriv.studies.scores import (
     OBSERVERS,
     ArmResult,
@@ -18,9 +17,6 @@ from fedpriv.studies.scores import (
     Form,
     Measure,
     attack_measures,
-    score,
-    score_form,
-    score_name,
     score_title,
     sent_bytes,
 )
@@ -214,11 +210,11 @@ class Drawing:
 
 
 def study_figures(
-    results: list[ArmResult], swept: list[str], further: list[Measure], task: str
+    results: list[ArmResult], swept: list[str], further: list[Measure]
 ) -> Iterator[Drawing]:
-    name = score_name(task)
-    title = score_title(SCORE_NAMES[name], results)
-    utility = Measure(name, title, score, score_form(task))
+    objective = results[0].objective
+    title = score_title(objective.title, results)
+    utility = Measure(objective.name, title, objective.read, objective.form)
     further = [m for m in further if any(result.estimate(m.read) for result in results)]
     variants = list(dict.fromkeys(result.arm.variant for result in results))
     across, figures = key_across(results, swept), _Figures(variants, utility)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fedpriv.report.text import counted, epsilon_text, score_text
-from fedpriv.studies.scores import CONFIDENCE, ArmResult, merit, score, score_name, score_title
+from fedpriv.studies.scores import CONFIDENCE, ArmResult, score, score_title
 from fedpriv.studies.study import Limits
 
 # Over a few seeds even a large gap can be within noise. Past this share of the score it is no tie.
@@ -37,12 +37,13 @@ class _Trust(NamedTuple):
         return self.honest, -self.colluders, -self.dropouts
 
 
-def judge(results: list[ArmResult], limits: Limits, task: str) -> Recommendation:
-    name, observer = score_name(task), limits.observer or "public"
-    means = {r.arm.label: found.mean for r in results if (found := r.estimate(score))}
+def judge(results: list[ArmResult], limits: Limits) -> Recommendation:
+    objective = results[0].objective
+    name, observer = objective.name, limits.observer or "public"
+    means = {r.arm.label: found.mean for r in results if (found := r.estimate(objective.read))}
     whole = [r for r in results if not r.errors and r.arm.label in means]
     left_out = ["Whatever has a failed run was not considered."] * (len(whole) < len(results))
-    fitting = [r for r in whole if _is_within(r, means[r.arm.label], limits)]
+    fitting = [r for r in whole if _is_within(r, limits)]
     if not fitting:
         return Recommendation(
             None, [f"No variant meets the limits: {_limits_text(limits)}.", *left_out]
@@ -57,10 +58,10 @@ def judge(results: list[ArmResult], limits: Limits, task: str) -> Recommendation
             f"{guarantee} against the {observer}"
         )
 
-    top, *others = sorted(fitting, key=lambda r: -merit(means[r.arm.label], task))
+    top, *others = sorted(fitting, key=lambda r: -objective.merit(means[r.arm.label]))
     close = [other for other in others if _is_within_noise(top, other)]
     highest = means[top.arm.label]
-    tied = [r for r in close if abs(means[r.arm.label] - highest) <= _WIDEST_TIE * highest]
+    tied = [r for r in close if abs(means[r.arm.label] - highest) <= _WIDEST_TIE * abs(highest)]
     best = _safest([top, *tied], observer)
     sentences = [f"The best within the limits is {best.arm.label}: {figures(best)}."]
     if best is not top:
@@ -177,7 +178,9 @@ def _limits_text(limits: Limits) -> str:
     return ", and ".join(parts) or "none were set"
 
 
-def _is_within(result: ArmResult, mean: float, limits: Limits) -> bool:
+def _is_within(result: ArmResult, limits: Limits) -> bool:
+    """The limits are on the usual score, whatever the objective is."""
+    mean = usual.mean if (usual := result.estimate(score)) else math.nan
     if limits.observer or limits.epsilon is not None:
         epsilon = result.epsilon(limits.observer or "public")
         if epsilon is None or (limits.epsilon is not None and epsilon > limits.epsilon):

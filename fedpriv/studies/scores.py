@@ -9,7 +9,13 @@ from typing import Any, Literal
 
 from scipy import stats
 
-from fedpriv.report.text import SIMULATED, headline_score, metric_name, scores_training_rows
+from fedpriv.report.text import (
+    SCORE_NAMES,
+    SIMULATED,
+    headline_score,
+    metric_name,
+    scores_training_rows,
+)
 from fedpriv.studies.arms import Arm
 from fedpriv.studies.study import MeasureName
 
@@ -98,6 +104,54 @@ def _saving(key: str, summary: Summary) -> float | None:
 
 
 @dataclass(frozen=True)
+class Objective:
+    """The score that a study tunes for, compares and recommends by."""
+
+    name: str
+    is_minimised: bool
+    # It is the task's own, which each run has under one name or another.
+    is_usual: bool = False
+
+    @classmethod
+    def usual(cls, task: str) -> "Objective":
+        name = {"classification": "accuracy", "regression": "mse"}.get(task, "rmse")
+        return cls(name, task != "classification", is_usual=True)
+
+    @property
+    def title(self) -> str:
+        return SCORE_NAMES.get(self.name, self.name)
+
+    @property
+    def form(self) -> Form:
+        return "percent" if self.name.endswith("accuracy") else "number"
+
+    def read(self, summary: Summary) -> float | None:
+        """That of the model that clients would use: their own, where they have one."""
+        return score(summary) if self.is_usual else _utility(self.name, summary)
+
+    def of_global(self, summary: Summary) -> float | None:
+        is_personal = summary["model"]["personal"]
+        return _utility(f"global_{self.name}", summary) if is_personal else self.read(summary)
+
+    def of_personal(self, summary: Summary) -> float | None:
+        return self.read(summary) if summary["model"]["personal"] else None
+
+    def merit(self, value: float | None) -> float:
+        """Higher is better, and no score is worst."""
+        return -math.inf if value is None else -value if self.is_minimised else value
+
+
+def other_scores(results: Sequence["ArmResult"], task: str) -> Iterator[Measure]:
+    """Yields what the runs were asked for beside the objective, and the task's usual score."""
+    names = [Objective.usual(task).name, "perplexity"]
+    names += [name for r in results for name in r.settings["evaluation"].get("metrics", ())]
+    for name in dict.fromkeys(names):
+        other = Objective(name, False)
+        if name != results[0].objective.name and any(r.estimate(other.read) for r in results):
+            yield Measure(name, other.title[:1].upper() + other.title[1:], other.read, other.form)
+
+
+@dataclass(frozen=True)
 class Estimate:
     """A mean, and half the width of its t interval. One value has no interval."""
 
@@ -122,6 +176,7 @@ class ArmResult:
     # The candidate that tuning picked most often, and its settings with every default filled in
     tuned: dict[str, Any]
     settings: dict[str, Any]
+    objective: Objective
 
     def estimate(self, read: Callable[[Summary], float | None]) -> Estimate | None:
         values = map(read, self.summaries.values())
@@ -159,38 +214,19 @@ class ArmResult:
     def lead_over(self, other: "ArmResult") -> Estimate | None:
         """Pairs the seeds, which share their partitions. It is in the score's own direction."""
         shared = (seed for seed in self.summaries if seed in other.summaries)
-        pairs = [(score(self.summaries[seed]), score(other.summaries[seed])) for seed in shared]
+        read = self.objective.read
+        pairs = [(read(self.summaries[seed]), read(other.summaries[seed])) for seed in shared]
         return Estimate.of([a - b for a, b in pairs if a is not None and b is not None])
 
 
 def score(summary: Summary) -> float | None:
-    """The score of the model that clients would use: their own, where they have one."""
+    """The usual score of the model that clients would use: their own, where they have one."""
     name = headline_score(summary["utility"])
     return summary["utility"][name] if name else None
 
 
-def global_score(summary: Summary) -> float | None:
-    is_personal = summary["model"]["personal"]
-    return summary["utility"].get("global_accuracy") if is_personal else score(summary)
-
-
-def personal_score(summary: Summary) -> float | None:
-    return score(summary) if summary["model"]["personal"] else None
-
-
-def score_name(task: str) -> str:
-    return {"classification": "accuracy", "regression": "mse"}.get(task, "rmse")
-
-
 def score_form(task: str) -> Form:
     return "percent" if task == "classification" else "number"
-
-
-def merit(value: float | None, task: str) -> float:
-    """Higher is better, and no score is worst."""
-    if value is None:
-        return -math.inf
-    return value if task == "classification" else -value
 
 
 def score_title(title: str, results: Sequence[ArmResult]) -> str:

@@ -158,6 +158,11 @@ class StudySettings(Settings):
     trials: Count | None = None
     """The combinations that each variant may try. By default as many as the smallest grid has; a
     larger one is sampled at random."""
+    objective: Annotated[str, Field(min_length=1)] | None = None
+    """The score to tune for, compare and recommend by: any of a run's `utility`, such as
+    `perplexity` or one of `evaluation.metrics`. By default the accuracy, or the error."""
+    direction: Literal["maximise", "minimise"] | None = None
+    """Which way the objective is better. It is needed only for a metric of your own."""
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of each client's training rows that scores the trials."""
     workers: Count | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fedpriv.report.text import SCORE_NAMES, bytes_text, counted, rounded_up
+from fedpriv.report.text import bytes_text, counted, rounded_up
 from fedpriv.settings.base import show
 from fedpriv.studies.arms import trials_of
 from fedpriv.studies.scores import (
@@ -18,10 +18,6 @@ from fedpriv.studies.scores import (
     Measure,
     Summary,
     attack_measures,
-    global_score,
-    personal_score,
-    score_form,
-    score_name,
     score_title,
     sent_bytes,
 )
@@ -51,16 +47,15 @@ class _Column:
 
 
 class StudyTable:
-    def __init__(
-        self, results: list[ArmResult], swept: list[str], further: list[Measure], task: str
-    ) -> None:
+    def __init__(self, results: list[ArmResult], swept: list[str], further: list[Measure]) -> None:
         self._results = results
         self._swept = swept
-        name, form = score_name(task), score_form(task)
-        unit = score_title("accuracy" if name == "accuracy" else SCORE_NAMES[name], results)
+        objective = results[0].objective
+        name, form = objective.name, objective.form
+        unit = score_title("accuracy" if name == "accuracy" else objective.title, results)
         scores = [
-            Measure(f"global_{name}", f"Global {unit}", global_score, form),
-            Measure(f"personalised_{name}", f"Personalised {unit}", personal_score, form),
+            Measure(f"global_{name}", f"Global {unit}", objective.of_global, form),
+            Measure(f"personalised_{name}", f"Personalised {unit}", objective.of_personal, form),
         ]
         attacks = [
             replace(measure, title=f"{measure.title} ({view.replace('_', ' ')})")

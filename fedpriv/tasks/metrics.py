@@ -34,7 +34,9 @@ def _counts(answers: Answers, classes: int, *, is_pooled: bool) -> tuple[Any, An
         counts = np.stack([marks.sum(axis=0) for marks in (truth & chosen, chosen, truth)])
     else:
         size = max(classes, chosen.max(initial=0) + 1)
-        counts = np.stack([np.bincount(c, minlength=size) for c in (truth[truth == chosen], chosen, truth)])
+        counts = np.stack(
+            [np.bincount(c, minlength=size) for c in (truth[truth == chosen], chosen, truth)]
+        )
         counts = counts[:, 1:] if size == 2 and not is_pooled else counts[:, counts.any(axis=0)]
     found, said, true = counts.sum(axis=1, keepdims=True) if is_pooled else counts
     return found, said, true
@@ -77,21 +79,27 @@ _BUILT_IN: dict[str, tuple[_Measure, tuple[LabelKind, ...]]] = {
 @dataclass(frozen=True)
 class Metrics:
     measures: Mapping[str, _Measure]
-    # One of them is the user's, and so reads the outputs themselves.
-    reads_outputs: bool = False
+    # The names of the user's
+    own: tuple[str, ...]
 
     @classmethod
-    def checked(cls, asked: Mapping[str, Any], data: Dataset) -> "Metrics":
-        """Takes `evaluation.metrics`, and tries each on made-up outputs. Raises InputError."""
-        measures, reads_outputs = {}, False
-        for name, source in asked.items():
-            key = f"evaluation.metrics.{name}"
-            if isinstance(source, str) and ":" not in source and not source.startswith(OBJECT_PREFIX):
-                measures[name] = _built_in(source, data.label_kind)
-            else:
-                measures[name], reads_outputs = partial(_own, _function(source, key)), True
-                _try(measures[name], key, data)
-        return cls(measures, reads_outputs)
+    def named(cls, asked: Mapping[str, Any], kind: LabelKind) -> "Metrics":
+        """Takes `evaluation.metrics`. Raises InputError."""
+        own = [n for n, source in asked.items() if callable(source) or ":" in source]
+        measures = {
+            name: partial(_own, _function(source, name)) if name in own else _built_in(source, kind)
+            for name, source in asked.items()
+        }
+        return cls(measures, tuple(own))
+
+    @property
+    def reads_outputs(self) -> bool:
+        return bool(self.own)
+
+    def require_working(self, data: Dataset) -> None:
+        """Tries the user's on made-up outputs for the test rows. Raises InputError."""
+        for name in self.own:
+            _try(self.measures[name], f"evaluation.metrics.{name}", data)
 
     def of(self, answers: Answers, data: Dataset) -> dict[str, float | None]:
         """One that fails has no value, so that it cannot end a run whose budget is being spent."""
@@ -113,7 +121,8 @@ def _built_in(name: str, kind: LabelKind) -> _Measure:
     if measure is None:
         known = [*_BUILT_IN, "top_5"]
         raise InputError(
-            f"evaluation.metrics has {show(name)}, which is not built in. {did_you_mean(name, known)}"
+            f"evaluation.metrics has {show(name)}, which is not built in. "
+            f"{did_you_mean(name, known)}"
             f'Use {", ".join(known)} or another top_K, or name your own as "file.py:function".'
         )
     if kind not in kinds:
@@ -124,7 +133,8 @@ def _built_in(name: str, kind: LabelKind) -> _Measure:
     return measure
 
 
-def _function(source: Any, key: str) -> Callable[..., Any]:
+def _function(source: Any, name: str) -> Callable[..., Any]:
+    key = f"evaluation.metrics.{name}"
     if isinstance(source, str) and source.startswith(OBJECT_PREFIX):
         raise InputError(
             f"{key} was given from Python, and a run folder holds no code. Give it again, or save "

@@ -7,7 +7,7 @@ import pytest
 import fedpriv
 from fedpriv.studies.arms import Arm
 from fedpriv.studies.recommendation import judge
-from fedpriv.studies.scores import ArmResult
+from fedpriv.studies.scores import ArmResult, Objective
 from fedpriv.studies.study import Limits
 
 SECURE = {"typical_cohort": 40, "dropouts": 4, "colluders": 2}
@@ -34,11 +34,12 @@ def arm(name, epsilon, accuracies):
         errors={},
         tuned={},
         settings={},
+        objective=Objective.usual("classification"),
     )
 
 
 def choice(*arms, **limits):
-    verdict = judge(list(arms), Limits(**limits), "classification")
+    verdict = judge(list(arms), Limits(**limits))
     return verdict.best.arm.label, " ".join(verdict.sentences)
 
 

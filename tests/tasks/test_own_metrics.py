@@ -40,7 +40,7 @@ def test_built_in_scores_equal_scikit_learns(labels, classes, average):
         "recall": partial(metrics.recall_score, average=average),
         "micro_f1": partial(metrics.f1_score, average="micro"),
     }
-    found = Metrics.checked({name: name for name in oracles}, data).of(
+    found = Metrics.named({name: name for name in oracles}, data.label_kind).of(
         Answers(labels, outputs), data
     )
     expected = {name: one(labels, chosen, zero_division=0) for name, one in oracles.items()}
@@ -97,3 +97,30 @@ def test_a_metric_in_a_file_is_found_beside_the_experiment_and_recorded(tmp_path
 def test_a_metric_that_cannot_work_is_refused_before_any_work(asked, message):
     with pytest.raises(fedpriv.InputError, match=message):
         prepare_site(load_experiment(SMALL | {"evaluation": {"metrics": asked}}))
+
+
+def misses(outputs, labels):
+    return 1 - hits(outputs, labels)
+
+
+def study(**settings):
+    base = SMALL | {"evaluation": {"metrics": [misses, "f1"]}}
+    tune = {"training.learning_rate": [0.0, 1.0]}
+    return {"base": base, "seeds": [0], "tune": tune, "limits": {}, "workers": 1} | settings
+
+
+@pytest.mark.parametrize(("direction", "rate"), [("minimise", 1.0), ("maximise", 0.0)])
+def test_a_study_tunes_for_its_objective_and_lists_the_other_scores(direction, rate):
+    found = fedpriv.compare(study(objective="misses", direction=direction))
+    [row] = found.table.to_dict("records")
+    assert found.best["training"]["learning_rate"] == rate
+    assert row["global_misses"] == pytest.approx(1 - row["accuracy"])
+    assert 0 <= row["f1"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("objective", "message"), [("misses", "Set direction"), ("perplexity", '"misses" or "f1"')]
+)
+def test_an_objective_must_be_a_score_of_the_runs_with_a_known_direction(objective, message):
+    with pytest.raises(fedpriv.InputError, match=message):
+        fedpriv.compare(study(objective=objective))
