@@ -33,6 +33,7 @@ from fedpriv.attacks.interface import (
     Sighting,
     Unit,
 )
+from fedpriv.models.calling import by_row, logits_in
 from fedpriv.models.network import load_weights, outputs_of, seeded_torch, trained_parameters
 from fedpriv.settings.base import OnlyWith
 
@@ -358,7 +359,7 @@ def inverting_gradients(
 
 
 def _gradient(module: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-    loss = nn.functional.cross_entropy(module(inputs), labels)
+    loss = nn.functional.cross_entropy(by_row(logits_in(module(inputs)), len(labels)), labels)
     parameters = trained_parameters(module)
     parts = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
     return torch.cat([part.reshape(-1) for part in parts])
@@ -445,6 +446,8 @@ class Inversion(MessageAttack):
         method, shapes = self._method(background), _shapes(background.module)
         if background.inputs.ndim < 2:
             raise NotApplicableError('Ratings have no inputs to recover. Use "rated-items".')
+        if background.inputs.dtype.kind != "f" and method != "labels":
+            raise NotApplicableError("The inputs are whole numbers, which no gradient leads to.")
         if method == "analytic":
             if not _starts_fully_connected(background):
                 raise NotApplicableError("The first layer is not fully connected, with a bias.")
