@@ -98,7 +98,7 @@ class Relays:
         def echo(message, digest):
             seen.append(digest)
             # The SuperLink would not take in again what it holds already.
-            vector = -wire.vector_of(message) if wire.has_vector(message) else np.zeros(0)
+            vector = wire.vector_of(message) + site + 1 if wire.has_vector(message) else np.zeros(0)
             return Message(RecordDict({wire.ARRAYS: wire.pack(vector)}), reply_to=message)
 
         def serve(node):
@@ -169,12 +169,13 @@ def relay(port, *, is_proxy=False):
             server.shutdown()
 
 
-def ask(sites, size=10, among=(0, 1)):
+def ask(sites, size=10):
     """Returns the sites whose echo came back whole."""
     vector = np.arange(size, dtype=np.float32)
     content = RecordDict({wire.ARRAYS: wire.pack(vector)})
-    replies = sites.send_and_receive(Message(content, wire.node_of(s), "train") for s in among)
-    return [wire.sender_of(r) for r in replies if np.array_equal(wire.vector_of(r), -vector)]
+    replies = sites.send_and_receive(Message(content, wire.node_of(s), "train") for s in (0, 1))
+    echoes = {wire.sender_of(reply): wire.vector_of(reply) for reply in replies}
+    return [site for site, echo in echoes.items() if np.array_equal(echo, vector + site + 1)]
 
 
 def test_a_slow_upload_is_left_out_at_the_deadline_and_costs_the_punctual_site_nothing(relays):
@@ -191,7 +192,7 @@ def test_a_slow_upload_is_left_out_at_the_deadline_and_costs_the_punctual_site_n
         assert (slow.allowance <= 0, seen) == (True, [relays.agreement.digest] * 2)
         assert dict(sites.absences["site-0"]) == {"it did not answer within reply_seconds": 1}
         slow.allowance = 10**12
-        assert ask(relays.transport(link), size=700_001) == [0, 1]
+        assert ask(relays.transport(link), size=700_000) == [0, 1]
 
 
 def test_a_site_works_behind_an_outbound_proxy_which_nothing_local_goes_through(
