@@ -33,6 +33,7 @@ TESTS = {
     "engine/test_state_store.py": "msgpack psutil safetensors",
     "experiment/test_experiment.py": "pydantic",
     "forgetting/test_newton.py": "scipy",
+    "models/test_hugging_face_models.py": "peft tokenizers transformers",
     "privacy/test_accountant.py::test_reference_epsilons": "dp-accounting",
     "releases/test_onnx_file.py": "onnx onnxruntime onnxscript",
     "runs/test_run_folder.py": "filelock jinja2 matplotlib tomli-w",

@@ -53,6 +53,9 @@ class FinalModelView:
 
     A candidate is a record, or all the records of one client. References are federations like the
     run. They come in pairs that trained on opposite halves of the candidates.
+
+    A record with many labels, such as a text's tokens, has the label 0 of two classes here. That
+    class's probability is the geometric mean of those that the model gives its labels.
     """
 
     logits: Floats

@@ -39,7 +39,7 @@ from fedpriv.runs.certificate import (
 from fedpriv.runs.manifest import without_place
 from fedpriv.runs.prediction import preprocessing_of
 from fedpriv.runs.result import Release, Run, load
-from fedpriv.runs.stored_model import read_model
+from fedpriv.runs.stored_model import OtherBaseError, read_model
 from fedpriv.runs.verification import Evidence
 from fedpriv.settings.base import show, validate
 
@@ -75,11 +75,15 @@ def release(
     with whole(target) as staged:
         staged.mkdir(exist_ok=True)
         if certificate.model:
-            (staged / files.MODEL).write_bytes((folder / files.MODEL).read_bytes())
+            weights = (folder / files.MODEL).read_bytes()
+            for name, content in files.model_files(weights).items():
+                (staged / name).write_bytes(content)
             if saved := preprocessing_of(run):
                 text = json.dumps(saved.saved(), indent=2, allow_nan=False)
                 (staged / files.PREPROCESSING).write_bytes(f"{text}\n".encode())
-            if onnx := _onnx_file(folder, certificate.model, model):
+            # An ONNX file would hold the whole base too.
+            is_whole = files.adapter_in(weights) is None
+            if is_whole and (onnx := _onnx_file(folder, certificate.model, model)):
                 (staged / ONNX).write_bytes(onnx)
         page = render_board(certificate.model_dump(mode="json"))
         (staged / files.REPORT).write_bytes(page.encode())
@@ -113,13 +117,18 @@ def _require_whole_weights(folder: Path, run: Run) -> None:
     if is_plain(settings["model"]):
         return
     try:
-        models = [
-            read_model(folder, settings | {"seed": seed}, run.summary)
-            for seed in (settings["seed"], settings["seed"] ^ 1)
-        ]
+        first = read_model(folder, settings, run.summary)
     except InputError:
         # Its code is not at hand, as that of a module from Python never is.
         return
+    try:
+        models = first, read_model(folder, settings | {"seed": settings["seed"] ^ 1}, run.summary)
+    except OtherBaseError:
+        raise InputError(
+            f"The run in {folder} holds an adapter, whose frozen base has random weights that a "
+            "release would lack. Load all of the base from files, or train its new layers too, as "
+            "PEFT's modules_to_save does."
+        ) from None
     rows = RowFormat.stored(data).made_up_inputs(2)
     rows = np.zeros(2, dtype=np.int64) if data["task"] == "ratings" else rows
     own, other = (outputs_of(model, rows, np.arange(2)) for model in models)

@@ -33,7 +33,7 @@ CERTIFICATE = "certificate.json"
 SIGNATURE = CERTIFICATE + SUFFIX
 ONNX = "model.onnx"
 # The files that a certificate may bind
-BOUND = (files.MODEL, files.PREPROCESSING, ONNX, files.REPORT)
+BOUND = (files.MODEL, *files.ADAPTER, files.PREPROCESSING, ONNX, files.REPORT)
 # The name of a model or a strategy whose code is the owner's
 CUSTOM = "custom"
 
@@ -245,7 +245,7 @@ def require_bound_files(folder: Path, certificate: Certificate) -> None:
 def _digests_in(folder: Path) -> dict[str, str]:
     def digest(name: str) -> str:
         content = (folder / name).read_bytes()
-        is_binary = name in (files.MODEL, ONNX)
+        is_binary = name.endswith((".safetensors", ".onnx"))
         return hashlib.sha256(content).hexdigest() if is_binary else text_digest(content)
 
     return {name: digest(name) for name in BOUND if os.path.lexists(folder / name)}

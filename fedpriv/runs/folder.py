@@ -39,6 +39,9 @@ METRICS = "metrics.jsonl"
 LEDGER = "ledger.jsonl"
 SIGNATURES = LEDGER + SUFFIX
 MODEL = "model.safetensors"
+# Of a PEFT model, the model again as that library reads it. Both follow from `MODEL`'s note.
+ADAPTER = ("adapter_model.safetensors", "adapter_config.json")
+ADAPTER_NOTE = "adapter"
 REPORT = "report.html"
 CHECKPOINT = "checkpoint.safetensors"
 VIEWS = "views.safetensors"
@@ -47,7 +50,7 @@ DIGEST_KEY = "digest.key"
 CLIENTS = "checkpoint-clients-{}.msgpack"
 # The files that the last signature binds. The ledger itself binds the model.
 SEALED = (EXPERIMENT, SUMMARY, METRICS, REPORT, PREPROCESSING)
-_FILES = (*SEALED, LEDGER, SIGNATURES, MODEL, CHECKPOINT, VIEWS, DIGEST_KEY)
+_FILES = (*SEALED, LEDGER, SIGNATURES, MODEL, *ADAPTER, CHECKPOINT, VIEWS, DIGEST_KEY)
 # The statuses of a run that has nothing left to play
 ENDINGS = ("completed", "stopped", "diverged", "aborted")
 # Those of them in which a rule found the run broken
@@ -79,6 +82,21 @@ def digests_in(folder: Path) -> dict[str, str]:
     """Returns one for each of the sealed files that is there."""
     paths = (folder / name for name in SEALED)
     return {path.name: text_digest(path.read_bytes()) for path in paths if path.exists()}
+
+
+def adapter_in(model: bytes) -> dict[str, Any] | None:
+    """Returns what a stored model's header says of its adapter, if it is one."""
+    header = json.loads(model[8 : 8 + int.from_bytes(model[:8], "little")])
+    note = header.get("__metadata__", {}).get(ADAPTER_NOTE)
+    return None if note is None else json.loads(note)
+
+
+def model_files(model: bytes) -> dict[str, bytes]:
+    """Returns the content of each file that a stored model is written to, its own last."""
+    if (adapter := adapter_in(model)) is None:
+        return {MODEL: model}
+    config = f"{json.dumps(adapter['config'], indent=2)}\n".encode()
+    return {**dict(zip(ADAPTER, (model, config), strict=True)), MODEL: model}
 
 
 class RunFolder:
@@ -177,7 +195,7 @@ class RunFolder:
 
     def rewind(self, metrics: Iterable[Mapping[str, Any]]) -> None:
         """Leaves the metrics of those rounds, and drops what was written when a run stopped."""
-        for name in (MODEL, REPORT, *(f"{name}.partial" for name in _FILES)):
+        for name in (MODEL, *ADAPTER, REPORT, *(f"{name}.partial" for name in _FILES)):
             (self.path / name).unlink(missing_ok=True)
         self.write_metrics(metrics)
 
@@ -206,6 +224,10 @@ class RunFolder:
 
     def write(self, name: str, content: bytes) -> None:
         replace_file(self.path / name, content, mode=PRIVATE_FILE)
+
+    def write_model(self, model: bytes) -> None:
+        for name, content in model_files(model).items():
+            self.write(name, content)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write(SUMMARY, _summary_bytes(summary))

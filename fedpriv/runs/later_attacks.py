@@ -11,6 +11,7 @@ from fedpriv.attacks.harness.measuring import AttackHarness, alarms, cautions, w
 from fedpriv.attacks.harness.recorder import Transcript, why_hidden
 from fedpriv.attacks.harness.target_run import Recorded, TargetRun, read_views
 from fedpriv.attacks.interface import ModelAttack, Watch
+from fedpriv.data.row_format import RowFormat
 from fedpriv.engine.server import Server
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.reading import apply_overrides
@@ -127,6 +128,8 @@ def _experiment(
     if isinstance(attacks, str | Mapping):
         attacks = [attacks]
     usual: Sequence[Any] = _USUAL_ATTACKS[run.summary["data"].get("task", "classification")]
+    if (form := RowFormat.stored(run.summary["data"])).names or not form.has_one_label:
+        usual = ["membership"]
     if "secure_aggregation" in run.summary["mechanism"]:
         usual = [_ON_SUMS.get(name, name) for name in usual]
     chosen = attacks or run._experiment.get("attacks") or usual

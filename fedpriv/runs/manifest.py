@@ -21,7 +21,7 @@ from fedpriv.experiment.schema import Experiment
 from fedpriv.ledger.entries import Ledger, StoredLedger, canonical
 from fedpriv.runs import folder as files
 from fedpriv.runs import migrations
-from fedpriv.runs.stored_model import model_bytes
+from fedpriv.runs.stored_model import weight_bytes
 from fedpriv.statistics.scores import BY_GROUP
 
 # Of the key's file
@@ -190,7 +190,7 @@ def start_of(site: Site) -> str:
     """Returns a digest of what follows from the seed, and of a model's pretrained weights."""
     division = digest_of(site.partition.rows, site.partition.offsets)
     digest = hashlib.sha256(f"{site.randomness.seed} {division}".encode())
-    digest.update(model_bytes(site.network.module()))
+    digest.update(weight_bytes(site.network.module()))
     return digest.hexdigest()
 
 

@@ -33,6 +33,7 @@ from fedpriv.models.heads import as_targets, under_the_head
 from fedpriv.models.network import outputs_of, single_thread
 from fedpriv.paths import user_path
 from fedpriv.runs.certificate import CUSTOM
+from fedpriv.runs.text_prediction import next_token_columns
 from fedpriv.settings.base import show
 
 if TYPE_CHECKING:
@@ -184,6 +185,8 @@ def predict(
     with single_thread():
         if RowFormat.stored(data).has_one_label:
             columns += _predictions(run, saved, new)
+        elif saved.text and new.windows:
+            columns += next_token_columns(run.model, new.windows, saved.text.tokenizer)
         else:
             columns += _wide_columns(run.model, new, data)
     if run.summary["status"] == "diverged":

@@ -366,7 +366,7 @@ class Runner:
                     f"{path} is missing, and neither {files.CHECKPOINT} nor playing the run again "
                     "gives the model that its ledger names. Restore one of those files from a copy."
                 )
-            folder.write(files.MODEL, model)
+            folder.write_model(model)
             outcome = f"its missing {files.MODEL} has been restored"
         elif named and _sha256(path.read_bytes()) != named:
             raise InputError(
@@ -510,7 +510,7 @@ class Runner:
         module = self._site.network.module(self._server.weights)
         if folder:
             stored = model_bytes(module)
-            folder.write(files.MODEL, stored)
+            folder.write_model(stored)
             self._ledger.finish(len(self._log.lines), status=status, model_sha256=_sha256(stored))
             room = self._recorder.bytes_left
             folder.write_views(views_bytes(self._kept, self._ledger.run_id, room))

@@ -37,6 +37,7 @@ from fedpriv.ledger.signatures import (
     require_sealed,
     require_signed,
     signatures_path,
+    text_digest,
 )
 from fedpriv.paths import user_path
 from fedpriv.privacy.claims import Claim
@@ -266,9 +267,15 @@ def model(run: Evidence) -> str:
         if named != run.ledger.models[max(run.ledger.models)]:
             raise ValueError("the final entry does not name the last round's weights")
         return f"it is not at hand; its flat weights have the SHA-256 {named}"
-    with (run.folder / files.MODEL).open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != named:
-            raise ValueError(f"{files.MODEL} is not the model that the ledger names")
+    stored = (run.folder / files.MODEL).read_bytes()
+    if hashlib.sha256(stored).hexdigest() != named:
+        raise ValueError(f"{files.MODEL} is not the model that the ledger names")
+    for name, content in files.model_files(stored).items():
+        # A checkout may have changed the line ends of the one that is text.
+        if name != files.MODEL and text_digest((run.folder / name).read_bytes()) != text_digest(
+            content
+        ):
+            raise ValueError(f"{name} is not of the model that the ledger names")
     return f"{files.MODEL} has the SHA-256 {named}"
 
 

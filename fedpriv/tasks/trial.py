@@ -18,12 +18,13 @@ from fedpriv.arrays import Indices
 from fedpriv.data.dataset import Dataset
 from fedpriv.data.row_format import IGNORED, RowFormat, parts_of
 from fedpriv.errors import InputError
-from fedpriv.models.calling import call, logits_in, tensors_of
+from fedpriv.models.calling import by_token, call, logits_in, tensors_of
 from fedpriv.models.network import Network, for_training, single_thread, trained_parameters
 from fedpriv.tasks.loss import Loss, WeightsKept
 
 # A larger batch shows nothing new, and could take long.
 _LARGEST_BATCH = 256
+_ROUNDING = 1e-4
 _ONE_VALUE = "Expected more than 1 value per channel"
 
 
@@ -42,8 +43,10 @@ class Trial:
         with torch.random.fork_rng(devices=[]), single_thread():
             # A party that holds no rows cannot tell a fault from what made-up rows cause.
             if len(self.data.labels):
-                self._score(network.module())
-                self._refuse_unshifted_labels(network.module())
+                self._score(module := network.module())
+                self._refuse_unshifted_labels(module)
+                if (self.data.preprocessing or {}).get("text"):
+                    self._suit_texts(module)
             if loss.custom:
                 loss = self._suited(loss, network)
             if len(self.data.labels) and self.batch_sizes:
@@ -116,6 +119,27 @@ class Trial:
                 "Each token's label is that token itself, so the model would learn to copy. "
                 "Labels are not shifted here: give ids[:, :-1] as the inputs, and ids[:, 1:] as "
                 "the labels."
+            )
+
+    @torch.no_grad()
+    def _suit_texts(self, module: nn.Module) -> None:
+        """Either fault would train without an error, and the second would score very well."""
+        ids = parts_of(self.data.inputs)[0]
+        if ids.dtype.kind == "f":
+            raise InputError(
+                f'model.name = "{self.model_name}" would read the numbers of tokens as amounts. '
+                'Set it to "lstm", "transformer" or a model that starts with an embedding.'
+            )
+        if self._format.labels != "tokens":
+            return
+        # Both rows have the same first token, and differ in all the others.
+        rows = torch.ones(2, ids.shape[1], dtype=torch.int64)
+        rows[1, 1:] = 2
+        one, other = (by_token(logits_in(module(row)), *row.shape)[0, 0] for row in rows.split(1))
+        if (one - other).abs().max() > _ROUNDING * one.abs().max():
+            raise InputError(
+                f'model.name = "{self.model_name}" lets a token see later ones, so it would copy '
+                "the next token and not predict it. Use a causal model, or set data.label."
             )
 
     def _suited(self, loss: Loss, network: Network) -> Loss:

@@ -30,7 +30,7 @@ from fedpriv.attacks.interface import (
     Watch,
 )
 from fedpriv.data.partitions import Partition
-from fedpriv.data.row_format import LABEL_WORDS
+from fedpriv.data.row_format import IGNORED, LABEL_WORDS
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
 from fedpriv.experiment.sections import Named
@@ -39,6 +39,8 @@ from fedpriv.privacy.accountant import Ceiling
 Entry = dict[str, Any]
 
 _POINT_KEYS = ("value", "interval", "ceiling", "verdict", "p_value", "bounds")
+# A loss that was rounded to 0 would give infinite odds.
+_LEAST_LOSS = 1e-8
 
 
 def try_on_model(attack: ModelAttack, target_run: TargetRun, ceiling: Ceiling | None) -> Finding:
@@ -64,6 +66,9 @@ class _Candidates:
             owners[:] = -1
             owners[site.partition.rows] = site.partition.owners
             owners[absent.rows] = len(site.partition) + absent.owners
+        if site.data.label_kind == "tokens":
+            # An empty text is trained on no more if it is a member.
+            owners[(site.data.labels == IGNORED).all(axis=1)] = -1
         # No attack gets this stream, so none can undo the order.
         stream = site.randomness.public("candidates")
         self._rows = (order := stream.permutation(len(owners)))[owners[order] >= 0]
@@ -80,9 +85,10 @@ class _Candidates:
         trained += [self._reference(n, halves[n]) for n in range(len(trained), references)]
         logits = np.array(list(map(self._logits, trained[:references])), dtype=np.float32)
         inside = np.array(halves, dtype=bool).reshape(references, len(self.is_member))
+        labels = self._target_run.site.data.labels[self._rows]
         return FinalModelView(
             logits=target,
-            labels=self._target_run.site.data.labels[self._rows],
+            labels=labels if labels.ndim == 1 else np.zeros(len(labels), dtype=np.int64),
             candidate_of_record=self._candidate_of_record,
             reference_logits=logits.reshape(references, *target.shape),
             in_reference=inside[:, self._candidate_of_record],
@@ -110,7 +116,10 @@ class _Candidates:
 
     def _logits(self, weights: Floats) -> Floats:
         site = self._target_run.site
-        return site.supervised.outputs(weights, site.data, self._rows)
+        if site.data.labels.ndim == 1:
+            return site.supervised.outputs(weights, site.data, self._rows)
+        losses = np.maximum(site.supervised.row_losses(weights, site.data, self._rows), _LEAST_LOSS)
+        return np.stack([-losses, np.log(-np.expm1(-losses))], axis=1, dtype=np.float32)
 
 
 def watches_of(attacks: Iterable[Named[Attack]]) -> list[Watch]:
@@ -260,7 +269,10 @@ class AttackHarness:
 def _outcome(attack: Attack, target_run: TargetRun) -> Entry:
     ceiling, claim = target_run.ceiling(attack.view_name(), attack.secret_unit())
     found: Finding
+    has_ids = target_run.site.data.inputs.dtype.kind == "i"
     try:
+        if attack.needs_plain_inputs and has_ids and target_run.experiment.task != "ratings":
+            raise NotApplicableError("It needs inputs that are amounts, and the model takes ids.")
         if isinstance(attack, ModelAttack):
             found = try_on_model(attack, target_run, ceiling)
         elif isinstance(attack, MessageAttack):

@@ -88,10 +88,13 @@ def _tuned_weight(references: Doubles, inside: Flags) -> float:
 class Membership(ModelAttack):
     """Was this record or client trained on? BASE, LiRA, RMIA or a threshold on the loss."""
 
+    label_kinds = (*ModelAttack.label_kinds, "several", "tokens")
+
     method: Literal["base", "lira", "rmia", "loss"] = "base"
     """For the label's probability p, and p_k under each reference: `base` is ln p - ln mean(p_k),
     and `rmia` that ratio's rank among all records. `lira` is a ratio of normal densities on the log
-    odds, with pooled variances. `loss` is ln p alone."""
+    odds, with pooled variances. `loss` is ln p alone. For a label on each token, p is their
+    geometric mean."""
     unit: Unit = "record"
     """Whose membership to test. A client's score is the mean of its records'."""
     references: Annotated[int, Field(ge=2, le=256), _CALIBRATED] = 4
