@@ -88,9 +88,9 @@ def free_port():
             return port
 
 
-def write(folder, experiment, *, own=None, host=None):
-    reach = project.Reach(host=host, port=free_port())
-    project.write_deployment(folder, adapt(experiment, {}, own), reach)
+def write(folder, experiment, *, own=None):
+    reach = project.Reach(host=None, port=free_port())
+    project.write_trial(folder, adapt(experiment, {}, own), reach)
     return folder
 
 
@@ -108,7 +108,11 @@ def node_app(party):
 
 
 def ledger_of(party):
-    return json.loads((party / "state/ledger.json").read_text())["runs"]
+    """Returns the site's own entries, by their runs' ids."""
+    settings = read_site_settings(party)
+    runs = json.loads((party / settings.ledger).read_text())["runs"]
+    keys = ((key, *key.partition("/")) for key in runs)
+    return {run: runs[key] for key, run, _, site in keys if site in ("", settings.name)}
 
 
 def largest_difference(folder, experiment):
@@ -130,7 +134,7 @@ class DirectLink(wire.SynchronousGrid):
         self.ids = {
             n: FIRST_NODE - place for place, n in enumerate(self.bundle.federation_file.members)
         }
-        self.apps = {name: node_app(folder / name) for name in self.ids}
+        self.apps = {name: node_app(folder / layout.slug(name)) for name in self.ids}
         self.seen = []
         # May change a message on its way, or return False to lose it.
         self.meddle = lambda name, message: None
@@ -219,6 +223,6 @@ def wait_until(condition, explain=lambda: "", seconds=600):
     return found
 
 
-def manual_commands():
-    lines = (ROOT / "docs/guides/deployment.md").read_text(encoding="utf-8").splitlines()
+def manual_commands(page="deployment.md"):
+    lines = (ROOT / "docs/guides" / page).read_text(encoding="utf-8").splitlines()
     return [shlex.split(line)[2:] for line in lines if line.startswith("$ fedpriv ")]

@@ -439,10 +439,47 @@ def _data_settings(assignments: list[str] | None) -> dict[str, Any]:
     return {key.removeprefix("data."): value for key, value in given.items()}
 
 
+@deploy_app.command("enrol")
+def _enrol(
+    name: Annotated[str, typer.Argument()],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The site's folder.")],
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The site's rows. By default DIR/data.csv.")
+    ] = None,
+    rows: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=10**9 - 1, help="For DP-SGD, a public bound on its rows or persons."
+        ),
+    ] = None,
+    max_epsilon: Annotated[
+        float | None, typer.Option(help="The budget for all runs. By default the first run's cost.")
+    ] = None,
+    protect_against: Annotated[
+        str | None, typer.Option(metavar="WHOM", help="server, the default, or public or nobody.")
+    ] = None,
+    new_keys: Annotated[
+        bool, typer.Option("--new-keys", help="Replace the keys of DIR, and keep its ledger.")
+    ] = False,
+) -> None:
+    """Make a site's own keys and policy, and the public request to send to the server's operator.
+
+    NAME is what its peers know it by. SecEmb's second server enrols as helper.
+    """
+    from fedpriv.cli.enrolment import enrol
+
+    policy = {"data": data, "max_epsilon": max_epsilon, "protect_against": protect_against}
+    enrol(name, out, rows, policy, renew=new_keys)
+
+
 @deploy_app.command("init")
 def _init(
     experiment: Annotated[str, typer.Argument()],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The deployment's folder.")],
+    requests: Annotated[
+        list[Path] | None,
+        typer.Option("--site", metavar="REQUEST", help="A site's request.json. Repeat it."),
+    ] = None,
     host: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The server's name, for sites on other machines."),
@@ -453,7 +490,9 @@ def _init(
     ] = False,
     rows: Annotated[
         str | None,
-        typer.Option(metavar="N,N,...", help="With --own-data, each site's rows, labelled or not."),
+        typer.Option(
+            metavar="N,N,...", help="For sites' own files, each one's rows, labelled or not."
+        ),
     ] = None,
     test: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Test rows for the server, of no site.")
@@ -461,25 +500,55 @@ def _init(
     further: Annotated[
         bool, typer.Option("--next", help="Prepare another run for the sites of DIR.")
     ] = False,
+    revoked: Annotated[
+        list[str] | None,
+        typer.Option("--revoke", metavar="NAME", help="With --next, remove this site."),
+    ] = None,
+    max_epsilon: Annotated[
+        float | None, typer.Option(help="In a trial, each site's budget for all runs together.")
+    ] = None,
     keep: Annotated[
         bool, typer.Option("--keep", help="Do nothing if DIR holds a deployment already.")
     ] = False,
     assignments: Assignments = None,
     removals: Removals = None,
 ) -> None:
-    """Write certificates, keys, a bundle for each site, and the compose project.
+    """Write the server's folder, and an invitation for each site that has enrolled.
 
-    EXPERIMENT is a TOML file, or the name of a ready experiment, such as deployment.
+    EXPERIMENT is a TOML file, or the name of a ready experiment, such as deployment. Without
+    --site it writes a trial on this machine, with every site's folder.
     """
-    from fedpriv.cli.deploy import own_data_of, write_project
+    from fedpriv.cli.enrolment import Sites, write_project
     from fedpriv.deploy.project import Reach, holds_deployment
 
     if keep and holds_deployment(out):
         print(f"{out} holds a deployment already, which stays as it is.")
         return
     overrides = overrides_of(assignments, removals)
-    own, reach = own_data_of(own_data, rows), Reach(host=host, port=port)
-    write_project(experiment, overrides, out, own, reach, test=test, further=further)
+    sites = Sites(
+        requests=requests or [],
+        revoked=revoked or [],
+        own_data=own_data,
+        rows=rows,
+        max_epsilon=max_epsilon,
+    )
+    reach = Reach(host=host, port=port)
+    write_project(experiment, overrides, out, sites, reach, test=test, further=further)
+
+
+@deploy_app.command("join")
+def _join(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The site's folder.")],
+    invitation: Annotated[Path, typer.Argument()],
+    fingerprint: Annotated[
+        str | None, typer.Option(help="Join without asking, if the run has this fingerprint.")
+    ] = None,
+    is_sure: Annotated[bool, typer.Option("--yes", help="Join without asking.")] = False,
+) -> None:
+    """Show what a site would run, spend and trust, and pin the run if you agree."""
+    from fedpriv.cli.enrolment import join
+
+    join(folder, invitation, fingerprint=fingerprint, is_sure=is_sure)
 
 
 @deploy_app.command("up")

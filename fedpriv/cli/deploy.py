@@ -1,14 +1,13 @@
-"""The work of `fedpriv deploy`. Only `init` and `serve` load torch, so the others start quickly."""
+"""The commands that run a deployment. Only `serve` loads torch, so the others start quickly."""
 
 import logging
 import os
-import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedpriv.cli.terminal import (
     ending_tidily,
@@ -17,10 +16,10 @@ from fedpriv.cli.terminal import (
     print_report_path,
     print_results,
 )
-from fedpriv.data.tables.table import listed
 from fedpriv.deploy import layout
 from fedpriv.deploy.agreement import Agreement
 from fedpriv.deploy.drivers import Deployment, run_folder, status_of
+from fedpriv.deploy.ledger_choice import follow_data
 from fedpriv.deploy.party_settings import checked_address, read_server_settings, read_site_settings
 from fedpriv.deploy.progress import Progress, serving
 from fedpriv.errors import InputError
@@ -29,86 +28,14 @@ from fedpriv.report.text import counted, epsilon_text
 from fedpriv.runs import folder as files
 from fedpriv.watcher import Watcher
 
-if TYPE_CHECKING:
-    from fedpriv.deploy.adapting import Adapted, SitesOwnFiles
-    from fedpriv.deploy.project import Reach
-
 _log = logging.getLogger("fedpriv.deploy")
-
-
-def own_data_of(asked: bool, rows: str | None) -> "SitesOwnFiles | None":
-    from fedpriv.deploy.adapting import SitesOwnFiles
-
-    if rows and not asked:
-        raise InputError("--rows goes with --own-data. Add that, or leave it out.")
-    if rows and not re.fullmatch(r"\s*[1-9]\d{0,8}(\s*,\s*[1-9]\d{0,8})*\s*", rows, re.ASCII):
-        raise InputError(f"--rows {rows} is not a list of counts. Write it like 300,120,200.")
-    counts = list(map(int, rows.split(","))) if rows else None
-    return SitesOwnFiles(rows=counts) if asked else None
-
-
-def write_project(
-    source: str,
-    overrides: Mapping[str, Any],
-    out: Path,
-    own: "SitesOwnFiles | None",
-    reach: "Reach",
-    *,
-    test: Path | None,
-    further: bool,
-) -> None:
-    from fedpriv.deploy.adapting import adapt
-    from fedpriv.deploy.project import require_empty, write_deployment, write_next_run
-
-    folder = user_path(out)
-    if not further:
-        require_empty(folder)
-    elif Deployment.at(folder).driver().running():
-        raise InputError(f"{folder} is running. Stop it first with fedpriv deploy down.")
-    run = adapt(source, overrides, own, test and user_path(test))
-    written = write_next_run(folder, run) if further else write_deployment(folder, run, reach)
-    for sentence in (*run.skipped, *_warnings(run)):
-        logging.getLogger("fedpriv").warning("%s", sentence)
-    nodes, place = list(written.federation_file.members), shlex.quote(str(folder))
-    named = ", ".join(nodes) if len(nodes) < 6 else f"{nodes[0]} to {nodes[-1]}"
-    print(f"Wrote {folder}, with the bundles {named}. Each pins {written.digest}.")
-    data = run.experiment.population.data
-    if run.is_dealt and data.client_names:
-        print(f"In the order of their numbers, the sites are {listed(data.client_names)}.")
-    if not further:
-        print(
-            f"Each site's {layout.SITE_SETTINGS} allows just this run, and its ledger is new. If "
-            "its data has been used before, set ledger there to the earlier file."
-        )
-    if own and not further:
-        print(f"Each site puts its file in its bundle, and names it in {layout.SITE_SETTINGS}.")
-    if not read_server_settings(folder / layout.SERVER).hosts_sites:
-        news = f"its new {layout.APP} folder to pin" if further else "its bundle, and keep no copy"
-        print(f"Give each site {news}. It then runs: fedpriv deploy up BUNDLE")
-    print(f"Start with: fedpriv deploy up {place}")
-
-
-def _warnings(run: "Adapted") -> Iterator[str]:
-    """They are for whoever has seen the rows, and go into no bundle."""
-    data, source = run.experiment.population.data, run.experiment.data.plugin
-    yield from data.warnings
-    if run.experiment.plan.guarantee.simulated:
-        yield (
-            "The sites were made by dealing out your rows, so the run's epsilon is only simulated. "
-            "Give each site's own rows, with data.client_column or a file for each."
-        )
-    is_scored = len(run.tests.test_rows) or run.facts.keeps_tests or data.is_synthetic
-    if run.experiment.top.rounds and not is_scored:
-        yield (
-            "The server gets none of the sites' rows, so utility will not be measured. Give it "
-            "rows that no site trains on with --test."
-        )
-    if not source.is_public and len(data.test_rows) and not getattr(source, "test_path", None):
-        yield "The test rows that came with the sites' own files are given to nobody."
 
 
 def bring_up(folder: Path, *, local: bool | None, detach: bool) -> None:
     deployment = Deployment.at(user_path(folder))
+    for party in deployment.parties.values():
+        if (party / layout.SITE_SETTINGS).exists():
+            follow_data(party, deployment.folder)
     with ending_tidily():
         driver = deployment.start(local=local)
         print(f"Started with {driver.name}.", flush=True)

@@ -1,6 +1,6 @@
 """Turns a simulated experiment into one that real sites can run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -69,6 +69,8 @@ class SitesOwnFiles:
     """Each site brings a file of its own, which whoever writes the deployment never sees."""
 
     rows: list[int] | None
+    # A public data set is dealt out all the same, for a rehearsal.
+    unless_public: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,12 +104,23 @@ def adapt(
     overrides: Mapping[str, Any],
     own: SitesOwnFiles | None,
     test: Path | None = None,
+    names: Sequence[str] = (),
 ) -> Adapted:
-    """`test` holds the server's test rows. Raises InputError for what cannot be deployed."""
+    """Raises InputError for what cannot be deployed.
+
+    `test` holds the server's test rows. `names` are those of the sites that have enrolled.
+    """
     asked = apply_overrides(read_document(source).content, overrides)
-    populate = partial(_absent_population, own.rows) if own else _whole_population
+    populate = partial(_absent_population, own, len(names)) if own else _whole_population
     changes = {key: new for key, new in _ALWAYS.items() if new or _is_set(asked, key)}
     experiment = load_experiment(source, {**overrides, **changes}, populate=populate)
+    if own and own.unless_public and experiment.data.plugin.is_public:
+        own = None
+    if names and len(names) != experiment.population.clients:
+        raise InputError(
+            f"The experiment has {experiment.population.clients:,} clients, and {len(names):,} "
+            f"sites have enrolled. Add --set data.clients={len(names)}."
+        )
     skipped = list(_only_simulated(asked, experiment))
     further: dict[str, Any] = {}
     if experiment.poisoning:
@@ -126,7 +139,7 @@ def adapt(
     # It has the types that the files showed.
     experiment = replace(experiment, data=Named(experiment.data.name, experiment.population.source))
     tests = servers_tests(experiment.population, test, sees_rows=own is None)
-    facts, agreed = _agreed(experiment, has_tests=bool(len(tests.test_rows)))
+    facts, agreed = _agreed(experiment, names, has_tests=bool(len(tests.test_rows)))
 
     files = plugin_files(experiment)
     moved = {path: f"{PLUGINS}/{number}/{path.name}" for number, path in enumerate(files)}
@@ -146,12 +159,15 @@ def adapt(
     )
 
 
-def _agreed(experiment: Experiment, *, has_tests: bool) -> tuple[DataFacts, Experiment]:
+def _agreed(
+    experiment: Experiment, names: Sequence[str], *, has_tests: bool
+) -> tuple[DataFacts, Experiment]:
     """Returns the public facts, and the run as the parties will plan it from those.
 
     Sites set rows aside only if the server has no test rows, and will ask for scores on theirs.
     """
-    facts, sites = _public_facts(experiment), experiment.population.clients
+    facts = _public_facts(experiment).model_copy(update={"names": list(names)})
+    sites = experiment.population.clients
     if isinstance(experiment.data.plugin, OwnData) and experiment.top.rounds and not has_tests:
         tested = facts.model_copy(update={"keeps_tests": True})
         agreed = load_agreed(experiment.content(), tested, sites)
@@ -243,7 +259,8 @@ def _refuse_impossible(experiment: Experiment, own: SitesOwnFiles | None) -> Non
     ):
         raise InputError(
             f'privacy.unit = "{experiment.privacy.unit}" sizes the noise by each site\'s number of '
-            "them. Give those with --rows, as in --rows 300,120,200."
+            "them. Give those with --rows, as in --rows 300,120,200, or let each site enrol with "
+            "its own --rows."
         )
     # A rating file's catalogue of items cannot be declared. The report flags it as fitted.
     preprocessing = experiment.population.data.preprocessing or {}
@@ -293,13 +310,15 @@ def _needs_a_sample(source: DataSource) -> bool:
 
 
 def _absent_population(
-    rows: list[int] | None, source: DataSource, randomness: Randomness
+    own: SitesOwnFiles, enrolled: int, source: DataSource, randomness: Randomness
 ) -> Population:
+    if own.unless_public and source.is_public:
+        return _whole_population(source, randomness)
     source = _typed(source) if _needs_a_sample(source) else source
     source.require_declared()
-    if not (sites := len(rows) if rows else source.client_count()):
+    if not (sites := len(own.rows or ()) or enrolled or source.client_count()):
         raise InputError("The number of sites is unknown. Set data.clients, or give --rows.")
-    facts = facts_of(source.read_part(None), sizes=rows)
+    facts = facts_of(source.read_part(None), sizes=own.rows)
     return party_population(source, randomness, facts=facts, sites=sites)
 
 

@@ -1,45 +1,33 @@
 """What all parties agree on for one run, and the words with which a site refuses the rest.
 
-It is a party's `app` folder, and it is the Flower bundle that the server sends. It holds nothing
-private. A site pins its digest.
+It is a party's `app` folder, and holds nothing private. A site pins its digest.
 """
 
 import hashlib
+import json
+import textwrap
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedpriv.data.tables.columns import Kind
 from fedpriv.deploy import layout
+from fedpriv.deploy.party_settings import Address, Name
 from fedpriv.errors import InputError
 from fedpriv.runs import migrations
 
 EXPERIMENT = "experiment.toml"
 PLUGINS = "plugins"
-_TERMS = "federation.json"
-# Flower wants a bundle to name two apps. No party loads them, so a stock executor fails at once.
-_FLOWER_PROJECT = {
-    "project": {
-        "name": "fedpriv-run",
-        "version": f"{layout.BUNDLE_FORMAT}.0.0",
-        "dependencies": [],
-    },
-    "tool": {
-        "flwr": {
-            "app": {
-                "publisher": "fedpriv",
-                "components": {"serverapp": "pinned:only", "clientapp": "pinned:only"},
-            }
-        }
-    },
-}
+TERMS = "federation.json"
+
+_Key = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class _Record(BaseModel):
@@ -50,8 +38,17 @@ class Node(_Record):
     """A node's public keys."""
 
     node_key: str
-    exchange_key: str
-    signing_key: str
+    exchange_key: _Key
+    signing_key: _Key
+
+    def fingerprint(self, name: str) -> str:
+        """Returns what its holder reads out, so that a peer knows these keys for that name's."""
+        described = json.dumps([name, self.node_key, self.exchange_key, self.signing_key])
+        return in_groups(hashlib.sha256(described.encode()).hexdigest()[:32])
+
+
+def in_groups(digits: str) -> str:
+    return " ".join(textwrap.wrap(digits, 4))
 
 
 class DataFacts(_Record):
@@ -75,11 +72,26 @@ class DataFacts(_Record):
     sizes: list[int] | None = None
     # Set where the unit is a person: the most sites at which one is found.
     clients_per_person: int | None = None
+    # The names under which the sites have enrolled. Otherwise they go by their numbers.
+    names: list[Name] = []
+
+    def site_name(self, client: int) -> str:
+        return self.names[client] if self.names else layout.site_name(client)
+
+
+class Server(_Record):
+    """Where enrolled sites find the server, how they know it, and which fedpriv it runs."""
+
+    address: Address
+    # The certificate of the authority that signed the proxy's
+    authority: str
+    version: str
 
 
 class FederationFile(_Record):
     format: int = layout.BUNDLE_FORMAT
-    run_id: str
+    # Sites name files after it.
+    run_id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
     title: str
     data: DataFacts
     # By client id
@@ -87,11 +99,17 @@ class FederationFile(_Record):
     helper: Node | None = None
     # A sentence for each part of the experiment that only a simulation can do
     skipped: list[str] = []
+    server: Server | None = None
+
+    @property
+    def is_enrolled(self) -> bool:
+        """Tells whether each node has made its own keys."""
+        return self.server is not None
 
     @property
     def members(self) -> dict[str, Node]:
         """Every node by its name, in the order of the engine's node numbers."""
-        named = {layout.site_name(client): site for client, site in enumerate(self.sites)}
+        named = {self.data.site_name(client): site for client, site in enumerate(self.sites)}
         return named | ({layout.HELPER: self.helper} if self.helper else {})
 
 
@@ -108,8 +126,7 @@ class Agreement:
     ) -> "Agreement":
         return cls(
             {
-                "pyproject.toml": tomli_w.dumps(_FLOWER_PROJECT).encode(),
-                _TERMS: f"{federation_file.model_dump_json(indent=2)}\n".encode(),
+                TERMS: f"{federation_file.model_dump_json(indent=2)}\n".encode(),
                 EXPERIMENT: tomli_w.dumps(experiment).encode(),
                 **plugins,
             }
@@ -118,8 +135,8 @@ class Agreement:
     @classmethod
     def read(cls, party: Path) -> "Agreement":
         folder = party / layout.APP
-        if not (folder / _TERMS).is_file():
-            raise InputError(f"{folder / _TERMS} is missing. Copy the whole bundle again.")
+        if not (folder / TERMS).is_file():
+            raise InputError(f"{folder / TERMS} is missing. Copy the whole bundle again.")
         # File managers leave hidden files behind, which Python cannot import.
         paths = (path for path in folder.rglob("[!.]*") if path.is_file())
         return cls({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
@@ -146,11 +163,11 @@ class Agreement:
     @cached_property
     def federation_file(self) -> FederationFile:
         try:
-            federation_file = FederationFile.model_validate_json(self.files[_TERMS])
+            federation_file = FederationFile.model_validate_json(self.files[TERMS])
         except ValidationError as error:
             fault = error.errors()[0]
             raise InputError(
-                f"{layout.APP}/{_TERMS} is damaged, or is from a later fedpriv: "
+                f"{layout.APP}/{TERMS} is damaged, or is from a later fedpriv: "
                 f"{'.'.join(map(str, fault['loc']))} {fault['msg']}. Copy the bundle again."
             ) from None
         if not 1 <= federation_file.format <= layout.BUNDLE_FORMAT:

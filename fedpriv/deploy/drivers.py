@@ -19,7 +19,7 @@ from fedpriv.deploy import layout, services
 from fedpriv.deploy.agreement import Agreement
 from fedpriv.deploy.party_settings import read_server_settings, read_site_settings
 from fedpriv.deploy.progress import Progress, is_served
-from fedpriv.deploy.site_budget import SiteLedger
+from fedpriv.deploy.site_ledger import required_ledger
 from fedpriv.errors import InputError, RunError
 from fedpriv.paths import settle
 from fedpriv.runs import folder as files
@@ -255,7 +255,7 @@ class Deployment:
     def at(cls, folder: Path) -> "Deployment":
         settle(folder)
         if (folder / layout.SITE_SETTINGS).is_file():
-            return cls(folder, {read_site_settings(folder).name: folder})
+            return cls(folder, {layout.slug(read_site_settings(folder).name): folder})
         if not (folder / layout.SERVER / layout.SERVER_SETTINGS).is_file():
             raise InputError(
                 f"{folder} is neither a deployment nor a site's bundle. Write one with "
@@ -337,9 +337,9 @@ def _node(party: Path, *, is_running: bool) -> dict[str, Any]:
         described |= {"state": "failed", "note": progress.note}
     if settings.name == layout.HELPER:
         return described
-    ledger = SiteLedger.read(party / settings.ledger)
+    ledger = required_ledger(party / settings.ledger, settings)
     epsilon = ledger.epsilon(settings)
-    this_run = ledger.runs.get(Agreement.read(party).federation_file.run_id)
+    this_run = ledger.entry(Agreement.read(party).federation_file.run_id, settings.name)
     return described | {
         "rounds_answered": len(this_run.rounds) if this_run else 0,
         "budget": {

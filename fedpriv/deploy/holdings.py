@@ -116,7 +116,9 @@ class PartyPopulation(GivenPopulation):
             )
         tested = np.zeros(agreed if persons is None else count, dtype=bool)
         if facts.keeps_tests:
-            tested = _tested(self.source, self.randomness, client, len(tested), rows.persons)
+            tested = _tested(
+                self.source, self.randomness, facts.site_name(client), len(tested), rows.persons
+            )
         if persons is not None and facts.sizes:
             # Only the site knows how many persons the coins left to train on.
             tested = np.pad(tested, (0, agreed - len(np.unique(persons[~tested]))))
@@ -142,7 +144,8 @@ def party_population(
     data = read_rows(tests, source, facts)
     sizes = np.array(facts.sizes or [1] * sites)
     if facts.sizes and facts.keeps_tests and not facts.clients_per_person:
-        sizes -= [_tested(source, randomness, *site).sum() for site in enumerate(facts.sizes)]
+        named = zip(map(facts.site_name, range(sites)), facts.sizes, strict=True)
+        sizes -= [_tested(source, randomness, *site).sum() for site in named]
     partition = Partition(np.full(sizes.sum(), _ELSEWHERE), np.cumsum([0, *sizes]))
     data = replace(data, train_count=0, sha256=digest_of(data.inputs, data.labels))
     return PartyPopulation(source, randomness, data, partition, facts, is_deployed=True)
@@ -151,7 +154,7 @@ def party_population(
 def _tested(
     source: DataSource,
     randomness: Randomness,
-    client: int,
+    name: str,
     places: int,
     persons: Indices | None = None,
 ) -> Flags:
@@ -165,7 +168,7 @@ def _tested(
         # Nobody knows whether a site has just one person, so nobody is on both sides.
         splitter = replace(splitter, hides_roster=True)
     holders = Holders(np.zeros(places, dtype=np.int64), splitter.kept_together(persons))
-    named = splitter.named(randomness, [layout.site_name(client)])
+    named = splitter.named(randomness, [name])
     return splitter.set_aside(holders, source.test_share, named, "test rows")
 
 

@@ -11,6 +11,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import numpy as np
 from cryptography import x509
@@ -24,8 +25,11 @@ from flwr.app import ConfigRecord, Message
 
 from fedpriv.aggregation import rows, secure
 from fedpriv.crypto import sealing, secure_sum
-from fedpriv.deploy.agreement import FederationFile, Refusal, RefusedError
+from fedpriv.deploy import layout
+from fedpriv.deploy.agreement import FederationFile, Node, Refusal, RefusedError
+from fedpriv.deploy.party_settings import read_party_file
 from fedpriv.engine import wire
+from fedpriv.errors import InputError
 from fedpriv.ledger.entries import canonical
 from fedpriv.querying import QUERY
 
@@ -100,6 +104,26 @@ def new_node_key() -> tuple[bytes, str]:
     key = ec.generate_private_key(ec.SECP384R1())
     public = key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
     return key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, _UNENCRYPTED), public.decode()
+
+
+def write_keys(party: Path) -> Node:
+    """Makes the key with which a node logs in, and the one by which peers know it."""
+    layout.write_privately(party / layout.NODE_KEY, new_node_key()[0])
+    layout.write_privately(party / layout.IDENTITY_KEY, Identity.new().secret)
+    return public_keys_of(party)
+
+
+def public_keys_of(party: Path) -> Node:
+    private, secret = (read_party_file(party, n) for n in (layout.NODE_KEY, layout.IDENTITY_KEY))
+    try:
+        login = serialization.load_ssh_private_key(private, None).public_key()
+    except ValueError:
+        raise InputError(
+            f"{party / layout.NODE_KEY} is damaged. Restore it, or make new keys with "
+            "fedpriv deploy enrol --new-keys."
+        ) from None
+    public = login.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+    return Node(node_key=public.decode(), **Identity(secret).public_keys())
 
 
 @dataclass(frozen=True)

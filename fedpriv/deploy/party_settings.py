@@ -2,6 +2,8 @@
 
 import re
 import textwrap
+import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -17,17 +19,19 @@ from fedpriv.settings.base import Count, NonNegative, OnlyWith, Positive, Settin
 
 _SettingsT = TypeVar("_SettingsT", bound=Settings)
 _GUARDED = OnlyWith("protect_against", "server", "public")
-_ABOUT_DATA = ("data", "ledger", "protect_against", "min_noise_multiplier")
+_LONGEST_NAME = 60
+_ABOUT_DATA = ("data", "ledger", "protect_against")
 _NOTES = {
     "server": "Where the proxy is, and how long to go on trying to reach it.",
     "pinned": f"The digest of the folder {layout.APP}. No other code or experiment is run.",
-    "data": "This site's rows: the file that came with the bundle, or one of your own.",
-    "ledger": "Give every deployment on the same data this one file, so that they share a budget.",
+    "data": "This site's rows, from this folder.",
+    "ledger": "The record of every run on those rows. Keep a copy of it, and never replace it.",
     "protect_against": f"""\
-The budget below is for all runs in the ledger together. What it is kept against:
+The budget is max_epsilon, delta, unit and adjacency, for all runs in the ledger together. The
+first run that the site joins fills in those that are missing. What it is kept against:
 "server" allows runs whose guarantee holds against the server, even one that withholds messages
   or tells sites different stories. It still trusts
-  - whoever wrote this bundle, who saw its keys and chose the peers' keys in {layout.APP};
+  - whoever made this folder's keys, and that the peers' keys in {layout.APP} are their own;
   - the installed fedpriv, and any plugin in {layout.APP};
   - under "distributed", that no more sites collude with the server than
     privacy.colluding_share of all sites, rounded down, or strategy.malicious if that is more;
@@ -49,14 +53,21 @@ def checked_address(address: str) -> str:
     return address
 
 
-def _checked_name(name: str) -> str:
-    if not re.fullmatch(layout.NODE_NAME, name):
+def checked_name(name: str) -> str:
+    """A name is shown to other sites, so nothing in it may be hidden or move the cursor."""
+    is_tidy = name == " ".join(unicodedata.normalize("NFC", name).split())
+    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable() and is_tidy):
         raise ValueError(
-            'is not the name of a node. Keep the one that it came with, like "site-0".'
+            f"is not a site's name. Give up to {_LONGEST_NAME} printable characters, with single "
+            "spaces between words."
         )
+    taken = (layout.SERVER, layout.SUPERLINK, layout.PROXY, layout.HELPER)
+    if name != layout.HELPER and layout.slug(name) in taken:
+        raise ValueError("is the name of one of a deployment's services. Choose another.")
     return name
 
 
+Name = Annotated[str, AfterValidator(checked_name)]
 Address = Annotated[str, AfterValidator(checked_address)]
 Seconds = Annotated[float, Field(gt=0, le=10**6)]
 
@@ -64,19 +75,19 @@ Seconds = Annotated[float, Field(gt=0, le=10**6)]
 class SiteSettings(Settings):
     """The second server has these too, without data or a policy."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
     """The version of this file's format."""
-    name: Annotated[str, AfterValidator(_checked_name)]
-    """Who the site is."""
-    server: Address
-    """Where the proxy is."""
+    name: Name
+    """Who the site is. `helper` is the second server."""
+    server: Annotated[str, AfterValidator(lambda given: given and checked_address(given))] = ""
+    """Where the proxy is. `deploy join` sets it."""
     connect_seconds: Seconds = 300.0
     """How long to try to reach it."""
-    pinned: str
-    """The digest of `app/`."""
+    pinned: str = ""
+    """The digest of `app/`. `deploy join` sets it."""
     data: str = layout.ROWS
     """The site's rows."""
-    ledger: str = f"{layout.STATE}/ledger.json"
+    ledger: str = layout.LEDGER
     """The file that records all runs on those rows."""
     protect_against: Literal["server", "public", "nobody"] = "server"
     """`server` allows only runs whose guarantee holds against the server. `public` also trusts the
@@ -99,7 +110,7 @@ class SiteSettings(Settings):
     @model_validator(mode="after")
     def _budget_is_whole(self) -> Self:
         for key in ("max_epsilon", "delta", "unit", "adjacency"):
-            if self.has_budget and getattr(self, key) is None:
+            if self.has_budget and self.pinned and getattr(self, key) is None:
                 raise ValueError(
                     f"{key} is missing. A budget needs max_epsilon, delta, unit and adjacency."
                 )
@@ -128,8 +139,15 @@ class ServerSettings(Settings):
     """How long to wait for a site's reply."""
 
 
-def read_site_settings(party: Path) -> SiteSettings:
-    return _read(SiteSettings, party / layout.SITE_SETTINGS)
+def read_site_settings(party: Path, *, has_joined: bool = True) -> SiteSettings:
+    """Without `has_joined`, the site may only have enrolled."""
+    settings = _read(SiteSettings, party / layout.SITE_SETTINGS)
+    if has_joined and not (settings.pinned and settings.server):
+        raise InputError(
+            f"{party} has joined no run yet. Send its {layout.REQUEST} to the server's operator, "
+            "and give the invitation that comes back to fedpriv deploy join."
+        )
+    return settings
 
 
 def read_server_settings(party: Path) -> ServerSettings:
@@ -137,9 +155,26 @@ def read_server_settings(party: Path) -> ServerSettings:
 
 
 def write_site_settings(party: Path, values: Mapping[str, Any]) -> None:
-    settings = SiteSettings(**{"format": 1, **values})
-    left_out = _ABOUT_DATA if settings.name == layout.HELPER else ()
+    settings = validate(SiteSettings, {"format": 2, **values})
+    left_out: tuple[str, ...] = () if settings.min_noise_multiplier else ("min_noise_multiplier",)
+    left_out += _ABOUT_DATA if settings.name == layout.HELPER else ()
     _write(party / layout.SITE_SETTINGS, settings, left_out)
+
+
+def changed_site_settings(party: Path, changes: Mapping[str, Any]) -> bytes:
+    """Returns the file with those values. All its other lines and comments stay as they are."""
+    path = party / layout.SITE_SETTINGS
+    lines = path.read_text(encoding="utf-8-sig").splitlines()
+    for key, value in changes.items():
+        pattern = rf"""\s*["']?{key}["']?\s*="""
+        place = next((n for n, line in enumerate(lines) if re.match(pattern, line)), len(lines))
+        lines[place : place + 1] = [tomli_w.dumps({key: value}).strip()]
+    text = "\n".join([*lines, ""])
+    try:
+        validate(SiteSettings, tomllib.loads(text))
+    except tomllib.TOMLDecodeError:
+        raise InputError(f"{path} cannot be changed. Put each setting on one line.") from None
+    return text.encode()
 
 
 def write_server_settings(party: Path, values: Mapping[str, Any]) -> None:

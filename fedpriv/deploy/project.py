@@ -1,31 +1,40 @@
-"""Writes a deployment: keys, a folder and a policy for each party, and each further run."""
+"""Writes a deployment, and each further run: the server's folders, and the sites' invitations.
 
-import os
-import re
+In a trial on one machine it writes the sites' own folders instead, keys and all.
+"""
+
 import secrets
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedpriv.deploy import image, layout, services
+import fedpriv
+from fedpriv.data.own_data import paths_in
+from fedpriv.deploy import image, layout, readmes, services, site_folder
 from fedpriv.deploy.adapting import Adapted
-from fedpriv.deploy.agreement import Agreement, FederationFile, Node
+from fedpriv.deploy.agreement import Agreement, FederationFile, Node, Server
 from fedpriv.deploy.holdings import rows_bytes
-from fedpriv.deploy.keys import Authority, Identity, new_node_key
+from fedpriv.deploy.invitation import Invitation
+from fedpriv.deploy.keys import Authority, write_keys
+from fedpriv.deploy.known_ledgers import KnownLedgers
+from fedpriv.deploy.ledger_choice import mount_ledger
 from fedpriv.deploy.party_settings import (
+    changed_site_settings,
     checked_address,
+    read_party_file,
     read_server_settings,
     read_site_settings,
     write_server_settings,
     write_site_settings,
 )
+from fedpriv.deploy.roster import Roster
 from fedpriv.deploy.site_budget import policy_for
+from fedpriv.deploy.site_ledger import SiteLedger
 from fedpriv.errors import InputError
-from fedpriv.paths import settle, unused_path, whole
+from fedpriv.paths import PRIVATE_FOLDER, settle, unused_path, whole
 
 _LOOPBACK = "127.0.0.1"
-_OWN_FILE = "data.csv"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,45 +80,69 @@ def require_empty(folder: Path) -> None:
         raise InputError(f"{folder} is not empty, and no file is overwritten. Choose a new folder.")
 
 
-def write_deployment(folder: Path, run: Adapted, reach: Reach) -> Agreement:
+def write_deployment(folder: Path, run: Adapted, reach: Reach, roster: Roster) -> Agreement:
+    """Writes the server's side for sites that have enrolled."""
     with whole(folder) as new:
-        agreement = _write_parties(new, run, reach, home=folder)
+        _write_link(new, run, reach, [], title=folder.absolute().name)
+        agreement = _invite(new, run, roster, reach.address, new / layout.SERVER)
+        write_server(new, run, agreement, _where(reach, hosts_sites=False), home=folder)
+        readmes.write(new, readmes.SERVER)
     services.hand_over(folder)
     return agreement
 
 
-def _write_parties(folder: Path, run: Adapted, reach: Reach, *, home: Path) -> Agreement:
-    """`home` is where the folder is going to be."""
-    experiment = run.experiment
-    plugins = image.plugin_distributions(experiment)
-    names = list(map(layout.site_name, range(experiment.population.clients)))
-    authority = Authority()
-    for party in (layout.SUPERLINK, layout.PROXY, layout.SERVER, *names, *helper_names(run)):
-        _make_party(folder / party, authority)
-    members = {name: _make_keys(folder / name) for name in (*names, *helper_names(run))}
-    agreement = agreement_for(run, [members[name] for name in names], members.get(layout.HELPER))
-    policy = policy_for(run.plan, experiment.privacy.epsilon)
-    for client, name in enumerate(members):
-        settings = {"name": name, "server": reach.address, "pinned": agreement.digest}
-        if name != layout.HELPER:
-            settings |= policy | {"data": layout.ROWS if run.is_dealt else _OWN_FILE}
-            if run.is_dealt:
-                layout.write_privately(folder / name / layout.ROWS, run.rows_of(client))
-        agreement.write(folder / name)
-        write_site_settings(folder / name, settings)
-    _write_link(folder, authority, reach)
-    write_images(folder, plugins, list(members) if reach.host else [])
-    _write_compose(folder, list(members), reach, title=home.absolute().name)
-    where = {"address": reach.address, "superlink": reach.superlink, "hosts_sites": not reach.host}
-    write_server(folder, run, agreement, where, home=home)
+def write_trial(
+    folder: Path, run: Adapted, reach: Reach, max_epsilon: float | None = None
+) -> Agreement:
+    """Writes every party's folder. By default each site's policy allows just this run."""
+    names = [*map(layout.site_name, range(run.experiment.population.clients)), *helper_names(run)]
+    policy = policy_for(run.plan, max_epsilon or run.experiment.privacy.epsilon)
+    policy["data"] = layout.ROWS if run.is_dealt else layout.OWN_FILE
+    if known := _known_ledgers(run):
+        policy["ledger"] = str(known.for_a_trial())
+    with whole(folder) as new:
+        _write_link(new, run, reach, names, title=folder.absolute().name)
+        nodes = {name: write_keys(new / name) for name in names}
+        helper = nodes.pop(layout.HELPER, None)
+        agreement = agreement_for(run, list(nodes.values()), helper)
+        for client, name in enumerate(names):
+            settings = {"name": name, "server": reach.address, "pinned": agreement.digest}
+            if name in nodes:
+                settings |= policy
+                if run.is_dealt:
+                    layout.write_privately(new / name / layout.ROWS, run.rows_of(client))
+                if not known:
+                    SiteLedger().write(new / name / layout.LEDGER)
+            agreement.write(new / name)
+            write_site_settings(new / name, settings)
+            readmes.write(new / name, readmes.TRIAL_NODE)
+        write_server(new, run, agreement, _where(reach, hosts_sites=True), home=folder)
+        readmes.write(new, readmes.TRIAL)
+        if known:
+            known.continue_in(Path(policy["ledger"]))
+            mount_ledger(new / layout.COMPOSE, nodes, Path(policy["ledger"]))
+    services.hand_over(folder)
     return agreement
+
+
+def _known_ledgers(run: Adapted) -> KnownLedgers | None:
+    """Returns None unless the user's own files are dealt out. Public data has no budget to keep."""
+    source = run.experiment.data.plugin
+    paths = paths_in(getattr(source, "path", None))
+    return KnownLedgers(paths) if paths and run.is_dealt and not source.is_public else None
+
+
+def _where(reach: Reach, *, hosts_sites: bool) -> dict[str, object]:
+    return {"address": reach.address, "superlink": reach.superlink, "hosts_sites": hosts_sites}
 
 
 def helper_names(run: Adapted) -> list[str]:
     return [layout.HELPER] if run.experiment.plan.facts.has_two_servers else []
 
 
-def agreement_for(run: Adapted, sites: list[Node], helper: Node | None) -> Agreement:
+def agreement_for(
+    run: Adapted, sites: list[Node], helper: Node | None, server: Server | None = None
+) -> Agreement:
     federation_file = FederationFile(
         run_id=secrets.token_hex(16),
         title=run.experiment.title,
@@ -117,8 +150,35 @@ def agreement_for(run: Adapted, sites: list[Node], helper: Node | None) -> Agree
         sites=sites,
         helper=helper,
         skipped=run.skipped,
+        server=server,
     )
     return Agreement.of(federation_file, run.content, run.plugins)
+
+
+def _invite(folder: Path, run: Adapted, roster: Roster, address: str, server: Path) -> Agreement:
+    """`server` is the folder that has the authority's certificate."""
+    if helper_names(run) and not roster.helper:
+        raise InputError(
+            "This strategy needs a second server. Its operator runs fedpriv deploy enrol "
+            f"{layout.HELPER} --out DIR. Give that {layout.REQUEST} with --site too."
+        )
+    authority = read_party_file(server, layout.AUTHORITY).decode()
+    agreement = agreement_for(
+        run,
+        [site.keys for site in roster.sites],
+        roster.helper.keys if roster.helper and helper_names(run) else None,
+        Server(address=address, authority=authority, version=fedpriv.__version__),
+    )
+    for client, name in enumerate(agreement.federation_file.members):
+        rows = {name: run.rows_of(client)} if run.is_dealt and name != layout.HELPER else {}
+        dealt = {layout.slug(name): content for name, content in rows.items()}
+        Invitation(agreement, dealt).write(invitation_path(folder, name))
+    roster.write(folder / layout.SERVER)
+    return agreement
+
+
+def invitation_path(folder: Path, name: str) -> Path:
+    return folder / layout.INVITATIONS / f"{layout.slug(name)}.zip"
 
 
 def write_server(
@@ -139,20 +199,14 @@ def write_images(folder: Path, plugins: dict[str, set[str]], nodes: list[str]) -
         shutil.copytree(folder / layout.IMAGE, folder / node / layout.IMAGE)
 
 
-def _make_party(party: Path, authority: Authority) -> None:
-    (party / layout.STATE).mkdir(parents=True, exist_ok=True)
-    party.chmod(0o700)
-    (party / layout.AUTHORITY).write_bytes(authority.certificate)
-
-
-def _make_keys(node: Path) -> Node:
-    identity, (private, public) = Identity.new(), new_node_key()
-    layout.write_privately(node / layout.NODE_KEY, private)
-    layout.write_privately(node / layout.IDENTITY_KEY, identity.secret)
-    return Node(node_key=public, **identity.public_keys())
-
-
-def _write_link(folder: Path, authority: Authority, reach: Reach) -> None:
+def _write_link(folder: Path, run: Adapted, reach: Reach, nodes: list[str], *, title: str) -> None:
+    """Writes the certificates, the proxy's settings, the image and the compose project."""
+    authority = Authority()
+    for name in (layout.SUPERLINK, layout.PROXY, layout.SERVER, *nodes):
+        (folder / name / layout.STATE).mkdir(parents=True, exist_ok=True)
+        (folder / name).chmod(PRIVATE_FOLDER)
+        (folder / name / layout.AUTHORITY).write_bytes(authority.certificate)
+    (folder / layout.SERVER / services.ENDING).mkdir(parents=True)
     for party, hosts in ((layout.SUPERLINK, []), (layout.PROXY, [reach.host or _LOOPBACK])):
         certificate, key = authority.issue([party, "localhost", _LOOPBACK, *hosts])
         (folder / party / layout.CERTIFICATE).write_bytes(certificate)
@@ -172,29 +226,39 @@ def _write_link(folder: Path, authority: Authority, reach: Reach) -> None:
     }
     for name, config in configs.items():
         (folder / layout.PROXY / name).write_text(config, encoding="utf-8")
-
-
-def _write_compose(folder: Path, nodes: list[str], reach: Reach, *, title: str) -> None:
-    # Compose takes only these characters, and tells projects apart by their names alone.
-    stem = re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-")
-    name = "-".join(filter(None, ("fedpriv", stem, secrets.token_hex(3))))
+    write_images(folder, image.plugin_distributions(run.experiment), [])
     content = services.project(
-        name=name,
-        nodes=[] if reach.host else nodes,
-        published_port=reach.port if reach.host else None,
+        name=site_folder.project_name(title),
+        nodes=nodes,
+        published_port=None if nodes else reach.port,
     )
-    (folder / layout.COMPOSE).write_bytes(services.compose_text(content))
-    for node in nodes if reach.host else ():
-        content = services.lone_node(name=name, party=node)
-        (folder / node / layout.COMPOSE).write_bytes(services.compose_text(content))
-    if hasattr(os, "geteuid") and os.geteuid():
-        (folder / ".env").write_text(f"{services.USER_VARIABLE}={os.geteuid()}:{os.getegid()}\n")
+    if not (nodes or reach.host):
+        proxy = content["services"][layout.PROXY]
+        proxy["ports"] = [f"{_LOOPBACK}:{ports}" for ports in proxy["ports"]]
+    site_folder.write_compose(folder, content)
 
 
-def write_next_run(folder: Path, run: Adapted) -> Agreement:
-    """Moves the pins only of the sites that run on this machine. The others decide themselves."""
-    if not holds_deployment(folder):
-        raise InputError(f"{folder} holds no deployment yet. Leave out --next.")
+def write_next_invitations(folder: Path, run: Adapted, roster: Roster) -> Agreement:
+    """Prepares another run for sites that have enrolled. They decide whether to join it."""
+    server = folder / layout.SERVER
+    settings, plugins = read_server_settings(server), image.plugin_distributions(run.experiment)
+    old = [server / name for name in (layout.ROWS, layout.SERVER_SETTINGS, layout.ROSTER)]
+    old += site_folder.files_in(
+        server / layout.APP, folder / layout.IMAGE, folder / layout.INVITATIONS
+    )
+    with whole(folder, replacing=old) as new:
+        agreement = _invite(new, run, roster, settings.address, server)
+        write_images(new, plugins, [])
+        write_server(new, run, agreement, settings.table(), home=folder)
+    services.hand_over(folder)
+    return agreement
+
+
+def write_next_run(folder: Path, run: Adapted, max_epsilon: float | None = None) -> Agreement:
+    """Prepares another run for sites whose keys `init` has made.
+
+    It moves the pins only of those that run on this machine. The others decide themselves.
+    """
     server = folder / layout.SERVER
     settings, earlier = read_server_settings(server), Agreement.read(server)
     federation_file, sites = earlier.federation_file, run.experiment.population.clients
@@ -228,17 +292,25 @@ def write_next_run(folder: Path, run: Adapted) -> Agreement:
     dealt = {client: folder / layout.site_name(client) / layout.ROWS for client in range(sites)}
     dealt = {client: path for client, path in dealt.items() if run.is_dealt and path.exists()}
     old = [*moved, *dealt.values(), server / layout.ROWS, server / layout.SERVER_SETTINGS]
-    old += [path for part in renewed for path in part.rglob("*") if path.is_file()]
+    old += site_folder.files_in(*renewed)
     with whole(folder, replacing=old) as new:
         for node in nodes:
             agreement.write(new / node.name)
         for client, path in dealt.items():
             layout.write_privately(new / path.relative_to(folder), run.rows_of(client))
         for path in moved:
-            text = path.read_bytes().replace(earlier.digest.encode(), agreement.digest.encode())
+            changes: dict[str, Any] = {"pinned": agreement.digest}
+            if max_epsilon and read_site_settings(path.parent).has_budget:
+                changes["max_epsilon"] = max_epsilon
+            text = changed_site_settings(path.parent, changes)
             (new / path.relative_to(folder)).write_bytes(text)
         write_images(new, plugins, [node.name for node in imaged])
         write_server(new, run, agreement, settings.table(), home=folder)
+    # The rows may have been saved again, or charged elsewhere since.
+    if pins and (known := _known_ledgers(run)):
+        for ledger in {node / read_site_settings(node).ledger for node in pins}:
+            if ledger.exists():
+                known.continue_in(ledger)
     services.hand_over(folder)
     return agreement
 

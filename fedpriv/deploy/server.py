@@ -185,7 +185,9 @@ class _DeploymentAnnex(Annex):
         unknown = () if agreed.data.sizes else ("rows_per_client",)
         usual["data"] |= dict.fromkeys(("train_rows", *unknown))
         usual["data"].pop("sha256", None)
-        return usual | {"deployment": {"sites": len(agreed.sites), **self.manifest()}}
+        usual["data"] |= {"client_names": agreed.data.names} if agreed.data.names else {}
+        described = {"sites": len(agreed.sites), "enrolled": agreed.is_enrolled}
+        return usual | {"deployment": described | self.manifest()}
 
     def first_warnings(self, site: Site) -> list[str]:
         agreed = self.agreement.federation_file

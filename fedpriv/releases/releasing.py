@@ -151,7 +151,7 @@ def _certificate(run: Run, evidence: Evidence, texts: TopSettings) -> Certificat
         title=texts.title or settings.get("title"),
         purpose=texts.purpose or settings.get("purpose"),
         runs=runs,
-        deployed="deployment" in summary,
+        deployed=_was_apart(run),
         assumptions=list(assumptions(_circumstances(run, evidence, runs[-1]))),
         model=_model_facts(run) if settings["rounds"] else None,
         scores=summary.get("scores"),
@@ -163,13 +163,18 @@ def _certificate(run: Run, evidence: Evidence, texts: TopSettings) -> Certificat
     )
 
 
+def _was_apart(run: Run) -> bool:
+    """In a trial, one party has every site's keys and rows, as in a simulation."""
+    return bool(run.summary.get("deployment", {}).get("enrolled"))
+
+
 def _circumstances(run: Run, evidence: Evidence, spent: Spent) -> dict[str, Any]:
     """Returns the facts that the assumptions are worded from. Each is a setting, or follows one."""
     mechanism, settings = run.summary["mechanism"], run._experiment
     events = [event for event, _ in (*spent.rounds, *spent.queries)]
     return {
         **spent.terms.model_dump(),
-        "deployed": "deployment" in run.summary,
+        "deployed": _was_apart(run),
         "is_sampled": any(event.rate < 1 for event in events),
         "is_exact": bool(mechanism.get("exact_noise"))
         or all(event.law == "discrete-gaussian" for event in events),

@@ -107,6 +107,13 @@ def _limits_of_the_claim(summary: Mapping[str, Any], *, is_deployed: bool) -> It
             "keys, and kept a ledger of its own. The claim covers neither the server's test rows "
             "nor how long a site took to answer."
         )
+        yield (
+            "Each site made its own keys. The claim counts on the sites having compared their "
+            "fingerprints."
+            if summary["deployment"].get("enrolled")
+            else "Whoever wrote the deployment made every site's keys. No claim holds against "
+            "them, nor against a server that they run."
+        )
     yield f"The claim takes as public: {'; '.join(_taken_as_public(summary))}."
     covered = {"model": "the models", "statistics": "the statistics"}
     yield (

@@ -127,15 +127,22 @@ def installed_compose():
     return pytest.skip("needs Compose 2 or later")
 
 
-def test_compose_accepts_every_file(small_data, tmp_path):
+def apart(experiment, command, init, *flags):
+    """Two sites enrol in the folders north and south."""
+    for name in ("north", "south"):
+        command("deploy", "enrol", name, "--out", name, "--protect-against", "nobody")
+    return init(experiment, "--site", "north", "--site", "south", *flags)
+
+
+def test_compose_accepts_every_file(small_data, command, init, tmp_path):
     compose_program = installed_compose()
     here = write(tmp_path / "it's $HOME: here", images(small_data))
-    apart = write(tmp_path / "apart", images(small_data), host="fl.example.org")
+    apart(images(small_data), command, init, "--host", "fl.example.org")
     for file, service in (
         (DEMO, "site-2"),
         (here / "compose.yaml", "site-1"),
-        (apart / "compose.yaml", "proxy"),
-        (apart / "site-1/compose.yaml", "site-1"),
+        (tmp_path / "d/compose.yaml", "proxy"),
+        (tmp_path / "south/compose.yaml", "south"),
     ):
         asked = [*compose_program, "--file", file, "config", "--format", "json"]
         done = subprocess.run(asked, capture_output=True, text=True)
@@ -143,19 +150,19 @@ def test_compose_accepts_every_file(small_data, tmp_path):
         assert re.fullmatch(r"[1-9]\d*:\d+", json.loads(done.stdout)["services"][service]["user"])
 
 
-def test_for_other_machines_only_the_proxy_is_published(small_data, init, tmp_path):
-    done = init(images(small_data), "--host", "fl.example.org", "--port", "9443")
-    assert "Give each site its bundle" in done.out
+def test_for_other_machines_only_the_proxy_is_published(small_data, command, init, tmp_path):
+    apart(images(small_data), command, init, "--host", "fl.example.org", "--port", "9443")
     services = yaml.safe_load((tmp_path / "d/compose.yaml").read_text())["services"]
     assert {name: service.get("ports") for name, service in services.items()} == {
         "superlink": None,
         "proxy": ["9443:8443"],
         "server": None,
     }
-    shutil.move(tmp_path / "d/site-1", tmp_path / "elsewhere")
+    shutil.move(tmp_path / "south", tmp_path / "elsewhere")
+    assert command("deploy", "join", "elsewhere", "d/invitations/south.zip", "--yes").status == 0
     assert 'server = "fl.example.org:9443"' in (tmp_path / "elsewhere/site.toml").read_text()
     assert (tmp_path / "elsewhere/image/Dockerfile").exists()
-    assert list(drivers.Deployment.at(tmp_path / "elsewhere").parties) == ["site-1"]
+    assert list(drivers.Deployment.at(tmp_path / "elsewhere").parties) == ["south"]
     assert list(drivers.Deployment.at(tmp_path / "d").parties) == ["server", "superlink", "proxy"]
 
 
@@ -237,6 +244,9 @@ def test_a_table_must_be_declared_so_that_sites_encode_alike(init, tmp_path):
     ("flags", "words"),
     [
         (["--host", "a b; listen 1"], "are not an address"),
+        (["--host", "fl.example.org"], "each site makes its own keys"),
+        (["--revoke", "site-0"], "goes with --next"),
+        (["--max-epsilon", "0"], "is no budget"),
         (["--port", "65535"], "are not an address"),
         (["--rows", "1,2"], "goes with --own-data"),
         (["--own-data", "--rows", "1;2"], "Write it like 300,120,200"),
@@ -272,7 +282,9 @@ def test_no_file_is_overwritten_unasked(small_data, init, tmp_path):
 
 
 def test_a_site_on_another_machine_moves_its_own_pin(small_data, init, tmp_path):
-    init(images(small_data), "--host", "fl.example.org")
+    """Version 0.1.0 made the keys of such sites too."""
+    init(images(small_data))
+    edit(tmp_path / "d/server/server.toml", hosts_sites=False)
     shutil.rmtree(tmp_path / "d/site-1")
     (tmp_path / "d/site-0/data.safetensors").unlink()
     assert "other rows" in init(images(small_data, model={"name": "mlp"}), "--next").err
@@ -286,8 +298,8 @@ def test_a_site_on_another_machine_moves_its_own_pin(small_data, init, tmp_path)
     [
         ({"max_epsilom": 1.0}, "Did you mean max_epsilon?"),
         ({"server": "https://fl.example.org"}, "is not a host and a port"),
-        ({"format": 2}, "format = 2"),
-        ({"name": "North"}, "Keep the one that it came with"),
+        ({"format": 3}, "format = 3"),
+        ({"name": "North\n"}, "is not a site's name"),
         ({"name": "site-1"}, "is not the key of site-1"),
     ],
 )
@@ -333,5 +345,5 @@ def test_with_docker_the_commands_drive_compose(deployed, command, tmp_path, mon
 def test_the_manuals_commands_succeed(command):
     """`deploy up` takes a minute, so a long test runs it."""
     lines = [words for words in manual_commands() if words[1] != "up"]
-    assert len(lines) == 5
+    assert len(lines) > 5
     assert [command(*words).status for words in lines] == [0] * len(lines)

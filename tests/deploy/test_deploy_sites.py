@@ -26,6 +26,8 @@ from fedpriv.deploy.drivers import Deployment, status_of
 from fedpriv.deploy.site_state import SiteState
 from fedpriv.engine import wire
 from fedpriv.engine.state import StateStore, named_arrays
+from fedpriv.privacy.events import DpEvent
+from fedpriv.privacy.renyi_filter import filtered_epsilon
 from fedpriv.randomness import Randomness
 from support import ROOT
 
@@ -125,6 +127,7 @@ def test_zero_updates_give_independent_noise_that_no_bundle_or_seed_repeats(smal
     assert len(noises) == 4
     for state in link.folder.glob("site-0/state/*.*"):
         state.unlink()
+    (link.folder / "site-0/state/ledger.json").write_text("{}")
     noises.append(wire.vector_of(DirectLink(link.folder).ask("site-0", 1)))
     seeded = Randomness(0).secret("client noise train", client=0, round=1).normal(7850)
     limit = stats.norm.isf(0.5e-8) / np.sqrt(7850)
@@ -220,14 +223,18 @@ def test_a_site_stops_before_the_round_that_would_exceed_its_budget(private):
 
 
 def test_a_budget_spans_runs_and_deployments(private, small_data, tmp_path):
-    roomy = (epsilon_of_rounds(7) + epsilon_of_rounds(8)) / 2
+    def filtered(rounds):
+        event = DpEvent(law="gaussian", noise_multiplier=3.0)
+        return filtered_epsilon([[{event: rounds}]], "replace", 1e-6)
+
+    roomy = (filtered(7) + filtered(8)) / 2
     edit(private / "site-0/site.toml", max_epsilon=roomy)
     DirectLink(private).run()
     write_next(private, images(small_data, privacy=LOCAL))
     link = DirectLink(private)
     link.run()
     assert refusals(link) == {("site-1", "OVER_BUDGET")}
-    assert spent(private) == pytest.approx(epsilon_of_rounds(6), rel=1e-3)
+    assert spent(private) == filtered(6)
 
     other = write(tmp_path / "other", images(small_data, privacy=LOCAL))
     ledger = str(private / "site-0/state/ledger.json")

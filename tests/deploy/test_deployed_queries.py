@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from dp_accounting import GaussianDpEvent
 from dp_accounting.pld import PLDAccountant
+from dp_accounting.rdp import RdpAccountant
 from flwr.app import ConfigRecord, Message
 
 import fedpriv
@@ -14,7 +15,7 @@ from deployments import DirectLink, edit, ledger_of, node_app, run_folder
 from fedpriv import querying
 from fedpriv.deploy import keys
 from fedpriv.deploy.party_settings import read_site_settings
-from fedpriv.deploy.site_budget import RunEntry, SiteLedger
+from fedpriv.deploy.site_ledger import RunEntry, SiteLedger
 from fedpriv.engine import wire
 from fedpriv.flower import experiment_apps
 from fedpriv.privacy.events import DpEvent
@@ -247,7 +248,7 @@ def test_a_site_refuses_an_absurd_query_before_any_charge(init, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(kind, "size", lambda *_: querying.MOST_NUMBERS + 1)
         assert refusal(sent(link, message)) == "DECLINED"
-    assert not (link.folder / "site-0/state/ledger.json").exists()
+    assert not ledger_of(link.folder / "site-0")
     assert refusal(sent(link, message)) is None
 
 
@@ -310,10 +311,10 @@ def test_a_row_may_be_tested_in_one_run_and_trained_on_in_the_next(init):
 
     for runs, costliest in [([(2, 3)], [2]), ([(2, 3), (5, 1.5)], [2, 1.5])]:
         ledger = SiteLedger(runs={str(n): run(*sides) for n, sides in enumerate(runs)})
-        accountant = PLDAccountant()
+        accountant, delta = (RdpAccountant(), 1e-6) if runs[1:] else (PLDAccountant(), 1e-5)
         for noise in costliest:
             accountant.compose(GaussianDpEvent(noise))
-        assert ledger.epsilon(policy) == pytest.approx(accountant.get_epsilon(1e-5), rel=1e-3)
+        assert ledger.epsilon(policy) == pytest.approx(accountant.get_epsilon(delta), rel=3e-3)
 
 
 @pytest.mark.parametrize("rounds", [0, 2])

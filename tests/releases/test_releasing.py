@@ -317,7 +317,7 @@ def test_a_deployments_run_is_released_without_the_sites_files(init):
         file.unlink()
     released = fedpriv.release(run_folder(Path("d/server")), out="shared")
     assert fedpriv.verify("shared").privacy == run.summary["privacy"]
-    assert "also from the central server" in repr(released)
+    assert "not from whoever ran the training" in repr(released)
     assert released.summary["title"] == "Risk"
     assert released.summary["scores"] == run.summary["scores"]
     assert len(released.predict("visits.csv")) == 120
