@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from fedpriv.data.row_format import RowFormat
 from fedpriv.data.tables.columns import Kind
 from fedpriv.deploy import layout
 from fedpriv.deploy.party_settings import Address, Name
@@ -56,6 +57,8 @@ class DataFacts(_Record):
 
     input_shape: tuple[int, ...]
     classes: int
+    # Unless a row is one array of real numbers with one label
+    row_format: RowFormat | None = None
     class_names: tuple[str, ...] = ()
     label_scale: float = 1.0
     preprocessing: dict[str, Any] | None = None

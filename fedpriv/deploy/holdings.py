@@ -18,6 +18,7 @@ from fedpriv.data.estimates import Estimates
 from fedpriv.data.own_data import OwnData
 from fedpriv.data.partitions import Partition, persons_on
 from fedpriv.data.population import GivenPopulation, Population
+from fedpriv.data.row_format import RowFormat, named_inputs
 from fedpriv.data.splits import Holders, Splitter
 from fedpriv.data.tables.source import TableSource
 from fedpriv.data.tables.table import listed
@@ -36,6 +37,8 @@ from fedpriv.runs import migrations
 _COLUMNS = ("inputs", "labels", "owners", "persons", "left_out")
 # In a file of rows, it comes before the name of each of `Dataset.columns`.
 _CELLS = "cells of "
+# And this before the place and the name of each named input.
+_INPUT = "input "
 _OF_THE_ROWS = {"classes", "class_names", "label_scale", "preprocessing", "is_synthetic"}
 # Stands for another site's row. Reading it raises.
 _ELSEWHERE = np.iinfo(np.int64).max
@@ -222,13 +225,20 @@ def facts_of(data: Dataset, **others: Any) -> DataFacts:
     kinds: dict[str, Literal["number", "category"]] = {
         n: "number" if c.dtype.kind == "f" else "category" for n, c in data.columns.items()
     }
+    # The inputs of ratings are items' numbers, and their `input_shape` counts the items.
+    if not data.row_format.is_plain and data.input_shape == data.row_format.inputs[0].shape:
+        shared["row_format"] = data.row_format
     return DataFacts(input_shape=data.input_shape, columns=kinds, **shared, **others)
 
 
 def rows_bytes(data: Dataset, roll: Indices) -> bytes:
     """Returns a file of those rows alone. Persons are numbered afresh, so none can be linked."""
+    columns = _columns(data, roll)
+    if names := data.inputs.dtype.names:
+        inputs = columns.pop("inputs")
+        columns |= {f"{_INPUT}{n} {name}": inputs[name].copy() for n, name in enumerate(names)}
     return safetensors_numpy.save(
-        _columns(data, roll) | _cells(data, roll), metadata={"format": str(layout.BUNDLE_FORMAT)}
+        columns | _cells(data, roll), metadata={"format": str(layout.BUNDLE_FORMAT)}
     )
 
 
@@ -295,10 +305,11 @@ def read_rows(file: Path | None, source: DataSource, facts: DataFacts) -> Holdin
 
 
 def _read(file: Path | None, source: DataSource, facts: DataFacts) -> dict[str, Any]:
+    form = facts.row_format or RowFormat.plain(facts.input_shape, facts.classes)
     if file is None:
         return {
-            "inputs": np.zeros((0, *facts.input_shape), np.float32),
-            "labels": np.zeros(0, np.int64 if facts.classes > 1 else np.float32),
+            "inputs": form.made_up_inputs(0),
+            "labels": form.made_up_labels(0),
             "persons": np.zeros(0, np.int64) if facts.clients_per_person else None,
         }
     if not file.exists():
@@ -312,6 +323,14 @@ def _read(file: Path | None, source: DataSource, facts: DataFacts) -> dict[str, 
         # Cells are read as `init` and `predict` read them, and not as an earlier version did.
         source = source.split_by(Splitter(**asdict(source.splitter)))
     part = source.read_part(file)
+    if part.inputs.ndim > 1 or part.inputs.dtype.names or facts.row_format:
+        is_alike = form.names or part.input_shape == facts.input_shape
+        part = replace(part, inputs=form.conformed(part.inputs, str(file))) if is_alike else part
+    if part.labels.shape[1:] != form.label_shape:
+        raise InputError(
+            f"{file} gives labels of shape {list(part.labels.shape[1:])} for each row, and the run "
+            f"has {list(form.label_shape)}. Give another file."
+        )
     if (part.input_shape, part.classes) != (facts.input_shape, facts.classes):
         raise InputError(
             f"{file} gives inputs of shape {list(part.input_shape)} and {part.classes} classes, "
@@ -330,7 +349,12 @@ def _stored_columns(file: Path) -> dict[str, Any]:
                 if (own := stored.get_tensor(key)).dtype == np.uint8:
                     own = np.array(json.loads(own.tobytes()), dtype=object)
                 cells[key.removeprefix(_CELLS)] = own
-            names = {"inputs", "labels", *set(_COLUMNS).intersection(keys)}
-            return {name: stored.get_tensor(name) for name in names} | {"columns": cells}
+            parts = [key.split(" ", 2) for key in keys if key.startswith(_INPUT)]
+            parts.sort(key=lambda words: int(words[1]))
+            named = {words[2]: stored.get_tensor(" ".join(words)) for words in parts}
+            inputs = named_inputs(named) if named else stored.get_tensor("inputs")
+            names = {"labels", *set(_COLUMNS).intersection(keys)}
+            found = {name: stored.get_tensor(name) for name in names - {"inputs"}}
+            return found | {"inputs": inputs, "columns": cells}
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"{file} cannot be read: {error}. Copy the bundle again.") from None

@@ -33,7 +33,7 @@ from fedpriv.simulation.transport import Backend
 from fedpriv.statistics.query import Ask
 from fedpriv.tasks.supervised import Loss, SupervisedTask
 from fedpriv.tasks.task import ModelFreeTask
-from fedpriv.tasks.trial import Trial
+from fedpriv.tasks.trial import Trial, idle_output_warnings
 
 _NOTABLE_BYTES = 100 * 10**6
 # Beside the cohort's updates: the model, its message, sums, and the client that is in training.
@@ -177,7 +177,11 @@ def _refuse_wide_labels(experiment: Experiment, data: Dataset) -> None:
 def _trial_for(experiment: Experiment, data: Dataset) -> Trial:
     """A half that fits its heads in closed form never calls the loss."""
     training, unit = experiment.training, experiment.privacy.unit
-    sizes, most = np.unique(experiment.population.partition.sizes), training.batch_size
+    partition, most = experiment.population.partition, training.batch_size
+    # A deployed party knows only its own rows, and its server perhaps none.
+    filled = np.flatnonzero(partition.sizes)
+    here = filled[partition.rows[partition.offsets[filled]] < len(data.labels)]
+    sizes = np.unique(partition.sizes[here]) if len(here) else np.array([most])
     batches = {"record": [1], "person": [1, 2]}.get(unit) or [
         *np.minimum(sizes, most).tolist(),
         *(sizes % most).tolist(),
@@ -308,6 +312,7 @@ def setting_warnings(experiment: Experiment, site: Site) -> list[str]:
         *plan_warnings(experiment.plan),
         *site.data.warnings,
         *site.network.warnings(),
+        *idle_output_warnings(site.supervised, site.data.row_format),
         *experiment.warnings,
     ]
     words, size = experiment.plan.words, client_policies(experiment, site, run_id="")[1].update_size

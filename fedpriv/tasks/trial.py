@@ -4,7 +4,9 @@ The rows decide only whether the run is refused. The copy is thrown away, and wh
 of the trial, which is how to call its loss, is found on made-up rows.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +23,7 @@ from fedpriv.errors import InputError
 from fedpriv.models.calling import by_token, call, logits_in, tensors_of
 from fedpriv.models.network import Network, for_training, single_thread, trained_parameters
 from fedpriv.tasks.loss import Loss, WeightsKept
+from fedpriv.tasks.supervised import SupervisedTask
 
 # A larger batch shows nothing new, and could take long.
 _LARGEST_BATCH = 256
@@ -40,8 +43,12 @@ class Trial:
 
     def passed_by(self, network: Network, loss: Loss) -> Loss:
         """Returns the loss as the run must call it. Raises InputError."""
+        if not len(self.data.labels) and self._format.has_plain_inputs:
+            inputs, labels = self._format.made_up_inputs(2), self._format.made_up_labels(2)
+            made_up = replace(self.data, inputs=inputs, labels=labels)
+            return replace(self, data=made_up).passed_by(network, loss)
         with torch.random.fork_rng(devices=[]), single_thread():
-            # A party that holds no rows cannot tell a fault from what made-up rows cause.
+            # Made-up ids may be unfit for a sound model, so then only parties with rows try it.
             if len(self.data.labels):
                 self._score(module := network.module())
                 self._refuse_unshifted_labels(module)
@@ -50,7 +57,7 @@ class Trial:
             if loss.custom:
                 loss = self._suited(loss, network)
             if len(self.data.labels) and self.batch_sizes:
-                self._train(for_training(network.module()), loss)
+                self._train(for_training(network.module()), copy.deepcopy(loss))
         return loss
 
     @cached_property
@@ -210,6 +217,36 @@ class Trial:
             f"{name} {fault}. It must take {wanted}, and return a tensor with a gradient: the "
             "mean loss, or each row's."
         )
+
+
+def idle_output_warnings(task: SupervisedTask, rows: RowFormat) -> list[str]:
+    """Tells of weights, such as an auxiliary head's, that reach only outputs which no loss sees."""
+    if task.loss.takes_whole_output:
+        return []
+    with suppress(Exception), torch.random.fork_rng(devices=[]), single_thread():
+        module = for_training(task.network.module())
+        output = call(module, task.network.names, tensors_of(rows.made_up_inputs(2), np.arange(2)))
+        parts = output.values() if isinstance(output, Mapping) else output
+        if isinstance(output, Tensor) or not (whole := [p for p in parts if _has_gradient(p)]):
+            return []
+        idle = _reached(module, whole) - _reached(module, [logits_in(output)])
+        return [
+            f'The model\'s weight "{name}" only affects an output that is not its logits, so it is '
+            "not trained. Give a training.loss that takes all of the model's output."
+            for name in sorted(idle)[:1]
+        ]
+    return []
+
+
+def _has_gradient(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.requires_grad
+
+
+def _reached(module: nn.Module, outputs: Sequence[Tensor]) -> set[str]:
+    named = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    totals = [output.sum() for output in outputs]
+    found = torch.autograd.grad(totals, list(named.values()), allow_unused=True, retain_graph=True)
+    return {name for name, gradient in zip(named, found, strict=True) if gradient is not None}
 
 
 def _squeezed(shape: list[int]) -> list[int]:

@@ -326,6 +326,15 @@ def test_the_rows_that_the_check_uses_leave_no_trace_in_the_model():
     assert np.array_equal(one, other)
 
 
+@pytest.mark.parametrize("loss", [None, with_second])
+def test_an_auxiliary_head_is_trained_or_else_named_in_a_warning(loss):
+    layers = made(lambda: {"head": nn.Linear(5, 3), "extra": nn.Linear(5, 3)})
+    module = Module(lambda m, x: (m.head(x), m.extra(x)), **layers)
+    run = fedpriv.run(experiment_of(module, loss=loss))
+    is_idle = torch.equal(run.model.layers.extra.weight, layers["extra"].weight)
+    assert is_idle == (loss is None) == any("layers.extra" in w for w in run.summary["warnings"])
+
+
 def in_place(layers, x):
     return layers.head(x).sigmoid().mul_(2)
 
