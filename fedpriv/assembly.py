@@ -61,6 +61,7 @@ def server_for(
     sizes = site.partition.roll.sizes if persons is None else persons
     if not (site.scheduled_rounds or experiment.client_half.takes_one_step):
         stages[1] = replace(stages[1], step_share=step_share)
+    stages[1] = replace(stages[1], weights=plan.weights(sizes))
     return Server(
         strategy,
         site.task.first_weights(),
@@ -132,6 +133,7 @@ def _policies(
             update_size=size,
             clip_norm=plan.clip_norm,
             noise_multiplier=mechanism.client_multiplier,
+            noise_by_size=plan.noise_by_size,
             exact_noise=plan.draws_exactly,
             max_participations=experiment.plan.guarantee.max_participations,
             server_sets_clip_norm=plan.adaptive is not None,

@@ -20,7 +20,7 @@ from fedpriv.errors import RunError
 from fedpriv.privacy.facts import RunFacts
 from fedpriv.robustness import Rule, Verdict, pairwise_bytes, verdict_fault
 from fedpriv.settings import plugins
-from fedpriv.settings.base import Decay, NonNegative, OnlyWith, Positive
+from fedpriv.settings.base import Decay, NonNegative, OnlyWith, Positive, Rate
 from fedpriv.settings.plugin_code import place_of
 
 from .operators import filter_by_covariance
@@ -56,6 +56,14 @@ def adaptive_step(
     second = second - (1 - beta2) * excess
     state.update(first_moment=first, second_moment=second)
     return (first / (np.sqrt(second) + tau)).astype(np.float32)
+
+
+def running_mean(model: Floats, state: State) -> Floats:
+    """Returns the mean of the models so far. Every round does, so a run may end in any."""
+    count = state.get("averaged", np.int64(0)) + 1
+    total = state.get("sum_of_models", np.float64(0)) + model.astype(np.float64)
+    state.update(newest=model, sum_of_models=total, averaged=np.array(count))
+    return (total / count).astype(np.float32)
 
 
 class RuledStrategy(Strategy):
@@ -172,6 +180,9 @@ class FedAvg(RuledStrategy):
     """The decay of the second moment."""
     tau: Annotated[Positive, _ADAPTIVE] = 1e-3
     """Added to the root of the second moment, which starts at its square."""
+    averaged_share: Rate | None = None
+    """The run's model is the mean of the models of this last share of the rounds, which cancels
+    some of their noise. Clients still train from the newest."""
     proximal_mu: NonNegative = 0.0
     """FedProx: each client's loss gains half this times its squared distance from the global
     model."""
@@ -180,6 +191,8 @@ class FedAvg(RuledStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         config["proximal-mu"] = self.proximal_mu
+        if "newest" in self.state:
+            arrays = wire.pack(self.state["newest"])
         return self.instructions(server_round, arrays, config, grid)
 
     def aggregate_train(
@@ -188,7 +201,10 @@ class FedAvg(RuledStrategy):
         update, metrics = self.combine(replies)
         if update is None:
             return None, metrics
-        return wire.pack(self.sent + self.server_learning_rate * self._step(update)), metrics
+        model = self.sent + self.server_learning_rate * self._step(update)
+        if self.averaged_share and server_round > self._rounds_before_the_mean(self.averaged_share):
+            model = running_mean(model, self.state)
+        return wire.pack(model), metrics
 
     def warnings(self) -> list[str]:
         if self.server_optimizer == "sgd" or self.server_learning_rate < 1:
@@ -198,6 +214,10 @@ class FedAvg(RuledStrategy):
             f"strategy.server_learning_rate = {self.server_learning_rate} moves every weight by "
             f"about that much in each round under {self.server_optimizer}. Try {_ADAPTIVE_RATE}.",
         ]
+
+    def _rounds_before_the_mean(self, share: float) -> int:
+        rounds = self.facts.plan.facts.rounds
+        return rounds - math.ceil(round(share * rounds, 9))
 
     def _step(self, update: Floats) -> Floats:
         if self.server_optimizer == "sgd":

@@ -14,7 +14,7 @@ from fedpriv.privacy.budget import plan_without_data
 from fedpriv.privacy.claims import privacy_curve, state_claims
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.planning import plan_warnings
-from fedpriv.report.figures import Row, claim_row
+from fedpriv.report.figures import Row, claim_row, derived_rows
 from fedpriv.report.text import counted, rounded_up
 from fedpriv.settings.base import plain
 
@@ -34,18 +34,19 @@ def show_budget(
     if experiment is not None:
         flags = {_SCHEDULE_KEYS[name]: value for name, value in schedule.items()}
         flags |= {f"privacy.{name}": value for name, value in privacy.items()}
-        plan = load_experiment(experiment, {**overrides, **flags}).plan
+        loaded = load_experiment(experiment, {**overrides, **flags})
+        plan, derived = loaded.plan, loaded.derived
     elif overrides:
         raise InputError("--set and --unset change an experiment. Name one, such as quickstart.")
     else:
-        plan = _plan_from_flags(schedule, privacy)
+        plan, derived = _plan_from_flags(schedule, privacy), {}
     for warning in plan_warnings(plan):
         logging.getLogger("fedpriv").warning("%s", warning)
-    answer = _answer(plan)
+    answer = _answer(plan) | ({"derived": derived} if derived else {})
     if as_json:
         print_json(answer)
     else:
-        print_groups(_rows(plan, answer))
+        print_groups([*_rows(plan, answer), *derived_rows(derived)])
 
 
 def _plan_from_flags(schedule: Mapping[str, Any], privacy: Mapping[str, Any]) -> PrivacyPlan:
@@ -122,6 +123,8 @@ def _rows(plan: PrivacyPlan, answer: Mapping[str, Any]) -> Iterator[Row]:
         where = "the sum" if plan.mechanism.noise_is_on_the_sum else each
         law = "discrete-gaussian" if plan.mechanism.noise_is_exact else plan.events[0].law
         noise = f"{plan.noise_multiplier:.6g} ({law} noise on {where})"
+        if plan.noise_by_size:
+            noise += f"; down to {plan.noise_by_size.least:.6g} at larger clients"
         yield Row("Run", "Noise multiplier", noise)
         if plan.opening:
             yield Row("Run", "For the start", f"{plan.opening.noise_multiplier:.6g}")

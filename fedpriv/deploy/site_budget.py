@@ -26,13 +26,14 @@ def policy_for(plan: PrivacyPlan, target: float | None) -> dict[str, Any]:
     epsilon = guarantee.epsilon_of(curve) if curve else math.inf
     if not math.isfinite(epsilon):
         return {"protect_against": "nobody"}
+    least = plan.noise_by_size.least if plan.noise_by_size else plan.noise_multiplier
     return {
         "protect_against": "server" if guarantee.holds_against_server else "public",
         "max_epsilon": target or budget_for(epsilon),
         "delta": guarantee.delta,
         "unit": guarantee.unit,
         "adjacency": guarantee.adjacency,
-        "min_noise_multiplier": math.floor(plan.noise_multiplier * 10**_DIGITS) / 10**_DIGITS,
+        "min_noise_multiplier": math.floor(least * 10**_DIGITS) / 10**_DIGITS,
     }
 
 
@@ -82,9 +83,9 @@ class SiteBudget:
                 f"the {policy.protect_against}{'' if lacks_any else terms}, which "
                 f"{'protect_against in ' if lacks_any else ''}{layout.SITE_SETTINGS} demands."
             )
-        if plan.noise_multiplier < policy.min_noise_multiplier:
+        if (own := plan.multiplier_for(self._units())) < policy.min_noise_multiplier:
             return (
-                f"The run's noise multiplier is {plan.noise_multiplier:.6g}, and "
+                f"The run's noise multiplier is {own:.6g}, and "
                 f"{layout.SITE_SETTINGS} demands at least {policy.min_noise_multiplier:g}."
             )
         return None

@@ -47,6 +47,8 @@ class SumSpec:
     by_rows: bool = False
     bound: float | None = None
     on_grid: bool = False
+    # By client, a public factor on an update that has its noise already
+    weights: Doubles | None = field(default=None, compare=False)
 
     def count_for(self, metric: float | None) -> float:
         if self.by_rows:
@@ -78,7 +80,7 @@ class PartialSum:
         for client, update, metric in entries:
             row[:] = update
             if _weighed(row, metric) if spec.by_rows else spec.fits(row, randomizer):
-                self.total += row
+                self.total += row if spec.weights is None else spec.weights[client] * row
                 self.count += spec.count_for(metric)
                 self.added.append(client)
             else:

@@ -38,6 +38,8 @@ class Stage:
     update_size: int
     # From a round to a factor on its noisy mean, where the server applies the clients' schedule.
     step_share: Callable[[int], float] = lambda _: 1.0
+    # By client, as `PrivacyPlan.weights` gives them
+    weights: Doubles | None = None
 
 
 _Part = TypeVar("_Part")
@@ -77,6 +79,8 @@ class Cohort:
     # The newest sum and count of votes that the server learnt, before any noise of its own.
     revealed_sum: Doubles = field(default_factory=lambda: np.zeros(0))
     revealed_count: float = 0.0
+    # The newest mean that a strategy was given, if it gets no single updates
+    noisy_mean: Doubles | None = None
 
     @property
     def mechanism(self) -> Mechanism:
@@ -272,7 +276,9 @@ class SummingGrid(CohortGrid):
         if [message.metadata.dst_node_id for message in messages] != [COHORT_NODE]:
             raise RunError("A strategy that needs the sum must send one message to the cohort.")
         phase = self._use_phase(messages)
-        mean = self._mean(self._cohort.stamped(messages[0].content), phase)
+        mean = self._cohort.noisy_mean = self._mean(
+            self._cohort.stamped(messages[0].content), phase
+        )
         with np.errstate(over="ignore"):
             record = wire.pack(mean.astype(np.float32))
         return [Message(RecordDict({wire.ARRAYS: record}), reply_to=messages[0])]
@@ -283,7 +289,11 @@ class SummingGrid(CohortGrid):
         if cohort.clip_norm is None:
             summed = self._aggregator.total(cohort, content, phase, SumSpec(by_rows=True))
             return summed.total / (summed.count or 1)
-        spec = SumSpec(bound=mechanism.bound_on_replies(noise), on_grid=mechanism.noise_is_exact)
+        spec = SumSpec(
+            bound=mechanism.bound_on_replies(noise),
+            on_grid=mechanism.noise_is_exact,
+            weights=cohort.stage.weights,
+        )
         try:
             summed = self._aggregator.total(cohort, content, phase, spec)
         except SumLostError:
@@ -294,5 +304,5 @@ class SummingGrid(CohortGrid):
         if cohort.stage.plan.adaptive:
             cohort.revealed_count = summed.count
             mechanism.adapt(summed.count, noise, self.round, phase)
-        # Equal weights and a public divisor, so one client moves the mean by a known amount.
+        # Public weights and a public divisor, so one client moves the mean by a known amount.
         return noisy / cohort.stage.plan.facts.cohort_size * cohort.stage.step_share(self.round)

@@ -79,7 +79,7 @@ def draft_experiment(found: Inspection, hints: Hints, *, path: str) -> Draft:
         has_classes = declarations[label.name]["type"] == "category"
         guesses.append(_task_guess(label, has_classes=has_classes))
     settings = _settings(clients, has_persons="person_column" in roles)
-    text = tomli_w.dumps({"rounds": settings.pop("rounds"), "data": data})
+    text = tomli_w.dumps({"data": data})
     lines = "".join(f"{toml_key(name)} = {_inline(own)}\n" for name, own in declarations.items())
     text = f"{text}\n{_COLUMNS_NOTE}[data.columns]\n{lines}\n{tomli_w.dumps(settings)}"
     return Draft(text, guesses)
@@ -148,19 +148,12 @@ def _task_guess(label: ColumnFacts, *, has_classes: bool) -> str:
 
 
 def _settings(clients: int, *, has_persons: bool) -> dict[str, Any]:
+    """It says nothing of training, so that all of that is derived."""
     if clients >= _CLIENTS_FOR_CLIENT_LEVEL:
-        return {
-            "rounds": 40,
-            "training": {"learning_rate": 0.2, "epochs": 2},
-            "sampling": {"rate": 0.25},
-            "privacy": {"mode": "central", "unit": "client", "epsilon": 4.0, "clip_norm": 0.3},
-        }
+        privacy = {"mode": "central", "unit": "client", "epsilon": 4.0}
+        return {"sampling": {"rate": 0.25}, "privacy": privacy}
     unit = "person" if has_persons else "record"
-    return {
-        "rounds": 20,
-        "training": {"learning_rate": 0.2, "batch_size": 64},
-        "privacy": {"mode": "local", "unit": unit, "epsilon": 4.0, "clip_norm": 1.0},
-    }
+    return {"privacy": {"mode": "local", "unit": unit, "epsilon": 4.0}}
 
 
 def _for_ratings(found: Inspection, data: Mapping[str, Any]) -> Draft:

@@ -124,6 +124,7 @@ def records_of(
         sizes=(privacy.population,) if privacy.population else tuple(sorted(set(sizes.tolist()))),
         total=privacy.population or (persons.total if persons else int(sizes.sum())),
         step_size=half.step_size(training),
+        units_at=() if privacy.noise_is_on_the_sum else tuple(sizes.tolist()),
         persons_at=tuple(sizes.tolist()) if persons else (),
         clients_per_person=persons.most_clients if persons else 1,
         splits_persons=persons is None and _has_person_with_several_rows(population.data),

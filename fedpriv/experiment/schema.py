@@ -11,6 +11,8 @@ from fedpriv.data.files import explaining_moves
 from fedpriv.data.population import Population, remaining
 from fedpriv.data.splits import Splitter
 from fedpriv.experiment import statistics_alone as alone
+from fedpriv.experiment.defaults import Chosen
+from fedpriv.experiment.deriving import chosen_settings
 from fedpriv.experiment.facts import (
     records_of,
     require_room_for_all,
@@ -107,6 +109,8 @@ class Experiment:
     engine: EngineSettings
     tracking: TrackingSettings | None
     warnings: list[str]
+    # By key, the settings that were left out and derived. The tables above hold them too.
+    derived: Chosen = field(default_factory=dict)
     # By name, all that the run asks the clients beside training.
     queries: dict[str, Query] = field(default_factory=dict)
     # Set until `runs.preparation.estimated` has put the rows in the encoding that it asks for.
@@ -207,14 +211,21 @@ def load_experiment(
     population = with_classes_of(model.plugin, remaining(population))
     population = without_forgotten_classes(model.plugin, training, population)
     poisoners = len(poisoning.plugin.ids(population.clients)) if poisoning else 0
-    table = read_table("strategy", content)
-    defaults = {"malicious": poisoners} if poisoning else {}
-    strategy = read_named("strategy", defaults | strategy_defaults(table, task) | table)
+    strategy = _read_strategy(content, task, poisoners if poisoning else None)
     randomizer = plugins.build(
         "randomizer", privacy.randomizer, privacy.randomizer_options, key="privacy.randomizer"
     )
     half = half_of(strategy.plugin)
     refuse_mismatches(data, model, strategy, is_poisoned=bool(poisoning))
+    if derived := chosen_settings(
+        content, privacy, population, model.plugin, sampling.plugin, half
+    ):
+        # From here on they are settings like any other.
+        content = apply_overrides(content, derived)
+        top, training = read_top(content), read_fixed(TrainingSettings, "training", content)
+        privacy = read_fixed(PrivacySettings, "privacy", content)
+        privacy = _with_randomness(privacy, data.plugin, usual_randomness)
+        strategy = _read_strategy(content, task, poisoners if poisoning else None)
 
     is_personal = half.shares != "model" or task == "ratings" or bool(evaluation.fine_tune)
     warnings = idle_settings(training, strategy, poisoners=poisoners, is_personal=is_personal)
@@ -283,6 +294,7 @@ def load_experiment(
         engine=engine,
         tracking=tracking if tracking.model_fields_set else None,
         warnings=warnings,
+        derived=derived,
         queries={query.name: query for query in queries},
         estimator=estimator,
         why_unscored=scoring.why_not,
@@ -300,6 +312,14 @@ def _settled(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
     name_classes(content)
     fill_in_options(content)
     return content
+
+
+def _read_strategy(
+    content: Mapping[str, Any], task: TaskKind, poisoners: int | None
+) -> "Named[Strategy]":
+    table = read_table("strategy", content)
+    defaults = {} if poisoners is None else {"malicious": poisoners}
+    return read_named("strategy", defaults | strategy_defaults(table, task) | table)
 
 
 def _with_randomness(privacy: PrivacySettings, source: DataSource, usual: str) -> PrivacySettings:

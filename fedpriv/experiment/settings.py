@@ -35,7 +35,8 @@ class TopSettings(Settings):
     """Decides the partition, the first weights and the batches; with seeded randomness also the
     cohorts and the noise."""
     rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] = 40
-    """How many rounds to train. With 0 the run has only its `[[statistics]]`."""
+    """How many rounds to train. With 0 the run has only its `[[statistics]]`. Unless an update rule
+    is given, this default and those of `[training]` give way to derived values."""
 
 
 class TrainingSettings(Settings):

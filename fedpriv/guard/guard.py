@@ -294,7 +294,9 @@ def _settings(
     plan: PrivacyPlan, sampler: Sampler, randomizer: Randomizer, clip_norm: float | None
 ) -> dict[str, Any]:
     count_std = plan.adaptive and plan.adaptive.count_std
-    stages = [(s.noise_multiplier, s.correlated_multiplier) for s in plan.stages.values()]
+    stages = [
+        (s.noise_multiplier, s.noise_by_size, s.correlated_multiplier) for s in plan.stages.values()
+    ]
     return {
         "noise": (stages, count_std),
         "randomizer": (randomizer.law, vars(randomizer).copy()),

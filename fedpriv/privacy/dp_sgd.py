@@ -1,6 +1,8 @@
 """DP-SGD over records or persons: a client's schedule, and the guard that its steps go through."""
 
+import bisect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +41,22 @@ class RecordSchedule:
         return rows and (self.steps or (self.epochs or 1) * math.ceil(rows / self.batch_size))
 
 
+@dataclass(frozen=True)
+class NoiseBySize:
+    """Noise multipliers that differ between clients, by their numbers of units."""
+
+    # In ascending order of size: the least size of each band, with its multiplier.
+    levels: Sequence[tuple[int, float]]
+
+    def __call__(self, units: int) -> float:
+        band = bisect.bisect_right(self.levels, units, key=lambda level: level[0])
+        return self.levels[max(band - 1, 0)][1]
+
+    @property
+    def least(self) -> float:
+        return min(multiplier for _, multiplier in self.levels)
+
+
 class DpSgdSampler:
     """Draws one client's batches and noise in one turn, and counts the draws.
 
@@ -55,7 +73,7 @@ class DpSgdSampler:
         *,
         randomizer: Randomizer,
         clip_norm: float,
-        noise_multiplier: float,
+        noise_multiplier: float | NoiseBySize,
         stream: Stream,
         persons: Indices | None = None,
         exact_noise: bool = False,
@@ -71,7 +89,9 @@ class DpSgdSampler:
         self._person_ids = np.array([person for person, _ in self._persons], dtype=np.int64)
         self._rate, self._draws_coins = schedule.rate(units), schedule.draws_coins
         self._randomizer = randomizer
-        self._multiplier = noise_multiplier
+        self._multiplier = (
+            noise_multiplier(units) if callable(noise_multiplier) else noise_multiplier
+        )
         self._exact_noise = exact_noise
         self._stream = stream
 

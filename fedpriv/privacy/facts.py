@@ -23,6 +23,8 @@ class Records:
     total: int
     # What a client multiplies a mean gradient by to make its update.
     step_size: float
+    # Unless the noise is on the sum: every client's number of units.
+    units_at: tuple[int, ...] = ()
     # Where the unit is a person: how many each client has, and the most clients that one is at.
     persons_at: tuple[int, ...] = ()
     clients_per_person: int = 1

@@ -6,9 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
+
+from fedpriv.arrays import Doubles, Indices
 from fedpriv.privacy.analysis import charged_event
 from fedpriv.privacy.claims import Guarantee, Spending
 from fedpriv.privacy.clipping import AdaptiveClipping
+from fedpriv.privacy.dp_sgd import NoiseBySize
 from fedpriv.privacy.encoder import Encoder
 from fedpriv.privacy.events import DpEvent, costliest
 from fedpriv.privacy.facts import Demand, RunFacts
@@ -16,6 +20,7 @@ from fedpriv.privacy.fixed_point import Encoding, WordSize
 from fedpriv.privacy.hidden_sums import SecureSum
 from fedpriv.privacy.mechanisms import Mechanism, mechanism_for
 from fedpriv.privacy.settings import PrivacySettings
+from fedpriv.privacy.unequal_sites import precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +35,10 @@ class PrivacyPlan:
     facts: RunFacts
     clip_norm: float | None
     noise_multiplier: float = 0.0
+    # Set where clients need different noise. `noise_multiplier` is then the most.
+    noise_by_size: NoiseBySize | None = None
+    # Asked for by `privacy.weighting`. See `weights`.
+    weighs_by_precision: bool = False
     correlated_multiplier: float = 0.0
     adaptive: AdaptiveClipping | None = None
     secure_sum: SecureSum | None = None
@@ -84,10 +93,53 @@ class PrivacyPlan:
             return 1.0
         return records.step_size / records.schedule.expected_batch(self._typical_rows)
 
+    def multiplier_for(self, units: int) -> float:
+        """Returns the `noise_multiplier` of a client with so many records or persons."""
+        return self.noise_by_size(units) if self.noise_by_size else self.noise_multiplier
+
+    @property
+    def is_weighted(self) -> bool:
+        """Tells whether updates count unequally in the mean. Each has its noise by then."""
+        records = self.facts.records
+        is_unequal = bool(records and records.units_at and len(records.sizes) > 1)
+        return self.weighs_by_precision and is_unequal and not self.facts.reads_each_update
+
+    def weights(self, units: Indices) -> Doubles | None:
+        """Returns a factor on the update of each of these clients, if it is weighted.
+
+        They average 1. An update of several steps is that many gradients, so it counts for less.
+        """
+        if not self.is_weighted:
+            return None
+        noise, steps = self._noise_of_a_step(units)
+        turns = min(self.facts.rate * self.facts.rounds, self.guarantee.max_participations or 1)
+        weights = precision(np.maximum(units, 1.0), noise / np.sqrt(steps * turns)) / steps
+        weights[units == 0] = 0
+        return weights / (weights.mean() or 1)
+
+    def _noise_of_a_step(self, units: Indices) -> tuple[Doubles, Doubles]:
+        """Returns, in clip norms, that on each client's mean gradient; and its steps in a round."""
+        assert self.facts.records is not None
+        schedule, (sizes, kinds) = (
+            self.facts.records.schedule,
+            np.unique(units, return_inverse=True),
+        )
+        rows = [
+            (self.multiplier_for(size) / schedule.expected_batch(size), schedule.steps_for(size))
+            for size in np.maximum(sizes, 1).tolist()
+        ]
+        noise, steps = np.array(rows, dtype=np.float64)[kinds].T
+        return noise, steps
+
     @property
     def noise_std_on_sum(self) -> float:
         """The deviation in a typical cohort's sum, in the updates' own units."""
         records, mechanism = self.facts.records, self.mechanism
+        if records and records.units_at and (self.noise_by_size or self.is_weighted):
+            noise, counts = self._noise_of_a_step(units := np.array(records.units_at))
+            weights = units > 0 if (own := self.weights(units)) is None else own
+            variance = self.facts.rate * float(np.sum(counts * (weights * noise) ** 2))
+            return math.sqrt(variance) * (self.clip_norm or 0) * records.step_size
         steps = records.schedule.steps_for(self._typical_rows) if records else 1
         from_clients = mechanism.client_multiplier * math.sqrt(self.facts.cohort_size * steps)
         # Every party adds its share, also those that the claim does not count on.
@@ -101,7 +153,9 @@ class PrivacyPlan:
 
     def event_for(self, rows: int) -> DpEvent:
         """Returns what a round costs at a client of that size. It follows from the noise added."""
-        return charged_event(self.guarantee, self.facts, self.mechanism.priced_multiplier, rows)
+        by_size = self.noise_by_size
+        multiplier = by_size(rows) if by_size else self.mechanism.priced_multiplier
+        return charged_event(self.guarantee, self.facts, multiplier, rows)
 
     @cached_property
     def events(self) -> list[DpEvent]:

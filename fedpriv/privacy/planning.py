@@ -17,6 +17,7 @@ from fedpriv.privacy.mechanisms import PairwiseNoise
 from fedpriv.privacy.noise_across_rounds import Correlation, usual_separation
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.settings import USUAL_DELTA, PrivacySettings
+from fedpriv.privacy.unequal_sites import with_least_noise
 from fedpriv.settings import plugins
 
 _USUAL_CLIP_NORM = 0.3
@@ -69,6 +70,7 @@ def _plan(privacy: PrivacySettings, facts: RunFacts, *, only_queries: bool = Fal
             correlated_multiplier=masks if guarantee.mode == "correlated" else 0.0,
             secure_sum=secure_sum,
             draws_exactly=_draws_exactly(privacy, facts),
+            weighs_by_precision=privacy.weighting == "precision",
         )
         return _with_opening(query_planning.with_delta_for_queries(plan))
 
@@ -81,7 +83,11 @@ def _plan(privacy: PrivacySettings, facts: RunFacts, *, only_queries: bool = Fal
 
     if only_queries:
         return whole(1.0)
-    if privacy.epsilon and facts.rounds:
+    # A client is charged for an opening outside its own kind of release, so there all are alike.
+    has_own_noise = privacy.weighting == "precision" and not facts.opening
+    if privacy.epsilon and facts.rounds and has_own_noise:
+        plan = with_least_noise(whole, _price, privacy.epsilon)
+    elif privacy.epsilon and facts.rounds:
         plan = whole(calibrate(lambda noise: _price(whole(noise)), privacy.epsilon))
     else:
         # Without rounds, it only says that there is noise.

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedpriv.arrays import Floats, Indices, State, Words
 from fedpriv.privacy.clipping import Randomizer
-from fedpriv.privacy.dp_sgd import DpSgdSampler, RecordSchedule
+from fedpriv.privacy.dp_sgd import DpSgdSampler, NoiseBySize, RecordSchedule
 from fedpriv.privacy.encoder import Encoder
 from fedpriv.privacy.exact_noise import as_sent, discrete_gaussian, on_grid, with_noise
 from fedpriv.privacy.fixed_point import Encoding
@@ -41,6 +41,8 @@ class ClientPolicy:
     first_round: int = 1
     # The client's own: 0 where a trusted server adds the noise.
     noise_multiplier: float = 0.0
+    # Under DP-SGD it may give a client of some size a lower one.
+    noise_by_size: NoiseBySize | None = None
     # That noise is then drawn in whole numbers, in place of the randomizer's own.
     exact_noise: bool = False
     max_participations: int | None = None
@@ -91,7 +93,7 @@ class ClientPolicy:
             self.records,
             randomizer=self.randomizer,
             clip_norm=self.clip_norm,
-            noise_multiplier=self.noise_multiplier,
+            noise_multiplier=self.noise_by_size or self.noise_multiplier,
             stream=self.randomness.secret(f"dp-sgd {phase}", client=client, round=round),
             persons=persons,
             exact_noise=self.exact_noise,

@@ -66,6 +66,10 @@ class PrivacySettings(Settings):
     """The part of the budget for private scores on the clients' test rows; 0 turns them off. By
     default 0.05 on own data, unless they would be all noise. Where no unit can have both test rows
     and training rows, they take nothing from training."""
+    weighting: Literal["precision", "equal"] | None = None
+    """Under `local` with records or persons. With `precision`, the default, each client adds the
+    least noise that meets `epsilon`, and the mean weighs its update by the inverse of its variance.
+    With `equal` all count alike, and add the noise that the costliest needs."""
     randomizer: str = "gaussian"
     """The norm that is clipped, and the law of the noise."""
     randomizer_options: dict[str, Any] | None = None
@@ -79,8 +83,8 @@ class PrivacySettings(Settings):
     encoder_options: dict[str, Any] | None = None
     """The encoder's options."""
     clip_norm: ClipNorm | None = None
-    """The bound on a whole update, or on one record's gradient, all layers together. By default 0.3
-    or the strategy's own; under `none`, no clipping."""
+    """The bound on a whole update, or on one record's gradient, all layers together. By default it
+    is derived, or else 0.3 or the strategy's own; under `none`, no clipping."""
     clipping: Annotated[Literal["fixed", "adaptive"], _PRIVATE] = "fixed"
     """`adaptive` moves the clip norm towards a quantile of the updates' norms. It needs
     `central`."""
@@ -133,6 +137,10 @@ class PrivacySettings(Settings):
 
     @classmethod
     def unmet_condition(cls, key: str, table: Mapping[str, Any]) -> OnlyWith | None:
+        if key == "weighting" and table.get("mode") != "local":
+            return OnlyWith("mode", "local")
+        if key == "weighting" and table.get("unit", "client") == "client":
+            return OnlyWith("unit", "record", "person")
         if key not in SECURE_SUM_KEYS:
             return super().unmet_condition(key, table)
         modes = ("distributed", "correlated") if key in _MASKED_KEYS else ("distributed",)

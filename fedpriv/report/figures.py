@@ -168,7 +168,14 @@ def figure_rows(summary: Mapping[str, Any]) -> list[Row]:
     scores = (Row(PRIVATE_SCORES, *line) for line in score_lines(summary))
     baselines = (Row(BASELINES, *line) for line in baseline_lines(summary))
     measured = [*_utility(summary), *baselines, *scores, *clients, *_privacy(summary), *guarding]
-    return [*forgetting, *asked, *measured, *_leakage(summary), *_cost(summary)]
+    chosen = derived_rows(summary.get("derived", {}))
+    return [*forgetting, *asked, *measured, *_leakage(summary), *_cost(summary), *chosen]
+
+
+def derived_rows(derived: Mapping[str, Any]) -> list[Row]:
+    """Returns the one line that says what was chosen for the settings that were left out."""
+    text = ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in derived.items())
+    return [Row("Settings", "Derived", text)] if derived else []
 
 
 def _without_training(summary: Mapping[str, Any]) -> Iterator[Row]:
@@ -254,6 +261,8 @@ def _privacy(summary: Mapping[str, Any]) -> Iterator[Row]:
             f"{mechanism['mode']}, {mechanism['randomizer']}, multiplier "
             f"{mechanism['noise_multiplier']:.5g}, {mechanism['randomness']}"
         )
+        if least := mechanism.get("least_noise_multiplier"):
+            noise += f"; down to {least:.5g} at larger clients"
         if "masks" in mechanism:
             noise += f"; {mechanism['masks']} masks of {mechanism['correlated_multiplier']:.5g}"
         if "start" in mechanism:

@@ -97,7 +97,10 @@ def _stored_experiment(folder: RunFolder, overrides: Mapping[str, Any] | None) -
             "folder's name, or name the experiment as well to start it there."
         )
     experiment = migrations.experiment_of(_ledger_in(folder.path), path, overrides)
-    return replace(experiment, title=folder.stored_summary().get("title", experiment.title))
+    stored = folder.stored_summary()
+    # The file holds the derived settings as plain ones.
+    title, derived = stored.get("title", experiment.title), stored.get("derived", {})
+    return replace(experiment, title=title, derived=derived)
 
 
 def _ledger_in(folder: Path) -> StoredLedger | None:

@@ -37,6 +37,8 @@ def describe_parts(privacy: PrivacySettings, plan: PrivacyPlan) -> dict[str, Any
             "max_participations": correlation.max_participations,
             "sensitivity": correlation.sensitivity(),
         }
+    if plan.noise_by_size:
+        described["least_noise_multiplier"] = plan.noise_by_size.least
     if privacy.population:
         described["population"] = privacy.population
     if plan.encoder:
@@ -111,9 +113,11 @@ def _of_the_statistics(plan: PrivacyPlan) -> PrivacyPlan:
 
 def _training(experiment: Experiment, site: Site) -> dict[str, Any]:
     plan, held = experiment.plan, update_memory(experiment, site)
+    weighting = "equal" if plan.clip_norm or plan.facts.reads_each_update else "rows"
     return {
+        **({"derived": experiment.derived} if experiment.derived else {}),
         "strategy": experiment.content()["strategy"],
-        "weighting": "equal" if plan.clip_norm or plan.facts.reads_each_update else "rows",
+        "weighting": "precision" if plan.is_weighted else weighting,
         "model": {
             "name": experiment.model.name,
             "parameters": site.network.size,
@@ -155,6 +159,7 @@ def _participation(guarantee: Guarantee, spending: Spending) -> list[dict[str, A
         group = {"rounds": rounds, "epsilon": _client_epsilon(guarantee, spending, rounds, own)}
         if own:
             group |= {"batch_rate": own.rate, "steps": own.steps * rounds}
+            group["noise_multiplier"] = own.noise_multiplier
         described.append(group | {"clients": clients})
     return sorted(described, key=lambda group: (group["epsilon"] or 0, group["rounds"]))
 

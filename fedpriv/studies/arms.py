@@ -9,8 +9,10 @@ from typing import Any
 
 from fedpriv.errors import InputError
 from fedpriv.experiment import sections
+from fedpriv.experiment.deriving import leaves_the_rule_open
 from fedpriv.experiment.reading import apply_overrides, dotted
 from fedpriv.experiment.sections import anchor_files
+from fedpriv.experiment.settings import TrainingSettings
 from fedpriv.privacy.settings import USUAL_DELTA
 from fedpriv.randomness import Randomness
 from fedpriv.settings.base import show
@@ -24,6 +26,7 @@ _SHARED = ("seed", "privacy.unit", "privacy.delta", "privacy.adjacency")
 # They say where the cells run and are logged, which a cell does not decide for itself.
 _OF_THE_POOL = ("engine", "tracking")
 _FEATURES = "data.features"
+_RATE = "learning_rate"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,7 @@ def arms_of(study: Study) -> list[Arm]:
             f"{key} is swept or tuned, but no variant has such a setting to vary. Check its name."
         )
     _refuse_overruled(study, arms)
+    _derive_for_all_or_none(arms)
     return arms
 
 
@@ -149,6 +153,15 @@ def _on_shared_terms(content: dict[str, Any], study: Study) -> dict[str, Any]:
     )
     anchor_files(content, study.base.folder)
     return content
+
+
+def _derive_for_all_or_none(arms: list[Arm]) -> None:
+    """Beside a strategy that gets the plain defaults, derived settings would be an unfair gain."""
+    contents = [candidate.content for arm in arms for candidate in arm.candidates]
+    unset = [one for one in contents if _RATE not in sections.read_table("training", one)]
+    if not all(map(leaves_the_rule_open, unset)):
+        for content in filter(leaves_the_rule_open, unset):
+            content.setdefault("training", {})[_RATE] = TrainingSettings().learning_rate
 
 
 def _refuse_unfair(study: Study) -> None:

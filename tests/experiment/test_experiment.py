@@ -121,7 +121,7 @@ def test_what_shows_only_with_data_and_model_still_comes_before_any_file(
 
 
 def test_only_the_data_and_the_privacy_choice_lack_a_default():
-    least = {"data": {"name": "mnist"}, "privacy": {"mode": "central", "epsilon": 2}}
+    least = {"data": {"name": "fashion-mnist-12k"}, "privacy": {"mode": "central", "epsilon": 2}}
     content = load_experiment(least).content()
     assert (content["model"]["name"], content["data"]["features"]) == ("linear", "normalised")
     assert (content["sampling"], content["attacks"]) == ({"name": "all"}, [])

@@ -219,7 +219,7 @@ def test_a_half_that_skips_its_noise_fails_the_run(tiny, sample_plugins, monkeyp
     [
         ({"model.name": "sample_plugins:WithBatchNorm"}, r'"norm" \(BatchNorm1d\).*GroupNorm'),
         ({"privacy.mode": "central", "training.steps": 2}, "steps = 2 takes several local steps"),
-        ({"privacy.mode": "central"}, "epochs = 1 takes several local steps"),
+        ({"privacy.mode": "central", "training.epochs": 1}, "epochs = 1 takes several local steps"),
         ({"privacy.adjacency": "add-remove"}, "number of rows"),
         ({"privacy.randomizer": "laplace"}, "no analysis"),
         (CENTRAL_RECORD | {"privacy.clipping": "adaptive"}, "no analysis"),

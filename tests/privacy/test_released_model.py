@@ -105,6 +105,7 @@ def test_the_adaptive_clip_norm_finds_the_median_from_both_sides(tiny, sample_pl
 @pytest.mark.parametrize(("randomizer", "order"), [("gaussian", 2), ("laplace", 1)])
 def test_all_of_a_models_tensors_share_one_clip_norm(tiny, randomizer, order):
     changes = {"model.name": "mlp", "data.clients": 1, "privacy.randomizer": randomizer}
+    changes["training.learning_rate"] = 0.05
     federation = federation_of(tiny, changes | {"privacy.clip_norm": 0.05})
     before = federation.weights
     federation.run_round()

@@ -58,6 +58,7 @@ def as_flat(weights):
 
 def test_without_privacy_one_full_step_a_round_is_gradient_descent_on_all_rows(tiny):
     changes = {"data.partition": "dirichlet", "training.batch_size": 300, "rounds": 3}
+    changes["training.learning_rate"] = 0.05
     data = prepare_site(load_experiment(tiny, changes)).data
     weights = np.zeros((10, 785))
     for _ in range(3):

@@ -9,7 +9,7 @@ from fedpriv.engine import wire
 from fedpriv.strategies import shrink_stack
 from support import CENTRAL, federation_of, has_normal_spread, next_grid, weights_of
 
-CLIPPED = {"privacy.clip_norm": 0.5, "model.name": "cnn"}
+CLIPPED = {"privacy.clip_norm": 0.5, "model.name": "cnn", "training.learning_rate": 0.05}
 
 
 def fedceo(**options):

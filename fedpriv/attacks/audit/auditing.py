@@ -26,6 +26,7 @@ from fedpriv.models.network import single_thread
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.claims import privacy_curve, state_claims
 from fedpriv.privacy.curves import gaussian_epsilon
+from fedpriv.privacy.dp_sgd import NoiseBySize
 from fedpriv.privacy.plan import PrivacyPlan
 from fedpriv.privacy.settings import USUAL_DELTA
 from fedpriv.runs.preparation import prepare_site
@@ -235,6 +236,9 @@ def _audits(experiment: Experiment) -> Iterator[tuple[str, _Audit]]:
     if plan.guarantee.clients_per_person > 1:
         subject += " at one client"
     yield subject, MechanismAudit(experiment, plan, _WIDTH)
+    if by_size := plan.noise_by_size:
+        least = replace(plan, noise_by_size=NoiseBySize([(1, by_size.least)]))
+        yield f"{subject}, with the least noise", MechanismAudit(experiment, least, _WIDTH)
     if plan.facts.correlation:
         yield "the noise of all rounds", NoiseAudit(plan, experiment.top.seed)
     if plan.facts.law == "laplace":

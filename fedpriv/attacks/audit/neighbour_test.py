@@ -226,6 +226,7 @@ class Input:
         """Returns all that is known before the first round, and that a release would show."""
         experiment, plan, task = self.experiment, self.experiment.plan, self.site.task
         noise = (plan.noise_multiplier, plan.correlated_multiplier, plan.adaptive, plan.words)
+        weights = plan.weights(np.array(plan.facts.records.units_at if plan.facts.records else ()))
         settings = {name: table for name, table in experiment.content().items() if name != "data"}
         return {
             "the preprocessing": (self.site.data.preprocessing, self.site.data.class_names),
@@ -233,7 +234,8 @@ class Input:
             "the class weights": plan.facts.rounds and self.site.supervised.loss.class_weights,
             "the statistics": self.statistics,
             "the divisor of the sum": (plan.facts.cohort_size, plan.update_scale),
-            "the noise": (*noise, plan.events),
+            "the noise": (*noise, plan.noise_by_size, plan.events),
+            "the clients' weights": weights if weights is None else weights.tolist(),
             "the queries": [(own.demand, own.noise_multiplier) for own in plan.queries.values()],
             "the claim or its settings": (plan.guarantee, settings),
         }

@@ -131,7 +131,7 @@ def canary_scores(experiment: Experiment, site: Site, watcher: Watcher) -> tuple
     """Trains, from the seed alone, with some units replaced by canaries.
 
     A score is the cosine, times the root of the dimension, between a canary's directions and the
-    model's changes or, where the claim lets the server see them, its own clients' messages.
+    noisy means or, where the claim lets the server see them, its own clients' messages.
     Under DP-SGD the observer also knows what all other units added, as a claim allows.
     """
     plan, size = experiment.plan, site.network.size
@@ -159,7 +159,9 @@ def canary_scores(experiment: Experiment, site: Site, watcher: Watcher) -> tuple
     before = server.weights.astype(np.float64)
 
     def score(server: Server) -> None:
-        change = server.weights - before
+        # Momentum and averaging blur the model's changes, and an observer can undo both.
+        mean = server.cohort.noisy_mean
+        change = server.weights - before if mean is None else mean
         of_all = planting.sum_at(range(len(site.partition)))
         for place, (canary, clients) in enumerate(homes.items()):
             seen, summed = change, of_all
