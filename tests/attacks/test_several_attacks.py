@@ -97,3 +97,27 @@ def test_a_run_allows_for_all_its_attacks_on_all_views_and_says_so(tiny):
     page = Path("r/report.html").read_text()
     assert "allow for 3 tests at once" in page
     assert "Among several, it may be chance" in page
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["local", "distributed"])
+def test_the_real_attacks_raise_no_more_false_alarms_where_updates_are_only_noise(mode):
+    """With a step size of 0 nothing can leak. Correct code fails this once in a thousand tries."""
+    attacks = [
+        {"name": "membership", "method": "loss"},
+        {"name": "inversion", "clients": 40},
+        {"name": "inversion", "method": "labels"},
+        {"name": "inversion", "view": "aggregate"},
+        {"name": "property", "shadows": 4, "rounds": 1},
+    ]
+    experiment = {
+        "rounds": 1,
+        "data": {"name": "synthetic-classes", "clients": 40},
+        "training": {"learning_rate": 0.0, "steps": 1},
+        "privacy": {"mode": mode, "noise_multiplier": 1.0, "clip_norm": 1.0},
+        "attacks": attacks,
+    }
+    runs = [fedpriv.run(experiment | {"seed": seed}).summary["leakage"] for seed in range(80)]
+    assert all(found["p_value"] for leakage in runs for found in leakage)
+    alarms = sum(any(found["verdict"] == FOUND for found in leakage) for leakage in runs)
+    assert alarms <= stats.binom.isf(1e-3, len(runs), TAIL)
