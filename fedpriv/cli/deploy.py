@@ -33,9 +33,7 @@ _log = logging.getLogger("fedpriv.deploy")
 
 def bring_up(folder: Path, *, local: bool | None, detach: bool) -> None:
     deployment = Deployment.at(user_path(folder))
-    for party in deployment.parties.values():
-        if (party / layout.SITE_SETTINGS).exists():
-            follow_data(party, deployment.folder)
+    _follow_data(deployment)
     with ending_tidily():
         driver = deployment.start(local=local)
         print(f"Started with {driver.name}.", flush=True)
@@ -49,6 +47,7 @@ def bring_up(folder: Path, *, local: bool | None, detach: bool) -> None:
             status = driver.follow(deployment.leader)
         finally:
             deployment.stop(driver)
+            _follow_data(deployment)
     server = deployment.parties.get(layout.SERVER)
     if server and (run_folder(server) / files.REPORT).exists():
         print_report_path(run_folder(server))
@@ -65,6 +64,14 @@ def bring_down(folder: Path) -> None:
     running = len(driver.running())
     deployment.stop(driver)
     print(f"Stopped {counted(running, 'service')}.")
+    _follow_data(deployment)
+
+
+def _follow_data(deployment: Deployment) -> None:
+    """Before a run it brings in what the data has spent elsewhere, and after one passes that on."""
+    for party in deployment.parties.values():
+        if (party / layout.SITE_SETTINGS).exists():
+            follow_data(party, deployment.folder)
 
 
 def show_status(folder: Path, *, as_json: bool) -> None:

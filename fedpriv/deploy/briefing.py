@@ -121,7 +121,7 @@ def _spends(terms: Terms) -> Iterator[Row]:
         )
     yield "spend", "ledger", str(cost.ledger)
     for path in cost.lost:
-        yield "spend", "not counted", f"This data was charged to {path}, which is gone. Restore it."
+        yield "spend", "missing", f"{path} was a ledger of this data, and may have had more."
 
 
 def _trusts(offer: Offer, terms: Terms) -> Iterator[Row]:

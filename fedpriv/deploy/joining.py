@@ -210,7 +210,7 @@ class Offer:
         self, policy: SiteSettings, experiment: Experiment, units: int
     ) -> tuple[dict[str, Any], Cost]:
         """Returns the keys that the policy lacks, set to allow just this run, and its cost."""
-        guarantee, filled = experiment.plan.guarantee, {}
+        guarantee, filled = experiment.plan.guarantee, dict[str, Any]()
         if policy.has_budget:
             delta = min(guarantee.delta or 0.0, USUAL_DELTA)
             usual = {"unit": guarantee.unit, "adjacency": guarantee.adjacency, "delta": delta}
@@ -229,7 +229,7 @@ class Offer:
             after=budget.at_the_end(ledger).epsilon(policy),
             ledger=path,
             earlier_runs=len(ledger.begun()),
-            lost=[] if ledger.runs else known.lost,
+            lost=[] if SiteLedger.read(path).runs else known.lost,
         )
         if policy.has_budget:
             if policy.max_epsilon is None and math.isfinite(cost.alone):
@@ -238,7 +238,7 @@ class Offer:
                 filled["max_epsilon"] = target if is_near else budget_for(cost.alone)
             most = filled.get("max_epsilon", policy.max_epsilon)
             if math.isinf(cost.after) or cost.after > most:
-                raise InputError(over_budget(cost.after, most, {path.resolve(), *known.paths}))
+                raise InputError(over_budget(cost.after, most, known.in_use(path)))
         return filled, cost
 
 

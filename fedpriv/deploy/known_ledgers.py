@@ -21,6 +21,7 @@ from fedpriv.paths import PRIVATE_FOLDER, user_path
 
 # A folder with no more files than this may hold one for each site, which is also used alone.
 _MOST_FILES_APART = 500
+_TRIALS = "trials"
 _log = logging.getLogger("fedpriv")
 
 
@@ -35,35 +36,40 @@ class KnownLedgers:
         known = dict.fromkeys(Path(os.fsdecode(path)) for paths in noted for path in paths if path)
         self.paths = [path for path in known if path.exists()]
         # Those of sites whose folders have been moved or deleted
-        self.lost = [path for path in known if not (path.exists() or self._is_a_trials(path))]
+        self.lost = [
+            path for path in known if not (path.exists() or path.is_relative_to(self._home))
+        ]
 
     def for_a_trial(self) -> Path:
         """Returns the one ledger of all trials on this data, which outlasts their folders."""
-        new = self._home / secrets.token_hex(8) / layout.LEDGER
+        new = self._home / _TRIALS / secrets.token_hex(8) / layout.LEDGER
         return next(filter(self._is_a_trials, self.paths), new)
 
     def for_a_site(self, own: Path) -> Path:
         """Returns the ledger of the first site that had this data, unless `own` is in use."""
         if SiteLedger.read(own).runs:
             return own
-        return next((path for path in self.paths if not self._is_a_trials(path)), own)
+        return next((path for path in self.paths if not path.is_relative_to(self._home)), own)
 
-    def gathered(self, own: Path) -> SiteLedger:
+    def gathered(self, own: Path, *others: Path) -> SiteLedger:
         """Returns that ledger with the runs of all the others."""
         ledger = SiteLedger.read(own)
-        for path in self.paths:
+        for path in (*others, *self.paths):
             ledger.take_in(SiteLedger.read(path))
         return ledger
+
+    def in_use(self, own: Path) -> set[Path]:
+        """Returns that ledger, and each other one that has a run which it lacks."""
+        runs = SiteLedger.read(own).runs.keys()
+        return {own.resolve(), *(p for p in self.paths if SiteLedger.read(p).runs.keys() - runs)}
 
     def continue_in(self, own: Path) -> None:
         """Copies all earlier runs into that ledger, and notes it for later ones."""
         own = own.resolve()
+        if not self._is_a_trials(own):
+            self._take_in(own)
         try:
-            self._home.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-            for note in self._notes:
-                noted, entry = note.read_bytes() if note.exists() else b"", os.fsencode(own)
-                if entry not in noted.split(b"\0"):
-                    layout.write_privately(note, noted + entry + b"\0")
+            self._remember(own)
         except OSError as error:
             problem = f"{self._home} cannot be written: {error.strerror}."
             fix = "Set FEDPRIV_STATE to a folder that lasts."
@@ -72,13 +78,27 @@ class KnownLedgers:
             _log.warning(
                 "%s Another folder on this data will not find its ledger. %s", problem, fix
             )
-        own.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        with SiteLedger.held(own) as before:
-            if (ledger := self.gathered(own)) != before or not own.exists():
-                ledger.write(own)
+
+    def _remember(self, own: Path) -> None:
+        """A site's ledger gets a copy here, in case its folder is deleted."""
+        if not self._notes:
+            return
+        self._home.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        kept = own if self._is_a_trials(own) else self._home / "copies" / f"{_place(own)}.json"
+        self._take_in(kept, own)
+        for note in self._notes:
+            noted = note.read_bytes().split(b"\0") if note.exists() else []
+            if new := [p for p in map(os.fsencode, dict.fromkeys([own, kept])) if p not in noted]:
+                layout.write_privately(note, b"\0".join([*noted, *new]))
+
+    def _take_in(self, path: Path, *others: Path) -> None:
+        path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        with SiteLedger.held(path) as before:
+            if (ledger := self.gathered(path, *others)) != before or not path.exists():
+                ledger.write(path)
 
     def _is_a_trials(self, ledger: Path) -> bool:
-        return ledger.is_relative_to(self._home)
+        return ledger.is_relative_to(self._home / _TRIALS)
 
 
 def _marks(data: Iterable[Path]) -> Iterator[str]:

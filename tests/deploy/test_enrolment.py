@@ -13,8 +13,17 @@ import pytest
 import yaml
 
 import fedpriv
-from deployments import DirectLink, edit, five_strategies, ledger_of, node_app
-from fedpriv.deploy import layout
+from deployments import (
+    DirectLink,
+    edit,
+    fedpriv_command,
+    five_strategies,
+    free_port,
+    ledger_of,
+    node_app,
+    wait_until,
+)
+from fedpriv.deploy import layout, services
 from fedpriv.deploy.agreement import Agreement, RefusedError
 from fedpriv.deploy.drivers import Deployment, status_of
 from fedpriv.deploy.keys import Authority, write_keys
@@ -107,7 +116,7 @@ def tamper(change, path="d/invitations/north.zip"):
             archive.writestr(name, content)
 
 
-def test_sites_train_under_their_own_names_and_nothing_private_leaves_them(sites, with_report):
+def test_sites_train_under_their_own_names_and_nothing_private_leaves_them(sites):
     for seed, name in enumerate(NAMES):
         sites.enrol(name, "--rows", "40", seed=seed)
     sites.invite(EXPERIMENT, "--set", "privacy.unit=record")
@@ -115,7 +124,6 @@ def test_sites_train_under_their_own_names_and_nothing_private_leaves_them(sites
     assert (run.summary["status"], run.summary["data"]["client_names"]) == ("completed", NAMES)
     assert spent(MARYS) == pytest.approx(run.summary["privacy"][1]["epsilon"], rel=1e-3)
     assert "also from the central server" in repr(fedpriv.release("d/runs/trial", out="shared"))
-    assert "made its own keys" in Path("d/runs/trial/report.html").read_text()
 
     public = [content for path, content in contents("d").items() if not path.parent.is_symlink()]
     with zipfile.ZipFile("d/invitations/north.zip") as archive:
@@ -276,6 +284,15 @@ def test_a_new_deployment_or_a_new_folder_on_the_same_file_continues_the_budget(
         node_app(Path("again"))
 
 
+def test_a_budget_outlasts_the_sites_folder(invited, command):
+    invited.run()
+    assert command("deploy", "down", "north").status == 0
+    shutil.rmtree("north")
+    invited.enrol("north", seed=0)
+    invited.invite(out="e")
+    assert "max_epsilon is 1." in invited.join("north", "--yes", out="e").err
+
+
 def test_trials_on_one_file_share_a_budget_however_its_rows_are_dealt(init):
     def trial(out, *flags, path="all.csv", clients=2):
         data = EXPERIMENT["data"] | {"path": path, "clients": clients}
@@ -377,3 +394,32 @@ def test_bad_input_changes_nothing(line, words, sites, command):
     before, done = contents("."), command("deploy", *line)
     assert (done.status, words in done.err) == (2, True), done.err
     assert contents(".") == before
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not services.find_program("nginx"), reason="needs nginx")
+def test_enrolled_sites_reach_their_server_over_tls_and_get_the_release(sites, init, command):
+    for seed, name in enumerate(NAMES):
+        sites.enrol(name, "--rows", "40", seed=seed)
+    flags = [f"--site={layout.slug(name)}" for name in NAMES]
+    assert (
+        init(EXPERIMENT, *flags, "--port", free_port(), "--set", "privacy.unit=record").status == 0
+    )
+    folders = list(map(layout.slug, NAMES))
+    try:
+        for name, folder in zip(NAMES, folders, strict=True):
+            assert sites.join(name, "--yes").status == 0
+            assert command("deploy", "up", folder, "--local", "--detach").status == 0
+        done = fedpriv_command("deploy", "up", "d", "--local")
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "made its own keys" in Path("d/runs/trial/report.html").read_text()
+        for folder in folders:
+            (release,) = wait_until(
+                lambda f=folder: list(Path(f).glob("state/release-*")), seconds=60
+            )
+            assert fedpriv.verify(release).privacy[1]["epsilon"] == pytest.approx(
+                spent(folder), rel=0.01
+            )
+    finally:
+        for folder in ("d", *folders):
+            command("deploy", "down", folder)
