@@ -1,6 +1,5 @@
 """The workload on pfl: federated averaging with its central Gaussian mechanism."""
 
-import time
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 from pfl.privacy import CentrallyAppliedPrivacyMechanism, GaussianMechanism
 from torch import nn
-from workload import Outcome, Task
+from workload import Outcome, Recipe, Task
 
 
 class Classifier(nn.Module):
@@ -33,17 +32,20 @@ class Classifier(nn.Module):
 
 
 class Clock(TrainingProcessCallback):
-    def __init__(self) -> None:
+    def __init__(self, recipe: Recipe) -> None:
+        self._now = recipe.clock
         self.round_ends: list[float] = []
 
     def after_central_iteration(self, *_: Any, **__: Any) -> tuple[bool, Metrics]:
-        self.round_ends.append(time.perf_counter())
+        self.round_ends.append(self._now())
         return False, Metrics()
 
 
-def measure(task: Task) -> Outcome:
-    inputs, labels, *test = workload.load_tensors(task.data)
-    classifier = Classifier(workload.first_model(task.workload))
+def train(
+    network: nn.Module, inputs: torch.Tensor, labels: torch.Tensor, recipe: Recipe
+) -> list[float]:
+    """Takes rows as [client, row, ...], and returns when each round ended."""
+    classifier = Classifier(network)
     model = PyTorchModel(
         classifier,
         local_optimizer_create=torch.optim.SGD,
@@ -51,28 +53,35 @@ def measure(task: Task) -> Outcome:
     )
     users = FederatedDataset(
         lambda user: Dataset((inputs[user], labels[user])),
-        get_user_sampler("random", list(range(workload.CLIENTS))),
+        get_user_sampler("random", list(range(len(labels)))),
     )
-    noise = GaussianMechanism(workload.CLIP_NORM, workload.NOISE_MULTIPLIER)
-    clock = Clock()
+    noise = GaussianMechanism(recipe.clip_norm, recipe.noise_multiplier)
+    clock = Clock(recipe)
     FederatedAveraging().run(
         algorithm_params=NNAlgorithmParams(
-            central_num_iterations=task.rounds,
+            central_num_iterations=recipe.rounds,
             evaluation_frequency=10**9,
-            train_cohort_size=workload.COHORT,
+            train_cohort_size=recipe.cohort,
             val_cohort_size=None,
         ),
         backend=SimulatedBackend(users, None, [CentrallyAppliedPrivacyMechanism(noise)]),
         model=model,
         model_train_params=NNTrainHyperParams(
             local_num_epochs=1,
-            local_learning_rate=workload.LEARNING_RATE,
-            local_batch_size=workload.BATCH_SIZE,
+            local_learning_rate=recipe.learning_rate,
+            local_batch_size=recipe.batch_size,
         ),
         callbacks=[clock],
         send_metrics_to_platform=False,
     )
-    return workload.peer_outcome(clock.round_ends, classifier.network, *test)
+    return clock.round_ends
+
+
+def measure(task: Task) -> Outcome:
+    inputs, labels, *test = workload.load_tensors(task.data)
+    model = workload.first_model(task.workload)
+    round_ends = train(model, inputs, labels, Recipe(rounds=task.rounds))
+    return workload.peer_outcome(round_ends, model, *test)
 
 
 if __name__ == "__main__":

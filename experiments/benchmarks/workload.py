@@ -5,6 +5,7 @@ DP-FedAvg on Fashion-MNIST: 100 of 1,000 clients a round, each with 60 images an
 
 import json
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -20,6 +21,19 @@ LEARNING_RATE = 0.1
 CLIP_NORM = 0.3
 NOISE_MULTIPLIER = 1.0
 MODELS = {"MLP": "mlp", "CNN": "cnn"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How a peer trains. Each client takes one pass over its rows."""
+
+    rounds: int
+    cohort: int = COHORT
+    batch_size: int = BATCH_SIZE
+    learning_rate: float = LEARNING_RATE
+    clip_norm: float = CLIP_NORM
+    noise_multiplier: float = NOISE_MULTIPLIER
+    clock: Callable[[], float] = time.perf_counter
 
 
 @dataclass(frozen=True)
@@ -67,10 +81,14 @@ def peer_outcome(
     round_ends: list[float], model: nn.Module, inputs: torch.Tensor, labels: torch.Tensor
 ) -> Outcome:
     """A peer's start and first round are left out, and its median round counts."""
-    with torch.no_grad():
-        guesses = torch.cat([model(block).argmax(dim=1) for block in inputs.split(250)])
     seconds = float(np.median(np.diff(round_ends)))
-    return Outcome(rate=COHORT / seconds, accuracy=float((guesses == labels).float().mean()))
+    return Outcome(rate=COHORT / seconds, accuracy=accuracy(model, inputs, labels))
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, inputs: torch.Tensor, labels: torch.Tensor) -> float:
+    guesses = torch.cat([model.eval()(block).argmax(dim=1) for block in inputs.split(250)])
+    return float((guesses == labels).float().mean())
 
 
 def main(measure: Callable[[Task], Outcome]) -> None:
