@@ -21,23 +21,28 @@ from fedpriv.tasks.supervised import SupervisedTask
 from . import dense, images, recurrent
 from .batching import Batching, BranchesError
 from .dropout import NotBatchableError
-from .gradients import Gradients, clip_factors, joined
+from .gradients import Gradients, Written, clip_factors, joined
 from .kernel import Batches, Kernel, LoopKernel, Watched
 
 # vmap then runs that one function unit by unit, which is right and no matter for a user.
 warnings.filterwarnings("ignore", message="There is a performance drop because we have not yet")
 
 _HANDLERS = dense.HANDLERS | images.HANDLERS
-# Larger tensors go back to the operating system after each step, and return as page faults.
-_ACTIVATIONS_PER_LAYER = 1_200_000
+# Larger chunks fall out of the processor's cache.
+_ACTIVATIONS_PER_LAYER = 2_000_000
 _WEIGHTS_PER_CHUNK = 1_750_000
-_GRADIENTS_AT_ONCE = 4_000_000
+_GRADIENTS_AT_ONCE = 8_000_000
 _LARGEST_CHUNK = 64
 # A GPU needs more work in each call.
 _LARGER_ON_A_GPU = 8
 # Padding with this many activations costs about what a pass of its own would.
 _PADDING = 80_000
 _LARGEST_GRAIN = 16
+_SMALL_PARAMETER = 1024
+
+# glibc hands freed memory back to the system, and each step would then fault its pages in again.
+# It keeps up to twice the largest block that it has seen freed, if that was below 32 MiB.
+np.empty(31 * 2**20, dtype=np.uint8)
 
 
 @contextmanager
@@ -149,13 +154,31 @@ class BatchedKernel(Kernel):
                     raise
                 self._loop.add_clipped(weights, batches, bounds, into)
                 return
-            whole = {n: joined(own, self._parameters[n].shape) for n, own in parts.items()}
-            norms = torch.stack([one.squared_norms() for one in whole.values()]).sum(dim=0).sqrt()
-            factors, are_finite = clip_factors(norms, bounds), bool(norms.isfinite().all())
-            targets = self._split(into)
-            for number, gradients in whole.items():
-                fit = gradients if are_finite else gradients.finite()
-                fit.add_weighted(targets[number], factors)
+            self._clip_and_add(parts, bounds, into)
+
+    def _clip_and_add(
+        self, parts: dict[int, list[Gradients]], bounds: Tensor, into: Tensor
+    ) -> None:
+        targets, wholes, small = self._split(into), [], {}
+        for number, own in parts.items():
+            whole = joined(own, self._parameters[number].shape)
+            if isinstance(whole, Written) and whole.size <= _SMALL_PARAMETER:
+                small[number] = whole.values.reshape(len(bounds), -1)
+            else:
+                wholes.append((whole, whole.squared_norms(), targets[number]))
+        # Calls would cost more than the arithmetic for these, so they go through as one.
+        sums = into.new_zeros(len(into), sum(self._sizes[number] for number in small))
+        if small:
+            whole = Written(torch.cat(list(small.values()), dim=1))
+            wholes.append((whole, whole.squared_norms(), sums))
+        norms = torch.stack([squared for _, squared, _ in wholes]).sum(dim=0).sqrt()
+        factors, are_finite = clip_factors(norms, bounds), bool(norms.isfinite().all())
+        for whole, _, target in wholes:
+            (whole if are_finite else whole.finite()).add_weighted(target, factors)
+        for number, total in zip(
+            small, sums.split([self._sizes[n] for n in small], 1), strict=False
+        ):
+            targets[number] += total.view(targets[number].shape)
 
     @cached_property
     def _loop(self) -> LoopKernel:

@@ -38,7 +38,7 @@ class KeyedDropout(TorchFunctionMode):
             functional.scaled_dot_product_attention: self.attention,
             functional.multi_head_attention_forward: self._multi_head_attention,
             **{cell: partial(self._recurrent, cell) for cell in _CELLS},
-            self.RECURRENT_LAYER: _recurrent_layer,
+            self.RECURRENT_LAYER: fused_layer,
         }
 
     def __torch_function__(
@@ -123,7 +123,7 @@ class KeyedDropout(TorchFunctionMode):
 _CELLS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
-def _recurrent_layer(
+def fused_layer(
     cell: Any, inputs: Tensor, first: list[Tensor], weights: list[Tensor]
 ) -> list[Tensor]:
     """Runs one direction of one layer on [time, batch, features], from the state `first`.

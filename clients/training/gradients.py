@@ -6,6 +6,7 @@ of units.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import torch
@@ -79,18 +80,15 @@ class Written(Gradients):
         in_order += (factors.view(len(into), 1, -1) @ flat).view(in_order.shape)
 
     def squared_norms(self) -> Tensor:
-        flat = self.values.permute(self._order()).reshape(len(self.values), -1)
-        length = next(n for n in range(min(self.size, _SHORT_VECTOR), 0, -1) if self.size % n == 0)
-        if length < _SHORT_VECTOR // 8:
-            return squared_lengths(flat)
-        return squared_lengths(flat.unflatten(1, (-1, length))).sum(dim=1)
+        blocks = self.values.permute(self._order()).reshape(-1, _block_length(self.size))
+        return squared_lengths(blocks).view(self.values.shape[0], -1).sum(dim=1)
 
     def finite(self) -> Self:
         return type(self)(self.values.nan_to_num(0, 0, 0))
 
     @property
     def size(self) -> int:
-        return self.values[0].numel()
+        return self.values.shape[1:].numel()
 
     def _order(self) -> list[int]:
         return [0, *sorted(range(1, self.values.dim()), key=lambda a: -self.values.stride(a))]
@@ -129,7 +127,7 @@ class Products(Gradients):
 
     @property
     def size(self) -> int:
-        return self.left[0].numel() + self.right[0].numel()
+        return self.left.shape[1:].numel() + self.right.shape[1:].numel()
 
 
 @dataclass
@@ -154,12 +152,18 @@ class Lookups(Gradients):
 
     @property
     def size(self) -> int:
-        return self.slopes[0].numel()
+        return self.slopes.shape[1:].numel()
 
     def _add(self, into: Tensor, slopes: Tensor) -> None:
         """`index_put_` would be shorter, but on a CPU it is several times slower."""
         ids = self.ids.reshape(len(into), -1, 1).expand(-1, -1, slopes.shape[2])
         into.scatter_add_(1, ids, slopes.reshape(ids.shape))
+
+
+@cache
+def _block_length(size: int) -> int:
+    """Returns a divisor that makes short vectors of a long one, or else the size itself."""
+    return next((n for n in range(_SHORT_VECTOR, _SHORT_VECTOR // 8, -1) if size % n == 0), size)
 
 
 def _from_overlaps(overlaps: Tensor, size: int) -> Tensor:

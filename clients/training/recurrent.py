@@ -10,7 +10,10 @@ from torch import Tensor
 
 from .batching import Batching
 from .dense import affine, is_tappable, product_rule
-from .dropout import NotBatchableError
+from .dropout import NotBatchableError, fused_layer
+
+# From so many products in a step, torch's fused LSTM is faster even one unit after another.
+_FUSED_PAYS = 200_000
 
 
 def recurrent_layer(
@@ -21,6 +24,15 @@ def recurrent_layer(
     if len(weights) not in (2, 4) or not (is_frozen or is_tappable(at, input, *weights)):
         raise NotBatchableError("a recurrent layer has a projection, or is partly frozen")
     inputs, *state = map(at.all_units, (input, *first))
+    is_large = input.shape[1] > 1 and input.shape[1] * weights[1].numel() >= _FUSED_PAYS
+    if cell is torch.lstm and is_large and input.is_cpu and not is_frozen:
+        each = [whole.unbind() for whole in (inputs, *state, *map(at.all_units, weights))]
+        with at.beneath():
+            own_calls = zip(*each, strict=True)
+            found = [fused_layer(cell, x, [h, c], list(own)) for x, h, c, *own in own_calls]
+            stacked = list(map(torch.stack, zip(*found, strict=True)))
+        at.widest = max(at.widest, 4 * stacked[0].numel())
+        return list(map(at.for_each_unit, stacked))
     units, owners = at.units, 1 if is_frozen else at.owners
     steps, batch = input.shape[:2]
 
@@ -52,9 +64,9 @@ def recurrent_layer(
             at.tap(gates, product_rule(at, rows, weights[0], biases[0], by_unit=by_unit))
             at.tap(hidden_side, product_rule(at, earlier, weights[1], biases[1], by_unit=by_unit))
         lasts = [outputs[:, -1], *([memory] if cell is torch.lstm else [])]
-        found = [by_unit(outputs).view(units, steps, batch, -1)]
-        found += [last.reshape(units, batch, -1) for last in lasts]
-    return list(map(at.for_each_unit, found))
+        results = [by_unit(outputs).view(units, steps, batch, -1)]
+        results += [last.reshape(units, batch, -1) for last in lasts]
+    return list(map(at.for_each_unit, results))
 
 
 def _elman(activation: Any, gates: Tensor, weight: Tensor, hidden: Tensor) -> Tensor:

@@ -101,6 +101,7 @@ SEQUENCES = {
     "lstm": lambda: recurrent(nn.LSTM, batch_first=True),
     "deep lstm": lambda: recurrent(nn.LSTM, both_ways=True, num_layers=2, bias=False),
     "lstm's states": lambda: Fn(last_states, nn.LSTM(8, 8, batch_first=True), shapes=[(WIDTH,)]),
+    "large lstm": lambda: Fn(lambda x, f: f(x)[0][..., :WIDTH], nn.LSTM(8, 130, batch_first=True)),
     "frozen lstm": lambda: recurrent(nn.LSTM).requires_grad_(False),
     "gru": lambda: recurrent(nn.GRU, both_ways=True),
     "gru with dropout": lambda: recurrent(nn.GRU, num_layers=2, dropout=0.3, bias=False),
@@ -117,6 +118,8 @@ SEQUENCES = {
 IMAGES = {
     "conv": lambda: conv(3, padding=1),
     "same": lambda: conv((2, 3), padding="same", dilation=(1, 2), groups=2, bias=False),
+    "evenly same": lambda: conv(3, padding="same", dilation=2),
+    "many channels": lambda: nn.Sequential(nn.Conv2d(4, 8, 1), nn.Conv2d(8, 4, 3, padding=1)),
     "strided": lambda: conv(3, 2, 2),
     "reflected": lambda: conv(1, padding=1, padding_mode="replicate"),
     "frozen conv": lambda: conv(1).requires_grad_(False),

@@ -122,7 +122,10 @@ def test_the_check_catches_a_batched_pass_that_is_wrong(monkeypatch):
 def test_a_client_depends_on_no_one_beside_it(make):
     for which in range(2):
         task, job = make_job(make, IMAGE, [10, 10])
-        kernel, state = (choose_kernel(task, job.data, "cpu")[0], LoopKernel(task))[which], torch.get_rng_state()
+        kernel, state = (
+            (choose_kernel(task, job.data, "cpu")[0], LoopKernel(task))[which],
+            torch.get_rng_state(),
+        )
         first = train(kernel, job)
         job.batches[0].clear()
         assert_same(train(kernel, job)[1], first[1])
