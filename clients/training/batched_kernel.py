@@ -2,11 +2,11 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,13 +21,15 @@ from fedpriv.tasks.supervised import SupervisedTask
 from . import dense, images, recurrent
 from .batching import Batching, BranchesError
 from .dropout import NotBatchableError
-from .gradients import Gradients, Written, clip_factors, joined
+from .factored import FactoredWeights
+from .gradients import Gradients, Products, Written, clip_factors, joined
 from .kernel import Batches, Kernel, LoopKernel, Watched
 
 # vmap then runs that one function unit by unit, which is right and no matter for a user.
 warnings.filterwarnings("ignore", message="There is a performance drop because we have not yet")
 
 _HANDLERS = dense.HANDLERS | images.HANDLERS
+_CANNOT_BATCH = (NotBatchableError, RuntimeError, ValueError)
 # Larger chunks fall out of the processor's cache.
 _ACTIVATIONS_PER_LAYER = 2_000_000
 _WEIGHTS_PER_CHUNK = 1_750_000
@@ -85,17 +87,20 @@ class BatchedKernel(Kernel):
         # The loop then takes a batch on which the module does what vmap cannot.
         self.falls_back = False
         self._widest = self._written = 1
-        self._has_convolutions = False
+        # For each weight that only linear calls use, the terms that one row adds to its gradient.
+        self._terms: dict[int, int] = {}
 
     def measure(self, weights: Tensor, batches: Batches) -> None:
         """Notes the sizes from which chunks follow. They depend on shapes alone."""
         # One unit cannot disagree with another.
         batches = batches[np.arange(1)]
-        at, parts = self._pass(weights, batches)
+        at, parts = self._pass(self._split(weights), batches)
         widest = max(at.widest, *(part.numel() for part in batches.inputs))
         self._widest = widest // int(batches.lengths.sum())
         self._written = sum(joined(own, self._parameters[n].shape).size for n, own in parts.items())
-        self._has_convolutions = at.has_convolutions
+        for number in (at.in_linear - at.elsewhere) & parts.keys():
+            terms = sum(cast(Products, part).left.shape[1] for part in parts[number])
+            self._terms[number] = -(-terms // int(batches.lengths[0]))
 
     def clients_at_once(self, batch_size: int) -> int:
         by_activations = _ACTIVATIONS_PER_LAYER // (self._widest * max(batch_size, 1))
@@ -107,19 +112,59 @@ class BatchedKernel(Kernel):
         return self._on_device(by_activations, _GRADIENTS_AT_ONCE // written)
 
     @property
-    def joins_clients(self) -> bool:
-        return not self._has_convolutions
-
-    @property
     def grain(self) -> int:
         return min(_PADDING // self._widest or 1, _LARGEST_GRAIN) if self.pads else 1
+
+    def take_plain_steps(
+        self, start: Tensor, steps: Iterable[Batches], widths: list[int], rate: float, into: Tensor
+    ) -> bool:
+        firsts, owns = self._split(start), self._split(into)
+        factored = {
+            number: FactoredWeights(firsts[number][0])
+            for number, terms in self._terms.items()
+            if FactoredWeights.pay(firsts[number].shape[1:], [terms * width for width in widths])
+        }
+        if not factored:
+            return False
+        copied = [number for number in range(len(owns)) if number not in factored]
+        for number in copied:
+            owns[number].copy_(firsts[number])
+        with full_precision(self.device):
+            try:
+                for batches in steps:
+                    self._step([own[: len(batches)] for own in owns], batches, factored, rate)
+            # The usual way copes with each of these, and starts again.
+            except (BranchesError, *_CANNOT_BATCH):
+                return False
+            for number, weights in factored.items():
+                weights.write_changes(owns[number])
+        for number in copied:
+            owns[number] -= firsts[number]
+        return True
+
+    def _step(
+        self,
+        weights: list[Tensor],
+        batches: Batches,
+        factored: dict[int, FactoredWeights],
+        rate: float,
+    ) -> None:
+        at, parts = self._pass(weights, batches, factored)
+        for number, own in parts.items():
+            for part in own:
+                if number in factored:
+                    factored[number].add(cast(Products, part), -rate)
+                else:
+                    part.add_to(weights[number], -rate)
+        for number, move in at.moves.items():
+            weights[number] += move
 
     def add_gradients(
         self, weights: Tensor, batches: Batches, into: Tensor, factor: float, moved: Tensor
     ) -> None:
         with full_precision(self.device):
             try:
-                at, parts = self._pass(weights, batches)
+                at, parts = self._pass(self._split(weights), batches)
             except BranchesError as branches:
                 for units in branches.groups:
                     own = weights[units // (len(batches) // len(weights))]
@@ -128,7 +173,7 @@ class BatchedKernel(Kernel):
                     into[units] += gradients
                     moved[units] += moves
                 return
-            except (NotBatchableError, RuntimeError, ValueError):
+            except _CANNOT_BATCH:
                 if not self.falls_back:
                     raise
                 alone = replace(batches, goes_on=False)
@@ -144,12 +189,12 @@ class BatchedKernel(Kernel):
     def add_clipped(self, weights: Tensor, batches: Batches, bounds: Tensor, into: Tensor) -> None:
         with full_precision(self.device):
             try:
-                _, parts = self._pass(weights, batches)
+                _, parts = self._pass(self._split(weights), batches)
             except BranchesError as branches:
                 for owner, units in _by_owner(branches.groups, len(batches) // len(weights)):
                     self.add_clipped(weights[owner], batches[units], bounds[units], into[owner])
                 return
-            except (NotBatchableError, RuntimeError, ValueError):
+            except _CANNOT_BATCH:
                 if not self.falls_back:
                     raise
                 self._loop.add_clipped(weights, batches, bounds, into)
@@ -193,9 +238,12 @@ class BatchedKernel(Kernel):
         self._buffers = [(own, name, first) for own in held for name, first in own.items()]
 
     def _pass(
-        self, weights: Tensor, batches: Batches
+        self,
+        weights: list[Tensor],
+        batches: Batches,
+        factored: dict[int, FactoredWeights] | None = None,
     ) -> tuple[Batching, dict[int, list[Gradients]]]:
-        at = Batching(self._parameters, self._split(weights), len(batches), batches.coins)
+        at = Batching(self._parameters, weights, len(batches), batches.coins, factored or {})
         at.handlers |= {function: partial(handler, at) for function, handler in _HANDLERS.items()}
         at.handlers[at.RECURRENT_LAYER] = partial(recurrent.recurrent_layer, at)
         try:

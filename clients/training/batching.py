@@ -6,7 +6,7 @@ badly are taken to the plain tensors beneath it, which hold all units on their f
 are tapped there: their weights' gradients follow from their inputs and their outputs' gradient.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from fedpriv.arrays import Indices
 
 from .coins import Coins
 from .dropout import KeyedDropout, NotBatchableError
+from .factored import FactoredWeights
 from .gradients import Gradients, Written
 
 # From the gradient at a call's outputs to those of its parameters, each under its number.
@@ -46,7 +47,12 @@ class Batching(KeyedDropout):
     """One forward and one backward pass. `weights` has [k, *shape] for each of `parameters`."""
 
     def __init__(
-        self, parameters: list[nn.Parameter], weights: list[Tensor], units: int, coins: Coins
+        self,
+        parameters: list[nn.Parameter],
+        weights: list[Tensor],
+        units: int,
+        coins: Coins,
+        factored: Mapping[int, FactoredWeights],
     ) -> None:
         super().__init__(coins)
         self.weights, self.units, self.owners = weights, units, len(weights[0])
@@ -55,7 +61,11 @@ class Batching(KeyedDropout):
         self.moves: dict[int, Tensor] = {}
         # The most numbers that one call made for all units, as far as the handlers tell.
         self.widest = 0
-        self.has_convolutions = False
+        # For these parameters `weights` holds nothing, and only a linear call may use them.
+        self.factored = factored
+        # The weights that linear calls took, and those that anything else did.
+        self.in_linear: set[int] = set()
+        self.elsewhere: set[int] = set()
         self._aliases: list[Tensor] = []
         self._leaves: dict[int, Tensor] = {}
         self._handed: dict[int, Tensor] = {}
@@ -132,7 +142,7 @@ class Batching(KeyedDropout):
         return temporarily_pop_interpreter_stack()
 
     def of_each_unit(self, number: int) -> Tensor:
-        weight = self.weights[number]
+        weight = self._written(number)
         if self.owners in (1, self.units):
             return weight.expand(self.units, *weight.shape[1:])
         return weight.repeat_interleave(self.units // self.owners, dim=0)
@@ -146,13 +156,19 @@ class Batching(KeyedDropout):
 
     def tapped(self, number: int) -> Tensor:
         """Returns [k, *shape] for a tapped call. It makes the outputs part of autograd's graph."""
-        return self.weights[number].detach().requires_grad_()
+        return self._written(number).detach().requires_grad_()
 
     def tap(self, outputs: Tensor, rule: Rule) -> None:
         self.widest = max(self.widest, outputs.numel())
         if outputs.requires_grad:
             # The edge stays true if the module goes on to change the outputs in place.
             self._taps.append((get_gradient_edge(outputs), rule))
+
+    def _written(self, number: int) -> Tensor:
+        if number in self.factored:
+            raise NotBatchableError("a linear layer's weights are also used elsewhere")
+        self.elsewhere.add(number)
+        return self.weights[number]
 
     def _common_value(self, read: Callable[[Tensor], Any], given: Tensor) -> Any:
         if self.is_common(given):

@@ -53,7 +53,14 @@ def affine(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """
     if len(matrix) == 1:
         return functional.linear(inputs[0], matrix[0].mT, None if bias is None else bias[0])
-    outputs = inputs @ matrix
+    # The product runs up to twice as fast with its longer side last. But a gradient would then
+    # flow back transposed, which costs more than that saves.
+    is_narrow = matrix.shape[2] < inputs.shape[1] and not inputs.requires_grad
+    outputs = (
+        (matrix.mT @ inputs.mT).mT.clone(memory_format=torch.contiguous_format)
+        if is_narrow
+        else inputs @ matrix
+    )
     return outputs if bias is None else outputs.add_(bias.unsqueeze(1))
 
 
@@ -65,9 +72,15 @@ def linear(
     inputs, units = at.all_units(input), at.units
     with at.beneath():
         rows = inputs.reshape(at.owners, -1, inputs.shape[-1])
-        matrix = at.tapped(at.numbers[id(weight)])
+        number = at.numbers[id(weight)]
         offset = None if bias is None else at.weights[at.numbers[id(bias)]]
-        outputs = affine(rows, matrix if flip else matrix.mT, offset)
+        if flip:
+            outputs = affine(rows, at.tapped(number), offset)
+        elif number in at.factored:
+            outputs = at.factored[number].times(rows, offset)
+        else:
+            at.in_linear.add(number)
+            outputs = affine(rows, at.weights[number].detach().requires_grad_().mT, offset)
 
         def by_unit(values: Tensor) -> Tensor:
             return values.reshape(units, -1, values.shape[-1])

@@ -104,6 +104,13 @@ class Products(Gradients):
     left: Tensor
     right: Tensor
 
+    @classmethod
+    def of_all(cls, parts: "list[Products]") -> "Products":
+        if len(parts) == 1:
+            return parts[0]
+        sides = zip(*((part.left, part.right) for part in parts), strict=True)
+        return cls(*(torch.cat(side, dim=1) for side in sides))
+
     def add_to(self, into: Tensor, factor: float) -> None:
         into.baddbmm_(self.left.mT, self.right, alpha=factor)
 
@@ -183,10 +190,9 @@ def joined(parts: list[Gradients], shape: torch.Size) -> Gradients:
 
     Parts of different forms, as a tied embedding has, overlap, so their sum is written out.
     """
+    if len(products := [part for part in parts if isinstance(part, Products)]) == len(parts):
+        parts = [Products.of_all(products)]
     first = parts[0]
-    if len(products := [part for part in parts if isinstance(part, Products)]) == len(parts) > 1:
-        sides = zip(*((part.left, part.right) for part in products), strict=True)
-        parts = [first := Products(*(torch.cat(side, dim=1) for side in sides))]
     is_small = first.size * _COST_OF_OVERLAPS <= shape.numel()
     if len(parts) == 1 and (isinstance(first, Written) or is_small or _has_one_term(first)):
         return first

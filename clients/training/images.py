@@ -1,31 +1,30 @@
 """Convolutions, pools and normalisation for all units at once, with the channels last in memory.
 
 Units with weights or batches of their own lie side by side, as [batch, units * channels, height,
-width], and one grouped convolution serves all. Single records that share their weights are one
+width], and one grouped convolution serves all. Single records that share their weights are an
 ordinary batch. Either way vmap sees a view, and the functions between keep its layout.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.grad import conv2d_weight
 
 from .batching import Batching
 from .dense import is_tappable
 from .gradients import Gradients, Written
 
 _LAST = torch.channels_last
-# Fewer than fill a vector register are better off beside the other records' channels.
-_FEW_CHANNELS = 8
+_FEW_CHANNELS = 4
+# The patches of so many numbers stay in the processor's cache until they are multiplied.
+_PATCHES_AT_ONCE = 200_000
 
 
 def _is_one_batch(at: Batching, input: Tensor) -> bool:
-    return at.owners == 1 and len(input) == 1
+    return len(input) == 1 and (at.owners < at.units or at.units == 1)
 
 
 def _as_images(at: Batching, input: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
@@ -44,6 +43,18 @@ def _side_by_side(at: Batching, *parameters: Tensor | None) -> list[Any]:
     return [None if one is None else at.all_units(one).flatten(0, 1) for one in parameters]
 
 
+def _by_owner(at: Batching, images: Tensor, numbers: list[int]) -> Iterator[tuple[Any, Any, Any]]:
+    """Yields the records that share weights, with that weight and any bias."""
+    biases = at.weights[numbers[1]] if numbers[1:] else [None] * at.owners
+    parts = images.chunk(at.owners) if at.owners > 1 else [images]
+    return zip(parts, at.tapped(numbers[0]), biases, strict=True)
+
+
+def _joined(parts: Iterable[Tensor]) -> Tensor:
+    first, *others = parts
+    return torch.cat([first, *others]) if others else first
+
+
 def conv2d(
     at: Batching,
     input: Tensor,
@@ -56,7 +67,6 @@ def conv2d(
 ) -> Any:
     if input.dim() != 4 or at.is_common(weight):
         return NotImplemented
-    at.has_convolutions = True
     if not _is_one_batch(at, input):
         filters, offsets = _side_by_side(at, weight, bias)
         options = (stride, padding, dilation, groups * at.units)
@@ -67,25 +77,28 @@ def conv2d(
                 images, filters.contiguous(memory_format=_LAST), offsets, *options
             ),
         )
-    if isinstance(padding, str):
-        padding = _margins(padding, weight.shape[2:], dilation)
-    if padding is None or not is_tappable(at, input, weight, bias):
+    if not is_tappable(at, input, weight, bias):
         return NotImplemented
     numbers = [at.numbers[id(one)] for one in (weight, bias) if one is not None]
+    sides, stride, dilation = weight.shape[2:], _pair(stride), _pair(dilation)
 
     def work(images: Tensor) -> Tensor:
-        filters = at.tapped(numbers[0])[0].contiguous(memory_format=_LAST)
-        offsets = None if bias is None else at.weights[numbers[1]][0]
-        outputs = functional.conv2d(images, filters, offsets, stride, padding, dilation, groups)
-        records, (count, *shape) = len(images), filters.shape
-        layout = _LAST if shape[0] < _FEW_CHANNELS else torch.contiguous_format
+        outputs = _joined(
+            functional.conv2d(
+                own,
+                filters.contiguous(memory_format=_LAST),
+                offsets,
+                stride,
+                padding,
+                dilation,
+                groups,
+            )
+            for own, filters, offsets in _by_owner(at, images, numbers)
+        )
 
         def rule(slope: Tensor) -> Iterator[tuple[int, Gradients]]:
-            """With each record as a group, the filters' gradient holds every record's own."""
-            seen, felt = (_as_one_image(part, layout) for part in (images.detach(), slope))
-            options = (stride, padding, dilation, groups * records)
-            found = conv2d_weight(seen, (records * count, *shape), felt, *options)
-            yield numbers[0], Written(found.unflatten(0, (records, count)))
+            patches = _patches(images.detach(), sides, stride, padding, dilation)
+            yield numbers[0], Written(_filter_gradients(patches, slope, groups))
             yield from ((number, Written(_over_places(slope))) for number in numbers[1:])
 
         at.tap(outputs, rule)
@@ -94,16 +107,47 @@ def conv2d(
     return _as_images(at, input, work)
 
 
-def _margins(padding: str, sides: torch.Size, dilation: Any) -> list[int] | None:
-    """Returns None where "same" pads one end more than the other."""
-    totals = np.multiply(dilation, np.subtract(sides, 1)) * (padding == "same")
-    return None if (totals % 2).any() else (totals // 2).tolist()
+def _pair(given: Any) -> tuple[int, ...]:
+    return (given, given) if isinstance(given, int) else (*given, *given)[-2:]
 
 
-def _as_one_image(images: Tensor, layout: torch.memory_format) -> Tensor:
-    if layout == _LAST:
-        return images.permute(2, 3, 0, 1).flatten(2).unsqueeze(0).permute(0, 3, 1, 2)
-    return images.contiguous().flatten(0, 1).unsqueeze(0)
+def _patches(images: Tensor, sides: Any, stride: Any, padding: Any, dilation: Any) -> Tensor:
+    """Returns a view [records, channels, rows, columns, height, width] of what a filter meets."""
+    spans = [gap * (side - 1) + 1 for gap, side in zip(dilation, sides, strict=True)]
+    if isinstance(padding, str):
+        margins = [((span - 1) // 2, span // 2) if padding == "same" else (0, 0) for span in spans]
+    else:
+        margins = [(margin, margin) for margin in _pair(padding)]
+    if images.shape[1] < _FEW_CHANNELS:
+        images = images.contiguous()
+    if any(edges := (*margins[1], *margins[0])):
+        images = functional.pad(images, edges)
+    for axis, span, step, gap in zip((2, 3), spans, stride, dilation, strict=True):
+        images = images.unfold(axis, span, step)[..., ::gap]
+    return images
+
+
+def _filter_gradients(patches: Tensor, slope: Tensor, groups: int) -> Tensor:
+    """Filters are small, so each record's gradient is written out."""
+    records, channels, rows, columns, *sides = patches.shape
+    patches = patches.unflatten(1, (groups, -1))
+    slopes = slope.flatten(2).unflatten(1, (groups, -1))
+    found = slope.new_empty(records, groups, slopes.shape[2], patches[0, 0, :, 0, 0].numel())
+    step = max(_PATCHES_AT_ONCE // patches[0].numel(), 1)
+    for some, own, into in zip(
+        *(whole.split(step) for whole in (patches, slopes, found)), strict=True
+    ):
+        # A copy is fast where its last axis is long, and lies together in memory.
+        if channels < _FEW_CHANNELS:
+            copied = (
+                some.permute(0, 1, 5, 6, 2, 3, 4).reshape(len(some), groups, -1, rows * columns).mT
+            )
+        else:
+            copied = some.permute(0, 1, 3, 4, 5, 6, 2).reshape(
+                len(some), groups, rows * columns, -1
+            )
+        torch.matmul(own, copied, out=into)
+    return found.view(records, slope.shape[1], *sides, -1).permute(0, 1, 4, 2, 3)
 
 
 def _over_places(images: Tensor) -> Tensor:
@@ -139,9 +183,11 @@ def group_norm(
         # The native form reads memory in the order that it expects for the device.
         images = images if images.is_cpu else images.contiguous()
         records, channels, rows, columns = images.shape
-        own = (at.tapped(gain)[0], at.weights[offset][0])
-        sizes = (records, channels, rows * columns, num_groups)
-        outputs, means, scales = torch.native_group_norm(images, *own, *sizes, eps)
+        sizes = (records // at.owners, channels, rows * columns, num_groups, eps)
+        each = (
+            torch.native_group_norm(*own, *sizes) for own in _by_owner(at, images, [gain, offset])
+        )
+        outputs, means, scales = map(_joined, zip(*each, strict=True))
 
         def rule(slope: Tensor) -> list[tuple[int, Gradients]]:
             shape = (records, num_groups, -1)

@@ -4,7 +4,7 @@ A unit is whoever gets a gradient of their own: a client, or under DP-SGD a reco
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -73,14 +73,18 @@ class Kernel(ABC):
         return 1024 // width or 1
 
     @property
-    def joins_clients(self) -> bool:
-        """Tells whether it pays to give `add_clipped` the records of several clients."""
-        return False
-
-    @property
     def grain(self) -> int:
         """Batches may be padded to a multiple of this many rows, so that more are alike."""
         return 1
+
+    def take_plain_steps(
+        self, start: Tensor, steps: Iterable[Batches], widths: list[int], rate: float, into: Tensor
+    ) -> bool:
+        """Writes the changes after SGD from one start, if it knows a shortcut, and says so.
+
+        The clients of a step are the first of those of the step before.
+        """
+        return False
 
     @abstractmethod
     def add_gradients(

@@ -105,15 +105,27 @@ class Trainer:
         starts, coins = self._starts(job, clients), job.coins[np.array(clients)]
         each_start = starts.expand(len(clients), -1)
         optimizer, rate = self._optimizer(job, clients, each_start), job.learning_rate
+        steps = [
+            list(self._runs([own[step] for own in schedules if own[step:]]))
+            for step in range(len(schedules[0]))
+        ]
+
+        def batches_of(step: int, run: slice, rows: Indices, lengths: Indices) -> Batches:
+            goes_on = step > 0 and len(clients) == 1
+            return self._batches(rows, lengths, coins[run].at(step), goes_on=goes_on)
+
+        if optimizer.is_plain and len(starts) == 1 and all(len(runs) == 1 for runs in steps):
+            in_turn = (batches_of(step, *runs[0]) for step, runs in enumerate(steps))
+            widths = [runs[0][1].shape[1] for runs in steps]
+            if self.kernel.take_plain_steps(starts, in_turn, widths, rate, changes):
+                return
         # One step needs no copy of the weights, and clients with one start can share it.
-        is_one_step = len(schedules[0]) == 1
+        is_one_step = len(steps) == 1
         current = changes.zero_() if is_one_step else changes.copy_(starts)
-        for step in range(len(schedules[0])):
-            for run, rows, lengths in self._runs([own[step] for own in schedules if own[step:]]):
-                moved = current[run]
+        for step, runs in enumerate(steps):
+            for run, rows, lengths in runs:
+                moved, batches = current[run], batches_of(step, run, rows, lengths)
                 weights = moved if not is_one_step else starts if len(starts) == 1 else starts[run]
-                goes_on = step > 0 and len(clients) == 1
-                batches = self._batches(rows, lengths, coins[run].at(step), goes_on=goes_on)
                 if optimizer.is_plain:
                     self.kernel.add_gradients(weights, batches, moved, -rate, moved)
                     continue
@@ -138,7 +150,7 @@ class Trainer:
         self, samplers: list[DpSgdSampler], coins: Coins
     ) -> Iterator[tuple[slice, Batches, Tensor]]:
         drawn, fit = [sampler.next_batch() for sampler in samplers], self.kernel.units_at_once(1)
-        together = max(fit // max(*map(len, drawn), 1), 1) if self.kernel.joins_clients else 1
+        together = max(fit // max(*map(len, drawn), 1), 1)
         for clients in _filled_runs(drawn, together):
             rows, counts = _padded(drawn[clients], max(map(len, drawn[clients])))
             for part in np.array_split(np.arange(rows.shape[1]), -(-rows.shape[1] // fit)):

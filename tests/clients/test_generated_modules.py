@@ -1,5 +1,7 @@
 """Over generated modules: the batched kernel equals the loop, and the loop equals plain torch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -168,13 +170,21 @@ def check(family, names, sizes):
     persons = [
         {3 * n: part for n, part in enumerate((own[:3], own[3:])) if len(part)} for own in held
     ]
+    # From one start, a few steps on a linear layer are kept as their factors.
+    brief = replace(
+        job, starts=job.starts[:1] * len(sizes), batches=[own[:2] for own in job.batches]
+    )
     found = [
-        [train(kernel, job), *(clipped_sums(kernel, job, units, 2.0) for units in (held, persons))]
+        [
+            train(kernel, job),
+            train(kernel, brief),
+            *(clipped_sums(kernel, job, units, 2.0) for units in (held, persons)),
+        ]
         for kernel in both_kernels(task, job)
     ]
     if not any("dropout" in name for name in names):
         plain = (plain_clipped_sums(task, job, units, 2.0) for units in (held, persons))
-        found.append([plain_updates(task, job), *plain])
+        found.append([plain_updates(task, job), plain_updates(task, brief), *plain])
     for first, *others in zip(*found, strict=True):
         for other in others:
             assert_same(first, other, 1e-3)
@@ -186,7 +196,7 @@ def check(family, names, sizes):
     [(f, name) for f in (0, 1, 3) for name in FAMILIES[f][1] if f != 1 or name in SEQUENCES],
 )
 def test_each_block(family, name):
-    check(FAMILIES[family], [name], [4, 0, 5])
+    check(FAMILIES[family], [name], [4, 0, 7])
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
