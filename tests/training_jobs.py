@@ -144,7 +144,8 @@ class Drawn(DpSgdSampler):
 def clipped_sums(kernel, job, batches, clip_norm):
     weights = torch.tensor(np.stack(job.starts), device=kernel.device)
     samplers = [Drawn(batch, clip_norm) for batch in batches]
-    sums = trainer_for(kernel, job).clipped_sums(weights, samplers, job.for_trainer().coins)
+    sums = torch.empty_like(weights)
+    trainer_for(kernel, job).clipped_sums(weights, samplers, job.for_trainer().coins, sums)
     return sums.cpu().numpy()
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -115,17 +115,22 @@ class BatchedKernel(Kernel):
     def grain(self) -> int:
         return min(_PADDING // self._widest or 1, _LARGEST_GRAIN) if self.pads else 1
 
+    def has_shortcut(self, widths: list[int]) -> bool:
+        return bool(self._factorable(widths))
+
     def take_plain_steps(
-        self, start: Tensor, steps: Iterable[Batches], widths: list[int], rate: float, into: Tensor
+        self, start: Tensor, steps: list[Batches], rows: Tensor, rate: float, into: Tensor
     ) -> bool:
         firsts, owns = self._split(start), self._split(into)
+        widths = [batches.labels.shape[1] for batches in steps]
         factored = {
-            number: FactoredWeights(firsts[number][0])
-            for number, terms in self._terms.items()
-            if FactoredWeights.pay(firsts[number].shape[1:], [terms * width for width in widths])
+            number: FactoredWeights(
+                firsts[number][0],
+                rows if self._terms[number] == 1 and rows.dim() > 2 else None,
+                widths,
+            )
+            for number in self._factorable(widths)
         }
-        if not factored:
-            return False
         copied = [number for number in range(len(owns)) if number not in factored]
         for number in copied:
             owns[number].copy_(firsts[number])
@@ -141,6 +146,13 @@ class BatchedKernel(Kernel):
         for number in copied:
             owns[number] -= firsts[number]
         return True
+
+    def _factorable(self, widths: list[int]) -> list[int]:
+        return [
+            number
+            for number, terms in self._terms.items()
+            if FactoredWeights.pay(self._parameters[number].shape, [terms * w for w in widths])
+        ]
 
     def _step(
         self,
@@ -274,11 +286,19 @@ class BatchedKernel(Kernel):
         # The usual loss treats each label alone, so it needs no vmap, and can leave padding out.
         logits = at.run(forward, *batches.inputs)
         at.widest = max(at.widest, logits.numel())
-        logits = logits.flatten(0, 1) if logits.dim() > 1 else logits
-        each = task.loss.each(logits, labels.flatten(0, 1)).view(*labels.shape[:2], -1)
         is_real = np.arange(labels.shape[1]) < batches.lengths[:, None]
+        if labels.dim() == 2:
+            logits, shares = logits.reshape(*labels.shape, -1), is_real / batches.lengths[:, None]
+            slopes = task.loss.slopes(logits.detach(), labels) * logits.new_tensor(
+                shares[..., None]
+            )
+            # Handing `slopes` to autograd would make it import SymPy, which takes a second.
+            return (logits * slopes).sum()
+        each = task.loss.each(logits.flatten(0, 1), labels.flatten(0, 1)).view(
+            *labels.shape[:2], -1
+        )
         counted = torch.from_numpy(is_real[:, :, None]).to(self.device).expand(each.shape)
-        if labels.dim() > 2 and labels.dtype == torch.int64:
+        if labels.dtype == torch.int64:
             counted = counted & (labels != IGNORED)
         return (each * (counted / counted.sum(dim=(1, 2), keepdim=True).clamp(min=1))).sum()
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .dropout import NotBatchableError
 from .gradients import Products
 
 _MOST_STEPS = 4
@@ -19,7 +20,10 @@ class FactoredWeights:
     clients of a step are the first of those of the step before.
     """
 
-    def __init__(self, start: Tensor) -> None:
+    def __init__(self, start: Tensor, rows: Tensor | None, widths: list[int]) -> None:
+        """`rows` is the model's input in all steps, [k, rows, ...], in case this layer takes it."""
+        self._ahead, self._widths = None if rows is None else rows.flatten(2), widths
+        self._known: _KnownInputs | None = None
         self._start = start.detach().requires_grad_()
         self._steps: list[Products] = []
 
@@ -30,18 +34,58 @@ class FactoredWeights:
 
     def times(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
         """Takes [k, rows, in] and [k, out]."""
-        outputs, active = functional.linear(inputs, self._start), len(inputs)
-        for step in self._steps:
-            outputs = torch.baddbmm(outputs, inputs @ step.right[:active].mT, step.left[:active])
+        ahead = None if self._steps else self._ahead
+        if ahead is not None and not ahead._version and _is_part(inputs, ahead, 0):
+            self._known = _KnownInputs(self._start.detach(), ahead, self._widths)
+        if self._known:
+            outputs = self._known.times(inputs)
+        else:
+            outputs, active = functional.linear(inputs, self._start), len(inputs)
+            for step in self._steps:
+                overlaps = inputs @ step.right[:active].mT
+                outputs = torch.baddbmm(outputs, overlaps, step.left[:active])
         return outputs + (0 if bias is None else bias.unsqueeze(1))
 
     def add(self, gradient: Products, factor: float) -> None:
         self._steps.append(Products(gradient.left * factor, gradient.right))
+        if self._known:
+            self._known.add(self._steps[-1].left)
 
     def write_changes(self, into: Tensor) -> None:
-        filled = 0
-        for active, alike in groupby(self._steps, key=lambda step: len(step.left)):
+        filled, steps = 0, [self._known.whole] if self._known else self._steps
+        for active, alike in groupby(steps, key=lambda step: len(step.left)):
             whole = Products.of_all(list(alike))
             into[:active].baddbmm_(whole.left.mT, whole.right, beta=min(filled, 1))
             filled = filled or active
         into[filled:] = 0
+
+
+class _KnownInputs:
+    """A model's first layer knows every step's inputs beforehand, so three products serve all."""
+
+    def __init__(self, start: Tensor, rows: Tensor, widths: list[int]) -> None:
+        self._unchanged = functional.linear(rows, start)
+        self.whole = Products(torch.zeros_like(self._unchanged), rows)
+        self._done, self._skipped, self._version = 0, widths[0], rows._version
+        # The first step has no earlier one, and the last no later one.
+        self._overlaps = rows[:, widths[0] :] @ rows[:, : -widths[-1]].mT
+
+    def times(self, inputs: Tensor) -> Tensor:
+        rows, begin, (active, width, _) = self.whole.right, self._done, inputs.shape
+        if rows._version != self._version or not _is_part(inputs, rows, begin):
+            raise NotBatchableError("the model changes its inputs")
+        outputs = self._unchanged[:active, begin : begin + width]
+        if begin:
+            overlaps = self._overlaps[:active, begin - self._skipped :, :begin][:, :width]
+            outputs = torch.baddbmm(outputs, overlaps, self.whole.left[:active, :begin])
+        return outputs.detach().requires_grad_()
+
+    def add(self, step: Tensor) -> None:
+        begin, self._done = self._done, self._done + step.shape[1]
+        self.whole.left[: len(step), begin : self._done] = step
+
+
+def _is_part(inputs: Tensor, rows: Tensor, begin: int) -> bool:
+    part = rows[: len(inputs), begin : begin + inputs.shape[1]]
+    is_alike = inputs.shape == part.shape and inputs.stride()[1:] == part.stride()[1:]
+    return is_alike and inputs.data_ptr() == part.data_ptr() and not inputs.requires_grad

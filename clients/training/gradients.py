@@ -34,9 +34,10 @@ def clip_factors(norms: Tensor, bounds: Tensor | float) -> Tensor:
 
 def squared_lengths(vectors: Tensor) -> Tensor:
     """Returns them in float64, along the last axis."""
-    lost = vectors.shape[-1] * _UNDERFLOW
-    if vectors.shape[-1] <= _SHORT_VECTOR and vectors.stride(-1) == 1:
-        return torch.linalg.vector_norm(vectors, dim=-1).double().square_().add_(lost)
+    lost, length = vectors.shape[-1] * _UNDERFLOW, _block_length(vectors.shape[-1])
+    if length <= _SHORT_VECTOR and vectors.stride(-1) == 1:
+        blocks = vectors.view(*vectors.shape[:-1], -1, length)
+        return torch.linalg.vector_norm(blocks, dim=-1).double().square_().sum(dim=-1).add_(lost)
     # `sum` adds pairwise, which keeps its error far below that of a running total.
     return vectors.square().sum(dim=-1).double().add_(lost)
 
@@ -80,8 +81,7 @@ class Written(Gradients):
         in_order += (factors.view(len(into), 1, -1) @ flat).view(in_order.shape)
 
     def squared_norms(self) -> Tensor:
-        blocks = self.values.permute(self._order()).reshape(-1, _block_length(self.size))
-        return squared_lengths(blocks).view(self.values.shape[0], -1).sum(dim=1)
+        return squared_lengths(self.values.permute(self._order()).reshape(-1, self.size))
 
     def finite(self) -> Self:
         return type(self)(self.values.nan_to_num(0, 0, 0))

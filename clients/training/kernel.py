@@ -4,7 +4,7 @@ A unit is whoever gets a gradient of their own: a client, or under DP-SGD a reco
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -77,12 +77,17 @@ class Kernel(ABC):
         """Batches may be padded to a multiple of this many rows, so that more are alike."""
         return 1
 
-    def take_plain_steps(
-        self, start: Tensor, steps: Iterable[Batches], widths: list[int], rate: float, into: Tensor
-    ) -> bool:
-        """Writes the changes after SGD from one start, if it knows a shortcut, and says so.
+    def has_shortcut(self, widths: list[int]) -> bool:
+        """Tells whether to try `take_plain_steps` for batches of these widths."""
+        return False
 
-        The clients of a step are the first of those of the step before.
+    def take_plain_steps(
+        self, start: Tensor, steps: list[Batches], rows: Tensor, rate: float, into: Tensor
+    ) -> bool:
+        """Writes the changes after plain SGD from one start, or returns False.
+
+        The clients of a step are the first of those of the step before. The steps' first inputs
+        are parts of `rows`.
         """
         return False
 

@@ -21,6 +21,9 @@ from .coins import Coins
 from .kernel import Batches, Kernel
 from .optimizer import Optimizer
 
+# Neighbouring clients, their padded batches, and the true lengths.
+_Run = tuple[slice, Indices, Indices]
+
 _FLOATS_IN_A_LINE = 16
 # Steps take their coins at places from 0 up.
 _AUGMENTATION = -1
@@ -77,27 +80,33 @@ class Trainer:
         optimizer = self._optimizer(job, order, starts)
         expected = starts.new_tensor([[sampler.expected_batch] for sampler in samplers])
         # Kept apart from the start, so that a small step is not lost to rounding.
-        changes = self._matrix(len(order)).zero_()
+        changes, weights, sums = (self._matrix(len(order)) for _ in range(3))
+        changes.zero_()
         for step in range(samplers[0].steps):
             active = slice(sum(step < sampler.steps for sampler in samplers))
-            weights = torch.add(starts[active], changes[active], out=self._matrix(active.stop))
-            sums = self.clipped_sums(weights, samplers[active], coins.at(step)).cpu()
-            for sampler, total in zip(samplers, sums.numpy(), strict=False):
+            own = torch.add(starts[active], changes[active], out=weights[active])
+            self.clipped_sums(own, samplers[active], coins.at(step), sums[active])
+            totals = sums[active].cpu()
+            for sampler, total in zip(samplers, totals.numpy(), strict=False):
                 sampler.add_noise(total)
-            gradient = sums.to(weights.device).div_(expected[active])
-            direction = optimizer.direction(gradient, weights, active, step)
-            changes[active].sub_(direction, alpha=job.learning_rate)
+            noisy = totals.to(own.device)
+            if optimizer.is_plain:
+                changes[active].addcdiv_(noisy, expected[active], value=-job.learning_rate)
+            else:
+                direction = optimizer.direction(noisy.div_(expected[active]), own, active, step)
+                changes[active].sub_(direction, alpha=job.learning_rate)
         return _in_first_order(changes, order)
 
-    def clipped_sums(self, weights: Tensor, samplers: list[DpSgdSampler], coins: Coins) -> Tensor:
-        """Returns for each client the sum of its next units' gradients, each clipped alone."""
-        sums = self._matrix(len(weights)).zero_()
+    def clipped_sums(
+        self, weights: Tensor, samplers: list[DpSgdSampler], coins: Coins, sums: Tensor
+    ) -> None:
+        """Writes for each client the sum of its next units' gradients, each clipped alone."""
+        sums.zero_()
         draw = self._persons if samplers[0].by_person else self._records
         for clients, batches, bounds in draw(samplers, coins):
             self.kernel.add_clipped(
                 weights[clients], batches, bounds.to(sums.device), sums[clients]
             )
-        return sums
 
     def _descend(
         self, job: TrainingJob, clients: list[int], schedules: list[list[Indices]], changes: Tensor
@@ -109,22 +118,19 @@ class Trainer:
             list(self._runs([own[step] for own in schedules if own[step:]]))
             for step in range(len(schedules[0]))
         ]
-
-        def batches_of(step: int, run: slice, rows: Indices, lengths: Indices) -> Batches:
-            goes_on = step > 0 and len(clients) == 1
-            return self._batches(rows, lengths, coins[run].at(step), goes_on=goes_on)
-
-        if optimizer.is_plain and len(starts) == 1 and all(len(runs) == 1 for runs in steps):
-            in_turn = (batches_of(step, *runs[0]) for step, runs in enumerate(steps))
-            widths = [runs[0][1].shape[1] for runs in steps]
-            if self.kernel.take_plain_steps(starts, in_turn, widths, rate, changes):
-                return
+        if (
+            optimizer.is_plain
+            and len(starts) == 1
+            and self._by_shortcut(starts, steps, coins, rate, changes)
+        ):
+            return
         # One step needs no copy of the weights, and clients with one start can share it.
         is_one_step = len(steps) == 1
         current = changes.zero_() if is_one_step else changes.copy_(starts)
         for step, runs in enumerate(steps):
             for run, rows, lengths in runs:
-                moved, batches = current[run], batches_of(step, run, rows, lengths)
+                moved, goes_on = current[run], step > 0 and len(clients) == 1
+                batches = self._batches(rows, lengths, coins[run].at(step), goes_on=goes_on)
                 weights = moved if not is_one_step else starts if len(starts) == 1 else starts[run]
                 if optimizer.is_plain:
                     self.kernel.add_gradients(weights, batches, moved, -rate, moved)
@@ -135,7 +141,38 @@ class Trainer:
         if not is_one_step:
             changes -= starts
 
-    def _runs(self, batches: list[Indices]) -> Iterator[tuple[slice, Indices, Indices]]:
+    def _by_shortcut(
+        self, start: Tensor, steps: list[list[_Run]], coins: Coins, rate: float, changes: Tensor
+    ) -> bool:
+        runs = [run for own in steps for run in own]
+        widths = [rows.shape[1] for _, rows, _ in runs]
+        if (
+            self._augmentation
+            or not 0 < len(steps) == len(runs)
+            or not self.kernel.has_shortcut(widths)
+        ):
+            return False
+        # A client whose steps have ended repeats its first row.
+        rows, ends = runs[0][1][:, :1].repeat(sum(widths), axis=1), np.cumsum(widths).tolist()
+        places = [
+            (run[0], slice(end - width, end))
+            for run, width, end in zip(runs, widths, ends, strict=True)
+        ]
+        for place, (_, own, _) in zip(places, runs, strict=True):
+            rows[place] = own
+        whole = self._batches(rows, runs[0][2], coins)
+        each = [
+            Batches(
+                inputs=tuple(part[place] for part in whole.inputs),
+                labels=whole.labels[place],
+                lengths=lengths,
+                coins=coins[clients].at(step),
+            )
+            for step, (place, (clients, _, lengths)) in enumerate(zip(places, runs, strict=True))
+        ]
+        return self.kernel.take_plain_steps(start, each, whole.inputs[0], rate, changes)
+
+    def _runs(self, batches: list[Indices]) -> Iterator[_Run]:
         end = 0
         for width, alike in groupby(batches, key=lambda rows: self._width(len(rows))):
             rows, lengths = _padded(list(alike), width)

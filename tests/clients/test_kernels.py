@@ -59,6 +59,17 @@ def test_clients_with_one_start_and_few_steps_share_their_weights(model, sizes, 
     assert_same(train(batched(task, job), job), plain_updates(task, job), 1e-3)
 
 
+@pytest.mark.parametrize("change", [lambda x: x.mul_(2), lambda x: x.flip(0), lambda x: x[:1]])
+def test_a_first_layer_whose_inputs_are_not_the_batchs_own_is_still_right(change):
+    class Changing(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(change(inputs)).expand(len(inputs), -1)
+
+    task, job = make_job(lambda: Changing(12, 10), (12,), [8, 8], epochs=1)
+    job, (kernel, _) = from_one_start(job), choose_kernel(task, job.data, "cpu")
+    assert_same(train(kernel, job), plain_updates(task, job), 1e-3)
+
+
 def test_a_model_that_was_sent_in_float64_trains_as_in_float32():
     task, job = make_job(*MODELS["mlp"], [8, 8])
     job, kernel = from_one_start(job), batched(task, job)
