@@ -46,6 +46,7 @@ class Case:
     has_dropout: bool = False
     # Nothing but the types is declared, and the class weights are balanced.
     is_raw: bool = False
+    features: str | None = None
     who: str = "first"
     seed: int = 0
 
@@ -102,7 +103,7 @@ def saved(rows, case):
     """Writes the files, and returns their `[data]` table."""
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir()
-    data = {"holdout": case.holdout, **WRITERS[case.source](rows, case)}
+    data = {"holdout": case.holdout, "features": case.features, **WRITERS[case.source](rows, case)}
     if case.is_raw:
         data.pop("catalogue", None)
         for name, column in data.get("columns", {}).items():
@@ -145,7 +146,12 @@ def _images(rows, case):
         pixels = np.array([[row.a, row.b], [row.c, row.d]]).clip(-1, 1) * 127 + 128
         Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{row.item:02}.png")
     columns = {"label": {"categories": [0, 1]}}
-    return {"path": str(FOLDER), "size": 2, "colour": False, "columns": columns}
+    return {
+        "path": str(FOLDER),
+        "size": 8 if case.features else 2,
+        "colour": False,
+        "columns": columns,
+    }
 
 
 def _ratings(rows, case):

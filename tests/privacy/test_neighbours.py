@@ -101,6 +101,12 @@ ONE_OF_EACH = {
     "replaced user": Case(source="ratings", adjacency="replace", strategy={"name": "secemb"}),
     "zeroed record": Case(mode="local", unit="record", has_dropout=True, seed=1),
     "relabelled image": Case(source="images", mode="local", unit="record", adjacency="replace"),
+    "scattered image": Case(
+        source="images", mode="local", unit="record", adjacency="replace", features="scattering"
+    ),
+    "extreme among knots": Case(
+        unit="record", adjacency="replace", who="extreme", is_raw=True, features="piecewise"
+    ),
     "removed person": Case(unit="person", population=150, who="last", seed=1),
     "replaced person": Case(source="dealt", mode="local", unit="person", adjacency="replace"),
     "masked client": Case(
