@@ -157,3 +157,15 @@ def test_inspect_drafts_an_experiment_without_the_files_classes(datasets, stored
     assert "To decide" not in command("data", "inspect", "saved", "--out", "mine.toml").out
     columns = tomllib.loads(Path("mine.toml").read_text())["data"]["columns"]
     assert columns == {"label": {"type": "category"}}
+
+
+def test_features_must_suit_the_kind_of_row(stored):
+    table = stored({}, train={"age": [20.5, 31.0, 47.5] * 4, "label": [0, 1] * 6})
+    assert population_of(**table, clients=2, features="piecewise").data.input_shape == (10,)
+    with pytest.raises(InputError, match='"gradients" is for images'):
+        _ = population_of(**table, features="gradients").data
+    images = stored({}, train={"image": [picture("red"), picture("blue")] * 6, "label": [0, 1] * 6})
+    found = population_of(**images, clients=2, size=8, features="gradients").data
+    assert found.input_shape == (3 * 9 * 2 * 2,)
+    with pytest.raises(InputError, match='"piecewise" is for the columns'):
+        _ = population_of(**images, features="piecewise").data

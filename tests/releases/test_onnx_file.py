@@ -113,7 +113,7 @@ def test_edges_are_found_in_the_graph(features, shape):
     trained(experiment() | {"data": data | {"features": features}})
     predicted = fedpriv.release("run", out="shared").predict(images[:3])
     assert predicted.iloc[:, 2].std() > 1e-3
-    np.testing.assert_allclose(result_of(images=images[:3]), predicted.iloc[:, 2:], atol=1e-4)
+    np.testing.assert_allclose(result_of(images=images[:3]), predicted.iloc[:, 2:], 0, 1e-5)
 
 
 def test_a_regression_is_in_the_labels_unit():
