@@ -196,9 +196,10 @@ class LocalDriver:
                 ) from None
 
     def _require_the_rest(self, followed: str) -> None:
-        """A service that fails before the run starts would otherwise be waited for in vain."""
+        """A service that fails before the run starts, or pauses it, would be waited for in vain."""
         for name, child in self._children.items():
-            if name != followed and child.poll():
+            # Another command may have started it again.
+            if name != followed and child.poll() and not _process_of(self._parties[name]):
                 path = self._parties[name] / layout.LOG
                 *_, last = ["", *path.read_text(errors="replace").strip().splitlines()]
                 raise RunError(f"{name} has stopped. {last.removeprefix('Error: ')} See {path}.")

@@ -30,7 +30,7 @@ from fedpriv.nodes import Node, query_of
 from fedpriv.runs.preparation import prepare_site
 
 ROLL_CALL = wire.query_type("roll_call")
-_SECONDS_BETWEEN_ATTEMPTS = 1
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 5
 # How long a site that knows of the end goes on trying to say so
 _SECONDS_TO_ACKNOWLEDGE = 10
 _log = logging.getLogger("fedpriv.deploy")
@@ -235,7 +235,7 @@ def _stay_connected(
                 f"{settings.name} could not join the server at {address} within "
                 f"{settings.connect_seconds:g} seconds. {cause} Start it again to go on."
             )
-        time.sleep(max(_SECONDS_BETWEEN_ATTEMPTS, node.shortest_pause))
+        time.sleep(max(_SHORTEST_PAUSE, node.shortest_pause, min(waited / 10, _LONGEST_PAUSE)))
 
 
 def _pinned_agreement(party: Path, settings: SiteSettings) -> Agreement:

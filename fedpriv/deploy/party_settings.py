@@ -132,9 +132,10 @@ class ServerSettings(Settings):
     """A private key from `fedpriv keygen` that signs the run, as a path from the server's folder.
     By default the key is never stored, and the signatures show no origin."""
     min_sites: Count | None = None
-    """Lets the run start with this many sites. By default it needs all."""
+    """The fewest sites with which the run starts, and goes on. By default it starts with all, and
+    pauses with fewer than half."""
     join_seconds: Seconds = 300.0
-    """How long to wait for the sites at the start."""
+    """How long to wait for the sites at the start, and in a pause."""
     reply_seconds: Seconds = 600.0
     """How long to wait for a site's reply."""
 

@@ -43,6 +43,7 @@ First put your file here, and name it under `data` in `site.toml`. Set your limi
 | `node.key`, `identity.key` | This site's private keys. | Never send them. |
 | `site.toml` | Your policy: the data, the budget and the pinned run. | Only you change it. |
 | `state/ledger.json` | What all runs on this data have spent. | Back it up. Never roll it back. |
+| `state/release-*/` | A run's verified model and certificate. | It may be shared. |
 | `state/` | Logs, and what a run needs to go on after a restart. | As private as the data. |
 {_COMMON_FILES}
 You may delete rows from your file at any time. They count as zeros from the next message on.
@@ -71,7 +72,7 @@ holds only while the two do not work together: the first server's operator must 
 _SERVERS_FILES = """\
 | `server/` | The run, `server.toml`, and any test rows. |
 | `superlink/`, `proxy/` | Flower's SuperLink and the nginx before it, each with a private key. |
-| `runs/` | Each run's model, ledger and report. |
+| `runs/` | Each run's model, ledger and report, and its release. |
 | `compose.yaml`, `image/` | The containers. |
 """
 

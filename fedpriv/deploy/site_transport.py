@@ -80,16 +80,15 @@ class DeployedTransport(Transport):
         return map(wire.node_of, range(len(self._names)))
 
     def call_roll(self, *, is_resumed: bool = False) -> None:
-        """Raises RunError, before anything is spent, unless enough sites agree to the run."""
+        """Raises RunError or Outage, before anything is spent, unless enough sites agree."""
         needed = min(self._settings.min_sites or len(self._sites), len(self._sites))
         self._journal.update(state="waiting", note="")
-        self._wait_until(lambda: len(self._connections()) == len(self._names), self._join_deadline)
-        self._away_since = dict.fromkeys(self._away_since, -math.inf)
-        calls = {name: Message(RecordDict(), 0, ROLL_CALL) for name in self._names}
-        absent = self._attempt(calls, replies := dict[str, Message]())
-        absent |= {name: why for name in replies if (why := _refusal_in(replies[name]))}
+        call = Message(RecordDict(), 0, ROLL_CALL)
+        absent = self.tell(self._names, call, seconds=self._settings.join_seconds)
         present = len(self._sites - absent.keys())
         if layout.HELPER in absent or present < (self._least_sites if is_resumed else needed):
+            if is_resumed:
+                raise Outage(self._note_pause(absent))
             if self._link.fault:
                 raise RunError(
                     f"The run cannot start, as {self._link.fault}. Start it, or correct superlink "
@@ -128,7 +127,7 @@ class DeployedTransport(Transport):
             return not self._is_outage(messages, absent, replies)
 
         while not can_go_without(absent := self._attempt(outgoing, replies)):
-            deadline = deadline or self._join_deadline
+            deadline = deadline or time.monotonic() + self._settings.join_seconds
             self._pause(absent, deadline, can_go_without)
         if deadline:
             self._journal.update(state="running", note="")
@@ -191,19 +190,19 @@ class DeployedTransport(Transport):
         can_go_without: Callable[[Collection[str]], bool],
     ) -> None:
         """Returns once it is worth asking again. The exchange stays open, so nothing is lost."""
-        cause = self._link.fault or f"it cannot go on without {self._listed(absent)}"
-        if self._journal.update(state="paused", note=cause):
-            _log.warning("The run is paused, as %s.", cause)
+        sentence = self._note_pause(absent)
         if time.monotonic() >= deadline or not self._wait_until(
             lambda: can_go_without(absent.keys() - self._connections().keys()), deadline
         ):
-            raise Outage(f"The run is paused, as {cause}.")
+            raise Outage(sentence)
         # The others may be just behind.
         self._away_since.clear()
 
-    @property
-    def _join_deadline(self) -> float:
-        return time.monotonic() + self._settings.join_seconds
+    def _note_pause(self, absent: dict[str, str]) -> str:
+        cause = self._link.fault or f"it cannot go on without {self._listed(absent)}"
+        if self._journal.update(state="paused", note=cause):
+            _log.warning("Paused: %s.", cause)
+        return f"The run is paused, as {cause}."
 
     def _connections(self) -> dict[str, str]:
         connections, now = self._link.connections(), time.monotonic()

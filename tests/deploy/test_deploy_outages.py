@@ -78,6 +78,9 @@ def test_a_paused_run_goes_on_to_the_simulations_model_when_all_have_restarted(
         link.run()
     assert (status(folder)["run"]["status"], status(folder)["run"]["rounds"]) == ("paused", 1)
 
+    with pytest.raises(fedpriv.RunError, match="paused"):
+        link.run()
+
     run = DirectLink(folder).run()
     assert (run.summary["status"], has_no_gap(run)) == ("completed", True)
     assert largest_difference(folder, experiment) < 1e-5
