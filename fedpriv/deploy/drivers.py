@@ -105,6 +105,7 @@ class LocalDriver:
         """Starts each service that is not running."""
         running = self.running()
         commands = {name: c for name, c in self._commands().items() if name not in running}
+        _end([process for name in commands for process in _orphans_of(self._parties[name])])
         self._check_room(set(commands))
         for name, command in commands.items():
             party = self._parties[name]
@@ -147,6 +148,7 @@ class LocalDriver:
         for names in ([layout.SERVER], nodes, last):
             parties = [self._parties[name] for name in names if name in self._parties]
             _end(list(filter(None, map(_process_of, parties))))
+            _end([process for party in parties for process in _orphans_of(party)])
             for party in parties:
                 (party / _RECORD).unlink(missing_ok=True)
                 (party / layout.ONLINE).unlink(missing_ok=True)
@@ -219,6 +221,19 @@ def _process_of(party: Path) -> psutil.Process | None:
         if abs(process.create_time() - record["started"]) < 1 and _is_alive(process):
             return process
     return None
+
+
+def _orphans_of(party: Path) -> list[psutil.Process]:
+    """What is left of a service that has died. A killed nginx's worker goes on holding the port."""
+    orphans = []
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        session = json.loads((party / _RECORD).read_bytes())["pid"]
+        # Each service leads a session of its own, and works in its party's folder.
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(process.pid) == session and party.samefile(process.cwd()):
+                    orphans.append(process)
+    return [] if _process_of(party) else orphans
 
 
 def _is_alive(process: psutil.Process) -> bool:

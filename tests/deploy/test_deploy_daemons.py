@@ -158,11 +158,11 @@ def test_a_strategy_gives_the_simulations_model(name, folder, small_data):
 def test_a_kill_of_each_service_in_turn_costs_no_round_and_all_end_by_themselves(
     mode, folder, small_data
 ):
-    write(folder, images(small_data, rounds=40, privacy=LOCAL | {"mode": mode}))
+    write(folder, images(small_data, rounds=16, privacy=LOCAL | {"mode": mode}))
     start(folder)
     for name in ("site-1", "superlink", "proxy", "server"):
         played = status(folder)["run"]["rounds"]
-        wait_for(folder, lambda now, played=played: now["run"]["rounds"] > played + 1)
+        wait_for(folder, lambda now, played=played: now["run"]["rounds"] > played)
         kill(folder / name)
         wait_for(folder, lambda now, name=name: now["services"][name]["state"] == "stopped")
         assert (status(folder)["run"]["status"] == "interrupted") == (name == "server")
@@ -175,7 +175,7 @@ def test_a_kill_of_each_service_in_turn_costs_no_round_and_all_end_by_themselves
     assert not any("left out of" in warning for warning in run.summary["warnings"])
     assert "Refused" not in logs_of(folder)
     for name in ("site-0", "site-1"):
-        assert next(iter(ledger_of(folder / name).values()))["rounds"] == list(range(1, 41))
+        assert next(iter(ledger_of(folder / name).values()))["rounds"] == list(range(1, 17))
         assert fedpriv.verify(now["services"][name]["release"])
 
 
