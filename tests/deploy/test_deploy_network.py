@@ -225,6 +225,7 @@ def test_a_wrong_clock_is_named(seconds, words, relays, monkeypatch):
     assert re.search(f"clock is {words} the server's", node.cause_of(refused.value))
 
 
+@pytest.mark.long
 def test_nginx_serves_a_site_while_a_thousand_other_connections_are_open(relays):
     resource = pytest.importorskip("resource")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -232,10 +233,11 @@ def test_nginx_serves_a_site_while_a_thousand_other_connections_are_open(relays)
     with ExitStack() as stack:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
-        # Each is within a handshake, so nginx cannot close it to make room.
+        # Each is within a request, so nginx cannot close it to make room.
         for _ in range(1000):
-            other = stack.enter_context(socket.create_connection(("127.0.0.1", relays.port)))
-            other.sendall(b"\x16")
+            plain = socket.create_connection(("127.0.0.1", relays.port), timeout=30)
+            other = stack.enter_context(context.wrap_socket(plain, server_hostname="127.0.0.1"))
+            other.sendall(b"POST /v1/fleet/pull-messages HTTP/1.1\r\n")
         own = http.client.HTTPSConnection("127.0.0.1", relays.port, context=context, timeout=30)
         stack.enter_context(closing(own)).request("POST", "/v1/fleet/pull-messages")
         assert 400 <= own.getresponse().status < 500
