@@ -236,13 +236,13 @@ class Offer:
                 target = experiment.privacy.epsilon or 0
                 is_near = cost.alone <= target < 1.01 * cost.alone
                 filled["max_epsilon"] = target if is_near else budget_for(cost.alone)
-            most = filled.get("max_epsilon", policy.max_epsilon)
+            most = filled.get("max_epsilon") or policy.max_epsilon or 0.0
             if math.isinf(cost.after) or cost.after > most:
                 raise InputError(over_budget(cost.after, most, known.in_use(path)))
         return filled, cost
 
 
-def over_budget(epsilon: float, most: float | None, ledgers: set[Path]) -> str:
+def over_budget(epsilon: float, most: float, ledgers: set[Path]) -> str:
     runs = f"With the runs in {' and '.join(sorted(map(str, ledgers)))}, this one would"
     if math.isinf(epsilon):
         return (
