@@ -164,7 +164,7 @@ def pad(
 
     Under a claim the longest row may not set that length, since the model's shape would show it.
     """
-    names, filled = list(sides[0].inputs), {}
+    names, filled = list(sides[0].inputs), dict[str, int]()
     for setting, stated in (("length", length), ("padding", padding)):
         if isinstance(stated, Mapping) and (unknown := set(stated) - {*names, LABELS}):
             raise InputError(

@@ -51,20 +51,20 @@ def checked_targets(
             "data.classes is missing, and in a run with noise the largest label may not decide "
             "it. Set it to the number of classes, such as the size of the vocabulary."
         )
-    parts = []
+    parts: list[NDArray[Any]] = []
     for table in tables:
         if (own := table.targets) is None or (parts and own.shape[1:] != parts[0].shape[1:]):
             wanted = f"[rows, {parts[0].shape[1] if parts else 'labels'}]"
             raise InputError(f"{table.origin} has no labels of the shape {wanted}. Give it those.")
         is_valid, wanted = _valid(own, kind, classes)
-        if not (is_valid := is_valid.all(axis=1)).all():
+        if not is_valid.all():
             raise InputError(
-                f"{table.origin}, row {is_valid.argmin() + 1}: a label is not {wanted}. Correct "
-                "it, or check data.label_kind and data.classes."
+                f"{table.origin}, row {is_valid.argmin() // own.shape[1] + 1}: a label is not "
+                f"{wanted}. Correct it, or check data.label_kind and data.classes."
             )
         parts.append(own)
     types = {"several": np.bool_, "numbers": np.float32, "tokens": np.int64}
-    labels = np.concatenate(parts).astype(types[kind])
+    labels: NDArray[Any] = np.concatenate(parts).astype(types[kind])
     if kind != "tokens":
         return Targets(labels, labels.shape[1])
     if (labels == IGNORED).all():

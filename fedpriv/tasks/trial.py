@@ -114,7 +114,9 @@ class Trial:
     @torch.no_grad()
     def _score(self, module: nn.Module) -> None:
         telling = 2 + 3 * sum(part.type == "int64" for part in self._format.inputs)
-        self._forward(module, np.resize(self._telling_rows, telling))
+        # Two at a time, since a row's logits may be millions.
+        for rows in np.resize(self._telling_rows, ((telling + 1) // 2, 2)):
+            self._forward(module, rows)
 
     def _refuse_unshifted_labels(self, module: nn.Module) -> None:
         """Hugging Face's own loss shifts them, so its users are used to giving the inputs again."""
