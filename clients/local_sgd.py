@@ -55,10 +55,12 @@ class LocalSgd(ClientHalf):
         if isinstance(kernel, BatchedKernel):
             batch_size = min(training.batch_size, int(site.partition.sizes.max()))
             self.chunk_size = kernel.clients_at_once(batch_size)
+            self.fills_a_turn_alone = kernel.is_filled_by(batch_size)
+            # A subclass may keep things on itself between the steps of a turn.
+            is_plain = type(self).updates is LocalSgd.updates
+            self.runs_on_threads = is_plain and kernel.device == "cpu"
+            self.leaves_updates_on_device = is_plain and kernel.device != "cpu"
         self.device = kernel.device
-        self.leaves_updates_on_device = (
-            self.device != "cpu" and type(self).updates is LocalSgd.updates
-        )
         if task is not site.task:
             self.kernel_note += "; the frozen first layers ran once for each row"
 

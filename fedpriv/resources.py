@@ -1,11 +1,11 @@
 """How many processors and how much memory this process may use, also in a container."""
 
 import importlib.util
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import joblib
 import psutil
 
 from fedpriv.errors import InputError
@@ -16,6 +16,7 @@ _RAY_BYTES = 500 * 10**6
 _LEAST_STORE_BYTES = 200 * 10**6
 # Replies that wait in the store, and copies in a worker, are counted in models.
 _MODELS_PER_WORKER = 6
+_MODELS_PER_THREAD = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,17 +30,20 @@ def ray_is_available() -> bool:
 
 
 def visible_cpus() -> int:
-    """Counts without importing Ray, so it knows nothing of a container's quota."""
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    """Counts those that the process may run on, within its container's quota."""
+    return int(joblib.cpu_count())
+
+
+def threads_that_fit(wanted: int, model_bytes: int) -> int:
+    each = _MODELS_PER_THREAD * model_bytes
+    return wanted if wanted * each < _WORKER_BYTES else max(min(wanted, free_bytes() // each), 1)
 
 
 def machine_limits() -> tuple[int, int]:
     """Returns the CPUs, and the bytes of free memory, that this process may use."""
     from ray._private import utils
 
-    cpus = min(int(utils.get_num_cpus(override_docker_cpu_warning=True)), visible_cpus())
-    return max(cpus, 1), int(utils.estimate_available_memory())
+    return visible_cpus(), int(utils.estimate_available_memory())
 
 
 def size_ray(

@@ -15,7 +15,7 @@ from fedpriv.errors import InputError
 from fedpriv.settings import plugins
 from fedpriv.settings.base import show
 
-from .coins import Coins
+from .coins import Coins, torch_seeded_by
 
 # Takes inputs [units, width, ...], how many rows of each unit are real, and the units' coins.
 Augmentation = Callable[[Tensor, Indices, Coins], Tensor]
@@ -72,11 +72,10 @@ def _shifted(inputs: Tensor, _: Indices, coins: Coins, *, crops: bool, flips: bo
 
 def _by_function(function: Any, inputs: Tensor, lengths: Indices, coins: Coins) -> Tensor:
     """It sees one unit's rows at a time, so it cannot mix two records or two clients."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        for rows, length, key in zip(inputs, lengths.tolist(), coins.keys.tolist(), strict=True):
-            torch.default_generator.manual_seed(key)
+    for rows, length, key in zip(inputs, lengths.tolist(), coins.keys.tolist(), strict=True):
+        with torch_seeded_by(key), torch.no_grad():
             changed = torch.as_tensor(function(rows[:length]))
-            if changed.shape != rows[:length].shape:
-                raise ValueError(f"it returned the shape {list(changed.shape)}")
-            rows[:length] = changed
+        if changed.shape != rows[:length].shape:
+            raise ValueError(f"it returned the shape {list(changed.shape)}")
+        rows[:length] = changed
     return inputs

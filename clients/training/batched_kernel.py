@@ -1,5 +1,7 @@
 """The kernel that takes many units' gradients in one pass through any module."""
 
+import copy
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,7 +12,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedpriv.arrays import Indices
 from fedpriv.data.row_format import IGNORED
@@ -35,6 +37,8 @@ _ACTIVATIONS_PER_LAYER = 2_000_000
 _WEIGHTS_PER_CHUNK = 1_750_000
 _GRADIENTS_AT_ONCE = 8_000_000
 _LARGEST_CHUNK = 64
+_ENOUGH_FOR_A_PASS = 250_000
+_WEIGHTS_LIKE_AN_ACTIVATION = 100
 # A GPU needs more work in each call.
 _LARGER_ON_A_GPU = 8
 # Padding with this many activations costs about what a pass of its own would.
@@ -74,13 +78,36 @@ def full_precision(device: str) -> Iterator[None]:
             setattr(*switch)
 
 
+class _OwnCopy:
+    """A thread's own copy of a module, since a forward pass may leave things on it."""
+
+    def __init__(self, module: nn.Module, task: SupervisedTask) -> None:
+        parameters = list(module.parameters())
+        self.module = copy.deepcopy(module, {id(shared): shared for shared in parameters})
+        self.trained, self._task = trained_parameters(module), task
+        frozen = (parameter for parameter in parameters if not parameter.requires_grad)
+        self._fixed = Watched([*frozen, *self.module.buffers()])
+        held = (layer._buffers for layer in self.module.modules())
+        self._buffers = [(own, name, first) for own in held for name, first in own.items()]
+
+    @property
+    def is_spoilt(self) -> bool:
+        are_replaced = any(held[name] is not first for held, name, first in self._buffers)
+        return are_replaced or self._fixed.have_changed()
+
+    @cached_property
+    def loop(self) -> LoopKernel:
+        return LoopKernel(self._task, keyed_dropout=True)
+
+
 class BatchedKernel(Kernel):
     """`choose_kernel` checks it against the loop, and has it `measure` the module."""
 
     def __init__(self, task: SupervisedTask, device: str = "cpu") -> None:
         super().__init__(task)
         self.device = device
-        self._take_a_new_copy()
+        self._start_afresh()
+        self._parameters = trained_parameters(self.module)
         self._sizes = [parameter.numel() for parameter in self._parameters]
         # Whether the module keeps the rows of a batch apart, so that padding changes nothing.
         self.pads = False
@@ -89,6 +116,9 @@ class BatchedKernel(Kernel):
         self._widest = self._written = 1
         # For each weight that only linear calls use, the terms that one row adds to its gradient.
         self._terms: dict[int, int] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_copies": {}}
 
     def measure(self, weights: Tensor, batches: Batches) -> None:
         """Notes the sizes from which chunks follow. They depend on shapes alone."""
@@ -105,6 +135,11 @@ class BatchedKernel(Kernel):
     def clients_at_once(self, batch_size: int) -> int:
         by_activations = _ACTIVATIONS_PER_LAYER // (self._widest * max(batch_size, 1))
         return self._on_device(by_activations, _WEIGHTS_PER_CHUNK // self.task.size, _LARGEST_CHUNK)
+
+    def is_filled_by(self, batch_size: int) -> bool:
+        """Tells whether so much is computed for one batch that a pass of its own costs little."""
+        work = batch_size * max(self._widest, self.task.size // _WEIGHTS_LIKE_AN_ACTIVATION)
+        return self.device == "cpu" and work >= _ENOUGH_FOR_A_PASS
 
     def units_at_once(self, width: int) -> int:
         written = min(self._written * width, self.task.size) or 1
@@ -189,7 +224,7 @@ class BatchedKernel(Kernel):
                 if not self.falls_back:
                     raise
                 alone = replace(batches, goes_on=False)
-                self._loop.add_gradients(weights, alone, into, factor, moved)
+                self._own_copy().loop.add_gradients(weights, alone, into, factor, moved)
                 return
             targets = at.weights if into is weights else self._split(into)
             for number, own in parts.items():
@@ -209,7 +244,7 @@ class BatchedKernel(Kernel):
             except _CANNOT_BATCH:
                 if not self.falls_back:
                     raise
-                self._loop.add_clipped(weights, batches, bounds, into)
+                self._own_copy().loop.add_clipped(weights, batches, bounds, into)
                 return
             self._clip_and_add(parts, bounds, into)
 
@@ -237,17 +272,15 @@ class BatchedKernel(Kernel):
         ):
             targets[number] += total.view(targets[number].shape)
 
-    @cached_property
-    def _loop(self) -> LoopKernel:
-        return LoopKernel(self.task, keyed_dropout=True)
+    def _start_afresh(self) -> None:
+        self.module = for_training(self.task.network.module()).to(self.device)
+        self._copies: dict[int, _OwnCopy] = {}
 
-    def _take_a_new_copy(self) -> None:
-        module = self.module = for_training(self.task.network.module()).to(self.device)
-        self._parameters = trained_parameters(module)
-        frozen = (parameter for parameter in module.parameters() if not parameter.requires_grad)
-        self._fixed = Watched([*frozen, *module.buffers()])
-        held = (layer._buffers for layer in module.modules())
-        self._buffers = [(own, name, first) for own in held for name, first in own.items()]
+    def _own_copy(self) -> _OwnCopy:
+        copies, thread = self._copies, threading.get_ident()
+        if thread not in copies:
+            copies[thread] = _OwnCopy(self.module, self.task)
+        return copies[thread]
 
     def _pass(
         self,
@@ -255,15 +288,15 @@ class BatchedKernel(Kernel):
         batches: Batches,
         factored: dict[int, FactoredWeights] | None = None,
     ) -> tuple[Batching, dict[int, list[Gradients]]]:
-        at = Batching(self._parameters, weights, len(batches), batches.coins, factored or {})
+        own = self._own_copy()
+        at = Batching(own.trained, weights, len(batches), batches.coins, factored or {})
         at.handlers |= {function: partial(handler, at) for function, handler in _HANDLERS.items()}
         at.handlers[at.RECURRENT_LAYER] = partial(recurrent.recurrent_layer, at)
         try:
-            loss = self._summed_losses(at, batches)
+            loss = self._summed_losses(own.module, at, batches)
         finally:
-            are_replaced = any(held[name] is not first for held, name, first in self._buffers)
-            if is_spoilt := are_replaced or self._fixed.have_changed():
-                self._take_a_new_copy()
+            if is_spoilt := own.is_spoilt:
+                self._start_afresh()
         if is_spoilt:
             raise NotBatchableError("its forward pass writes to its buffers")
         parts = defaultdict(list)
@@ -271,17 +304,17 @@ class BatchedKernel(Kernel):
             parts[number].append(part)
         return at, parts
 
-    def _summed_losses(self, at: Batching, batches: Batches) -> Tensor:
+    def _summed_losses(self, module: nn.Module, at: Batching, batches: Batches) -> Tensor:
         task, labels = self.task, batches.labels
         if task.loss.custom:
 
             def loss(own: Tensor, *inputs: Tensor) -> Tensor:
-                return task.batch_loss(self.module, inputs, own)
+                return task.batch_loss(module, inputs, own)
 
             return at.run(loss, labels, *batches.inputs).sum()
 
         def forward(*inputs: Any) -> Tensor:
-            return logits_in(call(self.module, task.network.names, inputs))
+            return logits_in(call(module, task.network.names, inputs))
 
         # The usual loss treats each label alone, so it needs no vmap, and can leave padding out.
         logits = at.run(forward, *batches.inputs)

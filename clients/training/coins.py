@@ -1,10 +1,13 @@
 """The random choices inside training, such as dropout masks, for many units at once."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
@@ -15,6 +18,15 @@ from fedpriv.randomness import Randomness
 _CIPHER = Cipher(algorithms.AES(bytes(16)), modes.ECB())
 _SHORTS_IN_A_BLOCK = 8
 _LEVELS = 2**16
+_TORCHS_GENERATOR = threading.RLock()
+
+
+@contextmanager
+def torch_seeded_by(key: int) -> Iterator[None]:
+    """Torch has one generator for all threads, so they take turns at code that draws from it."""
+    with _TORCHS_GENERATOR, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(key)
+        yield
 
 
 class Coins:
@@ -30,8 +42,12 @@ class Coins:
     def of_clients(cls, randomness: Randomness, clients: Sequence[int], round: int) -> "Coins":
         # No claim needs these to be secret, but in a secure run nobody needs to know them.
         source = randomness.secret if randomness.secure else randomness.public
-        streams = (source("layers", client=client, round=round) for client in clients)
-        return cls(lambda: np.array([stream.below(2**63) for stream in streams], dtype=np.int64))
+
+        def find_keys() -> Indices:
+            streams = (source("layers", client=client, round=round) for client in clients)
+            return np.array([stream.below(2**63) for stream in streams], dtype=np.int64)
+
+        return cls(find_keys)
 
     @cached_property
     def keys(self) -> Indices:

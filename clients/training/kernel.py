@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from fedpriv.models.network import (
 )
 from fedpriv.tasks.supervised import SupervisedTask
 
-from .coins import Coins
+from .coins import Coins, torch_seeded_by
 from .dropout import KeyedDropout
 from .gradients import clip_factors, squared_lengths
 
@@ -117,6 +118,9 @@ class LoopKernel(Kernel):
         self._keyed_dropout = keyed_dropout
         self._take_a_new_copy()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(LoopKernel, keyed_dropout=self._keyed_dropout), (self.task,)
+
     def add_gradients(
         self, weights: Tensor, batches: Batches, into: Tensor, factor: float, moved: Tensor
     ) -> None:
@@ -144,8 +148,7 @@ class LoopKernel(Kernel):
                 self._set_buffers(buffers)
             inputs = tuple(part[unit, :length].cpu() for part in batches.inputs)
             labels = batches.labels[unit, :length].cpu()
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(int(coins.keys[0]))
+            with torch_seeded_by(int(coins.keys[0])):
                 with KeyedDropout(coins) if self._keyed_dropout else nullcontext():
                     loss = self.task.batch_loss(self.module, inputs, labels)
                 parts = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
@@ -182,10 +185,6 @@ class Watched:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._tensors, self._versions = tensors, [tensor._version for tensor in tensors]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A tensor's count of writes starts again in another process."""
-        return Watched, (self._tensors,)
 
     def have_changed(self) -> bool:
         return self._versions != [tensor._version for tensor in self._tensors]

@@ -15,6 +15,7 @@ from fedpriv.data.dataset import Dataset
 from fedpriv.experiment.settings import TrainingSettings
 from fedpriv.models.network import statistics_in, trained_parameters
 from fedpriv.privacy.dp_sgd import DpSgdSampler
+from fedpriv.threads import on_idle_threads
 
 from .augmentation import Augmentation
 from .coins import Coins
@@ -23,6 +24,8 @@ from .optimizer import Optimizer
 
 # Neighbouring clients, their padded batches, and the true lengths.
 _Run = tuple[slice, Indices, Indices]
+# Neighbouring clients, some of their units with each one's bound, and whether that is all of them.
+_Block = tuple[slice, Batches, Tensor, bool]
 
 _FLOATS_IN_A_LINE = 16
 # Steps take their coins at places from 0 up.
@@ -103,10 +106,17 @@ class Trainer:
         """Writes for each client the sum of its next units' gradients, each clipped alone."""
         sums.zero_()
         draw = self._persons if samplers[0].by_person else self._records
-        for clients, batches, bounds in draw(samplers, coins):
-            self.kernel.add_clipped(
-                weights[clients], batches, bounds.to(sums.device), sums[clients]
-            )
+
+        def clipped(block: _Block) -> tuple[slice, Tensor]:
+            clients, batches, bounds, is_only_one = block
+            # Blocks that may run side by side get a sum each, and are added up in their order.
+            into = sums[clients] if is_only_one else torch.zeros_like(sums[clients])
+            self.kernel.add_clipped(weights[clients], batches, bounds.to(sums.device), into)
+            return slice(0) if is_only_one else clients, into
+
+        for clients, part in on_idle_threads(clipped, draw(samplers, coins)):
+            if clients.stop:
+                sums[clients] += part
 
     def _descend(
         self, job: TrainingJob, clients: list[int], schedules: list[list[Indices]], changes: Tensor
@@ -183,9 +193,7 @@ class Trainer:
         most = max(self._training.batch_size, length)
         return min(length + -length % self.kernel.grain, most)
 
-    def _records(
-        self, samplers: list[DpSgdSampler], coins: Coins
-    ) -> Iterator[tuple[slice, Batches, Tensor]]:
+    def _records(self, samplers: list[DpSgdSampler], coins: Coins) -> Iterator[_Block]:
         drawn, fit = [sampler.next_batch() for sampler in samplers], self.kernel.units_at_once(1)
         together = max(fit // max(*map(len, drawn), 1), 1)
         for clients in _filled_runs(drawn, together):
@@ -197,11 +205,10 @@ class Trainer:
                 # Clients with fewer records are filled up with ones that may add nothing.
                 bounds = torch.from_numpy((part < counts[:, None]).ravel() * samplers[0].clip_norm)
                 bounds *= self.kernel.task.clip_shares(self._data, units[:, 0])
-                yield clients, self._batches(units, np.ones(len(units), np.int64), own), bounds
+                batches = self._batches(units, np.ones(len(units), np.int64), own)
+                yield clients, batches, bounds, rows.shape[1] <= fit
 
-    def _persons(
-        self, samplers: list[DpSgdSampler], coins: Coins
-    ) -> Iterator[tuple[slice, Batches, Tensor]]:
+    def _persons(self, samplers: list[DpSgdSampler], coins: Coins) -> Iterator[_Block]:
         def width_of(person: tuple[int, Indices]) -> int:
             length = len(person[1])
             return length + -length % min(self.kernel.grain, 1 << (length - 1).bit_length())
@@ -215,7 +222,7 @@ class Trainer:
                     own = coins[np.full(len(ids), client)].at(np.array(ids).copy)
                     bounds = torch.full((len(ids),), sampler.clip_norm, dtype=torch.float64)
                     batches = self._batches(*_padded(rows, width), own)
-                    yield slice(client, client + 1), batches, bounds
+                    yield slice(client, client + 1), batches, bounds, len(ids) == len(drawn)
 
     def _batches(
         self, rows: Indices, lengths: Indices, coins: Coins, *, goes_on: bool = False

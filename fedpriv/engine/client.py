@@ -31,6 +31,7 @@ from fedpriv.privacy import clipping
 from fedpriv.privacy.dp_sgd import DpSgdSampler
 from fedpriv.privacy.policy import ClientPolicy
 
+_FEW_CLIENTS = 16
 _HALF_STATE = "half"
 _POLICY_STATE = "policy"
 _MOMENTUM_STATE = "momentum"
@@ -94,10 +95,13 @@ class BatchedClientApp(ClientApp):
 
     def chunks(self, nodes: list[int]) -> list[list[int]]:
         """Groups clients of like size. The groups follow from model, data and cohort alone."""
-        if self.clients_per_node > 1:
+        are_few_and_large = len(nodes) <= _FEW_CLIENTS and self.half.fills_a_turn_alone
+        if self.clients_per_node > 1 or are_few_and_large:
             return [[node] for node in sorted(nodes)]
         by_size = self.half.site.partition.largest_first(nodes)
-        parts = np.array_split(by_size, math.ceil(len(nodes) / self.half.chunk_size))
+        count = math.ceil(len(nodes) / self.half.chunk_size)
+        # An odd one out would leave the other cores waiting.
+        parts = np.array_split(by_size, min(count + count % 2 * (count > 1), len(nodes)))
         return [sorted(part.tolist()) for part in parts]
 
     def answer(

@@ -102,6 +102,10 @@ class ClientHalf(ABC):
     device: str = "cpu"
     # Whether `updates_on_device` gives what `updates` would.
     leaves_updates_on_device: bool = False
+    # Whether `updates` may be called for several turns at once, each on a thread.
+    runs_on_threads: bool = False
+    # Whether one client is work enough for a turn, so that a few may each have a core.
+    fills_a_turn_alone: bool = False
 
     def __init__(self, site: Site) -> None:
         self.site = site

@@ -193,10 +193,10 @@ class EvaluationSettings(Settings):
 
 class EngineSettings(Settings):
     backend: Literal["auto", "local", "ray"] = "auto"
-    """`local` is one process. `auto` starts in one, and moves to Ray if that will pay."""
+    """`local` is one process. `auto` starts on its threads, and moves to Ray if that will pay."""
     workers: Count | None = None
-    """Ray's workers, by default one for each CPU. More than the CPUs and the memory allow are
-    capped, with a warning."""
+    """Threads, or Ray's workers. By default one for each CPU, or under `local` one thread. More
+    than the CPUs and the memory allow are capped."""
     address: Annotated[str | None, OnlyWith("backend", "auto", "ray")] = None
     """The head of a running Ray cluster, as `"host:port"`. Clients then train on its nodes, which
     are sent all the data."""

@@ -1,4 +1,4 @@
-"""Chooses where clients train: in this process or on Ray, and on which device."""
+"""Chooses where clients train: on threads of this process or on Ray, and on which device."""
 
 import math
 import re
@@ -19,7 +19,8 @@ from fedpriv.resources import RaySize
 from fedpriv.settings.base import show
 from fedpriv.settings.plugin_code import Code
 from fedpriv.simulation.ray_backend import RayBackend
-from fedpriv.simulation.transport import Backend, Chunk, ChunkResult, LocalBackend, answer_chunk
+from fedpriv.simulation.thread_backend import ThreadBackend
+from fedpriv.simulation.transport import Backend, Chunk, ChunkResult, LocalBackend
 from fedpriv.simulation.worker_pool import cluster, this_machine
 
 # Measured on two cores: Ray's start with the workers' imports, one call, and moving replies.
@@ -56,10 +57,13 @@ class Timing:
     seconds: float
     chunks: int
     reply_bytes: int
+    # It is more than `seconds` where threads shared the work.
+    cpu_seconds: float = 0.0
 
     def saving(self, workers: int) -> float:
         """Returns the seconds that Ray would have saved."""
-        parallel = self.seconds * math.ceil(self.chunks / workers) / self.chunks / _EFFICIENCY
+        work = max(self.seconds, self.cpu_seconds)
+        parallel = work * math.ceil(self.chunks / workers) / self.chunks / _EFFICIENCY
         overhead = self.chunks * _CALL_SECONDS + self.reply_bytes / _BYTES_PER_SECOND
         return self.seconds - parallel - overhead
 
@@ -77,6 +81,7 @@ class AutoBackend:
         *,
         exchanges: int,
         workers: int | None,
+        here: Backend,
         size: Callable[[int | None], RaySize],
         warn: Callable[[str], None],
     ) -> None:
@@ -84,7 +89,7 @@ class AutoBackend:
         self._exchanges_left = exchanges
         self._asked_workers = workers
         self._workers = workers or resources.visible_cpus()
-        self._size = size
+        self._here, self._size = here, size
         self._warn = warn
         self._timings: deque[Timing] = deque(maxlen=5)
         self._ray: RayBackend | None = None
@@ -96,6 +101,7 @@ class AutoBackend:
         return self._ray.answer(app, chunks) if self._ray else self._timed(app, chunks)
 
     def close(self) -> None:
+        self._here.close()
         if self._ray:
             self._ray.close()
 
@@ -114,22 +120,24 @@ class AutoBackend:
                 self._ray.load(app)
                 self.name = RayBackend.name
         except (InputError, RunError) as error:
-            self.close()
+            if self._ray:
+                self._ray.close()
             self._ray, self._workers = None, 1
             self._warn(f"The run stays in one process. {error}")
 
     def _timed(self, app: ClientApp, chunks: Sequence[Chunk]) -> Iterator[ChunkResult]:
-        seconds, reply_bytes = 0.0, 0
-        for chunk in chunks:
-            start = time.perf_counter()
-            result = answer_chunk(app, chunk)
-            seconds += time.perf_counter() - start
+        start, cpu_start, reply_bytes = time.perf_counter(), time.process_time(), 0
+        for result in self._here.answer(app, chunks):
             reply_bytes += result.carried_bytes
             yield result
         if chunks:
-            self._timings.append(
-                Timing(seconds=seconds, chunks=len(chunks), reply_bytes=reply_bytes)
+            timing = Timing(
+                seconds=time.perf_counter() - start,
+                cpu_seconds=time.process_time() - cpu_start,
+                chunks=len(chunks),
+                reply_bytes=reply_bytes,
             )
+            self._timings.append(timing)
 
 
 def choose_backend(
@@ -162,7 +170,7 @@ def choose_backend(
         raise InputError(
             'engine.backend = "ray" needs Ray, on Linux or macOS. Set it to "local" or "auto".'
         )
-    if engine.backend == "local" or not resources.ray_is_available():
+    if engine.backend == "local" and not engine.workers:
         return LocalBackend()
     size = partial(resources.size_ray, data_bytes=data_bytes, model_bytes=model_bytes, warn=warn)
     if engine.backend == "ray":
@@ -171,4 +179,7 @@ def choose_backend(
     if engine.workers and engine.workers > cpus:
         warn(f"engine.workers = {engine.workers} is more than the {cpus} CPUs, and is capped.")
     workers = engine.workers and min(engine.workers, cpus)
-    return AutoBackend(exchanges=exchanges, workers=workers, size=size, warn=warn)
+    here = ThreadBackend(resources.threads_that_fit(workers or cpus, model_bytes))
+    if engine.backend == "local" or not resources.ray_is_available():
+        return here
+    return AutoBackend(exchanges=exchanges, workers=workers, here=here, size=size, warn=warn)

@@ -53,7 +53,7 @@ class Backend(Protocol):
 
 
 class LocalBackend:
-    """Runs chunks in this process."""
+    """Runs chunks one after another, in the caller's thread."""
 
     name = "local"
 

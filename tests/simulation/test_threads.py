@@ -1,0 +1,80 @@
+"""Threads in one process: the same bytes on any number of them, and that they really share work."""
+
+import threading
+
+import numpy as np
+import pytest
+from torch import nn
+
+import fedpriv
+from fedpriv import resources
+from fedpriv.clients.training import batched_kernel
+from fedpriv.clients.training.batched_kernel import BatchedKernel
+from fedpriv.threads import ThreadPool, on_idle_threads
+from support import weights_of
+
+NOISE = {"privacy.noise_multiplier": 1.0, "privacy.clip_norm": 0.5}
+
+
+class Remembering(nn.Module):
+    """It leaves a value on itself within a pass, which another thread must not overwrite."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Conv2d(1, 4, 5, 3), nn.Linear(256, 10)
+
+    def forward(self, images):
+        self.kept = self.first(images).flatten(1)
+        return self.head(nn.functional.dropout(self.kept, 0.2, self.training) + self.kept)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        NOISE | {"privacy.mode": "central", "training.augmentation": lambda x: x + x.bernoulli()},
+        NOISE | {"privacy.mode": "local", "privacy.unit": "record", "data.clients": 1},
+        NOISE | {"privacy.mode": "distributed", "privacy.masks": "pairwise"},
+    ],
+    ids=["central", "one site's records", "distributed"],
+)
+def test_one_seed_gives_the_same_bytes_on_any_number_of_threads(tiny, monkeypatch, changes):
+    monkeypatch.setattr(resources, "visible_cpus", lambda: 4)
+    monkeypatch.setattr(batched_kernel, "_ACTIVATIONS_PER_LAYER", 4000)
+    threads, passes = set(), BatchedKernel._pass
+    monkeypatch.setattr(
+        BatchedKernel, "_pass", lambda *given: threads.add(threading.get_ident()) or passes(*given)
+    )
+    changes = changes | {"model.name": Remembering, "training.steps": 2, "rounds": 2}
+    one = fedpriv.run(tiny | {"engine": {"backend": "local"}}, overrides=changes)
+    assert len(threads) == 1
+    for engine in ({"backend": "local", "workers": 2}, {"backend": "auto"}):
+        threads.clear()
+        many = fedpriv.run(tiny | {"engine": engine}, overrides=changes)
+        assert np.array_equal(weights_of(many), weights_of(one))
+        assert 2 <= len(threads - {threading.get_ident()}) <= engine.get("workers", 4)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("fedpriv")]
+
+
+def test_tasks_that_spread_their_parts_all_end_and_keep_their_order():
+    def task(number):
+        return list(on_idle_threads(lambda part: (number, part), range(7)))
+
+    pool = ThreadPool(2)
+    assert list(pool.map(task, range(9))) == [[(n, part) for part in range(7)] for n in range(9)]
+    pool.close()
+
+
+def test_items_are_taken_only_as_threads_come_free_and_an_error_comes_through():
+    taken, pool = [], ThreadPool(2)
+    results = pool.map(lambda item: 1 / (2 - item), (taken.append(n) or n for n in range(100)))
+    assert [next(results), next(results)] == [0.5, 1]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+    assert len(taken) == 5
+    pool.close()
+
+
+def test_no_more_threads_start_than_the_memory_holds(monkeypatch):
+    monkeypatch.setattr(resources, "free_bytes", lambda: 10**10)
+    sizes = (10**5, 10**8, 10**9)
+    assert [resources.threads_that_fit(8, size) for size in sizes] == [8, 5, 1]
