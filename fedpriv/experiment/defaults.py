@@ -17,7 +17,9 @@ from fedpriv.privacy.curves import gaussian_epsilon
 from fedpriv.privacy.settings import USUAL_DELTA, PrivacySettings
 from fedpriv.privacy.unequal_sites import precision
 
-Family = Literal["linear", "mlp", "deep"]
+# "edges" is a linear classifier on features of edges. No direction stands out in those, so it can
+# take longer steps.
+Family = Literal["linear", "edges", "mlp", "deep"]
 # Settings by their dotted keys
 Chosen = dict[str, Any]
 
@@ -65,6 +67,7 @@ class _Constants(NamedTuple):
 _OF_RECORDS = {
     ("linear", False): _Constants(2.5, 8, 0.12, 0.5),
     ("linear", True): _Constants(0.3, 2, 0.12, 0.5),
+    ("edges", False): _Constants(1.8, 32, 0.12, 0.5),
     ("mlp", False): _Constants(1.1, 4, 0.25, 0.8),
     ("mlp", True): _Constants(0.35, 3, 0.1, 0.2),
     ("deep", False): _Constants(0.4, 4, 0.1, 0.3),
@@ -73,6 +76,7 @@ _OF_RECORDS = {
 _OF_CLIENTS = {
     ("linear", False): _Constants(1.4, 3, 0, 1.5),
     ("linear", True): _Constants(0.3, 1, 0, 0.3),
+    ("edges", False): _Constants(1.0, 12, 0, 6),
     ("mlp", False): _Constants(1.2, 3, 0, 1.5),
     ("mlp", True): _Constants(0.3, 1, 0, 0.3),
     ("deep", False): _Constants(0.6, 3, 0, 1.5),

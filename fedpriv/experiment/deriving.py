@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fedpriv.data.dataset import Dataset
+from fedpriv.data.dataset import EDGE_FEATURES, Dataset
 from fedpriv.data.population import Population
 from fedpriv.data.preprocessing import NORMALISED_LENGTH, STAND_IN_CLASSES, Preprocessing
 from fedpriv.errors import InputError
@@ -121,6 +121,10 @@ def _public_facts(
     if outline.family == "deep":
         # It has no such scale. A larger one is more likely pretrained, and gets shorter steps.
         length = max(NORMALISED_LENGTH, outline.trained**0.25)
+    is_regression, family = population.source.task == "regression", outline.family
+    has_edges = saved.pictures and saved.pictures.features in EDGE_FEATURES
+    if has_edges and family == "linear" and not (is_regression or outline.features):
+        family = "edges"
     return PublicFacts(
         privacy=privacy,
         clients=clients,
@@ -129,8 +133,8 @@ def _public_facts(
         clients_per_person=privacy.clients_per_person
         or (records.clients_per_person if records else 1),
         is_deployed=population.is_deployed,
-        is_regression=population.source.task == "regression",
-        family=outline.family,
+        is_regression=is_regression,
+        family=family,
         length=length,
         has_statistics=outline.has_statistics,
         seconds_per_row=_seconds_per_row(outline, data, by_person=privacy.unit == "person"),
