@@ -182,7 +182,9 @@ def main() -> None:
     for name, task in (untuned_tasks(arguments.cifar) if arguments.untuned else SEARCHED).items():
         if arguments.only and name not in arguments.only:
             continue
-        bench = Bench(task._replace(seeds=arguments.seeds or task.seeds), arguments.folder.absolute())
+        bench = Bench(
+            task._replace(seeds=arguments.seeds or task.seeds), arguments.folder.absolute()
+        )
         if not arguments.untuned:
             for unit, gap in compared(name, bench, arguments.epsilons):
                 gaps.setdefault(unit, []).append(gap)
@@ -193,7 +195,9 @@ def main() -> None:
             bench.forget_rows()
         print(f"| {name} | {text_of(scores)} |", flush=True)
     for unit, found in gaps.items():
-        print(f"Short by {statistics.median(found):.2f}{unit} in the median, {max(found):.2f} at most")
+        print(
+            f"Short by {statistics.median(found):.2f}{unit} in the median, {max(found):.2f} at most"
+        )
 
 
 if __name__ == "__main__":

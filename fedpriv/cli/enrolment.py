@@ -29,6 +29,7 @@ from fedpriv.deploy.site_budget import SiteBudget
 from fedpriv.deploy.site_ledger import SiteLedger
 from fedpriv.errors import InputError
 from fedpriv.paths import user_path
+from fedpriv.report.figures import derived_rows
 from fedpriv.settings.base import show
 
 _log = logging.getLogger("fedpriv")
@@ -202,6 +203,8 @@ def write_project(
         written = project.write_trial(folder, run, reach, sites.max_epsilon)
     for sentence in (*run.skipped, *_warnings(run), *_budget_warnings(folder, run, written)):
         _log.warning("%s", sentence)
+    if chosen := derived_rows(run.experiment.derived):
+        print_groups(chosen)
     if roster:
         _tell_of_invitations(folder, written, earlier)
     else:

@@ -29,7 +29,7 @@ from fedpriv.deploy.party_settings import (
     write_site_settings,
 )
 from fedpriv.deploy.roster import Roster
-from fedpriv.deploy.site_budget import policy_for
+from fedpriv.deploy.site_budget import own_noise_of, policy_for
 from fedpriv.deploy.site_ledger import SiteLedger
 from fedpriv.errors import InputError
 from fedpriv.paths import PRIVATE_FOLDER, settle, unused_path, whole
@@ -108,7 +108,7 @@ def write_trial(
         for client, name in enumerate(names):
             settings = {"name": name, "server": reach.address, "pinned": agreement.digest}
             if name in nodes:
-                settings |= policy
+                settings |= policy | own_noise_of(run.plan, client)
                 if run.is_dealt:
                     layout.write_privately(new / name / layout.ROWS, run.rows_of(client))
                 if not known:

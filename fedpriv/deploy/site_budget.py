@@ -33,8 +33,19 @@ def policy_for(plan: PrivacyPlan, target: float | None) -> dict[str, Any]:
         "delta": guarantee.delta,
         "unit": guarantee.unit,
         "adjacency": guarantee.adjacency,
-        "min_noise_multiplier": math.floor(least * 10**_DIGITS) / 10**_DIGITS,
+        "min_noise_multiplier": _rounded_down(least),
     }
+
+
+def own_noise_of(plan: PrivacyPlan, client: int) -> dict[str, float]:
+    """Returns what tightens that policy for one site, where the sites' noise differs."""
+    if not (plan.noise_by_size and (records := plan.facts.records)):
+        return {}
+    return {"min_noise_multiplier": _rounded_down(plan.noise_by_size(records.units_at[client]))}
+
+
+def _rounded_down(noise: float) -> float:
+    return float(math.floor(noise * 10**_DIGITS) / 10**_DIGITS)
 
 
 def budget_for(epsilon: float) -> float:

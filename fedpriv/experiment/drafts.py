@@ -58,7 +58,8 @@ def draft_experiment(found: Inspection, hints: Hints, *, path: str) -> Draft:
     if found.source == "huggingface":
         data = {"name": found.source, **data} | ({"split": hints.split} if hints.split else {})
     if found.has_image_files:
-        data["size"] = [32, 32]
+        # A linear model learns far more from these than from pixels.
+        data |= {"size": [32, 32], "features": "gradients"}
     sites = len({table.site for table in found.tables})
     clients = roles["client_column"].distinct if "client_column" in roles else sites
     if "client_column" not in roles and sites == 1:

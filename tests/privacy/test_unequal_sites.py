@@ -142,6 +142,7 @@ def test_a_deployed_site_holds_its_own_noise_to_its_own_policy(tmp_path):
     for site in (folder / "site-0", folder / "site-1"):
         policy = read_site_settings(site)
         assert 0.99 * EPSILON < SiteLedger.read(site / policy.ledger).epsilon(policy) <= EPSILON
+        assert (policy.min_noise_multiplier > 0.99 * most) == (site.name == "site-0")
         edit(site / "site.toml", min_noise_multiplier=most)
     assert node_app(folder / "site-0")._budget.objection() is None
     assert "demands at least" in node_app(folder / "site-1")._budget.objection()
