@@ -64,7 +64,7 @@ def each_client_alone(run: TargetRun, metric: str, limit: float) -> dict[str, An
 
 
 def _in_closed_form(run: TargetRun, limit: float) -> dict[str, Any]:
-    """Where clients fit heads, each fits one to its bare inputs, as under "local-only"."""
+    """Where clients fit heads, each fits one to its bare inputs."""
     experiment, site = run.experiment, run.site
     if (needed := work.of_heads(site)) > limit:
         raise work.UnaffordableError(needed, limit)
