@@ -30,6 +30,7 @@ from fedpriv.deploy.site_ledger import SiteLedger
 from fedpriv.errors import InputError
 from fedpriv.paths import user_path
 from fedpriv.report.figures import derived_rows
+from fedpriv.runs.diagnosis import unit_warnings
 from fedpriv.settings.base import show
 
 _log = logging.getLogger("fedpriv")
@@ -247,6 +248,7 @@ def _warnings(run: Adapted) -> Iterator[str]:
     """They are for whoever has seen the rows, and go into no bundle."""
     data, source = run.experiment.population.data, run.experiment.data.plugin
     yield from data.warnings
+    yield from unit_warnings(run.experiment)
     if run.experiment.plan.guarantee.simulated:
         yield (
             "The sites were made by dealing out your rows, so the run's epsilon is only simulated. "

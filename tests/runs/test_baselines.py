@@ -76,6 +76,19 @@ def test_the_twin_without_clipping_is_as_good_as_a_fitted_model(changes):
     assert accuracy(found, "without_privacy") > fitted(data, data.train_rows, data.test_rows) - 0.02
 
 
+def test_the_twin_of_a_run_whose_steps_follow_from_much_noise_needs_few_tries(monkeypatch):
+    monkeypatch.setattr("fedpriv.runs.baselines.measuring.MOST_TRIES", 2)
+    experiment = {
+        key: value for key, value in rows().items() if key not in ("training", "strategy")
+    }
+    experiment["data"]["inputs"][:, 0] += 2 * experiment["data"]["inputs"][:, 3]
+    changes = NOISY | {"privacy.epsilon": 0.1, "rounds": 20}
+    data = load_experiment(experiment, changes).population.data
+    found, warned = measured(experiment, changes)
+    assert accuracy(found, "without_privacy") > fitted(data, data.train_rows, data.test_rows) - 0.02
+    assert "The likely cause is the noise" in warned
+
+
 def test_alone_and_trivial_are_what_a_library_and_a_count_give():
     experiment = rows(opposed=True)
     population = load_experiment(experiment).population
@@ -173,6 +186,11 @@ def test_a_client_level_claim_over_a_few_sites_is_questioned_before_training(
     assert ('privacy.unit = "record" is probably meant' in caplog.text) == is_told
 
 
+def test_a_deployment_is_told_so_before_any_site_gets_its_bundle(tiny, init, caplog):
+    done = init(tiny | {"privacy": {"mode": "local", "epsilon": 4.0}})
+    assert (done.status, "is probably meant" in done.err + caplog.text) == (0, True)
+
+
 @pytest.fixture
 def trainings(monkeypatch):
     """The stage of each whole federation that is trained beside the run."""
@@ -188,7 +206,8 @@ def trainings(monkeypatch):
 def test_what_is_too_large_is_left_out_by_its_size_and_an_attacks_control_is_shared(
     tiny, trainings, monkeypatch
 ):
-    monkeypatch.setattr(work, "USUAL_LIMIT", 1e6)
+    monkeypatch.setattr(work, "LIMITS", (1e6, 1e6))
+    tiny["training"] = {"learning_rate": 0.05}
     attacked = CENTRAL | {"attacks": [{"name": "membership", "method": "loss"}]}
     found, _ = measured(tiny, attacked, out="run")
     assert (set(found["left_out"]), len(trainings)) == ({"without_privacy", "alone"}, 1)

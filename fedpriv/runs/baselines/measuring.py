@@ -33,7 +33,7 @@ def measure_baselines(run: TargetRun, summary: Mapping[str, Any]) -> dict[str, A
     if not (are_wanted(experiment) and (metric := _metric(run, summary["utility"]))):
         return None
     found: dict[str, Any] = {"metric": metric, "left_out": {}}
-    limit = math.inf if experiment.evaluation.baselines else work.USUAL_LIMIT
+    limit = math.inf if experiment.evaluation.baselines else work.usual_limit(experiment, run.site)
     median_norm = summary["not_private"].get("update_norm", {}).get("median")
     trained = _Twins(run, metric, _SHARE_OF_THE_TWINS * limit, median_norm).measures()
     if experiment.client_half.shares != "nothing" and len(run.site.partition) > 1:

@@ -4,6 +4,7 @@ Clipping shortens every step, and a run's step size makes up for it. Kept as it 
 ruin the twin, and privacy would look free.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from fedpriv.attacks.harness.target_run import TargetRun
 from fedpriv.experiment.sections import Named
-from fedpriv.runs.baselines.search import at_its_best_step
+from fedpriv.runs.baselines.search import FACTOR, at_its_best_step
 from fedpriv.runs.scoring import Utility, scorer_for
 
 _SERVERS_RATE = "server_learning_rate"
@@ -50,10 +51,21 @@ def without_privacy(
         key, train, step = f"strategy.{_SERVERS_RATE}", at_the_server, options[_SERVERS_RATE]
     else:
         key, train, step = "training.learning_rate", at_the_clients, site.training.learning_rate
-    if not (server_adapts or (by_records and site.training.optimizer in ("adam", "adamw"))):
-        norm = _gradient_norm(run) if by_records else median_norm
-        step *= min((experiment.plan.clip_norm or np.inf) / (norm or 1e-300), 1.0)
-    return at_its_best_step(train, step, tries, metric) | {"setting": key}
+    first = step if server_adapts else _first_step(run, step, median_norm)
+    return at_its_best_step(train, first, tries, metric) | {"setting": key}
+
+
+def _first_step(run: TargetRun, step: float, median_norm: float | None) -> float:
+    """Shortens the run's step size by as much as the clip shortened what it was applied to."""
+    plan = run.experiment.plan
+    assert plan.clip_norm
+    if plan.facts.records is None:
+        # A tiny clip may only be there to keep the noise small. At 1, the server takes the mean.
+        return min(max(step * plan.clip_norm / (median_norm or math.inf), 1.0), step)
+    if run.site.training.optimizer in ("adam", "adamw"):
+        return step
+    # Gradients shrink as the model learns, so the first ones overstate what the clip took.
+    return step * FACTOR * plan.clip_norm / max(_gradient_norm(run), FACTOR * plan.clip_norm)
 
 
 def _gradient_norm(run: TargetRun) -> float:

@@ -52,7 +52,11 @@ def _cause(experiment: Experiment, errors: Mapping[str, float], bar: float, othe
     if errors.get(NO_NOISE, math.inf) < bar:
         return f"The likely cause is the noise: the run does better without it. {_less(experiment)}"
     if errors.get(NO_PRIVACY, math.inf) < bar:
-        if NO_NOISE not in errors and experiment.plan.noise_multiplier:
+        if experiment.plan.noise_multiplier and "training.learning_rate" in experiment.derived:
+            return (
+                f"The likely cause is the noise, and the short steps it needs. {_less(experiment)}"
+            )
+        if experiment.plan.noise_multiplier and NO_NOISE not in errors:
             return f"The likely cause is the noise, or else the clipping. {_less(experiment)}"
         return (
             "The likely cause is steps of the wrong length: the run does better without clipping, "
