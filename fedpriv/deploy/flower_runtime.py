@@ -148,4 +148,4 @@ class Incoming:
 
 
 def _holding(content: RecordDict, metadata: Metadata) -> Message:
-    return Message(content, metadata=copy(metadata))  # type: ignore[call-overload,no-any-return]
+    return Message(content, metadata=copy(metadata))  # type: ignore[call-overload]

@@ -68,8 +68,10 @@ def serve_run(
     party: Path, settings: ServerSettings, address: str, journal: Journal, watcher: Watcher
 ) -> Run:
     """Starts the run or goes on with it, and then tells each node that has not heard of its end."""
-    login = (read_party_file(party, name) for name in (layout.AUTHORITY, layout.EXECUTOR_SECRET))
-    with single_thread(), closing(SuperLink(address, *login, Agreement.read(party))) as link:
+    authority = read_party_file(party, layout.AUTHORITY)
+    secret = read_party_file(party, layout.EXECUTOR_SECRET)
+    link = SuperLink(address, authority, secret, Agreement.read(party))
+    with single_thread(), closing(link):
         server = Coordinator(party, settings, link, journal)
         run = server.run(watcher)
         server.tell_the_end()

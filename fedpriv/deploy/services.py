@@ -188,7 +188,7 @@ def project(*, name: str, nodes: Iterable[str], published_port: int | None) -> d
     del proxy["build"]
     if published_port:
         proxy["ports"] = [f"{published_port}:{PROXY_PORT}"]
-    server = _party(layout.SERVER, f"{layout.SUPERLINK}:{SUPERLINK_PORT}") | {
+    server: dict[str, Any] = _party(layout.SERVER, f"{layout.SUPERLINK}:{SUPERLINK_PORT}") | {
         "networks": [_CONTROL],
         # A proxy that started after the run had ended would not notice.
         "depends_on": _after(layout.PROXY),
