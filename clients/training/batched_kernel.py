@@ -2,7 +2,6 @@
 
 import copy
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,19 +23,19 @@ from . import dense, images, recurrent
 from .batching import Batching, BranchesError
 from .dropout import NotBatchableError
 from .factored import FactoredWeights
-from .gradients import Gradients, Products, Written, clip_factors, joined
+from .gradients import Gradients, Products, add_clipped, joined
 from .kernel import Batches, Kernel, LoopKernel, Watched
 
-# vmap then runs that one function unit by unit, which is right and no matter for a user.
-warnings.filterwarnings("ignore", message="There is a performance drop because we have not yet")
+# vmap runs a function that it has no rule for unit by unit. That is right, and no user's concern.
+torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
 
 _HANDLERS = dense.HANDLERS | images.HANDLERS
 _CANNOT_BATCH = (NotBatchableError, RuntimeError, ValueError)
 # Larger chunks fall out of the processor's cache.
 _ACTIVATIONS_PER_LAYER = 2_000_000
-_WEIGHTS_PER_CHUNK = 1_750_000
+_WEIGHTS_PER_CHUNK = 2_600_000
 _GRADIENTS_AT_ONCE = 8_000_000
-_LARGEST_CHUNK = 64
+_LARGEST_CHUNK = 128
 _ENOUGH_FOR_A_PASS = 250_000
 _WEIGHTS_LIKE_AN_ACTIVATION = 100
 # A GPU needs more work in each call.
@@ -44,7 +43,6 @@ _LARGER_ON_A_GPU = 8
 # Padding with this many activations costs about what a pass of its own would.
 _PADDING = 80_000
 _LARGEST_GRAIN = 16
-_SMALL_PARAMETER = 1024
 
 # glibc hands freed memory back to the system, and each step would then fault its pages in again.
 # It keeps up to twice the largest block that it has seen freed, if that was below 32 MiB.
@@ -214,9 +212,9 @@ class BatchedKernel(Kernel):
                 at, parts = self._pass(self._split(weights), batches)
             except BranchesError as branches:
                 for units in branches.groups:
-                    own = weights[units // (len(batches) // len(weights))]
-                    gradients, moves = torch.zeros_like(own), torch.zeros_like(own)
-                    self.add_gradients(own, batches[units], gradients, factor, moves)
+                    some = weights[units // (len(batches) // len(weights))]
+                    gradients, moves = torch.zeros_like(some), torch.zeros_like(some)
+                    self.add_gradients(some, batches[units], gradients, factor, moves)
                     into[units] += gradients
                     moved[units] += moves
                 return
@@ -246,31 +244,7 @@ class BatchedKernel(Kernel):
                     raise
                 self._own_copy().loop.add_clipped(weights, batches, bounds, into)
                 return
-            self._clip_and_add(parts, bounds, into)
-
-    def _clip_and_add(
-        self, parts: dict[int, list[Gradients]], bounds: Tensor, into: Tensor
-    ) -> None:
-        targets, wholes, small = self._split(into), [], {}
-        for number, own in parts.items():
-            whole = joined(own, self._parameters[number].shape)
-            if isinstance(whole, Written) and whole.size <= _SMALL_PARAMETER:
-                small[number] = whole.values.reshape(len(bounds), -1)
-            else:
-                wholes.append((whole, whole.squared_norms(), targets[number]))
-        # Calls would cost more than the arithmetic for these, so they go through as one.
-        sums = into.new_zeros(len(into), sum(self._sizes[number] for number in small))
-        if small:
-            whole = Written(torch.cat(list(small.values()), dim=1))
-            wholes.append((whole, whole.squared_norms(), sums))
-        norms = torch.stack([squared for _, squared, _ in wholes]).sum(dim=0).sqrt()
-        factors, are_finite = clip_factors(norms, bounds), bool(norms.isfinite().all())
-        for whole, _, target in wholes:
-            (whole if are_finite else whole.finite()).add_weighted(target, factors)
-        for number, total in zip(
-            small, sums.split([self._sizes[n] for n in small], 1), strict=False
-        ):
-            targets[number] += total.view(targets[number].shape)
+            add_clipped(parts, bounds, self._split(into))
 
     def _start_afresh(self) -> None:
         self.module = for_training(self.task.network.module()).to(self.device)

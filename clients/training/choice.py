@@ -4,6 +4,7 @@ No real row has a say in the choice, and no timing.
 """
 
 from dataclasses import replace
+from warnings import catch_warnings
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ _LONGEST_REASON = 150
 def choose_kernel(task: SupervisedTask, data: Dataset, device: str) -> tuple[Kernel, str]:
     """Returns it with a few words for the run's record."""
     try:
-        with single_thread(), torch.random.fork_rng(devices=[]):
+        with single_thread(), torch.random.fork_rng(devices=[]), catch_warnings(action="ignore"):
             kernel = _checked(BatchedKernel(task, device), made_up(data))
     # The user's module may raise anything under vmap.
     except Exception as error:

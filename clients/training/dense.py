@@ -151,7 +151,8 @@ def attention(
     parts = list(map(at.all_units, parts))
     with at.beneath():
         joined: list[Any] = [part.flatten(0, 1) for part in parts]
-        outputs = functional.scaled_dot_product_attention(*joined, is_causal=is_causal, **options)
+        options["is_causal"] = is_causal
+        outputs = functional.scaled_dot_product_attention(*joined, **options)
         outputs = outputs.unflatten(0, (at.units, -1))
     return at.for_each_unit(outputs)
 

@@ -24,6 +24,7 @@ _FLOAT64_ROUNDING = 2.0**-53
 _UNDERFLOW = 2.0**-126
 # Norms from float64 overlaps cost about this many times as much, a number, as written gradients.
 _COST_OF_OVERLAPS = 4
+_SMALL_PARAMETER = 1024
 
 
 def clip_factors(norms: Tensor, bounds: Tensor | float) -> Tensor:
@@ -91,7 +92,7 @@ class Written(Gradients):
         return self.values.shape[1:].numel()
 
     def _order(self) -> list[int]:
-        return [0, *sorted(range(1, self.values.dim()), key=lambda a: -self.values.stride(a))]
+        return [0, *sorted(range(1, self.values.dim()), key=lambda a: -self.values.stride()[a])]
 
 
 @dataclass
@@ -183,6 +184,32 @@ def _from_overlaps(overlaps: Tensor, size: int) -> Tensor:
     lengths = overlaps.diagonal(dim1=1, dim2=2).sqrt().sum(dim=1)
     squared = overlaps.sum(dim=(1, 2)) + (size + terms**2) * _FLOAT64_ROUNDING * lengths.square()
     return (squared.sqrt() + (terms + 1) * _FLOAT32_ROUNDING * lengths).square()
+
+
+def add_clipped(parts: dict[int, list[Gradients]], bounds: Tensor, sums: list[Tensor]) -> None:
+    """Shrinks each unit's whole gradient to its bound, and adds it to its run's row of `sums`.
+
+    `parts` and `sums` go by the parameters' numbers.
+    """
+    wholes, small = [], {}
+    for number, own in parts.items():
+        whole = joined(own, sums[number].shape[1:])
+        if isinstance(whole, Written) and whole.size <= _SMALL_PARAMETER:
+            small[number] = whole.values.reshape(len(bounds), -1)
+        else:
+            wholes.append((whole, whole.squared_norms(), sums[number]))
+    # Calls would cost more than the arithmetic for the small ones, so they go through as one.
+    sizes = [values.shape[1] for values in small.values()]
+    small_sums = sums[0].new_zeros(len(sums[0]), sum(sizes))
+    if small:
+        whole = Written(torch.cat(list(small.values()), dim=1))
+        wholes.append((whole, whole.squared_norms(), small_sums))
+    norms = torch.stack([squared for _, squared, _ in wholes]).sum(dim=0).sqrt()
+    factors, are_finite = clip_factors(norms, bounds), bool(norms.isfinite().all())
+    for whole, _, into in wholes:
+        (whole if are_finite else whole.finite()).add_weighted(into, factors)
+    for number, total in zip(small, small_sums.split(sizes, dim=1), strict=False):
+        sums[number] += total.view(sums[number].shape)
 
 
 def joined(parts: list[Gradients], shape: torch.Size) -> Gradients:

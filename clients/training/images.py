@@ -173,7 +173,7 @@ def group_norm(
     if input.dim() != 4:
         return NotImplemented
     if not _is_one_batch(at, input):
-        options = (num_groups * at.units, *_side_by_side(at, weight, bias), eps)
+        options: list[Any] = [num_groups * at.units, *_side_by_side(at, weight, bias), eps]
         return _as_images(at, input, lambda images: torch.group_norm(images, *options))
     if bias is None or not is_tappable(at, input, weight, bias):
         return NotImplemented
@@ -183,7 +183,7 @@ def group_norm(
         # The native form reads memory in the order that it expects for the device.
         images = images if images.is_cpu else images.contiguous()
         records, channels, rows, columns = images.shape
-        sizes = (records // at.owners, channels, rows * columns, num_groups, eps)
+        sizes: tuple[Any, ...] = (records // at.owners, channels, rows * columns, num_groups, eps)
         each = (
             torch.native_group_norm(*own, *sizes) for own in _by_owner(at, images, [gain, offset])
         )
@@ -217,7 +217,7 @@ def batch_norm(
     if not training or id(running_mean) not in at.numbers:
         return NotImplemented
     numbers = [at.numbers[id(running_mean)], at.numbers[id(running_var)]]
-    inputs, affine = at.all_units(input), _side_by_side(at, weight, bias)
+    inputs, (gains, offsets) = at.all_units(input), _side_by_side(at, weight, bias)
     with at.beneath():
         firsts = [at.of_each_unit(number) for number in numbers]
         now = [
@@ -225,7 +225,7 @@ def batch_norm(
             for number, first in zip(numbers, firsts, strict=True)
         ]
         joined = inputs.transpose(0, 1).flatten(1, 2)
-        outputs = functional.batch_norm(joined, now[0], now[1], *affine, True, momentum, eps)
+        outputs = functional.batch_norm(joined, now[0], now[1], gains, offsets, True, momentum, eps)
         for number, first, moved in zip(numbers, firsts, now, strict=True):
             at.moves[number] = moved.view(first.shape) - first
         outputs = outputs.unflatten(1, (at.units, -1)).transpose(0, 1)

@@ -8,7 +8,7 @@ from scipy import stats
 import fedpriv
 from fedpriv.aggregation.two_server import RowServerRules
 from fedpriv.attacks.audit import auditing
-from fedpriv.clients.training import batched_kernel, gradients
+from fedpriv.clients.training import gradients
 from fedpriv.privacy import pairwise_noise, policy
 from support import FALSE_ALARM
 
@@ -149,9 +149,8 @@ def test_it_refutes_a_second_server_that_adds_no_noise(tiny, monkeypatch):
 
 
 def test_it_refutes_dp_sgd_that_does_not_clip(tiny, monkeypatch):
-    monkeypatch.setattr(
-        batched_kernel, "clip_factors", lambda norms, _: gradients.clip_factors(norms, 1e6)
-    )
+    real = gradients.clip_factors
+    monkeypatch.setattr(gradients, "clip_factors", lambda norms, _: real(norms, 1e6))
     assert audited(tiny, RECORDS)["refuted"]
 
 
