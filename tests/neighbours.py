@@ -154,6 +154,24 @@ def _images(rows, case):
     }
 
 
+def _texts(rows, case):
+    """A row's numbers decide its words, and how many windows they fill."""
+    lengths = (rows.a.clip(-4, 4).abs() * 20).astype(int) + 1
+    texts = (rows.ward + rows.b.astype(str)).str.repeat(3)
+    kept = rows[["client", "person", "label"]].assign(
+        text=[text[:length] for text, length in zip(texts, lengths, strict=True)]
+    )
+    data = {"path": str(FOLDER / "all.csv"), "text_column": "text", "length": 4}
+    data |= {"characters": "aerstw0.-", "client_column": "client", "person_column": "person"}
+    data["columns"] = {"client": {"categories": CLIENTS}} if case.unit == "person" else {}
+    if case.source == "next tokens":
+        kept.loc[kept.label.isna(), "text"] = ""
+    else:
+        data["label"], data["columns"]["label"] = "label", {"categories": [0, 1]}
+    kept.to_csv(data["path"], index=False)
+    return data
+
+
 def _ratings(rows, case):
     """A user without labels keeps one rating, which is too few to be used."""
     rated = rows[rows.label.notna() | (rows["item"] == 1)]
@@ -166,6 +184,8 @@ def _ratings(rows, case):
 
 WRITERS = dict.fromkeys(("table", "amounts", "files", "dealt"), _table)
 WRITERS |= {"arrays": _arrays, "images": _images, "ratings": _ratings}
+TEXTS = ("texts", "next tokens")
+WRITERS |= dict.fromkeys(TEXTS, _texts)
 
 
 def experiment_of(case, data):
@@ -181,6 +201,8 @@ def experiment_of(case, data):
     model = {"name": with_dropout} if case.has_dropout else {}
     if case.strategy.get("name") == "private-fedrep":
         model = {"name": "subspace" if case.source == "amounts" else "mlp"}
+    if case.source in TEXTS:
+        model = {"name": "lstm", "width": 3, "embedding": 2}
     return {
         "seed": case.seed,
         "rounds": 2,

@@ -28,10 +28,13 @@ from fedpriv.data.tables.columns import (
 from fedpriv.data.tables.reading import TABLE_SUFFIXES, Reading, files_at
 from fedpriv.data.tables.source import reason_to_leave_out
 from fedpriv.data.tables.table import Table, listed
+from fedpriv.data.text.files import FOLDER, table_with_texts
+from fedpriv.data.text.source import Text
 from fedpriv.errors import InputError
 
 # The images of a folder may differ in size, and only their number is wanted.
 _THUMBNAIL = 1
+_VALUES_EXAMINED, _WORDS_OF_PROSE = 1000, 3
 
 
 class Hints(Reading):
@@ -40,6 +43,7 @@ class Hints(Reading):
     label: str | int | None = None
     client_column: str | int | None = None
     person_column: str | int | None = None
+    text_column: str | None = None
     columns: Columns | None = None
     split: str | None = None
 
@@ -70,6 +74,13 @@ class ColumnFacts:
     can_be_ids: bool = False
     # The values of text, and of whole numbers that are few enough to be classes.
     categories: list[str] = field(default_factory=list)
+
+    @property
+    def is_prose(self) -> bool:
+        """Tells free text from ids, which no run uses as categories either."""
+        words = [len(value.split()) for value in self.categories[:_VALUES_EXAMINED]]
+        is_idle = bool(self.unused_because and not self.stated.type)
+        return is_idle and bool(words) and np.mean(words) >= _WORDS_OF_PROSE
 
     @property
     def type(self) -> str:
@@ -143,15 +154,22 @@ def _tables_at(path: Path, source: str, hints: Hints, notes: list[str]) -> list[
                 return [table]
         files = files_at(path, TABLE_SUFFIXES, notes)
         wanted = list(hints.roles.values())
-        tables = [hints.read_table(file, wanted=wanted) for file in files]
+        if hints.text_column:
+            wanted.append(hints.text_column)
+            tables = [table_with_texts(hints, file, wanted, skips=True) for file in files]
+        else:
+            tables = [hints.read_table(file, wanted=wanted) for file in files]
         for table, site in zip(tables, site_names(files), strict=True):
             table.site = site
         return tables
     if source == "arrays":
         return Arrays(path=str(path)).read_sides().training
+    if source == "text":
+        return Text(path=str(path), label=FOLDER, encoding=hints.encoding).read_sides().training
     if source == "image-folder":
         return ImageFolder(path=str(path), size=_THUMBNAIL).read_sides().training
     given = {"path": str(path), "size": _THUMBNAIL, **hints.table(), **hints.roles}
+    given.pop("text_column", None)
     return HuggingFace.model_validate(given).read_sides().training
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import tomli_w
@@ -12,6 +13,7 @@ from fedpriv.data.ratings import holds_ratings, rating_columns
 from fedpriv.data.roles import are_few_classes
 from fedpriv.data.tables.cells import name_key
 from fedpriv.data.tables.columns import setting_of, toml_key
+from fedpriv.data.text.files import FOLDER, TEXT
 from fedpriv.errors import InputError
 from fedpriv.experiment.matching import strategy_with
 from fedpriv.settings.base import show
@@ -49,6 +51,9 @@ def draft_experiment(found: Inspection, hints: Hints, *, path: str) -> Draft:
     is_plain = not (hints.roles or hints.columns) and found.source == "table"
     if is_plain and holds_ratings(found.tables[0]):
         return _for_ratings(found, {"name": "ratings", **data})
+    texts = _column_of_texts(found, hints)
+    if texts and (hints.text_column or found.source == "text" or not _has_inputs(found, hints)):
+        return _for_texts(found, data, texts, hints)
     roles = _roles(found, hints.roles)
     label, has_tensors = roles["label"], found.tables[0].tensor is not None
     guesses = []
@@ -60,11 +65,7 @@ def draft_experiment(found: Inspection, hints: Hints, *, path: str) -> Draft:
     if found.has_image_files:
         # A linear model learns far more from these than from pixels.
         data |= {"size": [32, 32], "features": "gradients"}
-    sites = len({table.site for table in found.tables})
-    clients = roles["client_column"].distinct if "client_column" in roles else sites
-    if "client_column" not in roles and sites == 1:
-        many = found.rows >= 2 * _CLIENTS_FOR_CLIENT_LEVEL * _ROWS_OF_A_CLIENT
-        clients = data["clients"] = 2 * _CLIENTS_FOR_CLIENT_LEVEL if many else min(4, found.rows)
+    clients = _clients(found, roles, data)
     declarations = {}
     for column in found.columns:
         drafted = {}
@@ -79,6 +80,10 @@ def draft_experiment(found: Inspection, hints: Hints, *, path: str) -> Draft:
     if not label.stated.type:
         has_classes = declarations[label.name]["type"] == "category"
         guesses.append(_task_guess(label, has_classes=has_classes))
+    if texts:
+        guesses.append(
+            f"To learn from the texts in {show(texts.name)}, inspect again with data.text_column."
+        )
     settings = _settings(clients, has_persons="person_column" in roles)
     text = tomli_w.dumps({"data": data})
     lines = "".join(f"{toml_key(name)} = {_inline(own)}\n" for name, own in declarations.items())
@@ -86,7 +91,55 @@ def draft_experiment(found: Inspection, hints: Hints, *, path: str) -> Draft:
     return Draft(text, guesses)
 
 
-def _roles(found: Inspection, chosen: Mapping[str, str]) -> dict[str, ColumnFacts]:
+def _clients(found: Inspection, roles: Mapping[str, ColumnFacts], data: dict[str, Any]) -> int:
+    """Returns their number, which goes into `data` where the rows are to be dealt out."""
+    if "client_column" in roles:
+        return roles["client_column"].distinct
+    if (sites := len({table.site for table in found.tables})) > 1:
+        return sites
+    many = found.rows >= 2 * _CLIENTS_FOR_CLIENT_LEVEL * _ROWS_OF_A_CLIENT
+    data["clients"] = count = 2 * _CLIENTS_FOR_CLIENT_LEVEL if many else min(4, found.rows)
+    return count
+
+
+def _column_of_texts(found: Inspection, hints: Hints) -> ColumnFacts | None:
+    if name := TEXT if found.source == "text" else hints.text_column:
+        name = found.tables[0].column(name, "data.text_column").name
+    return next((c for c in found.columns if (c.name == name if name else c.is_prose)), None)
+
+
+def _has_inputs(found: Inspection, hints: Hints) -> bool:
+    roles = _roles(found, hints.roles, needs_label=False).values()
+    usable = [c for c in found.columns if not c.unused_because and c not in roles]
+    return bool(usable) or found.tables[0].tensor is not None
+
+
+def _for_texts(found: Inspection, data: dict[str, Any], texts: ColumnFacts, hints: Hints) -> Draft:
+    """The texts are classified if some column can be their label."""
+    are_files = found.source == "text"
+    others = replace(found, columns=[c for c in found.columns if c is not texts])
+    roles = _roles(
+        others, ({"label": FOLDER} if are_files else {}) | hints.roles, needs_label=False
+    )
+    data = {"name": "huggingface-text" if found.source == "huggingface" else "text", **data}
+    data |= {key: column.name for key, column in roles.items()}
+    data |= {"split": hints.split} if hints.split else {}
+    guesses = [_GUESSES[key].format(show(data[key])) for key in roles if key not in hints.roles]
+    if not are_files:
+        data["text_column"] = texts.name
+        guesses.append(f"The model reads only the texts in {show(texts.name)} (data.text_column).")
+    clients = _clients(found, roles, data)
+    if label := roles.get("label"):
+        stated = label.stated.table()
+        data["columns"] = {label.name: {"type": _label_type(label, found.rows)} | stated}
+        guesses.append("To predict each next token instead, remove data.label from the experiment.")
+    settings = _settings(clients, has_persons="person_column" in roles)
+    return Draft(tomli_w.dumps({"data": data, **settings}), guesses)
+
+
+def _roles(
+    found: Inspection, chosen: Mapping[str, str], *, needs_label: bool = True
+) -> dict[str, ColumnFacts]:
     by_name = {name_key(column.name): column for column in found.columns}
     roles = {}
     for key, name in chosen.items():
@@ -94,28 +147,33 @@ def _roles(found: Inspection, chosen: Mapping[str, str]) -> dict[str, ColumnFact
             raise InputError(f"data.{key} = {show(name)} is an empty column. Choose another.")
         roles[key] = column
     label = roles.get("label") or _guessed_label(found, list(roles.values()))
+    if needs_label and not label:
+        raise _without_a_label(found)
     ids = [c for c in found.columns if c is not label and c.can_be_ids]
     person = roles.get("person_column") or _named(ids, _PERSONS)
     client = roles.get("client_column") or _named([c for c in ids if c is not person], _SITES)
     sites = len({table.site for table in found.tables})
     if not client and person and sites == 1 and person.distinct < found.rows / 2:
         client = person
-    guessed = {"client_column": client, "person_column": None if person is client else person}
-    return {"label": label} | {key: own for key, own in guessed.items() if own} | roles
+    guessed = {"label": label, "client_column": client}
+    guessed["person_column"] = None if person is client else person
+    return {key: own for key, own in guessed.items() if own} | roles
 
 
-def _guessed_label(found: Inspection, taken: list[ColumnFacts]) -> ColumnFacts:
+def _guessed_label(found: Inspection, taken: list[ColumnFacts]) -> ColumnFacts | None:
     """Goes by the name, or else takes the last column that has something to predict."""
     varied = [c for c in found.columns if c.distinct > 1 and c.kind != "date" and c not in taken]
     usable = [c for c in varied if not c.unused_because and not _named([c], _SITES + _PERSONS)]
     filled = [c for c in usable if 2 * c.missing < found.rows]
     # A column with a label's name is the label even where it could be no input.
     repeating = [c for c in varied if 2 * c.distinct <= found.rows]
-    if label := _named(usable + repeating, _LABELS) or next(reversed(filled or usable), None):
-        return label
+    return _named(usable + repeating, _LABELS) or next(reversed(filled or usable), None)
+
+
+def _without_a_label(found: Inspection) -> InputError:
     if found.source == "arrays" and not found.tables[0].find("label"):
-        raise InputError(f"{found.path} holds no labels. Save them beside the inputs.")
-    raise InputError(
+        return InputError(f"{found.path} holds no labels. Save them beside the inputs.")
+    return InputError(
         f"{found.path} has no column that could be the label: each is constant, a date, an id or "
         "free text. Give rows with at least two different labels, or set data.label."
     )

@@ -1,5 +1,6 @@
 """Texts as a data set: their files, their tokens, and what counts as one record."""
 
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -148,6 +149,26 @@ def test_a_hugging_face_set_gives_its_column_of_texts():
     found = loaded(data)
     assert texts_in(found.inputs[found.test_rows]) == notes().note[:6].tolist()
     assert found.class_names == ("glad", "sad")
+
+
+@pytest.mark.parametrize(
+    ("path", "columns", "expected"),
+    [
+        ("notes.csv", ["note", "mood", "site"], {"label": "mood", "client_column": "site"}),
+        ("notes.csv", ["note"], {"text_column": "note", "label": None}),
+        ("notes.csv", ["note", "author", "mood"], {"text_column": None}),
+        ("set", ["note"], {"name": "text", "label": "folder"}),
+    ],
+)
+def test_inspect_drafts_an_experiment_on_texts(command, path, columns, expected):
+    rows = notes(200)
+    rows[columns].to_csv("notes.csv", index=False)
+    write({f"set/{row.mood}/{row.Index}.txt": row.note for row in rows.itertuples()})
+    done = command("data", "inspect", path, "--out", "draft.toml")
+    assert done.status == 0 and "To decide" not in done.out
+    data = tomllib.loads(Path("draft.toml").read_text())["data"]
+    assert {key: data.get(key) for key in expected} == expected
+    assert (data.get("name") == "text") == ("author" not in columns)
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,13 @@ import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
-from neighbours import CLIENTS, WRITERS, Case, check, everyone, experiment_of, saved
+from neighbours import CLIENTS, TEXTS, WRITERS, Case, check, everyone, experiment_of, saved
 
 import fedpriv
 from fedpriv import InputError
 from fedpriv.data.population import Population
 from fedpriv.data.splits import Splitter
+from fedpriv.data.text.source import TextColumn
 from fedpriv.experiment import schema
 from fedpriv.plugins import Dataset, DataSource, SgdHalf, StepStrategy, digest_of
 from fedpriv.privacy import clipping
@@ -55,7 +56,7 @@ def cases(draw, source):
     strategy, mechanism = one_of(STRATEGIES[mode]), one_of(MECHANISMS[mode])
     if source == "ratings":
         strategy, mechanism = {"name": "secemb", "slots": 20, "layout": "ideal"}, {}
-    elif unit != "client":
+    elif unit != "client" or source in TEXTS:
         strategy, mechanism = one_of([{}, {"name": "fedceo"}]), {}
     population = one_of([None, 9 if unit == "client" else 150]) if mode == "central" else None
     return Case(
@@ -75,7 +76,9 @@ def cases(draw, source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", WRITERS)
+@pytest.mark.parametrize(
+    "source", [pytest.param(own, marks=[pytest.mark.long] * (own in TEXTS)) for own in WRITERS]
+)
 @settings(max_examples=25, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_one_unit_moves_only_its_own_part_of_a_sum(source, data):
@@ -107,6 +110,8 @@ ONE_OF_EACH = {
     "extreme among knots": Case(
         unit="record", adjacency="replace", who="extreme", is_raw=True, features="piecewise"
     ),
+    "zeroed text": Case(source="next tokens", mode="local", unit="record", seed=1),
+    "author of longer texts": Case(source="next tokens", unit="person", adjacency="replace"),
     "removed person": Case(unit="person", population=150, who="last", seed=1),
     "replaced person": Case(source="dealt", mode="local", unit="person", adjacency="replace"),
     "masked client": Case(
@@ -118,7 +123,9 @@ ONE_OF_EACH = {
 }
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize(
+    "name", [pytest.param(own, marks=[pytest.mark.long] * ("author" in own)) for own in ONE_OF_EACH]
+)
 def test_the_unit_is_seen_to_move_its_own_part_by_this_test_and_by_the_audit(name):
     case = ONE_OF_EACH[name]
     assert max(check(replace(case, seed=case.seed + more)) for more in range(2)) > 0.05
@@ -142,7 +149,22 @@ def with_the_old_count(patch):
     patch.setattr(clipping, "vote", lambda norm, clip_norm: float(norm <= clip_norm))
 
 
+def with_windows_as_records(patch):
+    patch.setattr(
+        TextColumn,
+        "_rows_of",
+        lambda source, table: source.text_encoding.for_the_next_token(table, windows=True),
+    )
+
+
 OLD_FAULTS = [
+    pytest.param(
+        with_windows_as_records,
+        Case(source="next tokens", mode="local", unit="record", adjacency="replace"),
+        "released differs|moved",
+        "it changes",
+        marks=pytest.mark.long,
+    ),
     (with_the_old_split, Case(adjacency="replace"), "other clients moved", "rows or the coins"),
     (with_the_old_split, Case(mode="local", unit="record"), "released differs", "it changes"),
     (with_the_old_divisor, Case(), "a sum moved too far", "the divisor"),
