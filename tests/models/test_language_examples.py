@@ -11,7 +11,7 @@ from fedpriv.data.row_format import IGNORED
 from fedpriv.experiment.schema import load_experiment
 from support import ROOT
 
-PLAYS = REAL / "shakespeare/plays.txt"
+PLAYS = ROOT.parent / "shared/data/shakespeare/plays.txt"
 
 
 def test_the_ready_experiment_asks_for_its_text():
