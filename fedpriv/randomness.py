@@ -9,6 +9,7 @@ import hmac
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -31,6 +32,13 @@ class Stream:
 
     def read(self, count: int) -> bytes:
         return self._keystream.update(_ZEROS[:count] if count <= len(_ZEROS) else bytes(count))
+
+    def fill(self, array: NDArray[Any]) -> None:
+        """Overwrites a contiguous array with what `read` would return."""
+        octets = array.data.cast("B")
+        for first in range(0, len(octets), len(_ZEROS)):
+            part = octets[first : first + len(_ZEROS)]
+            self._keystream.update_into(_ZEROS[: len(part)], part)
 
     def words(self, count: int) -> NDArray[np.uint64]:
         return np.frombuffer(self.read(8 * count), dtype="<u8")

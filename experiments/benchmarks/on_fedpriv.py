@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import workload
@@ -17,6 +18,17 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "unequal": {"data.partition": "quantity", "data.alpha": 0.5},
     "record": {"privacy.mode": "local", "privacy.unit": "record"},
 }
+VARIANTS |= {
+    f"secure {name}".strip(): VARIANTS[name] | {"privacy.randomness": "secure"}
+    for name in ("", "local", "record")
+}
+
+
+@dataclass(frozen=True)
+class RunOutcome(Outcome):
+    """`rate_in_rounds` leaves out what comes before the first round and after the last."""
+
+    rate_in_rounds: float
 
 
 def experiment(task: Task) -> dict[str, Any]:
@@ -42,7 +54,8 @@ def measure(task: Task) -> Outcome:
         start = time.perf_counter()
         summary = run(experiment(task), out=folder, overrides=VARIANTS[task.variant]).summary
         seconds = time.perf_counter() - start
-    return Outcome(summary["cost"]["client_updates"] / seconds, summary["utility"]["accuracy"])
+    updates, in_rounds = summary["cost"]["client_updates"], summary["cost"]["training_seconds"]
+    return RunOutcome(updates / seconds, summary["utility"]["accuracy"], updates / in_rounds)
 
 
 if __name__ == "__main__":

@@ -16,10 +16,13 @@ OUR_ROUNDS, PEER_ROUNDS = {"MLP": 300, "CNN": 30}, {"MLP": 12, "CNN": 6}
 SYSTEMS = {
     "pfl": System("pfl", PEER_ROUNDS),
     "fedpriv": System("fedpriv", OUR_ROUNDS),
+    "fedpriv, secure": System("fedpriv", {"MLP": 300}, variant="secure"),
     "centralised training": System("centralised", {"MLP": 60, "CNN": 4}),
     "fedpriv, local DP": System("fedpriv", {"MLP": 300}, variant="local"),
+    "fedpriv, secure local DP": System("fedpriv", {"MLP": 300}, variant="secure local"),
     "fedpriv, unequal clients": System("fedpriv", {"MLP": 300}, variant="unequal"),
     "fedpriv, record-level DP": System("fedpriv", {"MLP": 60, "CNN": 8}, variant="record"),
+    "fedpriv, secure record-level DP": System("fedpriv", {"MLP": 60}, variant="secure record"),
     "Opacus": System("opacus", {"MLP": 3, "CNN": 1}),
     "fedpriv, two cores": System("fedpriv", {"MLP": 300, "CNN": 100}, cores=2, variant="auto"),
     "Flower, two cores": System("flower", PEER_ROUNDS, cores=2),
@@ -33,6 +36,15 @@ RATIOS = {
     "Cost of local over central DP": ("fedpriv", "fedpriv, local DP"),
     "Cost of unequal clients": ("fedpriv", "fedpriv, unequal clients"),
     "Record-level DP over Opacus": ("fedpriv, record-level DP", "Opacus"),
+}
+# These compare the time in rounds alone, which the rest of a run would dilute.
+ROUND_RATIOS = {
+    "A secure round over a seeded one, central": ("fedpriv", "fedpriv, secure"),
+    "A secure round over a seeded one, local": ("fedpriv, local DP", "fedpriv, secure local DP"),
+    "A secure round over a seeded one, record-level": (
+        "fedpriv, record-level DP",
+        "fedpriv, secure record-level DP",
+    ),
 }
 WORKLOADS = ("MLP", "CNN")
 PARTS = ("speed", "scale", "guard")
@@ -52,8 +64,8 @@ def take_turns(arguments: argparse.Namespace) -> Turns:
     return turns
 
 
-def rates(turns: Turns, name: str, workload: str) -> list[float]:
-    return [turn["rate"] for turn in turns.get((name, workload), [])]
+def rates(turns: Turns, name: str, workload: str, kind: str = "rate") -> list[float]:
+    return [turn[kind] for turn in turns.get((name, workload), [])]
 
 
 def print_rates(turns: Turns, data: Path) -> None:
@@ -77,9 +89,10 @@ def print_rates(turns: Turns, data: Path) -> None:
 
 def ratio_rows(turns: Turns) -> Rows:
     rows = {}
-    for label, systems in RATIOS.items():
+    for label, systems in (RATIOS | ROUND_RATIOS).items():
+        kind = "rate_in_rounds" if label in ROUND_RATIOS else "rate"
         for workload in WORKLOADS:
-            pairs = zip(*(rates(turns, name, workload) for name in systems), strict=False)
+            pairs = zip(*(rates(turns, name, workload, kind) for name in systems), strict=False)
             if values := [first / second for first, second in pairs]:
                 rows[f"{label}, {workload}"] = spread(values, 2)
     return rows

@@ -206,7 +206,7 @@ class RowAggregator(Aggregator):
             return summed
         if encoding is None:
             for client, places, values in self._named_rows(cohort, content, phase, np.float32):
-                if spec.fits(update := values.astype(np.float64), cohort.noise.randomizer):
+                if spec.fits(values, cohort.noise.randomizer, update := np.empty(values.shape)):
                     summed.total[places] += update
                 else:
                     cohort.reject([client])

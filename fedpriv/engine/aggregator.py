@@ -55,13 +55,14 @@ class SumSpec:
             return metric or 0
         return clipping.centred(metric)
 
-    def fits(self, update: Doubles, randomizer: Randomizer) -> bool:
-        """Clips again, in place, what a client should have. Returns False if it is not finite."""
-        norm, bound = randomizer.norm(update), self.bound
+    def fits(self, update: Floats, randomizer: Randomizer, out: Doubles) -> bool:
+        """Writes the update, clipped again as its client should have. False means not finite."""
+        if (bound := self.bound) is not None and self.on_grid:
+            return exact_noise.put_on_grid(update, bound, out)
+        out[:] = update
+        norm = randomizer.norm(out)
         if bound is not None and bound < norm < math.inf:
-            update *= clipping.clip_factors(np.float64(norm), bound)
-        if bound is not None and self.on_grid:
-            update[:] = exact_noise.on_grid(update, bound)
+            out *= clipping.clip_factors(np.float64(norm), bound)
         return math.isfinite(norm)
 
 
@@ -78,8 +79,11 @@ class PartialSum:
     def add(self, entries: list[Entry], spec: SumSpec, randomizer: Randomizer) -> "PartialSum":
         row = self._row
         for client, update, metric in entries:
-            row[:] = update
-            if _weighed(row, metric) if spec.by_rows else spec.fits(row, randomizer):
+            if (
+                _weighed(update, metric, row)
+                if spec.by_rows
+                else spec.fits(update, randomizer, row)
+            ):
                 self.total += row if spec.weights is None else spec.weights[client] * row
                 self.count += spec.count_for(metric)
                 self.added.append(client)
@@ -98,10 +102,11 @@ class PartialSum:
         return np.empty_like(self.total)
 
 
-def _weighed(update: Doubles, rows: float | None) -> bool:
+def _weighed(update: Floats, rows: float | None, out: Doubles) -> bool:
     if rows is None or not (0 <= rows < math.inf and np.isfinite(update).all()):
         return False
-    update *= rows
+    out[:] = update
+    out *= rows
     return True
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedpriv.arrays import Indices
 from fedpriv.privacy.clipping import Randomizer
-from fedpriv.privacy.exact_noise import as_sent, with_noise
+from fedpriv.privacy.exact_noise import with_noise
 from fedpriv.randomness import Stream
 
 
@@ -121,8 +121,9 @@ class DpSgdSampler:
         self.noises_drawn += 1
         multiplier, bound, stream = self._multiplier, self.clip_norm, self._stream
         if multiplier and self._exact_noise:
-            noisy = with_noise(clipped_sum, bound=bound, multiplier=multiplier, stream=stream)
-            clipped_sum[:] = as_sent(noisy)
+            with_noise(
+                clipped_sum, bound=bound, multiplier=multiplier, stream=stream, out=clipped_sum
+            )
         elif multiplier:
             self._randomizer.add_noise(clipped_sum, multiplier * bound, stream)
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from fedpriv.arrays import Floats, Indices, State, Words
 from fedpriv.privacy.clipping import Randomizer
+from fedpriv.privacy.discrete_gaussian import discrete_gaussian
 from fedpriv.privacy.dp_sgd import DpSgdSampler, NoiseBySize, RecordSchedule
 from fedpriv.privacy.encoder import Encoder
-from fedpriv.privacy.exact_noise import as_sent, discrete_gaussian, on_grid, with_noise
+from fedpriv.privacy.exact_noise import put_on_grid, with_noise
 from fedpriv.privacy.fixed_point import Encoding
 from fedpriv.randomness import Randomness
 
@@ -110,9 +111,9 @@ class ClientPolicy:
             return norm
         stream = self.randomness.secret(f"client noise {phase}", client=client, round=round)
         if self.exact_noise:
-            bounded, multiplier = on_grid(update, clip_norm), self.noise_multiplier
-            noisy = with_noise(bounded, bound=clip_norm, multiplier=multiplier, stream=stream)
-            update[:] = as_sent(noisy)
+            bounded, multiplier = np.empty(update.size), self.noise_multiplier
+            put_on_grid(update, clip_norm, bounded)
+            with_noise(bounded, bound=clip_norm, multiplier=multiplier, stream=stream, out=update)
         else:
             self.randomizer.add_noise(update, self.noise_multiplier * clip_norm, stream)
         return norm

@@ -37,8 +37,11 @@ from fedpriv.watcher import Watcher
 
 FORMAT = 2
 _PROGRESS = "progress"
-# A checkpoint costs as much as a small round, so a seeded run does not write one in every round.
+# A checkpoint costs as much as a small round, so a run does not write one in every round.
 _SECONDS_BETWEEN_CHECKPOINTS = 30.0
+# A secure round cannot be played again, so a stop loses the budget of those since the checkpoint.
+_SECURE_SECONDS_AT_RISK = 1.0
+_SECURE_SHARE_AT_RISK = 0.05
 
 
 class UnusableCheckpointError(Exception):
@@ -106,7 +109,7 @@ class ClientLog:
     """Chooses the file beside the checkpoint that the clients' state is saved in."""
 
     def __init__(self, checkpoint: Path, states: StateStore, *, appends: bool) -> None:
-        """`appends` is for a checkpoint in every round, which must cost no more than the cohort.
+        """`appends` is for frequent checkpoints, which must cost no more than their cohorts.
 
         Without it the file follows from the state alone, so one seed gives one file.
         """
@@ -167,18 +170,29 @@ class Checkpointer(Callback):
         self._start = start_of(site)
         self._is_secure = site.randomness.secure
         self._sightings_stored = -1
-        self._next_save = -math.inf
+        self._next_save = self._next_round = -math.inf
         self._clients = ClientLog(
             folder.path / files.CHECKPOINT, server.transport.states, appends=self._is_secure
         )
 
     def before_round(self, server: Server) -> None:
-        # A secure round cannot be played again, so its budget is lost unless it is saved at once.
-        if (now := time.perf_counter()) > self._next_save or self._is_secure:
-            self.save()
-            # Saving much client state is slow, and must stay a small share of the time.
-            took = time.perf_counter() - now
-            self._next_save = now + took + _SECONDS_BETWEEN_CHECKPOINTS * max(1, took)
+        if (now := time.perf_counter()) < self._next_save and server.round < self._next_round:
+            return
+        self.save()
+        took = time.perf_counter() - now
+        # Saving much client state is slow, and must stay a small share of the time.
+        seconds, rounds = _SECONDS_BETWEEN_CHECKPOINTS * max(1, took), math.inf
+        if self._is_secure:
+            seconds, rounds = min(seconds, _SECURE_SECONDS_AT_RISK), self._rounds_at_risk()
+        self._next_save, self._next_round = now + took + seconds, server.round + rounds
+
+    def _rounds_at_risk(self) -> int:
+        """Returns how many secure rounds may follow this checkpoint before the next."""
+        server = self._server
+        # All rounds need the private start. Sites can finish only the round after a checkpoint.
+        if server.round < 0 or server.transport.repeats_replies:
+            return 1
+        return math.floor(_SECURE_SHARE_AT_RISK * server.plan.facts.rounds)
 
     def save(self) -> None:
         """Call it between rounds."""
@@ -266,10 +280,16 @@ class Checkpointer(Callback):
             self._log.warn(self._loss_of(first, server.last_settled))
 
     def _loss_of(self, first: int, last: int) -> str:
-        if self._is_secure:
+        if self._is_secure and first == last:
             return (
                 f"Round {last} was under way when the run stopped. A secure round is never sent "
                 "twice, so it stays charged, and taught the model nothing."
+            )
+        if self._is_secure:
+            return (
+                f"Rounds {first} to {last} came after the last checkpoint when the run stopped. A "
+                "secure round is never sent twice, so they stay charged, and taught the model "
+                "nothing."
             )
         lost = f"Round {last} stays" if first == last else f"Rounds {first} to {last} stay"
         return (

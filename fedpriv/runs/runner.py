@@ -388,7 +388,8 @@ class Runner:
         self._log.listeners = [*stored, self._trackers.add, watcher.round_ended]
         with self._timed():
             server.run(*filter(None, [checkpointer]), self._recorder, self._log)
-        if checkpointer and not server.guard.is_aborted:
+        # Only its checkpoint can give a secure run's model again, however the run ended.
+        if checkpointer and (self._site.randomness.secure or not server.guard.is_aborted):
             checkpointer.save()
 
     def _diagnose(self) -> None:

@@ -1,4 +1,4 @@
-"""Distributed noise: its sampler, the noise on the sum, and its claim."""
+"""Distributed noise: the noise on the sum, and its claim."""
 
 import json
 import math
@@ -7,17 +7,13 @@ import numpy as np
 import pytest
 from dp_accounting import ZCDpEvent
 from dp_accounting.rdp import RdpAccountant
-from scipy import stats
 
 import fedpriv
 from fedpriv.engine import wire
-from fedpriv.privacy import exact_noise as sampler
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.events import DpEvent
-from fedpriv.randomness import Stream
 from support import (
     CENTRAL,
-    FALSE_ALARM,
     are_uncorrelated,
     charges_in,
     has_normal_spread,
@@ -27,32 +23,6 @@ from support import (
 
 DISTRIBUTED = CENTRAL | {"data.clients": 20, "privacy.mode": "distributed"}
 ONLY_NOISE = DISTRIBUTED | {"training.learning_rate": 0, "strategy.server_learning_rate": 20}
-
-
-def follows_the_discrete_gaussian(draws, scale):
-    edge = int(2.5 * scale)
-    support = np.arange(-20 * edge, 20 * edge + 1)
-    chances = np.bincount(support.clip(-edge, edge) + edge, np.exp(-(support**2) / 2 / scale**2))
-    found = np.bincount(draws.clip(-edge, edge) + edge)
-    return stats.chisquare(found, len(draws) * chances / chances.sum()).pvalue > FALSE_ALARM
-
-
-@pytest.mark.parametrize("scale", [1, 1.9, 3, 40.5])
-def test_the_sampler_has_the_exact_chances(scale):
-    draws = sampler.discrete_gaussian(scale, 400_000, Stream(bytes(32)))
-    assert follows_the_discrete_gaussian(draws, scale)
-    assert not follows_the_discrete_gaussian(draws, 1.02 * scale)
-
-
-def test_the_samplers_slow_exact_coin_has_the_same_chances(monkeypatch):
-    monkeypatch.setattr(sampler, "_TOO_NEAR", math.inf)
-    assert follows_the_discrete_gaussian(sampler.discrete_gaussian(3, 10_000, Stream(bytes(32))), 3)
-
-
-def test_wide_noise_has_its_spread_and_reaches_the_last_bit():
-    draws = sampler.discrete_gaussian(2.0**55, 50_000, Stream(bytes(32)))
-    assert has_normal_spread(draws, 2.0**55)
-    assert stats.binomtest(int(np.sum(draws & 1)), len(draws)).pvalue > FALSE_ALARM
 
 
 def test_the_price_is_that_of_concentrated_dp():

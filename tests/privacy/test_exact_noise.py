@@ -15,10 +15,12 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 import fedpriv
+from fedpriv.arrays import LARGEST_FLOAT
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.privacy import exact_noise
 from fedpriv.privacy.accountant import Accountant
 from fedpriv.privacy.claims import state_claims
+from fedpriv.privacy.discrete_gaussian import AT_ONCE
 from fedpriv.privacy.events import DpEvent
 from fedpriv.randomness import Randomness, Stream
 from support import (
@@ -60,6 +62,12 @@ FLOATING = {
 
 def stream(name="noise"):
     return Randomness(0).public(name)
+
+
+def on_grid(update, bound):
+    bounded = np.full(update.size, np.nan)
+    assert exact_noise.put_on_grid(update, bound, bounded) == np.isfinite(update).all()
+    return bounded
 
 
 def test_discrete_noise_is_continuous_noise_that_was_rounded_at_random():
@@ -105,7 +113,7 @@ def test_the_noise_has_the_scale_that_the_rounding_needs():
     st.floats(1e-20, 1e20),
 )
 def test_a_bounded_update_is_within_the_bound_in_exact_arithmetic(update, bound):
-    bounded = exact_noise.on_grid(update, bound)
+    bounded = on_grid(update, bound)
     assert sum(Fraction(value) ** 2 for value in bounded) <= Fraction(bound) ** 2
     if np.isfinite(update).all():
         clipped = update * (bound / np.float64(max(math.hypot(*update), bound)))
@@ -115,8 +123,40 @@ def test_a_bounded_update_is_within_the_bound_in_exact_arithmetic(update, bound)
 def test_integers_catch_a_norm_that_floating_point_takes_for_the_bound(monkeypatch):
     # As if the sum of squares had been rounded down.
     monkeypatch.setattr(np, "einsum", lambda *arguments: 1.0)
-    bounded = exact_noise.on_grid(np.array([1.0, 1e-3]), 1.0)
+    bounded = on_grid(np.array([1.0, 1e-3]), 1.0)
     assert sum(Fraction(value) ** 2 for value in bounded) <= 1
+
+
+def test_a_long_update_one_square_step_past_the_bound_is_shortened():
+    update = np.zeros(10_000, dtype=np.float32)
+    update[5000] = 1
+    assert (on_grid(update, 1.0) == update).all()
+    update[-1] = 2.0**-25
+    assert sum(Fraction(value) ** 2 for value in on_grid(update, 1.0)) <= 1
+
+
+@pytest.mark.parametrize("bound", [1e-20, 0.3, 1e20, 1e30])
+def test_noise_in_place_is_the_sum_of_whole_numbers_whatever_the_values(bound):
+    """The vector is longer than what is drawn at once, and its last part is wild."""
+    total = stream("x").normal(AT_ONCE + 9) * np.float32(bound)
+    total[-5:] = np.nan, np.inf, -np.inf, 3e38, 1e-44
+    how, step = {"bound": bound, "multiplier": 1e9}, 2.0 ** (math.frexp(bound)[1] - 26)
+    noise = exact_noise.with_noise(np.zeros(total.size), **how, stream=stream())
+    steps = np.nan_to_num(np.rint(total.astype(float) / step)).clip(-(2**62), 2**62)
+    expected = (noise + steps * step).clip(-LARGEST_FLOAT, LARGEST_FLOAT)
+    assert has_normal_spread(noise, 1e9 * bound)
+    assert are_uncorrelated([noise[: AT_ONCE // 2], noise[AT_ONCE // 2 : AT_ONCE]])
+    assert not np.isin(noise[AT_ONCE:], noise[:AT_ONCE]).any()
+    exact_noise.with_noise(total, **how, stream=stream(), out=total)
+    np.testing.assert_allclose(total, expected, rtol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_without_its_noise_a_sum_is_only_rounded(dtype, monkeypatch):
+    monkeypatch.setattr(exact_noise, "whole_noise", lambda _, count, __: np.zeros(count, np.int64))
+    total = (stream("x").normal(AT_ONCE + 9) / 100).astype(dtype)
+    rounded = exact_noise.with_noise(total, bound=1.0, multiplier=1.0, stream=stream())
+    assert (rounded == np.rint(total.astype(float) * 2**25) / 2**25).all()
 
 
 def test_two_inputs_give_outputs_on_the_same_points():
@@ -130,9 +170,8 @@ def test_two_inputs_give_outputs_on_the_same_points():
         return values + stream().normal(values.size)
 
     def whole(values):
-        return exact_noise.as_sent(
-            exact_noise.with_noise(values, bound=1.0, multiplier=1.0, stream=stream())
-        )
+        how = {"bound": 1.0, "multiplier": 1.0, "stream": stream()}
+        return exact_noise.with_noise(values, **how, out=values)
 
     assert fine_share(0, floating) > 0.2 and fine_share(1, floating) == 0
     assert fine_share(0, whole) > 0.1 and fine_share(1, whole) > 0.1
@@ -144,7 +183,12 @@ def test_two_inputs_give_outputs_on_the_same_points():
 
 def test_the_noise_allows_for_rounding_in_every_coordinate(monkeypatch):
     asked = []
-    monkeypatch.setattr(exact_noise, "whole_noise", lambda std, *_: asked.append(std) or 0)
+
+    def no_noise(std, count, _):
+        asked.append(std)
+        return np.zeros(count, dtype=np.int64)
+
+    monkeypatch.setattr(exact_noise, "whole_noise", no_noise)
     # The second sum is one bound from the first, and each coordinate rounds away from it.
     step, size = 2.0**-25, 10_000
     first = np.full(size, 0.49 * step)

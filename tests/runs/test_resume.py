@@ -454,6 +454,49 @@ def test_however_often_a_secure_run_is_killed_it_keeps_its_target_and_its_caps(
     assert set(turns.values()) == {2 if mode == "local" else 5}
 
 
+def killed_without_hurry(monkeypatch, experiment, folder, round, seconds=10**6):
+    """Kills a secure run once that round is charged. It may go so long without a checkpoint."""
+    monkeypatch.setattr(checkpointer, "_SECURE_SECONDS_AT_RISK", seconds)
+    with stopped("charge", round), monkeypatch.context() as patch:
+        patch.setattr(checkpointer, "_SECONDS_BETWEEN_CHECKPOINTS", 10**6)
+        fedpriv.run(experiment, out=folder)
+
+
+def test_a_long_secure_run_loses_at_most_a_twentieth_and_keeps_its_target_and_caps(
+    tiny, folder, rounds_sent, monkeypatch
+):
+    """The clients' own counts go back to the checkpoint, so the cap must follow the ledger."""
+    privacy = {"mode": "local", "epsilon": 4, "randomness": "secure", "max_participations": 8}
+    killed_without_hurry(monkeypatch, tiny | {"rounds": 60, "privacy": privacy}, folder, 6)
+    run = fedpriv.run(out=folder, resume=True)
+    assert [line["round"] for line in run.metrics if line.get("lost")] == [4, 5, 6]
+    assert any("Rounds 4 to 6 came after" in warning for warning in run.summary["warnings"])
+    assert [round for round, _ in rounds_sent] == [1, 2, 3, 4, 5, 7, 8]
+    assert 3.96 < fedpriv.verify(folder).privacy[0]["epsilon"] <= 4
+
+
+@pytest.mark.parametrize(("seconds", "has_sites"), [(0, False), (10**6, True)])
+def test_slow_rounds_and_those_of_real_sites_each_get_a_checkpoint(
+    tiny, folder, monkeypatch, seconds, has_sites
+):
+    monkeypatch.setattr(SimulatedTransport, "repeats_replies", has_sites)
+    privacy = {"mode": "central", "noise_multiplier": 9, "randomness": "secure"}
+    killed_without_hurry(monkeypatch, tiny | {"rounds": 60, "privacy": privacy}, folder, 3, seconds)
+    assert checkpointer.read_checkpoint(folder / "checkpoint.safetensors")[0]["round"] == 2
+
+
+def test_an_aborted_secure_run_gets_its_missing_model_back(tiny, folder):
+    rule = {"id": "mine", "metric": "epsilon", "op": ">", "threshold": 0.35, "action": "ABORT"}
+    privacy = {"mode": "central", "noise_multiplier": 20, "randomness": "secure"}
+    experiment = tiny | {"rounds": 200, "privacy": privacy, "guard": {"rules": [rule]}}
+    run = fedpriv.run(experiment, out=folder)
+    assert run.summary["status"] == "aborted" and 2 < run.summary["rounds"] < 10
+    model = (folder / "model.safetensors").read_bytes()
+    (folder / "model.safetensors").unlink()
+    fedpriv.run(out=folder, resume=True)
+    assert (folder / "model.safetensors").read_bytes() == model
+
+
 def test_two_copies_of_a_secure_run_go_on_with_other_cohorts_and_noise(
     killed, folder, tmp_path, rounds_sent
 ):
