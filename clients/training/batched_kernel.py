@@ -33,11 +33,12 @@ _HANDLERS = dense.HANDLERS | images.HANDLERS
 _CANNOT_BATCH = (NotBatchableError, RuntimeError, ValueError)
 # Larger chunks fall out of the processor's cache.
 _ACTIVATIONS_PER_LAYER = 2_000_000
+_WEIGHTS_FOR_AN_ACTIVATION = 10
 _WEIGHTS_PER_CHUNK = 2_600_000
 _GRADIENTS_AT_ONCE = 8_000_000
 _LARGEST_CHUNK = 128
 _ENOUGH_FOR_A_PASS = 250_000
-_WEIGHTS_LIKE_AN_ACTIVATION = 100
+_WEIGHTS_AS_DEAR_AS_AN_ACTIVATION = 100
 # A GPU needs more work in each call.
 _LARGER_ON_A_GPU = 8
 # Padding with this many activations costs about what a pass of its own would.
@@ -112,6 +113,9 @@ class BatchedKernel(Kernel):
         # The loop then takes a batch on which the module does what vmap cannot.
         self.falls_back = False
         self._widest = self._written = 1
+        # A large model is read from memory in every pass, so a pass must do more with it.
+        weights = sum(parameter.numel() for parameter in self.module.parameters())
+        self._room = max(_ACTIVATIONS_PER_LAYER, weights // _WEIGHTS_FOR_AN_ACTIVATION)
         # For each weight that only linear calls use, the terms that one row adds to its gradient.
         self._terms: dict[int, int] = {}
 
@@ -131,17 +135,17 @@ class BatchedKernel(Kernel):
             self._terms[number] = -(-terms // int(batches.lengths[0]))
 
     def clients_at_once(self, batch_size: int) -> int:
-        by_activations = _ACTIVATIONS_PER_LAYER // (self._widest * max(batch_size, 1))
+        by_activations = self._room // (self._widest * max(batch_size, 1))
         return self._on_device(by_activations, _WEIGHTS_PER_CHUNK // self.task.size, _LARGEST_CHUNK)
 
     def is_filled_by(self, batch_size: int) -> bool:
         """Tells whether so much is computed for one batch that a pass of its own costs little."""
-        work = batch_size * max(self._widest, self.task.size // _WEIGHTS_LIKE_AN_ACTIVATION)
+        work = batch_size * max(self._widest, self.task.size // _WEIGHTS_AS_DEAR_AS_AN_ACTIVATION)
         return self.device == "cpu" and work >= _ENOUGH_FOR_A_PASS
 
     def units_at_once(self, width: int) -> int:
         written = min(self._written * width, self.task.size) or 1
-        by_activations = _ACTIVATIONS_PER_LAYER // (self._widest * width)
+        by_activations = self._room // (self._widest * width)
         return self._on_device(by_activations, _GRADIENTS_AT_ONCE // written)
 
     @property
