@@ -71,7 +71,11 @@ def cell(found: dict[str, Any]) -> str:
 def print_table(attacks: list[Any], runs: dict[str, tuple[Any, dict[str, Any]]]) -> None:
     names = (f"{name}: {observer}" for name, observer, _ in attacks)
     print(f"| Run | {' | '.join(names)} |\n|{'---|' * (len(attacks) + 1)}")
-    fixed = {"attacks": [table for _, _, table in attacks], "engine.backend": "local"}
+    fixed: dict[str, Any] = {
+        "attacks": [table for _, _, table in attacks],
+        "engine.backend": "local",
+    }
+    fixed["evaluation.baselines"] = False
     controls = []
     for name, (experiment, changes) in runs.items():
         leakage = fedpriv.run(experiment, overrides=changes | fixed).summary["leakage"]

@@ -81,7 +81,7 @@ def overall_diagnostics(metrics: list[dict[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def diagnostic_warnings(metrics: list[dict[str, Any]], *, adds_noise: bool) -> list[str]:
+def diagnostic_warnings(experiment: Experiment, metrics: list[dict[str, Any]]) -> list[str]:
     overall = overall_diagnostics(metrics)
     warnings = []
     if lost := overall["non_finite_updates"]:
@@ -90,7 +90,8 @@ def diagnostic_warnings(metrics: list[dict[str, Any]], *, adds_noise: bool) -> l
             "training.learning_rate, or the noise."
         )
     median = overall.get("update_norm", {}).get("median")
-    if median and "clipped_share" in overall:
+    # A clip norm that follows from the noise is meant to be as small as it is.
+    if median and "clipped_share" in overall and "privacy.clip_norm" not in experiment.derived:
         # An adaptive clip norm is judged by where it spent the run, not by where it began.
         ratio = median / float(np.median([line["clip_norm"] for line in metrics]))
         setting = f"privacy.clip_norm = {metrics[0]['clip_norm']:g}"
@@ -99,7 +100,7 @@ def diagnostic_warnings(metrics: list[dict[str, Any]], *, adds_noise: bool) -> l
                 f"{setting} is {_times(ratio)} times below the median update's norm, {median:.3g}, "
                 "so the steps are tiny. Raise it, or strategy.server_learning_rate."
             )
-        elif ratio < 1 / _FAR and adds_noise:
+        elif ratio < 1 / _FAR and experiment.plan.noise_multiplier:
             warnings.append(
                 f"{setting} is {_times(1 / ratio)} times above the median update's norm, "
                 f"{median:.3g}, so the noise is far larger than it need be. Lower it."

@@ -396,9 +396,7 @@ class Runner:
         experiment, site, server, log = self._experiment, self._site, self._server, self._log
         self._warnings.tell(
             *diagnosis.round_warnings(experiment, server),
-            *diagnosis.diagnostic_warnings(
-                log.lines, adds_noise=experiment.plan.noise_multiplier > 0
-            ),
+            *diagnosis.diagnostic_warnings(experiment, log.lines),
         )
         if server.guard.is_aborted:
             return

@@ -59,10 +59,16 @@ def fitted(data, train, test):
     "changes",
     [
         # Steps that are scaled by the clip would be a thousand times too long without it.
-        {"privacy.clip_norm": 1e-4, "strategy.server_learning_rate": 3000.0},
+        pytest.param(
+            {"privacy.clip_norm": 1e-4, "strategy.server_learning_rate": 3000.0},
+            marks=pytest.mark.long,
+        ),
         {"privacy.clip_norm": 1e-3, "training.learning_rate": 300.0, "privacy.unit": "record"},
         # Steps that are short because of the noise would leave the twin with half a model.
-        {"privacy.clip_norm": 1.0, "training.learning_rate": 0.02, "privacy.unit": "record"},
+        pytest.param(
+            {"privacy.clip_norm": 1.0, "training.learning_rate": 0.02, "privacy.unit": "record"},
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_the_twin_without_clipping_is_as_good_as_a_fitted_model(changes):
@@ -87,6 +93,7 @@ def test_the_twin_of_a_run_whose_steps_follow_from_much_noise_needs_few_tries(mo
     found, warned = measured(experiment, changes)
     assert accuracy(found, "without_privacy") > fitted(data, data.train_rows, data.test_rows) - 0.02
     assert "The likely cause is the noise" in warned
+    assert "below the median update" not in warned
 
 
 def test_alone_and_trivial_are_what_a_library_and_a_count_give():
