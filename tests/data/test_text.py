@@ -80,6 +80,12 @@ def test_a_table_of_texts_alone_loses_no_row(suffix):
     assert texts_in(part(path, text_column="note").labels) == texts
 
 
+def test_a_typed_column_of_texts_needs_no_quotes():
+    write({"notes.csv": "\ufeffNote\r\nWell, yes\r\nNo,\xa0never; ever\r\nIf so, why\r\n"})
+    texts = texts_in(part("notes.csv", text_column="note").labels)
+    assert texts == ["Well, yes", "No, never; ever", "If so, why"]
+
+
 @pytest.mark.parametrize(
     ("piece", "texts"),
     [

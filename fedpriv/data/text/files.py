@@ -12,7 +12,7 @@ import numpy as np
 
 from fedpriv.data.files import ABOUT_THE_DATA, TEXT_SUFFIXES, read_content
 from fedpriv.data.folders import files_under
-from fedpriv.data.tables.cells import Cell, spelled
+from fedpriv.data.tables.cells import Cell, name_key, spelled
 from fedpriv.data.tables.reading import TABLE_SUFFIXES, Reading, require_file
 from fedpriv.data.tables.table import Table, listed, table_of_frame
 from fedpriv.errors import InputError
@@ -27,6 +27,8 @@ _PIECES = {
     "line": re.compile(r"\S.*"),
     **dict.fromkeys(("paragraph", "speech"), re.compile(r"\S.*(?:\n.*\S.*)*")),
 }
+_NO_SEPARATOR = "\x1f"
+_LONGEST_NAME = 1000
 _LINE_END = re.compile(r"\r\n?")
 
 
@@ -34,14 +36,27 @@ def as_text(cell: Cell) -> str:
     """Removes the differences that only show how a text was saved."""
     if not isinstance(cell, str):
         return spelled(cell)
-    lines = _LINE_END.sub("\n", unicodedata.normalize("NFC", cell)).split("\n")
+    plain = unicodedata.normalize("NFC", cell).replace("\N{NO-BREAK SPACE}", " ")
+    lines = _LINE_END.sub("\n", plain).split("\n")
     return "\n".join(map(str.rstrip, lines)).removeprefix("\ufeff").strip()
 
 
 def table_with_texts(reading: Reading, source: Any, wanted: Sequence[str], *, skips: bool) -> Table:
-    """Reads a table's file or a DataFrame. No row is guessed away: any text looks like a note."""
-    listed_only = reading.model_copy(update={"skip_rows": (skips and reading.skip_rows) or []})
-    return listed_only.read_table(source, wanted=wanted, finds_sums=False)
+    """Reads a table's file or a DataFrame, in which the first of `wanted` holds the texts.
+
+    No row is guessed away, since any text looks like a footnote.
+    """
+    changes: dict[str, Any] = {"skip_rows": (skips and reading.skip_rows) or []}
+    if isinstance(source, Path) and not reading.separator and _has_only(wanted[0], source):
+        # Then its commas and semicolons are those of sentences.
+        changes["separator"] = _NO_SEPARATOR
+    return reading.model_copy(update=changes).read_table(source, wanted=wanted, finds_sums=False)
+
+
+def _has_only(column: str, path: Path) -> bool:
+    require_file(path)
+    first = next(iter(read_content(path)[:_LONGEST_NAME].splitlines()), b"")
+    return name_key(first.decode(errors="replace")).strip('"') == name_key(column)
 
 
 def is_a_table(path: Path) -> bool:
