@@ -7,9 +7,12 @@ FROM $FEDPRIV_PYTHON_IMAGE AS own
 RUN python -m venv --without-pip /opt/fedpriv
 COPY . /source
 WORKDIR /source
+# Further requirements, such as those of a plugin's file, with spaces between them
+ARG FEDPRIV_PACKAGES
 RUN if [ -d wheels ]; then set -- wheels/*.whl; else set -- .; fi \
     && python -m pip --python /opt/fedpriv/bin/python install --no-cache-dir --no-deps "$@" \
     && /opt/fedpriv/bin/python /opt/fedpriv/lib/*/site-packages/fedpriv/docker/needs.py > /needs.txt \
+    && for need in $FEDPRIV_PACKAGES; do echo "$need"; done >> /needs.txt \
     && grep '^torch==' constraints.txt > /torch.txt
 
 # The slow layers depend on those lists alone, so a change of source leaves them as they are.

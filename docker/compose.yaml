@@ -40,9 +40,10 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile
-      args: [FEDPRIV_PYTHON_IMAGE, FEDPRIV_TORCH_INDEX]
+      args: [FEDPRIV_PYTHON_IMAGE, FEDPRIV_TORCH_INDEX, FEDPRIV_PACKAGES]
     user: "0:0"
-    command: [fedpriv, deploy, init, deployment, --out, /deployment, --keep]
+    # What it prints is for someone who goes on by hand.
+    command: [sh, -c, "fedpriv deploy init deployment --out /deployment --keep > /dev/null"]
     network_mode: none
     restart: "no"
     volumes:
@@ -117,6 +118,7 @@ services:
     environment: {FEDPRIV_IN_COMPOSE: "1"}
     networks: [control]
     depends_on: {proxy: {condition: service_healthy}}
+    restart: "no"
 
   site-0:
     <<: *site

@@ -9,22 +9,26 @@ import os
 import secrets
 import shutil
 import subprocess
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 from deployments import wait_until
-from fedpriv.deploy.drivers import has_docker
+from fedpriv.deploy.docker_driver import has_docker
+from fedpriv.deploy.drivers import Deployment, status_of
 from support import ROOT
 
-BASES = {"FEDPRIV_PYTHON_IMAGE": "python:3.11-slim", "FEDPRIV_PROXY_IMAGE": "nginx:1.28-alpine"}
+PROXY_IMAGE = "FEDPRIV_PROXY_IMAGE"
+BASES = {"FEDPRIV_PYTHON_IMAGE": "python:3.11-slim", PROXY_IMAGE: "nginx:1.28-alpine"}
 
 
 def docker(*arguments, check=True, **options):
     command = ["docker", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=1800, **options)
-    assert not (check and done.returncode), (command, done.stdout[-4000:], done.stderr[-4000:])
+    assert not (check and done.returncode), f"{command}\n{done.stdout[-4000:]}{done.stderr[-4000:]}"
     return done
 
 
@@ -68,7 +72,50 @@ class Project:
         return self.compose("logs", "--no-color", *services).stdout
 
     def wait_until(self, condition, seconds=300):
-        return wait_until(condition, lambda: self.logs()[-8000:], seconds)
+        return wait_until(lambda: condition() or time.sleep(0.4), self._last_words, seconds)
+
+    def _last_words(self):
+        return self.compose("logs", "--no-color", "--tail", "20").stdout
+
+    def status(self):
+        return status_of(Deployment.at(self.folder))
+
+    def wait_for_all_to_end(self):
+        """Returns each service's exit status."""
+        self.wait_until(lambda: not self.compose("ps", "--quiet").stdout)
+        lines = self.compose("ps", "--all", "--format", "{{.Service}} {{.ExitCode}}").stdout
+        return {name: int(status) for name, status in map(str.split, lines.splitlines())}
+
+    def override(self, **content):
+        (self.folder / "compose.override.yaml").write_text(json.dumps(content))
+
+    def network(self, service):
+        (name,) = self.inspect(service)["NetworkSettings"]["Networks"]
+        return name
+
+    def address(self, service):
+        (found,) = self.inspect(service)["NetworkSettings"]["Networks"].values()
+        return found["IPAddress"]
+
+    @contextmanager
+    def cut_off(self, *services):
+        network = self.network(services[0])
+        for service in services:
+            docker("network", "disconnect", network, self.container(service))
+        yield
+        for service in services:
+            docker("network", "connect", network, self.container(service))
+
+    @contextmanager
+    def throttled(self, service, rate):
+        """Slows what a service sends. It takes root on the engine's own machine."""
+        inside = ["nsenter", "--net", "--target", str(self.inspect(service)["State"]["Pid"])]
+        links = subprocess.check_output([*inside, "ip", "-json", "link", "show", "type", "veth"])
+        queue = ["dev", json.loads(links)[0]["ifname"], "root"]
+        limit = ["tbf", "rate", rate, "burst", "2k", "limit", "64k"]
+        subprocess.run([*inside, "tc", "qdisc", "add", *queue, *limit], check=True)
+        yield
+        subprocess.run([*inside, "tc", "qdisc", "delete", *queue], check=True)
 
     def remove(self):
         """The image loses its name. Its layers stay in the build cache for the next test."""
@@ -84,10 +131,26 @@ class Engine(ExitStack):
         self.callback(project.remove)
         return project
 
+    def network(self):
+        """Returns the name of one that leads nowhere else. Make it before those that use it."""
+        docker("network", "create", "--internal", name := unique("network"))
+        self.callback(docker, "network", "rm", name)
+        return name
+
+    def idler(self, network):
+        """Starts a container that does nothing but hold an address."""
+        image = os.environ.get(PROXY_IMAGE, BASES[PROXY_IMAGE])
+        name = docker("run", "--detach", "--network", network, image, "sleep", "900").stdout.strip()
+        self.callback(docker, "rm", "--force", name)
+
     def demo(self, clone):
         """The demo of a copy of this checkout, so that its run does not land in the checkout."""
-        ignored = shutil.ignore_patterns(".git", ".venv", "*cache*", "runs", "tests")
-        shutil.copytree(ROOT, clone, ignore=ignored)
+
+        def outputs(folder):
+            return {"runs", "studies"} if Path(folder) in (ROOT, ROOT / "docker") else set()
+
+        ignored = shutil.ignore_patterns(".git", ".venv*", "*_cache", "__pycache__", "tests")
+        shutil.copytree(ROOT, clone, ignore=lambda at, names: ignored(at, names) | outputs(at))
         return self.project(clone / "docker", unique("demo"))
 
 

@@ -4,7 +4,6 @@ docs/concepts/privacy.md has the method and the results.
 """
 
 import statistics
-import time
 import timeit
 from functools import partial
 from typing import Any
@@ -49,7 +48,7 @@ def protecting_seconds(exact_noise: bool) -> float:
         exact_noise=exact_noise,
     )
     protect = partial(policy.protect, update, clip_norm=1.0, client=0, round=1, phase="train")
-    return min(timeit.repeat(protect, timer=time.process_time, number=1, repeat=50))
+    return min(timeit.repeat(protect, number=1, repeat=50))
 
 
 def main() -> None:
@@ -71,8 +70,7 @@ def main() -> None:
         row(
             f"{encoder} {options}", {"privacy.encoder": encoder, "privacy.encoder_options": options}
         )
-    turns = [(protecting_seconds(True), protecting_seconds(False)) for _ in range(4)]
-    exact, floating = map(min, zip(*turns, strict=True))
+    exact, floating = protecting_seconds(True), protecting_seconds(False)
     print(f"Exact noise: {1000 * exact:.1f} ms, {exact / floating:.1f} times floating point's.")
 
 

@@ -17,77 +17,19 @@ import psutil
 
 from fedpriv.deploy import layout, services
 from fedpriv.deploy.agreement import Agreement
-from fedpriv.deploy.party_settings import read_server_settings, read_site_settings
+from fedpriv.deploy.docker_driver import DockerDriver, has_docker, has_stopped
+from fedpriv.deploy.party_settings import is_loopback, read_server_settings, read_site_settings
 from fedpriv.deploy.progress import Progress, is_served
 from fedpriv.deploy.site_ledger import required_ledger
-from fedpriv.errors import InputError, RunError
+from fedpriv.errors import InputError
 from fedpriv.paths import settle
 from fedpriv.runs import folder as files
 
-_SECONDS_TO_ANSWER = 20
 _RECORD = f"{layout.STATE}/process.json"
 # Most of it is torch.
 _BYTES_PER_SITE = 450 * 2**20
 _SECONDS_TO_STOP = 15
 _SECONDS_BETWEEN_LOOKS = 0.2
-
-
-def has_docker() -> bool:
-    """Tells whether there is a compose plugin, and an engine that answers."""
-    if not shutil.which("docker"):
-        return False
-    questions = (["docker", "compose", "version"], ["docker", "info"])
-    try:
-        return not any(
-            subprocess.run(asked, capture_output=True, timeout=_SECONDS_TO_ANSWER).returncode
-            for asked in questions
-        )
-    except subprocess.TimeoutExpired:
-        return False
-
-
-class DockerDriver:
-    name = "docker compose"
-
-    def __init__(self, folder: Path, party: Path) -> None:
-        self._folder = folder
-        # Containers run as whoever owns the keys, since nobody else can read them.
-        owner = (party / layout.STATE).stat()
-        self._environment = dict(os.environ)
-        if owner.st_uid:
-            user = services.container_user(owner.st_uid, owner.st_gid)
-            self._environment[services.USER_VARIABLE] = user
-
-    def running(self) -> set[str]:
-        return set(self._compose("ps", "--services", "--status", "running", quietly=True).split())
-
-    def start(self) -> None:
-        if (self._folder / layout.SERVER).is_dir():
-            (self._folder / layout.SERVER / services.ENDING).mkdir(exist_ok=True)
-        services.hand_over(self._folder)
-        self._compose("up", "--detach", "--build")
-
-    def follow(self, name: str) -> int:
-        self._compose("logs", "--follow", "--no-log-prefix", name)
-        return int(self._compose("ps", "--all", "--format", "{{.ExitCode}}", name, quietly=True))
-
-    def stop(self) -> None:
-        self._compose("down")
-
-    def _compose(self, *arguments: str, quietly: bool = False) -> str:
-        done = subprocess.run(
-            ["docker", "compose", "--file", layout.COMPOSE, *arguments],
-            cwd=self._folder,
-            env=self._environment,
-            stdout=subprocess.PIPE if quietly else None,
-            text=True,
-        )
-        if done.returncode:
-            raise RunError(
-                f"docker compose {arguments[0]} failed in {self._folder}; its message is above. "
-                "Add --local to run the services as processes of this machine."
-            )
-        return done.stdout
 
 
 class LocalDriver:
@@ -203,8 +145,7 @@ class LocalDriver:
             # Another command may have started it again.
             if name != followed and child.poll() and not _process_of(self._parties[name]):
                 path = self._parties[name] / layout.LOG
-                *_, last = ["", *path.read_text(errors="replace").strip().splitlines()]
-                raise RunError(f"{name} has stopped. {last.removeprefix('Error: ')} See {path}.")
+                raise has_stopped(name, path.read_text(errors="replace"), path)
 
 
 def _local(name: str, command: list[str]) -> list[str]:
@@ -288,7 +229,7 @@ class Deployment:
     def driver(self) -> Driver:
         """Returns the one that started the services."""
         if self._marker.exists() and shutil.which("docker"):
-            return DockerDriver(self.folder, self.parties[self.leader])
+            return DockerDriver(self.folder, self.parties)
         return LocalDriver(self.parties)
 
     def start(self, *, local: bool | None) -> Driver:
@@ -299,6 +240,13 @@ class Deployment:
                 raise InputError(
                     f"It is running with {driver.name}. Stop it first with fedpriv deploy down."
                 )
+        elif self._joins_on_loopback():
+            if local is False:
+                raise InputError(
+                    "This site's server is on loopback, which its container could not reach. Use "
+                    "--local, or ask for a deployment that was written with --host."
+                )
+            self._marker.unlink(missing_ok=True)
         elif not local and (self.folder / layout.COMPOSE).exists() and has_docker():
             self._marker.touch()
         elif local is False:
@@ -315,6 +263,10 @@ class Deployment:
     def stop(self, driver: Driver) -> None:
         driver.stop()
         self._marker.unlink(missing_ok=True)
+
+    def _joins_on_loopback(self) -> bool:
+        is_site = (self.folder / layout.SITE_SETTINGS).is_file()
+        return is_site and is_loopback(read_site_settings(self.folder).server or "")
 
     @property
     def _marker(self) -> Path:

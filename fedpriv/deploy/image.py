@@ -16,8 +16,9 @@ from pathlib import Path
 from fedpriv.errors import InputError
 from fedpriv.experiment.schema import Experiment
 
-# An editable install keeps these outside the package's own folder.
-_OWN_PACKAGES = ("clients", "docker", "experiments", "strategies")
+# An editable install keeps these outside the package's own folder. In a clone, the subfolders of
+# two of them hold benchmarks and runs.
+_OWN_PACKAGES = {"clients": "**/*", "strategies": "**/*", "docker": "*", "experiments": "*"}
 # Their versions decide the numbers, so the image gets the same ones.
 _PINNED = ("cryptography", "dp-accounting", "flwr", "numpy", "scipy", "torch")
 _WHEEL = "Wheel-Version: 1.0\nGenerator: fedpriv\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
@@ -46,9 +47,8 @@ def write_image(folder: Path, plugins: dict[str, set[str]]) -> None:
     wheels = folder / "wheels"
     wheels.mkdir(parents=True, exist_ok=True)
     own = dict(_files_of("fedpriv"))
-    for package in _OWN_PACKAGES:
-        # In a clone, their subfolders hold benchmarks and runs.
-        own |= _files_of(f"fedpriv.{package}", pattern="*")
+    for package, pattern in _OWN_PACKAGES.items():
+        own |= _files_of(f"fedpriv.{package}", pattern)
     _write_wheel(wheels, metadata.distribution("fedpriv"), own)
     for name, packages in plugins.items():
         paths = dict(file for package in packages for file in _files_of(package))
@@ -58,6 +58,16 @@ def write_image(folder: Path, plugins: dict[str, set[str]]) -> None:
     # "+cpu" and its like name a build, which the Dockerfile chooses.
     pins = (f"{name}=={metadata.version(name).partition('+')[0]}\n" for name in _PINNED)
     (folder / "constraints.txt").write_text("".join(pins), encoding="utf-8")
+
+
+def renew(folder: Path) -> None:
+    """Puts this version of fedpriv in place of another, whose code may misread the newer files."""
+    own = f"fedpriv-{metadata.version('fedpriv')}-"
+    others = [path for path in folder.glob("wheels/fedpriv-*") if not path.name.startswith(own)]
+    if others:
+        write_image(folder, {})
+    for path in others:
+        path.unlink()
 
 
 def _files_of(package: str, pattern: str = "**/*") -> Iterator[tuple[str, Path]]:

@@ -14,6 +14,8 @@ BUNDLE_FORMAT = 2
 FORMAT = 1
 
 COMPOSE = "compose.yaml"
+# The user's own changes to it, which are never written over
+OVERRIDE = "compose.override.yaml"
 IMAGE = "image"
 RUNS = "runs"
 README = "README.md"

@@ -1,10 +1,12 @@
 """`site.toml` and `server.toml`: what each party decides for itself."""
 
+import ipaddress
 import re
 import textwrap
 import tomllib
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -51,6 +53,13 @@ def checked_address(address: str) -> str:
     if not found or not 0 < int(found[1]) < 2**16:
         raise ValueError('is not a host and a port. Write it like "fl.example.org:8443".')
     return address
+
+
+def is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def checked_name(name: str) -> str:

@@ -50,7 +50,13 @@ USER = 10001
 # Names whoever owns the keys, if that is not the image's user.
 USER_VARIABLE = "FEDPRIV_USER"
 _CONTROL, _SITES = "control", "sites"
-_PROXY_IMAGE = "nginx:1.28-alpine"
+_PROXY_IMAGE = "${FEDPRIV_PROXY_IMAGE:-nginx:1.28-alpine}"
+_IMAGE = "${COMPOSE_PROJECT_NAME}-party"
+# One service of a project builds the image, with those of these variables that are set.
+_BUILD = {
+    "context": f"./{layout.IMAGE}",
+    "args": ["FEDPRIV_PYTHON_IMAGE", "FEDPRIV_TORCH_INDEX", "FEDPRIV_PACKAGES"],
+}
 _RETRIES = "on-failure:5"
 _SECONDS_TO_ANSWER = 20
 _SUPERLINK_IS_UP = (
@@ -174,6 +180,7 @@ def project(*, name: str, nodes: Iterable[str], published_port: int | None) -> d
     """With `published_port` sites join from other machines."""
     is_up = ["python", "-c", _SUPERLINK_IS_UP]
     superlink = _relay(layout.SUPERLINK, superlink_command("0.0.0.0", SUPERLINK_PORT), is_up) | {
+        "build": _BUILD,
         "environment": dict(FLOWER_SWITCHES),
         "networks": [_CONTROL],
     }
@@ -185,13 +192,15 @@ def project(*, name: str, nodes: Iterable[str], published_port: int | None) -> d
         "networks": [_CONTROL, _SITES],
         "depends_on": _after(layout.SUPERLINK),
     }
-    del proxy["build"]
+    del proxy["pull_policy"]
     if published_port:
         proxy["ports"] = [f"{published_port}:{PROXY_PORT}"]
     server: dict[str, Any] = _party(layout.SERVER, f"{layout.SUPERLINK}:{SUPERLINK_PORT}") | {
         "networks": [_CONTROL],
         # A proxy that started after the run had ended would not notice.
         "depends_on": _after(layout.PROXY),
+        # After an error, each new try would charge the sites for a round that teaches nothing.
+        "restart": "no",
     }
     server["volumes"].append(f"./{layout.RUNS}:{ROOT}/{layout.RUNS}")
     node = {"networks": [_SITES], "depends_on": _after(layout.PROXY)}
@@ -209,7 +218,7 @@ def project(*, name: str, nodes: Iterable[str], published_port: int | None) -> d
 
 def lone_node(*, name: str, party: str) -> dict[str, Any]:
     """The project within a bundle, for a machine that runs that node alone."""
-    service = _party(party, None, folder=".")
+    service = _party(party, None, folder=".") | {"build": _BUILD}
     for variable in ("HTTPS_PROXY", "NO_PROXY"):
         service["environment"][variable] = f"${{{variable}:-${{{variable.lower()}:-}}}}"
     return {"name": f"{name}-{party}", "services": {party: service}}
@@ -262,7 +271,8 @@ def _relay(party: str, command: list[str], check: list[str]) -> dict[str, Any]:
 def _service(party: str, check: list[str], folder: str | None = None) -> dict[str, Any]:
     folder = folder or f"./{party}"
     return {
-        "build": f"./{layout.IMAGE}",
+        "image": _IMAGE,
+        "pull_policy": "never",
         "user": f"${{{USER_VARIABLE}:-{USER}:{USER}}}",
         "working_dir": f"{ROOT}/{party}",
         "volumes": [

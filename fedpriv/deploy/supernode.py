@@ -4,7 +4,6 @@ Flower's `flower-supernode` sleeps 3 seconds between looks, and hands each messa
 an executor, which runs whatever bundle the server sent. This one fetches no bundle at all.
 """
 
-import ipaddress
 import threading
 import time
 import urllib.request
@@ -26,6 +25,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedpriv.deploy import layout
 from fedpriv.deploy.flower_runtime import UNREACHABLE, Incoming, LostError, Outgoing, connect
+from fedpriv.deploy.party_settings import is_loopback
 from fedpriv.errors import InputError
 
 # It gets each message, with the digest of what the server is running.
@@ -164,9 +164,7 @@ class SuperNode:
 def _proxy_for(address: str) -> str | None:
     """This machine and a compose project's own services are never reached through one."""
     host = address.rpartition(":")[0].strip("[]")
-    with suppress(ValueError):
-        host = "localhost" if ipaddress.ip_address(host).is_loopback else host
-    if host in ("localhost", layout.PROXY) or urllib.request.proxy_bypass(host):
+    if is_loopback(address) or host == layout.PROXY or urllib.request.proxy_bypass(host):
         return None
     proxies = urllib.request.getproxies()
     return proxies.get("https") or proxies.get("all")

@@ -1,4 +1,5 @@
 import pytest
+from containers import Engine, bases
 
 from fedpriv.deploy import image
 from fedpriv.runs import runner
@@ -20,3 +21,12 @@ def with_report():
 def without_image(monkeypatch):
     """Packing the wheels is most of the time that it takes to write a deployment."""
     monkeypatch.setattr(image, "write_image", lambda *_: None)
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    """A real Docker engine. Without one the test skips."""
+    for variable, value in bases().items():
+        monkeypatch.setenv(variable, value)
+    with Engine() as made:
+        yield made

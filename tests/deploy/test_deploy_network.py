@@ -22,8 +22,9 @@ from flwr.proto import message_pb2
 from flwr.supernode import node_auth_http_interceptor
 
 from deployments import free_port, images, wait_until, write
-from fedpriv.deploy import drivers, image, services, supernode
+from fedpriv.deploy import image, services, supernode
 from fedpriv.deploy.agreement import Agreement
+from fedpriv.deploy.docker_driver import DockerDriver
 from fedpriv.deploy.flower_runtime import UNREACHABLE, Incoming, Outgoing
 from fedpriv.deploy.holdings import load_party
 from fedpriv.deploy.keys import Authority
@@ -329,13 +330,15 @@ def test_under_rootless_docker_the_folders_owner_is_root_inside(
     docker, state = tmp_path / "bin/docker", tmp_path / "site/state"
     for folder in (docker.parent, state):
         folder.mkdir(parents=True)
-    docker.write_text(f'#!/bin/sh\n[ "$1" = info ] && echo "[{options}]" || echo "$FEDPRIV_USER"\n')
+    docker.write_text(
+        f'#!/bin/sh\n[ "$1" = info ] && echo "[{options}]" || echo "$FEDPRIV_USER running 0"\n'
+    )
     docker.chmod(0o755)
     if not os.geteuid():
         os.chown(state, 1234, 1234)
     monkeypatch.setenv("PATH", str(docker.parent))
     owner = f"{state.stat().st_uid}:{state.stat().st_gid}"
-    assert drivers.DockerDriver(state.parent, state.parent).running() == {user or owner}
+    assert DockerDriver(state.parent, {"site": state.parent}).running() == {user or owner}
 
 
 @pytest.mark.parametrize("size", [0, 2**18, 2**21 + 5])

@@ -110,9 +110,11 @@ def test_the_demo_runs_what_a_written_project_runs():
         name="x", nodes=[f"site-{n}" for n in range(sites)], published_port=None
     )
     assert demo["networks"] == written["networks"]
+    built = demo["services"]["init"]["build"], written["services"]["superlink"]["build"]
+    assert built[0]["args"] == built[1]["args"]
     assert demo["services"].keys() - {"init"} == written["services"].keys()
     for name, service in written["services"].items():
-        for key in service.keys() - {"build", "image", "user", "volumes"}:
+        for key in service.keys() - {"build", "user", "volumes"}:
             assert demo["services"][name][key] == service[key], (name, key)
         assert f"{name}:/deployment/{name}" in demo["services"]["init"]["volumes"]
 
@@ -328,18 +330,24 @@ def test_with_docker_the_commands_drive_compose(deployed, command, tmp_path, mon
     docker = tmp_path / "bin/docker"
     docker.parent.mkdir()
     docker.write_text(
-        f'#!/bin/sh\necho "$*" >> {tmp_path}/calls\ncase "$*" in *ExitCode*) echo 2;; esac\n'
+        f'#!/bin/sh\necho "$*" >> {tmp_path}/calls\n'
+        'case "$*" in *ExitCode*) echo server exited 2;; *no-color*) echo its words;; esac\n'
     )
     docker.chmod(0o755)
     monkeypatch.setenv("PATH", str(docker.parent))
     assert command("deploy", "up", deployed).status == 2
-    calls = (
-        (tmp_path / "calls").read_text().replace("compose --file compose.yaml ", "").splitlines()
-    )
-    verbs = dict.fromkeys(call.split()[0] for call in calls)
-    assert list(verbs) == ["compose", "info", "up", "logs", "ps", "down"]
+    calls = (tmp_path / "calls").read_text().replace("compose --file=compose.yaml ", "")
+    verbs = [call.split()[0] for call in calls.splitlines()]
+    assert [verb for verb in verbs if verb in ("up", "stop", "down")] == ["up", "stop", "down"]
+    assert (deployed / "server/state/log.txt").read_text() == "its words\n"
     docker.write_text("#!/bin/sh\nexit 1\n")
     assert "use --local" in command("deploy", "up", deployed, "--docker").err
+
+
+def test_a_site_whose_server_is_on_loopback_gets_no_container(small_data, command, init):
+    apart(images(small_data), command, init)
+    command("deploy", "join", "north", "d/invitations/north.zip", "--yes")
+    assert "its container could not reach" in command("deploy", "up", "north", "--docker").err
 
 
 def test_the_manuals_commands_succeed(command):
