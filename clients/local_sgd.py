@@ -60,6 +60,7 @@ class LocalSgd(ClientHalf):
             is_plain = type(self).updates is LocalSgd.updates
             self.runs_on_threads = is_plain and kernel.device == "cpu"
             self.leaves_updates_on_device = is_plain and kernel.device != "cpu"
+            self.row_arrays = (site.data.inputs, data.inputs, data.labels) if is_plain else ()
         self.device = kernel.device
         if task is not site.task:
             self.kernel_note += "; the frozen first layers ran once for each row"

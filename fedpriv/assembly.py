@@ -26,8 +26,9 @@ from fedpriv.privacy.encoder import require_round_trip
 from fedpriv.privacy.mechanisms import NoiseState
 from fedpriv.privacy.policy import ClientPolicy, Masking
 from fedpriv.privacy.samplers import CohortSampler
+from fedpriv.simulation.clients import Dropouts
 from fedpriv.simulation.poisoning import PoisonedTransport, with_poisoned_labels
-from fedpriv.simulation.transport import Backend, Dropouts, LocalBackend, SimulatedTransport
+from fedpriv.simulation.transport import Backend, LocalBackend, SimulatedTransport
 
 
 def server_for(

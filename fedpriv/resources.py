@@ -17,16 +17,25 @@ _LEAST_STORE_BYTES = 200 * 10**6
 # Replies that wait in the store, and copies in a worker, are counted in models.
 _MODELS_PER_WORKER = 6
 _MODELS_PER_THREAD = 20
+# Ray refuses to start with more.
+_LARGEST_STORE_ON_MACOS = 2**31
 
 
 @dataclass(frozen=True, kw_only=True)
 class RaySize:
     workers: int
     object_store_bytes: int
+    # Whether each worker takes a GPU
+    on_gpus: bool = False
 
 
 def ray_is_available() -> bool:
     return sys.platform != "win32" and importlib.util.find_spec("ray") is not None
+
+
+def allowed_store_bytes(wanted: int) -> int:
+    """Returns the most of that which Ray's object store may have on this system."""
+    return min(wanted, _LARGEST_STORE_ON_MACOS) if sys.platform == "darwin" else wanted
 
 
 def visible_cpus() -> int:
@@ -47,9 +56,23 @@ def machine_limits() -> tuple[int, int]:
 
 
 def size_ray(
-    asked_workers: int | None, *, data_bytes: int, model_bytes: int, warn: Callable[[str], None]
+    asked_workers: int | None,
+    *,
+    data_bytes: int,
+    model_bytes: int,
+    warn: Callable[[str], None],
+    gpus: int | None = None,
 ) -> RaySize:
-    """Returns as many workers as fit, up to those asked for. Raises InputError if none fits."""
+    """Returns as many workers as fit, up to those asked for. Raises InputError if none fits.
+
+    Given a number of `gpus`, each worker takes one.
+    """
+    least = _LEAST_STORE_BYTES + data_bytes
+    if (allowed := allowed_store_bytes(least)) < least:
+        raise InputError(
+            f'engine.backend = "ray" needs {least / 1e9:.1f} GB of shared memory for the data, and '
+            f'on macOS Ray takes at most {allowed / 1e9:.1f} GB. Set it to "local".'
+        )
     cpus, memory = machine_limits()
     # While the actors change to a reference run, the store holds the data twice.
     shared = _LEAST_STORE_BYTES + 2 * data_bytes
@@ -60,13 +83,15 @@ def size_ray(
             f'engine.backend = "ray" needs {(_RAY_BYTES + shared + each) / 1e9:.1f} GB of memory '
             f'for one worker, and {memory / 1e9:.1f} GB are free. Set it to "local".'
         )
-    workers = min(asked_workers or cpus, cpus, fitting)
+    workers = min(asked_workers or cpus, cpus, fitting, gpus or cpus)
     if asked_workers and workers < asked_workers:
+        chips = f"{gpus} GPUs, {cpus} CPUs" if gpus else f"{cpus} CPUs"
         warn(
-            f"engine.workers = {asked_workers} is more than {cpus} CPUs and {memory / 1e9:.1f} GB "
+            f"engine.workers = {asked_workers} is more than {chips} and {memory / 1e9:.1f} GB "
             f"of free memory allow. At most {workers} will run; the result is the same."
         )
-    return RaySize(workers=workers, object_store_bytes=shared + workers * _in_flight(model_bytes))
+    store = shared + workers * _in_flight(model_bytes)
+    return RaySize(workers=workers, object_store_bytes=store, on_gpus=bool(gpus))
 
 
 def worker_bytes(model_bytes: int) -> int:

@@ -40,8 +40,7 @@ def faults(of_clients=None, of_the_server=None):
     """Takes {(round, client): fault} and {round: fault}. Yields each (round, client) asked."""
     carry, play, asked = SimulatedTransport.deliver, FedAvg.play_round, set()
 
-    def carry_badly(grid, messages, spec=None):
-        # Given no spec, each client sends a message of its own, which can be spoilt.
+    def carry_badly(grid, messages):
         rounds = {m.metadata.dst_node_id: wire.config_of(m).get(wire.ROUND) for m in messages}
         asked.update((round, wire.client_of(node)) for node, round in rounds.items())
         for chunk in carry(grid, messages):
@@ -59,6 +58,8 @@ def faults(of_clients=None, of_the_server=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SimulatedTransport, "deliver", carry_badly)
+        # Each client then sends a message of its own, which can be spoilt.
+        patch.setattr(SimulatedTransport, "sums_in_chunks", False)
         patch.setattr(FedAvg, "play_round", play_badly)
         patch.setattr(runner, "render_page", lambda *_: "report")
         yield asked

@@ -1,14 +1,13 @@
 """The aggregator: how a cohort's updates become their sum. The plain one here sees each of them.
 
 It has a side at the server, and one at each client, the `Uplink`. `fedpriv.aggregation` has those
-that hide the updates. A simulator may sum a chunk where it was trained, so that one vector comes
-back in place of many. That is the same `PartialSum`, and gives the same bytes.
+that hide the updates. A simulator may sum updates where they were made, so that few vectors come
+back in place of many. Both add in one `SumTree`, and so give the same bytes.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -77,7 +76,7 @@ class PartialSum:
     rejected: list[int] = field(default_factory=list)
 
     def add(self, entries: list[Entry], spec: SumSpec, randomizer: Randomizer) -> "PartialSum":
-        row = self._row
+        row = np.empty_like(self.total)
         for client, update, metric in entries:
             if (
                 _weighed(update, metric, row)
@@ -97,9 +96,63 @@ class PartialSum:
         self.added += other.added
         self.rejected += other.rejected
 
-    @cached_property
-    def _row(self) -> Doubles:
-        return np.empty_like(self.total)
+
+class Subtree(NamedTuple):
+    """The sum of some chunks, from the `first` on."""
+
+    first: int
+    chunks: int
+    summed: PartialSum
+
+
+class SumTree:
+    """Adds the sums of consecutive chunks in a binary tree, whose shape follows their places alone.
+
+    Rounding depends on the order of a sum. Whoever adds up a stretch of the chunks is left with
+    whole subtrees, at most two of each size, which another tree takes with the same result.
+    """
+
+    def __init__(self, first: int = 0) -> None:
+        self.subtrees: list[Subtree] = []
+        self._next = first
+
+    def add(self, summed: PartialSum, count: int = 1) -> None:
+        """Takes over the sum of the next chunk, or of the next subtree."""
+        first, self._next = self._next, self._next + count
+        while self.subtrees and self.subtrees[-1].chunks == count and first // count % 2:
+            first, _, left = self.subtrees.pop()
+            left.merge(summed)
+            summed, count = left, 2 * count
+        self.subtrees.append(Subtree(first, count, summed))
+
+    def root(self) -> PartialSum | None:
+        """Returns the sum of all, or None if there is no chunk. It uses the tree up."""
+        summed = None
+        while self.subtrees:
+            right, summed = summed, self.subtrees.pop().summed
+            if right:
+                summed.merge(right)
+        return summed
+
+
+@dataclass(frozen=True)
+class SumOrder:
+    """One instruction for a whole cohort, of whose updates the server needs only the sum."""
+
+    content: RecordDict
+    round: int
+    phase: str
+    spec: SumSpec
+
+
+def entries_in(
+    reply: Message, clients: list[int], updates: NDArray[Any], spec: SumSpec
+) -> Iterable[Entry]:
+    """Puts each update beside the reply's number for it, as far as the reply gives them."""
+    record, key = reply.content.get(wire.METRICS), wire.ROWS if spec.by_rows else wire.FITTED
+    value = record.get(key, []) if isinstance(record, MetricRecord) else []
+    metrics: list[Any] = value if isinstance(value, list) else [value]
+    return map(Entry, clients, updates, chain(metrics, repeat(None)))
 
 
 def _weighed(update: Floats, rows: float | None, out: Doubles) -> bool:
@@ -271,20 +324,19 @@ class Aggregator:
 
         Each chunk is summed first, so that the bytes are the same wherever that is done.
         """
-        key, randomizer = wire.ROWS if spec.by_rows else wire.FITTED, cohort.noise.randomizer
-        summed = self.nothing(cohort)
-        for chunk in cohort.reduce(cohort.instructions(content, phase), spec):
-            if isinstance(chunk, PartialSum):
-                summed.merge(chunk)
-                continue
-            entries: list[Entry] = []
-            for asked, reply in chunk:
-                if rows := cohort.rows_in(asked, reply, np.float32):
-                    entries += map(Entry, *rows, chain(_metric(reply, key), repeat(None)))
-            if len(entries) > 1:
-                summed.merge(self.nothing(cohort).add(entries, spec, randomizer))
-            elif entries:
-                summed.add(entries, spec, randomizer)
+        if cohort.transport.sums_in_chunks and not cohort.listener:
+            order = SumOrder(content, cohort.round, phase, spec)
+            summed = cohort.transport.summed(cohort.clients, order).root() or self.nothing(cohort)
+            cohort.arrivals[-1] += len(summed.added) + len(summed.rejected)
+        else:
+            tree = SumTree()
+            for chunk in cohort.chunks(cohort.instructions(content, phase)):
+                entries: list[Entry] = []
+                for asked, reply in chunk:
+                    if rows := cohort.rows_in(asked, reply, np.float32):
+                        entries += entries_in(reply, *rows, spec)
+                tree.add(self.nothing(cohort).add(entries, spec, cohort.noise.randomizer))
+            summed = tree.root() or self.nothing(cohort)
         cohort.reject(summed.rejected)
         return summed
 
@@ -298,10 +350,3 @@ class Aggregator:
     def own_noise(self, cohort: "Cohort") -> Doubles | float:
         """Returns the noise in `total` that this server has added itself, and so can take off."""
         return 0.0
-
-
-def _metric(reply: Message, key: str) -> list[float]:
-    """Returns the value for each client that the reply speaks for, as far as it gives them."""
-    record = reply.content.get(wire.METRICS)
-    value = record.get(key, []) if isinstance(record, MetricRecord) else []
-    return list(value) if isinstance(value, list) else [value]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpriv.arrays import Doubles, Floats, Indices, State
@@ -106,6 +107,8 @@ class ClientHalf(ABC):
     runs_on_threads: bool = False
     # Whether one client is work enough for a turn, so that a few may each have a core.
     fills_a_turn_alone: bool = False
+    # Arrays by row, of which a turn reads its clients' rows alone. A cluster sends only those.
+    row_arrays: tuple[NDArray[Any], ...] = ()
 
     def __init__(self, site: Site) -> None:
         self.site = site

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from fedpriv.arrays import Doubles
 from fedpriv.engine import wire
-from fedpriv.engine.aggregator import Aggregator, PartialSum, SumLostError, SumSpec
+from fedpriv.engine.aggregator import Aggregator, SumLostError, SumSpec
 from fedpriv.engine.transport import Transport
 from fedpriv.errors import RunError
 from fedpriv.guard.guard import Drift, Guard
@@ -103,37 +103,18 @@ class Cohort:
         return RecordDict({**content, wire.CONFIG: config})
 
     def instructions(self, content: RecordDict, phase: str) -> list[Message]:
-        """Returns the same content for each node that hosts one of the clients."""
-        per_node, kind = self.transport.clients_per_node, wire.message_type(phase)
-        if per_node == 1:
-            return [Message(content, wire.node_of(client), kind) for client in self.clients]
-        return [
-            Message(
-                RecordDict({**content, wire.HOSTED: ConfigRecord({wire.CLIENTS: list(clients)})}),
-                wire.node_of(node),
-                kind,
-            )
-            for node, clients in groupby(self.clients, lambda client: client // per_node)
-        ]
+        return instructions(self.clients, content, phase, self.transport.clients_per_node)
 
     def replies(self, messages: list[Message]) -> Iterator[tuple[Message, Message]]:
         """Yields each instruction with its one reply, in a fixed order, but for errors."""
-        for chunk in self.reduce(messages, None):
-            assert not isinstance(chunk, PartialSum)
-            yield from chunk
+        return chain.from_iterable(self.chunks(messages))
 
-    def reduce(
-        self, messages: list[Message], spec: SumSpec | None
-    ) -> Iterator[PartialSum | Iterator[tuple[Message, Message]]]:
-        """Yields each chunk's replies, or their sum where the transport can take it by `spec`."""
+    def chunks(self, messages: list[Message]) -> Iterator[Iterator[tuple[Message, Message]]]:
+        """Yields those pairs in the transport's chunks."""
         sent = {m.metadata.dst_node_id: m for m in self.transport.number(messages)}
         answered: set[int] = set()
-        for chunk in self.transport.deliver(messages, None if self.listener else spec):
-            if isinstance(chunk, PartialSum):
-                self.arrivals[-1] += len(chunk.added) + len(chunk.rejected)
-                yield chunk
-            else:
-                yield self._accepted(chunk, sent, answered)
+        for chunk in self.transport.deliver(messages):
+            yield self._accepted(chunk, sent, answered)
 
     def rows_in(
         self, asked: Message, reply: Message, dtype: DTypeLike
@@ -189,6 +170,23 @@ class Cohort:
             if self.listener:
                 self.listener(asked, reply)
             yield asked, reply
+
+
+def instructions(
+    clients: list[int], content: RecordDict, phase: str, per_node: int
+) -> list[Message]:
+    """Returns the same content for each node that hosts one of the clients."""
+    kind = wire.message_type(phase)
+    if per_node == 1:
+        return [Message(content, wire.node_of(client), kind) for client in clients]
+    return [
+        Message(
+            RecordDict({**content, wire.HOSTED: ConfigRecord({wire.CLIENTS: list(hosted)})}),
+            wire.node_of(node),
+            kind,
+        )
+        for node, hosted in groupby(clients, lambda client: client // per_node)
+    ]
 
 
 def addressed(

@@ -13,7 +13,7 @@ import sys
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -78,6 +78,23 @@ class Extent(NamedTuple):
     crc32: int
 
 
+class Packed(NamedTuple):
+    """A state as it travels. Whoever only passes it on, or saves it, need not open it."""
+
+    arrays: bytes
+    secrets: bytes
+
+    @classmethod
+    def of(cls, state: "RecordDict | Packed") -> "Packed":
+        if isinstance(state, Packed):
+            return state
+        return cls(_packed_arrays(state), _packed_secrets(state))
+
+    @property
+    def size(self) -> int:
+        return _BYTES_AN_OBJECT + len(self.arrays) + len(self.secrets)
+
+
 class StateStore(MutableMapping[int, RecordDict]):
     """Maps a node to its state. A state that was changed must be set again to be kept.
 
@@ -86,29 +103,31 @@ class StateStore(MutableMapping[int, RecordDict]):
     """
 
     def __init__(self, megabytes: float | None = None) -> None:
-        self._megabytes = megabytes
-        self._held: dict[int, tuple[RecordDict, int]] = {}
+        self.megabytes = megabytes
+        self._held: dict[int, tuple[RecordDict | Packed, int]] = {}
         self._held_bytes = 0
         self._spilled: _Spilled | None = None
         # The nodes that were set since the last `save`, or None before the first
         self._changed: set[int] | None = None
+        # While newer states are on a cluster's workers, this fetches them before any use.
+        self.recall: Callable[[], None] | None = None
 
     def __getitem__(self, node: int) -> RecordDict:
-        if node in self._held:
-            return self._held[node][0]
-        if self._spilled is None:
+        self._settle()
+        if (state := self._found(node)) is None:
             raise KeyError(node)
-        return self._spilled.read(node)
+        return _unpacked(*state) if isinstance(state, Packed) else state
 
-    def __setitem__(self, node: int, state: RecordDict) -> None:
+    def __setitem__(self, node: int, state: RecordDict | Packed) -> None:
+        self._settle()
         self._forget(node)
-        size = _bytes_of(state)
+        size = state.size if isinstance(state, Packed) else _bytes_of(state)
         if self._has_room_for(self._held_bytes + size):
             self._held[node] = state, size
             self._held_bytes += size
         else:
             self._spilled = self._spilled or _Spilled()
-            self._spilled.write(node, state)
+            self._spilled.write(node, Packed.of(state))
         if self._changed is not None:
             self._changed.add(node)
 
@@ -120,10 +139,17 @@ class StateStore(MutableMapping[int, RecordDict]):
             self._changed.discard(node)
 
     def __iter__(self) -> Iterator[int]:
+        self._settle()
         return heapq.merge(sorted(self._held), self._spilled.nodes() if self._spilled else ())
 
     def __len__(self) -> int:
+        self._settle()
         return len(self._held) + self.spilled
+
+    def packed(self, node: int) -> Packed | None:
+        """Returns the state as it is here, and recalls nothing."""
+        state = self._found(node)
+        return None if state is None else Packed.of(state)
 
     @property
     def spilled(self) -> int:
@@ -135,6 +161,7 @@ class StateStore(MutableMapping[int, RecordDict]):
         if self._spilled:
             self._spilled.close()
         self._held, self._held_bytes, self._spilled, self._changed = {}, 0, None, None
+        self.recall = None
 
     def save(self, path: Path, *, after: Extent | None = None) -> Extent | None:
         """Writes the arrays, one client at a time. Without any it writes nothing, and returns None.
@@ -143,6 +170,7 @@ class StateStore(MutableMapping[int, RecordDict]):
         and its arrays. `after` is what the last call returned. With it only the states that were
         set since are appended, and replace their earlier entries.
         """
+        self._settle()
         changed, self._changed = self._changed, set()
         size, crc32 = after or (0, 0)
 
@@ -185,12 +213,17 @@ class StateStore(MutableMapping[int, RecordDict]):
 
     def _entries(self, nodes: Iterable[int]) -> Iterator[bytes]:
         for node in nodes:
-            if self._spilled and node not in self._held:
-                arrays = self._spilled.row(node)[0]
-            else:
-                arrays = _packed_arrays(self[node])
-            if arrays:
-                yield msgpack.packb((wire.client_of(node), arrays))
+            if (state := self.packed(node)) and state.arrays:
+                yield msgpack.packb((wire.client_of(node), state.arrays))
+
+    def _settle(self) -> None:
+        if self.recall:
+            self.recall()
+
+    def _found(self, node: int) -> RecordDict | Packed | None:
+        if node in self._held:
+            return self._held[node][0]
+        return self._spilled.read(node) if self._spilled else None
 
     def _forget(self, node: int) -> None:
         if node in self._held:
@@ -199,8 +232,8 @@ class StateStore(MutableMapping[int, RecordDict]):
             self._spilled.remove(node)
 
     def _has_room_for(self, size: int) -> bool:
-        if self._megabytes is not None:
-            return size <= self._megabytes * 1e6
+        if self.megabytes is not None:
+            return size <= self.megabytes * 1e6
         return size <= _LEAST_USUAL_BYTES or size <= self._usual_budget
 
     @cached_property
@@ -227,20 +260,16 @@ class _Spilled:
     def nodes(self) -> Iterator[int]:
         return (node for (node,) in self._run("SELECT node FROM states ORDER BY node"))
 
-    def row(self, node: int) -> tuple[bytes, bytes]:
+    def read(self, node: int) -> Packed | None:
         found = self._run("SELECT arrays, secrets FROM states WHERE node = ?", node).fetchone()
         if found is None:
-            raise KeyError(node)
-        return found
+            return None
+        arrays, hidden = found
+        return Packed(arrays, hidden and sealing.decrypt(hidden, self._key, b""))
 
-    def read(self, node: int) -> RecordDict:
-        arrays, hidden = self.row(node)
-        return _unpacked(arrays, hidden and sealing.decrypt(hidden, self._key, b""))
-
-    def write(self, node: int, state: RecordDict) -> None:
-        plain = _packed_secrets(state)
-        hidden = plain and sealing.encrypt(plain, self._key, b"")
-        self._run("INSERT INTO states VALUES (?, ?, ?)", node, _packed_arrays(state), hidden)
+    def write(self, node: int, state: Packed) -> None:
+        hidden = state.secrets and sealing.encrypt(state.secrets, self._key, b"")
+        self._run("INSERT INTO states VALUES (?, ?, ?)", node, state.arrays, hidden)
         self.count += 1
 
     def remove(self, node: int) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedpriv.engine import wire
-from fedpriv.engine.aggregator import PartialSum, SumSpec
+from fedpriv.engine.aggregator import SumOrder, SumTree
 from fedpriv.engine.state import StateStore
 from fedpriv.privacy.plan import PrivacyPlan
 
@@ -25,6 +25,10 @@ class Traffic:
     # Simulated failures: how often a client fell silent, and how many updates came too late.
     dropouts: int = 0
     late_updates: int = 0
+
+    def add(self, other: "Traffic") -> None:
+        for name, count in vars(other).items():
+            setattr(self, name, getattr(self, name) + count)
 
     def count(self, *messages: Message, between_servers: bool) -> None:
         """Adds an instruction or a reply that crossed a real Grid."""
@@ -50,6 +54,8 @@ class Transport(wire.SynchronousGrid):
     clients_per_node = 1
     # Whether a client answers each step once, and gives the same instruction the same reply again
     repeats_replies = False
+    # Whether it has `summed`
+    sums_in_chunks = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -80,8 +86,10 @@ class Transport(wire.SynchronousGrid):
             content[wire.ESTIMATES] = ConfigRecord({wire.ESTIMATES: self.estimates})
         return content
 
-    def deliver(
-        self, messages: list[Message], spec: SumSpec | None = None
-    ) -> Iterable[list[Message] | PartialSum]:
-        """Yields the replies in chunks. Given a `spec`, it may sum a chunk where it was made."""
+    def deliver(self, messages: list[Message]) -> Iterable[list[Message]]:
+        """Yields the replies in chunks."""
         return [self.exchange(messages)] if messages else []
+
+    def summed(self, clients: list[int], order: SumOrder) -> SumTree:
+        """Returns the sum of the chunks that `deliver` would yield, taken where they are made."""
+        raise NotImplementedError

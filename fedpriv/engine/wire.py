@@ -84,7 +84,7 @@ def error_reply(instruction: Message, code: int, reason: str) -> Message:
 
 def unasked_reply(content: RecordDict) -> Message:
     """Returns a message for code that reads nothing but the content."""
-    _run_id()
+    run_id()
     return Message(content, SERVER_NODE, "train")
 
 
@@ -147,7 +147,7 @@ def private_copy(message: Message) -> Message:
     return Message(content, metadata=copy(message.metadata))  # type: ignore[call-overload]
 
 
-def _run_id() -> int:
+def run_id() -> int:
     """Gives the process the identity without which Flower refuses to make a Message."""
     try:
         return TaskIdentity.run_id
@@ -161,7 +161,7 @@ class SynchronousGrid(Grid):
     """A Grid whose nodes answer at once. Subclasses write `exchange` and `get_node_ids`."""
 
     def __init__(self) -> None:
-        self._run = Run.create_empty(_run_id())
+        self._run = Run.create_empty(run_id())
         self._messages_sent = 0
         self._uncollected: dict[str, Message] = {}
 

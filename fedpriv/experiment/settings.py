@@ -199,9 +199,10 @@ class EngineSettings(Settings):
     than the CPUs and the memory allow are capped."""
     address: Annotated[str | None, OnlyWith("backend", "auto", "ray")] = None
     """The head of a running Ray cluster, as `"host:port"`. Clients then train on its nodes, which
-    are sent all the data."""
+    are sent the data."""
     state_megabytes: Annotated[float, Field(ge=0, le=1e7)] | None = None
     """The memory for the clients' state; the rest goes to a temporary file, with the same result.
     By default an eighth of the free memory, from 20 to 400."""
     device: str = "cpu"
-    """Where clients train: "cpu", "cuda", or one GPU, such as "cuda:1"."""
+    """Where clients train: "cpu", "cuda", or one GPU, such as "cuda:1". On Ray, "cuda" gives each
+    worker a GPU."""

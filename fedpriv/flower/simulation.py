@@ -21,8 +21,9 @@ from fedpriv.errors import InputError
 from fedpriv.experiment.reading import dotted
 from fedpriv.flower.mod import SimulatedContext
 from fedpriv.settings.base import Count, Settings, plain, validate
+from fedpriv.simulation.clients import Chunk
 from fedpriv.simulation.ray_backend import RayBackend
-from fedpriv.simulation.transport import Backend, Chunk, LocalBackend
+from fedpriv.simulation.transport import Backend, LocalBackend
 from fedpriv.simulation.worker_pool import this_machine
 
 # One call to a Ray actor costs as much as a small client's training.

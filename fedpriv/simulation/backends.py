@@ -13,14 +13,16 @@ import torch
 from flwr.clientapp import ClientApp
 
 from fedpriv import resources
+from fedpriv.engine.aggregator import SumOrder
 from fedpriv.errors import InputError, RunError
 from fedpriv.experiment.settings import EngineSettings
 from fedpriv.resources import RaySize
 from fedpriv.settings.base import show
 from fedpriv.settings.plugin_code import Code
+from fedpriv.simulation.clients import Chunk, ChunkResult, SimulatedClients, Tally
 from fedpriv.simulation.ray_backend import RayBackend
 from fedpriv.simulation.thread_backend import ThreadBackend
-from fedpriv.simulation.transport import Backend, Chunk, ChunkResult, LocalBackend
+from fedpriv.simulation.transport import Backend, LocalBackend
 from fedpriv.simulation.worker_pool import cluster, this_machine
 
 # Measured on two cores: Ray's start with the workers' imports, one call, and moving replies.
@@ -59,13 +61,16 @@ class Timing:
     reply_bytes: int
     # It is more than `seconds` where threads shared the work.
     cpu_seconds: float = 0.0
+    # Each worker would then be called once, and send back about one chunk's bytes.
+    is_summed: bool = False
 
     def saving(self, workers: int) -> float:
         """Returns the seconds that Ray would have saved."""
         work = max(self.seconds, self.cpu_seconds)
         parallel = work * math.ceil(self.chunks / workers) / self.chunks / _EFFICIENCY
         overhead = self.chunks * _CALL_SECONDS + self.reply_bytes / _BYTES_PER_SECOND
-        return self.seconds - parallel - overhead
+        share = min(workers / self.chunks, 1) if self.is_summed else 1
+        return self.seconds - parallel - share * overhead
 
 
 def repays_start(timings: list[Timing], *, workers: int, exchanges_left: int) -> bool:
@@ -73,7 +78,7 @@ def repays_start(timings: list[Timing], *, workers: int, exchanges_left: int) ->
     return saving * exchanges_left > _SAFETY * _START_SECONDS
 
 
-class AutoBackend:
+class AutoBackend(Backend):
     """Times exchanges in this process, and moves to Ray once the rest would repay its start."""
 
     def __init__(
@@ -95,15 +100,24 @@ class AutoBackend:
         self._ray: RayBackend | None = None
 
     def answer(self, app: ClientApp, chunks: Sequence[Chunk]) -> Iterator[ChunkResult]:
-        if self._ray is None and self._is_worth_it():
-            self._try_ray(app)
-        self._exchanges_left -= 1
+        self._choose(app)
         return self._ray.answer(app, chunks) if self._ray else self._timed(app, chunks)
+
+    def summed(self, clients: SimulatedClients, order: SumOrder, groups: list[list[int]]) -> Tally:
+        self._choose(clients.app)
+        if self._ray:
+            return self._ray.summed(clients, order, groups)
+        return clients.summed(order, groups, partial(self._timed, is_summed=True))
 
     def close(self) -> None:
         self._here.close()
         if self._ray:
             self._ray.close()
+
+    def _choose(self, app: ClientApp) -> None:
+        if self._ray is None and self._is_worth_it():
+            self._try_ray(app)
+        self._exchanges_left -= 1
 
     def _is_worth_it(self) -> bool:
         # The median of three is not misled by the first exchange, which warms caches up.
@@ -125,7 +139,9 @@ class AutoBackend:
             self._ray, self._workers = None, 1
             self._warn(f"The run stays in one process. {error}")
 
-    def _timed(self, app: ClientApp, chunks: Sequence[Chunk]) -> Iterator[ChunkResult]:
+    def _timed(
+        self, app: ClientApp, chunks: Sequence[Chunk], *, is_summed: bool = False
+    ) -> Iterator[ChunkResult]:
         start, cpu_start, reply_bytes = time.perf_counter(), time.process_time(), 0
         for result in self._here.answer(app, chunks):
             reply_bytes += result.carried_bytes
@@ -136,6 +152,7 @@ class AutoBackend:
                 cpu_seconds=time.process_time() - cpu_start,
                 chunks=len(chunks),
                 reply_bytes=reply_bytes,
+                is_summed=is_summed,
             )
             self._timings.append(timing)
 
@@ -154,16 +171,24 @@ def choose_backend(
     A cluster is joined and checked at once.
     """
     check_device(engine.device)
-    if engine.device != "cpu":
-        if engine.backend == "ray" or engine.address is not None:
-            raise InputError(
-                f"engine.device = {show(engine.device)} trains in one process, so it cannot go "
-                'with Ray. Set engine.backend to "local", or engine.device to "cpu".'
-            )
+    on_gpus = engine.device != "cpu"
+    if on_gpus and engine.backend != "ray" and engine.address is None:
         return LocalBackend()
+    if on_gpus and engine.device != "cuda":
+        raise InputError(
+            f"engine.device = {show(engine.device)} names one GPU, and Ray gives each worker its "
+            'own. Set it to "cuda", or set engine.backend to "local".'
+        )
     if engine.address is not None:
         each = resources.worker_bytes(model_bytes)
-        pool = cluster(engine.address, code, workers=engine.workers, worker_bytes=each, warn=warn)
+        pool = cluster(
+            engine.address,
+            code,
+            workers=engine.workers,
+            worker_bytes=each,
+            warn=warn,
+            on_gpus=on_gpus,
+        )
         pool.start()
         return RayBackend(pool)
     if engine.backend == "ray" and not resources.ray_is_available():
@@ -174,7 +199,8 @@ def choose_backend(
         return LocalBackend()
     size = partial(resources.size_ray, data_bytes=data_bytes, model_bytes=model_bytes, warn=warn)
     if engine.backend == "ray":
-        return RayBackend(this_machine(size(engine.workers)))
+        gpus = torch.cuda.device_count() if on_gpus else None
+        return RayBackend(this_machine(size(engine.workers, gpus=gpus)))
     cpus = resources.visible_cpus()
     if engine.workers and engine.workers > cpus:
         warn(f"engine.workers = {engine.workers} is more than the {cpus} CPUs, and is capped.")

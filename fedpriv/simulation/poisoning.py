@@ -10,7 +10,6 @@ from flwr.app import Message
 
 from fedpriv.arrays import Flags, Floats, Indices, Octets, Words
 from fedpriv.engine import wire
-from fedpriv.engine.aggregator import PartialSum, SumSpec
 from fedpriv.engine.client_half import Site
 from fedpriv.engine.wire import updates_in
 from fedpriv.privacy.encoder import encoded
@@ -36,6 +35,7 @@ class PoisonedTransport(SimulatedTransport):
         **options: Any,
     ) -> None:
         super().__init__(*simulated, **options)
+        self.sums_in_chunks = False
         self._poisoner = poisoner
         self._site = site
         self._rule = rule
@@ -44,9 +44,7 @@ class PoisonedTransport(SimulatedTransport):
         self._rows = _own_rows(site, poisoner)
         self._nodes = set(map(wire.node_of, poisoner.ids(len(site.partition))))
 
-    def deliver(
-        self, messages: list[Message], spec: SumSpec | None = None
-    ) -> Iterator[list[Message] | PartialSum]:
+    def deliver(self, messages: list[Message]) -> Iterator[list[Message]]:
         yield self._forged(messages, in_order(super().deliver(messages)))
 
     def _forged(self, messages: list[Message], replies: list[Message]) -> list[Message]:

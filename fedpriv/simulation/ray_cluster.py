@@ -27,6 +27,11 @@ _MISSING = "missing"
 # Ray takes a moment to count the CPUs of a run that has just ended as free.
 _SECONDS_FOR_CPUS = 5
 _SECONDS_TO_REPORT = 120
+_SECONDS_BETWEEN_LOOKS = 5
+_GIVE_TOKEN = (
+    "Set RAY_AUTH_MODE=token, and give the cluster's token in RAY_AUTH_TOKEN, in a file that "
+    "RAY_AUTH_TOKEN_PATH names, or in ~/.ray/auth_token."
+)
 
 
 def _setting(address: str) -> str:
@@ -46,6 +51,7 @@ def connected(address: str) -> Iterator[None]:
     import ray
     from ray._private.services import find_node_ids
 
+    _require_token(address)
     nodes = _node_ids(address)
     if ray.is_initialized():
         if ray.get_runtime_context().get_node_id() not in nodes:
@@ -75,6 +81,19 @@ def connected(address: str) -> Iterator[None]:
             ray.shutdown()
 
 
+def _require_token(address: str) -> None:
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    from ray.exceptions import AuthenticationError
+
+    try:
+        ensure_token_if_auth_enabled(create_token_if_missing=False)
+    except AuthenticationError:
+        raise InputError(
+            f"RAY_AUTH_MODE asks for a token to join {_setting(address)}, and Ray finds none. "
+            f"{_GIVE_TOKEN}"
+        ) from None
+
+
 def _node_ids(address: str) -> set[str]:
     """Asks the head directly, since Ray's own client has no way to give up early."""
     import grpc
@@ -87,6 +106,11 @@ def _node_ids(address: str) -> set[str]:
         try:
             reply = ask(GetAllNodeInfoRequest(), timeout=_SECONDS_TO_ANSWER)
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise InputError(
+                    f"The Ray cluster at {_setting(address)} asks for a token, and got none or "
+                    f"another. {_GIVE_TOKEN}"
+                ) from None
             raise InputError(
                 f"No Ray cluster answers at {_setting(address)}: {error.details()}. Check that the "
                 f"head runs, and that this is the port that it prints, usually 6379. {_WITHOUT_IT}"
@@ -100,7 +124,7 @@ class Node:
 
     id: str
     ip: str
-    # How many workers it has CPUs and memory for
+    # How many workers it has CPUs and memory for, and any GPUs that they need
     room: int
 
     def options(self) -> dict[str, Any]:
@@ -110,48 +134,94 @@ class Node:
         return {"scheduling_strategy": NodeAffinitySchedulingStrategy(self.id, soft=False)}
 
 
-def usable_nodes(
-    address: str, modules: list[str], worker_bytes: int, warn: Callable[[str], None]
-) -> list[Node]:
-    """Returns the nodes that have room for a worker and run our software, or raises InputError.
+class Roster:
+    """Finds the nodes that have room for a worker and run our software, each of them once."""
 
-    `modules` hold the plugins that are not sent to the nodes, and must be installed there.
-    """
-    import ray
+    def __init__(
+        self,
+        address: str,
+        modules: list[str],
+        *,
+        worker_bytes: int,
+        on_gpus: bool,
+        warn: Callable[[str], None],
+    ) -> None:
+        """`modules` hold the plugins that are not sent to the nodes, and must be there."""
+        self._address, self._modules, self._warn = address, modules, warn
+        self._needs = {"CPU": 1, "memory": worker_bytes} | ({"GPU": 1} if on_gpus else {})
+        self._here = software(modules)
+        self._seen: set[str] = set()
+        self._asked: dict[Any, Node] = {}
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
 
-    deadline = time.monotonic() + _SECONDS_FOR_CPUS
-    while not (nodes := _with_room(worker_bytes)):
-        if time.monotonic() > deadline:
-            raise InputError(
-                f"No node of {_setting(address)} has a free CPU and {worker_bytes / 1e9:.1f} GB of "
-                f"memory. Add a node, or wait for other jobs to end. {_WITHOUT_IT}"
-            )
-        time.sleep(0.2)
+    def first(self) -> list[Node]:
+        """Returns those that are there now. Raises InputError for none, or for other software."""
+        import ray
 
-    # It is local, so that it is pickled whole, and runs also where there is no fedpriv.
-    def report() -> dict[str, str]:
+        where, deadline = _setting(self._address), time.monotonic() + _SECONDS_FOR_CPUS
+        while not self._ask_new_nodes():
+            if time.monotonic() > deadline:
+                chips = "CPU, a free GPU" if "GPU" in self._needs else "CPU"
+                raise InputError(
+                    f"No node of {where} has a free {chips} and {self._needs['memory'] / 1e9:.1f} "
+                    f"GB of memory. Add a node, or wait for other jobs to end. {_WITHOUT_IT}"
+                )
+            time.sleep(0.2)
+        ray.wait(list(self._asked), num_returns=len(self._asked), timeout=_SECONDS_TO_REPORT)
+        if not (usable := [node for asked in list(self._asked) for node in self._checked(asked)]):
+            raise InputError(f"No node of {where} could start a worker. {_WITHOUT_IT}")
+        return usable
+
+    def newcomers(self) -> list[Node]:
+        """Returns those that have joined or come free since, and waits for none."""
+        import ray
+
+        if (now := time.monotonic()) > self._next_look:
+            self._next_look = now + _SECONDS_BETWEEN_LOOKS
+            self._ask_new_nodes()
+        usable: list[Node] = []
+        if self._asked:
+            for asked in ray.wait(list(self._asked), num_returns=len(self._asked), timeout=0)[0]:
+                try:
+                    usable += self._checked(asked)
+                except InputError as error:
+                    self._warn(f"A node that came late is left out. {error}")
+        return usable
+
+    def _ask_new_nodes(self) -> bool:
+        import ray
+
+        modules = self._modules
+
+        # It is local, so that it is pickled whole, and runs also where there is no fedpriv.
+        def report() -> dict[str, str]:
+            try:
+                from fedpriv.simulation.ray_cluster import software
+            except ImportError as error:
+                name = error.name or ""
+                is_older = name.startswith("fedpriv.")
+                return {"fedpriv": "another version"} if is_older else {name: "missing"}
+            return software(modules)
+
+        if new := [node for node in _with_room(self._needs) if node.id not in self._seen]:
+            task = ray.remote(num_cpus=0, max_retries=0)(report)
+            self._asked |= {task.options(**node.options()).remote(): node for node in new}
+            self._seen.update(node.id for node in new)
+        return bool(new)
+
+    def _checked(self, asked: Any) -> list[Node]:
+        """Returns the node if it has answered, or raises InputError if it has other software."""
+        import ray
+
+        node = self._asked.pop(asked)
         try:
-            from fedpriv.simulation.ray_cluster import software
-        except ImportError as error:
-            is_older = (error.name or "").startswith("fedpriv.")
-            return {"fedpriv": "another version"} if is_older else {error.name or "": "missing"}
-        return software(modules)
-
-    task = ray.remote(num_cpus=0, max_retries=0)(report)
-    asked = {node: task.options(**node.options()).remote() for node in nodes}
-    here, usable = software(modules), []
-    ray.wait(list(asked.values()), num_returns=len(asked), timeout=_SECONDS_TO_REPORT)
-    for node, answer in asked.items():
-        try:
-            there = ray.get(answer, timeout=0)
+            there = ray.get(asked, timeout=0)
         except ray.exceptions.RayError as error:
-            warn(f"The node {node.ip} did not answer, and is left out: {error}")
-        else:
-            require_same(here, there, f"The node {node.ip} of {_setting(address)}", warn)
-            usable.append(node)
-    if not usable:
-        raise InputError(f"No node of {_setting(address)} could start a worker. {_WITHOUT_IT}")
-    return usable
+            self._warn(f"The node {node.ip} did not answer, and is left out: {error}")
+            return []
+        name = f"The node {node.ip} of {_setting(self._address)}"
+        require_same(self._here, there, name, self._warn)
+        return [node]
 
 
 def software(modules: list[str]) -> dict[str, str]:
@@ -192,13 +262,13 @@ def require_same(
             )
 
 
-def _with_room(worker_bytes: int) -> list[Node]:
+def _with_room(needs: Mapping[str, int]) -> list[Node]:
     import ray
     from ray._private.state import available_resources_per_node
 
     free, nodes = available_resources_per_node(), []
     for node in sorted(ray.nodes(), key=lambda node: node["NodeManagerAddress"]):
         has = free.get(node["NodeID"], {}) if node["Alive"] else {}
-        if room := int(min(has.get("CPU", 0), has.get("memory", 0) // worker_bytes)):
+        if room := int(min(has.get(name, 0) // each for name, each in needs.items())):
             nodes.append(Node(node["NodeID"], node["NodeManagerAddress"], room))
     return nodes

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from fedpriv.offline import switch_off_outside_calls
+from fedpriv.resources import allowed_store_bytes
 
 _SECONDS_TO_EXIT = 2
 # Ray puts sockets in its folder, and a socket's path may have only about 100 bytes.
@@ -21,7 +22,7 @@ _SHORT_TEMPORARY_FOLDER = "/tmp"
 
 
 @contextmanager
-def ray_runtime(*, cpus: int, object_store_bytes: int) -> Iterator[None]:
+def ray_runtime(*, cpus: int, object_store_bytes: int, gpus: int = 0) -> Iterator[None]:
     """Runs a private Ray. One that the caller has started is used, and left running."""
     switch_off_outside_calls()
     import ray
@@ -40,9 +41,9 @@ def ray_runtime(*, cpus: int, object_store_bytes: int) -> Iterator[None]:
                     address="local",
                     resources={"TPU": 0},
                     num_cpus=cpus,
-                    num_gpus=0,
+                    num_gpus=gpus,
                     include_dashboard=False,
-                    object_store_memory=object_store_bytes,
+                    object_store_memory=allowed_store_bytes(object_store_bytes),
                     logging_level=logging.ERROR,
                     log_to_driver=False,
                     _temp_dir=str(folder),
@@ -56,6 +57,7 @@ def ray_runtime(*, cpus: int, object_store_bytes: int) -> Iterator[None]:
                 with suppress(psutil.Error):
                     started.update(process.children(recursive=True))
             ray.shutdown()
+            _forget_token()
             _end(started)
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -74,10 +76,18 @@ def _launch_environment(folder: Path) -> Iterator[None]:
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     home = os.environ.get("HOME")
     os.environ["HOME"] = str(folder)
+    _forget_token()
     try:
         yield
     finally:
         set_home(home)
+
+
+def _forget_token() -> None:
+    """Where Ray asks for a token, it makes one in its home, and would keep it for the next Ray."""
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 def set_home(home: str | None) -> None:

@@ -11,7 +11,8 @@ from flwr.clientapp import ClientApp
 
 from fedpriv.engine import wire
 from fedpriv.engine.client import BatchedClientApp
-from fedpriv.simulation.transport import Chunk, ChunkResult, LocalBackend, answer_chunk
+from fedpriv.simulation.clients import Chunk, ChunkResult, answer_chunk
+from fedpriv.simulation.transport import LocalBackend
 from fedpriv.threads import ThreadPool
 
 _TRIALS = 3

@@ -1,11 +1,10 @@
 """The pool of Ray workers that runs a round's chunks of clients, and a study's runs."""
 
-import io
 import logging
+import math
 import os
-import pickle
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +15,8 @@ from fedpriv.errors import RunError
 from fedpriv.resources import RaySize
 from fedpriv.settings import plugin_code
 from fedpriv.settings.plugin_code import Code, installed_modules, travelling_files
-from fedpriv.simulation.ray_cluster import Node, connected, usable_nodes
+from fedpriv.simulation.pickling import Pickled
+from fedpriv.simulation.ray_cluster import Node, Roster, connected
 from fedpriv.simulation.ray_runtime import ray_runtime, set_home
 
 # A task that kills this many more workers, or fails on this many more nodes, is itself the cause.
@@ -25,55 +25,6 @@ _RETRIES = 2
 _SECONDS_TO_START = 180
 _GO_ON = "Go on with --resume, or for a study with the same command."
 _LOG = logging.getLogger("fedpriv")
-
-
-@dataclass(frozen=True)
-class Pickled:
-    """A value that Ray leaves unopened, since it may name plugins that a worker must load first."""
-
-    content: bytes
-    # Arrays, which Ray hands to a node's workers read-only and without a copy
-    buffers: list[pickle.PickleBuffer]
-    # References to the parts that are in Ray's store by themselves
-    stored: list[Any]
-
-    def load(self) -> Any:
-        import ray
-
-        parts = ray.get(self.stored)
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, index: int) -> Any:
-                return parts[index]
-
-        return Unpickler(io.BytesIO(self.content), buffers=self.buffers).load()
-
-
-class SharingPickler:
-    """Pickles a series of values, and stores a part that they have in common only once."""
-
-    def __init__(self) -> None:
-        # Only the last value's parts, so Ray can free earlier ones. Each is held beside its
-        # reference, so that no other object can take its id.
-        self._stored: dict[int, tuple[Any, Any]] = {}
-
-    def dump(self, value: Any, shared: Iterable[Any] = ()) -> Pickled:
-        """`shared` are objects within `value` that never change, and that the next may hold."""
-        import ray
-
-        parts = {id(part): part for part in shared}
-        self._stored = {
-            key: self._stored.get(key) or (part, ray.put(part)) for key, part in parts.items()
-        }
-        indices = {key: index for index, key in enumerate(parts)}
-
-        class Pickler(ray.cloudpickle.Pickler):
-            def persistent_id(self, part: Any) -> int | None:
-                return indices.get(id(part))
-
-        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-        Pickler(file, protocol=5, buffer_callback=buffers.append).dump(value)
-        return Pickled(file.getvalue(), buffers, [stored for _, stored in self._stored.values()])
 
 
 class _Function(NamedTuple):
@@ -108,10 +59,11 @@ class _Worker:
 
 
 @dataclass(eq=False)
-class _Slot:
+class Slot:
     """Room for one worker. `node` is None on this machine, and `actor` until it is needed."""
 
     node: Node | None = None
+    cpus: int = 1
     actor: Any = None
 
 
@@ -119,7 +71,7 @@ class _Slot:
 class _Task:
     index: int
     arguments: tuple[Any, ...]
-    slot: _Slot = field(default_factory=_Slot)
+    slot: Slot = field(default_factory=Slot)
     result: Any = None
     nodes_failed: int = 0
 
@@ -135,15 +87,46 @@ class WorkerError(Exception):
         self.raised = isinstance(error, RayTaskError) and not isinstance(error.cause, RayError)
 
 
-# What a running Ray offers: its slots, and what a worker calls to make the plugins known.
-_Capacity = tuple[list[_Slot], Callable[[], None]]
+class LostError(Exception):
+    """A worker is gone, with all that it held. Others can take its work."""
+
+
+def not_set_up(error: Exception, node: Node | None = None) -> RunError:
+    where = f" on the node {node.ip}" if node else ""
+    return RunError(
+        f'Ray could not be set up{where}: {error}\nSet engine.backend to "local" to do without it.'
+    )
+
+
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    """Turns a task that could not be done into the error that ends a run."""
+    try:
+        yield
+    except (WorkerError, LostError) as error:
+        if isinstance(error, WorkerError) and error.raised:
+            raise not_set_up(error, error.node) from error
+        raise RunError(
+            f"A Ray worker failed, and so did those that replaced it: {error}\nIf it ran out "
+            "of memory, lower engine.workers, and go on with --resume."
+        ) from error
+
+
+class _Capacity(NamedTuple):
+    """What a running Ray offers."""
+
+    slots: list[Slot]
+    # What a worker calls to make the plugins known
+    load_plugins: Callable[[], None]
+    newcomers: Callable[[], list[Node]] = list
 
 
 class WorkerPool:
     """Calls one function on many tasks, in Ray actors. `this_machine` and `cluster` make one.
 
     A task is a tuple of arguments. Ray replaces a worker that dies, and runs its tasks again. The
-    tasks of a node that is lost go to the others. Nothing starts before it is needed.
+    tasks of a node that is lost go to the others, and a node that joins is used. Nothing starts
+    before it is needed.
     """
 
     def __init__(
@@ -151,22 +134,39 @@ class WorkerPool:
         runtime: AbstractContextManager[_Capacity],
         *,
         workers: int | None = None,
+        on_gpus: bool = False,
         warn: Callable[[str], None] = _LOG.warning,
     ) -> None:
         self._runtime: AbstractContextManager[_Capacity] | None = runtime
-        self._most_workers = workers
+        self._most_cpus = workers
+        self._on_gpus = on_gpus
+        self._cpus_each = 1
         self._warn = warn
         self._cleanup = ExitStack()
-        self._slots: list[_Slot] = []
+        self._slots: list[Slot] = []
         self._function: _Function | None = None
 
     def start(self) -> int:
         """Starts Ray or joins the cluster, and returns how many workers can run at once."""
         if self._runtime:
-            self._slots, self._load_plugins = self._cleanup.enter_context(self._runtime)
+            capacity = self._cleanup.enter_context(self._runtime)
+            self._slots, self._load_plugins, self._newcomers = capacity
             self._runtime = None
             self._cleanup.callback(lambda: self._remove(self._slots))
-        return len(self._slots[: self._most_workers])
+        return len(self._slots[: self._most_cpus])
+
+    @property
+    def is_cluster(self) -> bool:
+        return any(slot.node for slot in self._slots)
+
+    def regroup(self, most_cpus: int) -> None:
+        """Lets each of a cluster's workers have up to that many of its node's CPUs."""
+        if not self.is_cluster or self._on_gpus or most_cpus == self._cpus_each:
+            return
+        self._cpus_each = most_cpus
+        nodes = dict.fromkeys(slot.node for slot in self._slots if slot.node and slot.node.room > 1)
+        self._remove([slot for slot in self._slots if slot.node in nodes])
+        self._slots += _slots_on(list(nodes), most_cpus)
 
     def load(self, function: Pickled) -> None:
         """Sets the function that later tasks are given to. Call `start` first."""
@@ -179,7 +179,7 @@ class WorkerPool:
         import ray
 
         if here := sum(slot.node is None for slot in self._slots):
-            ray.get([slot.actor.load.remote(self._function) for slot in self._workers(here)])
+            ray.get([slot.actor.load.remote(self._function) for slot in self.workers(here)])
 
     def map(self, tasks: Iterable[tuple[Any, ...]], count: int) -> Iterator[Any]:
         """Yields the results of `count` tasks in order, or raises WorkerError.
@@ -198,6 +198,24 @@ class WorkerPool:
         """Yields the index of each of `count` tasks as it ends, with its result or WorkerError."""
         return self._schedule(tasks, count, per_worker=1, in_order=False)
 
+    def call_each(self, calls: Iterable[tuple[Slot, tuple[Any, ...]]]) -> Iterator[Any]:
+        """Has each of some workers call the function at once, and yields the results in order.
+
+        Raises LostError if a node is gone, and WorkerError for any other failure.
+        """
+        sent = deque(
+            _Task(0, (), slot, slot.actor.call.remote(self._function, *arguments))
+            for slot, arguments in calls
+        )
+        while sent:
+            task = sent.popleft()
+            try:
+                yield self._result_of(task)
+            except WorkerError as error:
+                if self._gives_up_node(task, error, even_if_it_answers=True):
+                    raise LostError from error
+                raise
+
     def close(self) -> None:
         self._function = None
         self._cleanup.close()
@@ -211,7 +229,7 @@ class WorkerPool:
         pending: list[_Task] = []
         while True:
             # A cluster may have more room than there are tasks, and each actor costs memory.
-            workers = self._workers(count) if count else []
+            workers = self.workers(count) if count else []
             while len(pending) < per_worker * len(workers) and (task := next(unsent, None)):
                 pending.append(task)
                 self._send(task, workers, pending)
@@ -233,7 +251,7 @@ class WorkerPool:
             pending.remove(task)
             yield task.index, result
 
-    def _send(self, task: _Task, workers: Sequence[_Slot], pending: Sequence[_Task]) -> None:
+    def _send(self, task: _Task, workers: Sequence[Slot], pending: Sequence[_Task]) -> None:
         load = Counter(other.slot for other in pending)
         task.slot = min(workers, key=load.__getitem__)
         task.result = task.slot.actor.call.remote(self._function, *task.arguments)
@@ -266,16 +284,18 @@ class WorkerPool:
         self._warn(f"The node {node.ip} was lost, or keeps failing. The others take over its work.")
         return True
 
-    def _workers(self, wanted: int) -> list[_Slot]:
-        """Returns up to that many slots, each with a running actor."""
+    def workers(self, cpus: int) -> list[Slot]:
+        """Returns slots with that many CPUs, or with all there are, each with a running actor."""
         import ray
 
-        wanted = min(wanted, self._most_workers or wanted)
-        while new := [slot for slot in self._slots[:wanted] if slot.actor is None]:
+        self._slots += _slots_on(self._newcomers(), self._cpus_each)
+        while new := [slot for slot in self._first_slots(cpus) if slot.actor is None]:
             actor_class: Any = ray.remote(max_restarts=-1, max_task_retries=_RETRIES)(_Worker)
             for slot in new:
                 # Asking for no CPU keeps a worker from waiting for ever on a Ray of the caller's.
-                options = slot.node.options() | {"num_cpus": 1} if slot.node else {"num_cpus": 0}
+                options = {"num_cpus": 0, "num_gpus": int(self._on_gpus)}
+                if slot.node:
+                    options |= slot.node.options() | {"num_cpus": slot.cpus}
                 slot.actor = actor_class.options(**options).remote()
             starts = {slot.actor.__ray_ready__.remote(): slot for slot in new}
             _, late = ray.wait(list(starts), num_returns=len(new), timeout=_SECONDS_TO_START)
@@ -284,15 +304,37 @@ class WorkerPool:
                 self._remove([starts[start] for start in late])
         if not self._slots:
             raise RunError(f"No Ray worker started. Wait until CPUs are free. {_GO_ON}")
-        return self._slots[:wanted]
+        return self._first_slots(cpus)
 
-    def _remove(self, slots: Sequence[_Slot]) -> None:
+    def _first_slots(self, cpus: int) -> list[Slot]:
+        chosen, taken, most = [], 0, self._most_cpus or sys.maxsize
+        for slot in self._slots:
+            if taken >= min(cpus, most):
+                break
+            if slot.actor is None:
+                slot.cpus = min(slot.cpus, most - taken)
+            chosen.append(slot)
+            taken += slot.cpus
+        return chosen
+
+    def _remove(self, slots: Sequence[Slot]) -> None:
         import ray
 
         self._slots = [slot for slot in self._slots if slot not in slots]
         for slot in slots:
             if slot.actor is not None:
                 ray.kill(slot.actor)
+
+
+def _slots_on(nodes: list[Node], most_cpus: int) -> list[Slot]:
+    """Cuts each node's room into even parts, and lists one of each node's before any second."""
+    counts = {node: math.ceil(node.room / most_cpus) for node in nodes}
+    return [
+        Slot(node, len(range(turn, node.room, count)))
+        for turn in range(max(counts.values(), default=0))
+        for node, count in counts.items()
+        if turn < count
+    ]
 
 
 def _answers(actor: Any) -> bool:
@@ -309,11 +351,12 @@ def this_machine(size: RaySize) -> WorkerPool:
 
     @contextmanager
     def runtime() -> Iterator[_Capacity]:
-        with ray_runtime(cpus=size.workers, object_store_bytes=size.object_store_bytes):
+        gpus = size.workers * size.on_gpus
+        with ray_runtime(cpus=size.workers, object_store_bytes=size.object_store_bytes, gpus=gpus):
             imitate = partial(_imitate, sys.path, os.environ.get("HOME"), plugin_code.loaded())
-            yield [_Slot() for _ in range(size.workers)], imitate
+            yield _Capacity([Slot() for _ in range(size.workers)], imitate)
 
-    return WorkerPool(runtime())
+    return WorkerPool(runtime(), on_gpus=size.on_gpus)
 
 
 def cluster(
@@ -323,6 +366,7 @@ def cluster(
     workers: int | None,
     worker_bytes: int,
     warn: Callable[[str], None],
+    on_gpus: bool = False,
 ) -> WorkerPool:
     """Returns a pool that takes free CPUs from one node after another, up to `workers`."""
     code = list(code)
@@ -330,12 +374,13 @@ def cluster(
     @contextmanager
     def runtime() -> Iterator[_Capacity]:
         with connected(address):
-            nodes = usable_nodes(address, installed_modules(code), worker_bytes, warn)
-            turns = range(max(node.room for node in nodes))
-            slots = [_Slot(node) for turn in turns for node in nodes if turn < node.room]
-            yield slots, partial(plugin_code.receive, travelling_files(code))
+            modules = installed_modules(code)
+            roster = Roster(address, modules, worker_bytes=worker_bytes, on_gpus=on_gpus, warn=warn)
+            slots = _slots_on(roster.first(), most_cpus=1)
+            receive = partial(plugin_code.receive, travelling_files(code))
+            yield _Capacity(slots, receive, roster.newcomers)
 
-    return WorkerPool(runtime(), workers=workers, warn=warn)
+    return WorkerPool(runtime(), workers=workers, on_gpus=on_gpus, warn=warn)
 
 
 def _imitate(path: list[str], home: str | None, files: list[plugin_code.SourceFile]) -> None:

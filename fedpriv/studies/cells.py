@@ -27,8 +27,8 @@ from fedpriv.ledger.entries import canonical
 from fedpriv.randomness import Randomness
 from fedpriv.runs.runner import carry_out
 from fedpriv.settings.plugin_code import Code, own_code
+from fedpriv.simulation.pickling import SharingPickler
 from fedpriv.simulation.worker_pool import (
-    SharingPickler,
     WorkerError,
     WorkerPool,
     cluster,
@@ -197,17 +197,13 @@ class CellRunner:
     def size_for(self, *, runs: int, seconds: float, on_cpu: bool) -> int:
         """Returns how many cells will run at a time. It joins the cluster, or raises InputError."""
         if self._address is not None and runs:
-            if not on_cpu:
-                raise InputError(
-                    "A cluster trains on its CPUs. Remove engine.address, or set engine.device "
-                    'to "cpu".'
-                )
             self._pool = cluster(
                 self._address,
                 self._code,
                 workers=min(self._asked_workers or runs, runs),
                 worker_bytes=resources.worker_bytes(model_bytes=0),
                 warn=Warnings().tell,
+                on_gpus=not on_cpu,
             )
             return self._pool.start()
         # Workers would queue for the one GPU.

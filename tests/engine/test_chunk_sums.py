@@ -13,12 +13,13 @@ from support import federation_of
 
 NOISY = {"privacy.noise_multiplier": 1.0, "privacy.clip_norm": 0.05}
 CENTRAL = NOISY | {"privacy.mode": "central"}
-MANY = {"data.clients": 150, "data.partition": "quantity", "rounds": 3}
+MANY = {"data.clients": 220, "data.partition": "quantity", "rounds": 3}
 CASES = {
     "no privacy": {},
     "central": CENTRAL | {"sampling.name": "poisson", "sampling.rate": 0.7},
     "adaptive": CENTRAL | {"privacy.clipping": "adaptive"},
     "local, capped": NOISY | {"privacy.mode": "local", "privacy.max_participations": 2},
+    "failing": CENTRAL | {"sampling.dropout_rate": 0.3, "sampling.straggler_rate": 0.005},
     "records": NOISY | {"privacy.mode": "local", "privacy.unit": "record"},
 }
 
@@ -61,9 +62,8 @@ def test_the_bytes_are_the_same_whether_or_not_someone_listens(tiny, monkeypatch
     [
         NOISY | {"privacy.mode": "distributed"},
         NOISY | {"privacy.mode": "correlated"},
-        CENTRAL | {"sampling.straggler_rate": 0.3},
     ],
-    ids=["secure", "masked", "late"],
+    ids=["secure", "masked"],
 )
 def test_no_chunk_sums_where_that_would_skip_a_step(tiny, monkeypatch, changes):
     assert played(tiny, changes | {"rounds": 3}, monkeypatch, listening=False)[1] == 0
@@ -71,14 +71,14 @@ def test_no_chunk_sums_where_that_would_skip_a_step(tiny, monkeypatch, changes):
 
 def test_a_client_behind_masks_ignores_a_request_for_the_sum(tiny):
     federation = federation_of(tiny, NOISY | {"privacy.mode": "distributed"})
-    carry, replies = federation.transport.deliver, []
+    replies, answer = [], federation.transport.app.answer
 
-    def asking(messages, spec):
-        for chunk in carry(messages, SumSpec()):
-            replies.extend(chunk)
-            yield chunk
+    def asking(messages, contexts, spec):
+        answers = answer(messages, contexts, SumSpec())
+        replies.extend(answers.replies)
+        return answers
 
-    federation.transport.deliver = asking
+    federation.transport.app.answer = asking
     federation.run_round()
     uploads = [wire.vector_of(reply) for reply in replies if wire.has_vector(reply)]
     assert len(uploads) == 5

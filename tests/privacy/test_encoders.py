@@ -17,7 +17,7 @@ from fedpriv.engine import wire
 from fedpriv.experiment.schema import load_experiment
 from fedpriv.privacy.encoder import Encoder, decoded, encoded
 from fedpriv.randomness import Randomness
-from fedpriv.simulation.transport import Chunk, answer_chunk
+from fedpriv.simulation.clients import answer_chunk
 from support import CENTRAL, FALSE_ALARM, LOCAL, federation_of, played, uploads_in, weights_of
 
 SIZE = 7850
@@ -146,8 +146,9 @@ def test_one_client_alone_sends_the_bytes_that_it_sends_in_a_chunk(tiny):
     _, seen = played(tiny, changes, to_server=lambda r: payloads.append(wire.vector_of(r)))
     fresh = federation_of(tiny, changes)
     for (asked, _), payload in zip(seen, payloads, strict=True):
-        context = fresh.transport._context(asked)
-        (alone,) = answer_chunk(fresh.transport.app, Chunk([asked], [context])).replies
+        (alone,) = answer_chunk(
+            fresh.transport.app, fresh.transport._clients.chunk([asked])
+        ).replies
         assert payload.dtype == np.uint8 and np.array_equal(wire.vector_of(alone), payload)
 
 

@@ -66,15 +66,21 @@ def killed(tiny, folder):
 @pytest.fixture
 def rounds_sent(monkeypatch):
     """Holds the number of each exchange's round, and its cohort."""
-    sent, carry = [], SimulatedTransport.deliver
+    sent, carry, add = [], SimulatedTransport.deliver, SimulatedTransport.summed
 
-    def carry_and_note(grid, messages, spec=None):
+    def carry_and_note(grid, messages):
         if messages and messages[0].metadata.message_type.startswith("train"):
             round = messages[0].content["config"]["server-round"]
             sent.append((round, [message.metadata.dst_node_id for message in messages]))
-        return carry(grid, messages, spec)
+        return carry(grid, messages)
+
+    def add_and_note(grid, clients, order):
+        if clients:
+            sent.append((order.round, list(map(wire.node_of, clients))))
+        return add(grid, clients, order)
 
     monkeypatch.setattr(SimulatedTransport, "deliver", carry_and_note)
+    monkeypatch.setattr(SimulatedTransport, "summed", add_and_note)
     return sent
 
 

@@ -1,5 +1,8 @@
 """Sizing Ray and deciding on it, with the machine's limits and Ray itself stood in for."""
 
+from contextlib import closing
+from types import SimpleNamespace
+
 import pytest
 
 import fedpriv
@@ -7,6 +10,7 @@ from fedpriv import resources
 from fedpriv.simulation import backends
 from fedpriv.simulation.backends import Timing, repays_start
 from fedpriv.simulation.transport import LocalBackend
+from fedpriv.simulation.worker_pool import this_machine
 from support import CENTRAL, weights_of
 
 pytestmark = pytest.mark.skipif(not resources.ray_is_available(), reason="needs Ray")
@@ -83,6 +87,31 @@ def test_too_little_memory_for_ray_fails_at_once_with_the_numbers(tiny, machine,
         .summary["warnings"][0]
         .startswith("engine.workers = 64 is more than the 2 CPUs")
     )
+
+
+def test_on_macos_the_store_has_the_most_that_ray_allows(machine, monkeypatch):
+    from ray._private.ray_constants import MAC_DEGRADED_PERF_MMAP_SIZE_LIMIT as MOST
+
+    asked = {}
+    machine(2, 10**11)
+    monkeypatch.setattr("ray.init", lambda **options: asked.update(options))
+    monkeypatch.setattr(resources, "sys", SimpleNamespace(platform="darwin"))
+    size = resources.size_ray(None, data_bytes=15 * 10**8, model_bytes=0, warn=print)
+    with closing(this_machine(size)) as pool:
+        pool.start()
+    assert size.object_store_bytes > asked["object_store_memory"] == MOST
+    with pytest.raises(fedpriv.InputError, match=r"needs 3\.2 GB .* at most 2\.1 GB"):
+        resources.size_ray(None, data_bytes=3 * 10**9, model_bytes=0, warn=print)
+
+
+def test_rays_workers_on_this_machine_are_as_many_as_its_gpus(machine, monkeypatch):
+    asked, told = {}, []
+    machine(8, 10**11)
+    monkeypatch.setattr("ray.init", lambda **options: asked.update(options))
+    size = resources.size_ray(4, data_bytes=0, model_bytes=0, warn=told.append, gpus=2)
+    with closing(this_machine(size)) as pool:
+        assert pool.start() == asked["num_gpus"] == 2
+    assert "more than 2 GPUs" in told[0]
 
 
 def test_without_ray_auto_stays_in_process(tiny, monkeypatch):

@@ -20,9 +20,9 @@ import fedpriv
 from deployments import wait_until
 from fedpriv import resources
 from fedpriv.simulation import worker_pool
+from fedpriv.simulation.pickling import SharingPickler
 from fedpriv.simulation.ray_cluster import require_same
 from fedpriv.simulation.ray_runtime import ray_runtime
-from fedpriv.simulation.worker_pool import SharingPickler
 from fedpriv.studies.cells import CellJob, run_cell
 from support import CENTRAL, LOCAL, ROOT, read_lines, weights_of
 
@@ -32,13 +32,20 @@ RESULTS = ("model.safetensors", "ledger.jsonl", "metrics.jsonl", "checkpoint.saf
 # The nodes are sent both: a file that the experiment names, and a module that lies beside it.
 PLUGINS = {
     "noise.py": """
-import os, pathlib
+import os, pathlib, time
 from fedpriv.clients.randomizers import Gaussian
 from fedpriv.strategies.rules import Median
 
 class Mine(Gaussian):
     def unit_noise(self, size, stream):
         (pathlib.Path.home() / "trained").touch()
+        return super().unit_noise(size, stream)
+
+class Waiting(Gaussian):
+    def unit_noise(self, size, stream):
+        if (home := pathlib.Path.home()).name == "mnt":
+            (home / "trained").touch()
+            time.sleep(0 if (home / "hurry").exists() else 0.2)
         return super().unit_noise(size, stream)
 
 class Middle(Median):
@@ -85,6 +92,33 @@ def test_a_port_without_ray_is_refused_before_any_work(tiny, tmp_path, monkeypat
     assert not (tmp_path / "run").exists()
     # The message's advice works, also on a stored experiment.
     assert fedpriv.run(there, overrides={"engine.backend": "local"}).summary["rounds"] == 2
+
+
+WITH_TOKENS = """
+import os, subprocess, sys, ray, pytest
+from fedpriv.errors import InputError
+from fedpriv.simulation.ray_cluster import connected
+from fedpriv.simulation.ray_runtime import ray_runtime
+
+with pytest.raises(InputError, match="Ray finds none"), connected("127.0.0.1:9"):
+    pass
+with ray_runtime(cpus=1, object_store_bytes=10**8):
+    pass
+with ray_runtime(cpus=1, object_store_bytes=10**8):
+    assert ray.get(ray.remote(lambda: 7).remote()) == 7
+    ask = "from fedpriv.simulation.ray_cluster import connected; connected(%r).__enter__()"
+    command = [sys.executable, "-c", ask % ray.get_runtime_context().gcs_address]
+    for own in ({"RAY_AUTH_MODE": "disabled"}, {"RAY_AUTH_TOKEN": "another"}):
+        said = subprocess.run(command, env=os.environ | own, capture_output=True, text=True).stderr
+        assert "InputError" in said and "asks for a token, and got none or another" in said, said
+"""
+
+
+@pytest.mark.long
+def test_a_missing_token_is_named_and_a_private_ray_makes_its_own(tmp_path):
+    variables = os.environ | {"RAY_AUTH_MODE": "token", "HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", WITH_TOKENS], env=variables, check=True, timeout=600)
+    assert not (tmp_path / ".ray").exists()
 
 
 def test_other_software_is_refused_and_another_processor_is_named():
@@ -236,6 +270,25 @@ def test_two_workers_give_the_bytes_of_one_process_also_if_one_is_lost(
     assert (tmp_path / "moved" / RESULTS[0]).read_bytes() == (
         tmp_path / "here" / RESULTS[0]
     ).read_bytes()
+
+
+@pytest.mark.long
+def test_a_node_that_joins_takes_over_the_state_of_one_that_is_lost(cluster, tmp_path):
+    (first,) = cluster.up(workers=1)
+    changes = LOCAL | {"data.clients": 90, "model.name": "mlp", "rounds": 12}
+    changes |= {"sampling.rate": 0.8, "privacy.max_participations": 9}
+    changes |= {"sampling.dropout_rate": 0.1, "privacy.randomizer": "noise.py:Waiting"}
+    running = on_head(cluster, "run", "tiny.toml", "--out=there", **changes | THERE)
+    wait_until(lambda: running.poll() or has_file(cluster, first, "/mnt/trained"), seconds=300)
+    second = cluster.add_worker()
+    wait_until(lambda: running.poll() or has_file(cluster, second, "/mnt/trained"), seconds=300)
+    cluster.kill(first)
+    subprocess.run(cluster.on(second, "touch", "/mnt/hurry", folder="/"), check=True)
+    assert f"The node {first} was lost" in ended(running)
+    fedpriv.run("tiny.toml", overrides=changes | HERE, out="here")
+    (clients,) = (path.name for path in (tmp_path / "here").glob("*clients*"))
+    for name in (*RESULTS, clients):
+        assert (tmp_path / "there" / name).read_bytes() == (tmp_path / "here" / name).read_bytes()
 
 
 @pytest.mark.long
