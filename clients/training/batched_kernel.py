@@ -4,7 +4,6 @@ import copy
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, cast
@@ -25,6 +24,7 @@ from .dropout import NotBatchableError
 from .factored import FactoredWeights
 from .gradients import Gradients, Products, add_clipped, joined
 from .kernel import Batches, Kernel, LoopKernel, Watched
+from .precision import full_precision
 
 # vmap runs a function that it has no rule for unit by unit. That is right, and no user's concern.
 torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
@@ -48,33 +48,6 @@ _LARGEST_GRAIN = 16
 # glibc hands freed memory back to the system, and each step would then fault its pages in again.
 # It keeps up to twice the largest block that it has seen freed, if that was below 32 MiB.
 np.empty(31 * 2**20, dtype=np.uint8)
-
-
-@contextmanager
-def full_precision(device: str) -> Iterator[None]:
-    """Keeps a GPU to float32 and to repeatable algorithms.
-
-    By default it may multiply with ten bits, and a record's clipped gradient could then pass the
-    clip norm by a part in a thousand.
-    """
-    if device == "cpu":
-        yield
-        return
-    backends = torch.backends
-    wanted = [
-        (backends.cuda.matmul, "allow_tf32", False),
-        (backends.cudnn, "allow_tf32", False),
-        (backends.cudnn, "benchmark", False),
-        (backends.cudnn, "deterministic", True),
-    ]
-    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
-    try:
-        for switch in wanted:
-            setattr(*switch)
-        yield
-    finally:
-        for switch in before:
-            setattr(*switch)
 
 
 class _OwnCopy:

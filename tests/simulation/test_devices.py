@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fedpriv
-from fedpriv.clients.training.batched_kernel import BatchedKernel, full_precision
+from fedpriv.clients.training.batched_kernel import BatchedKernel
 from fedpriv.engine import client
 from fedpriv.simulation import backends
 from fedpriv.tasks.supervised import Loss
@@ -112,14 +112,6 @@ def test_a_model_that_cannot_use_the_device_says_so(tiny, monkeypatch):
     changes = {"engine.device": "cpu:0", "model.name": "sample_plugins:WithNoise"}
     warnings = fedpriv.run(tiny, overrides=changes).summary["warnings"]
     assert any("has no effect" in warning and "loop" in warning for warning in warnings)
-
-
-def test_a_gpus_switches_are_set_for_the_steps_and_put_back():
-    with full_precision("cuda"):
-        assert not torch.backends.cudnn.allow_tf32
-        assert torch.backends.cudnn.deterministic
-    assert torch.backends.cudnn.allow_tf32
-    assert not torch.backends.cudnn.deterministic
 
 
 @pytest.mark.parametrize(
