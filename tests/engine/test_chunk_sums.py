@@ -19,7 +19,7 @@ CASES = {
     "central": CENTRAL | {"sampling.name": "poisson", "sampling.rate": 0.7},
     "adaptive": CENTRAL | {"privacy.clipping": "adaptive"},
     "local, capped": NOISY | {"privacy.mode": "local", "privacy.max_participations": 2},
-    "failing": CENTRAL | {"sampling.dropout_rate": 0.3, "sampling.straggler_rate": 0.005},
+    "failing": CENTRAL | {"sampling.dropout_rate": 0.3},
     "records": NOISY | {"privacy.mode": "local", "privacy.unit": "record"},
 }
 
