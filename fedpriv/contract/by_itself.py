@@ -22,6 +22,7 @@ from fedpriv.contract.candidate import (
     require,
 )
 from fedpriv.data.dataset import Dataset, PooledSource
+from fedpriv.data.row_format import IGNORED, parts_of
 from fedpriv.errors import InputError
 from fedpriv.privacy.events import Scheme
 from fedpriv.randomness import Randomness, Stream
@@ -378,15 +379,21 @@ def rows(candidate: Candidate) -> None:
     require(isinstance(data, Dataset), f"load returned a {type(data).__name__}, not a Dataset.")
     inputs, labels = data.inputs, data.labels
     require(
-        isinstance(inputs, np.ndarray) and (source.task == "ratings" or inputs.dtype == np.float32),
-        "The inputs must be a NumPy array of float32.",
+        isinstance(inputs, np.ndarray)
+        and all(part.dtype == np.float32 or part.dtype.kind in "bi" for part in parts_of(inputs)),
+        "The inputs must be a NumPy array of float32, or of integers or flags.",
     )
-    require(np.shape(labels) == (len(inputs),), "There must be one label for each row of inputs.")
-    require(np.isfinite(inputs).all() and np.isfinite(labels).all(), "Some values are not finite.")
+    require(
+        np.shape(labels)[:1] == (len(inputs),) and np.ndim(labels) == 1 + bool(source.wide_labels),
+        "There must be one label for each row of inputs, or a row of them with `wide_labels`.",
+    )
+    is_finite = all(np.isfinite(part).all() for part in (*parts_of(inputs), labels))
+    require(is_finite, "Some values are not finite.")
     require(0 < data.train_count <= len(labels), "train_count must be from 1 to the rows' number.")
-    if source.task == "classification":
+    if source.task == "classification" and source.wide_labels != "several":
+        given = labels[labels != IGNORED] if source.wide_labels else labels
         require(
-            labels.dtype == np.int64 and labels.min() >= 0 and labels.max() < data.classes,
+            labels.dtype == np.int64 and given.min() >= 0 and given.max() < data.classes,
             f"The labels must be int64, from 0 to classes - 1 = {data.classes - 1}.",
         )
     require(

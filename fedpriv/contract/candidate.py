@@ -13,7 +13,9 @@ from safetensors import numpy as safetensors_numpy
 from fedpriv.arrays import Floats, State
 from fedpriv.assembly import server_for
 from fedpriv.data.dataset import ClientCount, Dataset, PooledSource, digest_of
+from fedpriv.data.own_data import Sides
 from fedpriv.data.population import Population
+from fedpriv.data.text.source import TextColumn
 from fedpriv.engine import wire
 from fedpriv.engine.client_half import Site, Turn
 from fedpriv.engine.server import Callback, RoundResult, Server
@@ -84,6 +86,21 @@ class Speckles(PooledSource):
         return self.thinned(data, randomness)
 
 
+class Phrases(TextColumn):
+    """Synthetic: short texts, each of its class's own letters."""
+
+    @property
+    def is_public(self) -> bool:
+        return True
+
+    def read_sides(self) -> Sides:
+        import pandas as pd
+
+        labels = np.arange(_TRAINING_ROWS + _TEST_ROWS) % _CLASSES
+        texts = [chr(ord("a") + label) * (1 + row % 7) for row, label in enumerate(labels)]
+        return Sides([self.read_table(pd.DataFrame({"text": texts, "label": labels}))], [])
+
+
 def small_experiment() -> dict[str, Any]:
     return {
         "rounds": 4,
@@ -95,7 +112,7 @@ def small_experiment() -> dict[str, Any]:
     }
 
 
-def settings_to_try() -> list[dict[str, Any]]:
+def settings_to_try(kind: str) -> list[dict[str, Any]]:
     """Returns changes to the small experiment, one for each sort of task that a plugin may need."""
     subspace = {"model.name": "subspace", "data.clients": 8, "data.dimensions": 6}
     ratings = {
@@ -103,6 +120,8 @@ def settings_to_try() -> list[dict[str, Any]]:
         "model.name": "matrix-factorisation",
         "strategy.name": strategy_with(lambda traits: traits.rows),
     }
+    texts = {"name": f"{__name__}:Phrases", "text_column": "text", "label": "label"}
+    texts_too = [{"data": texts | {"length": 8, "clients": 8}}] if kind == "model" else []
     return [
         {},
         {"data.side": 28},
@@ -110,6 +129,7 @@ def settings_to_try() -> list[dict[str, Any]]:
         subspace | {"data.name": "synthetic-regression", "data.rows_per_client": 20},
         ratings,
         ratings | {"strategy.layout": "plain"},
+        *texts_too,
     ]
 
 
@@ -155,7 +175,7 @@ class Candidate:
         return next(self.contents())
 
     def contents(self) -> Iterator[dict[str, Any]]:
-        refusals, settings = [], settings_to_try()
+        refusals, settings = [], settings_to_try(self.kind)
         for setting in settings:
             content = self._placed_in(apply_overrides(small_experiment(), setting))
             try:

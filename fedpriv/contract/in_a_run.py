@@ -58,10 +58,12 @@ def non_finite_input(candidate: Candidate) -> None:
     site = prepare_site(experiment)
     column = "inputs" if site.data.inputs.dtype.kind == "f" else "labels"
     values = getattr(site.data, column).copy()
-    values[site.partition.rows_of(0)], values[site.partition.rows_of(1)] = np.nan, np.inf
-    spoilt = replace(site, data=replace(site.data, **{column: values}))
-    with np.errstate(all="ignore"):
-        Trial(experiment, site=spoilt).play(when=", when two clients' rows are not finite")
+    # Tokens and classes are always finite.
+    if values.dtype.kind == "f":
+        values[site.partition.rows_of(0)], values[site.partition.rows_of(1)] = np.nan, np.inf
+        spoilt = replace(site, data=replace(site.data, **{column: values}))
+        with np.errstate(all="ignore"):
+            Trial(experiment, site=spoilt).play(when=", when two clients' rows are not finite")
     if candidate.kind != "poisoner":
         # Poisoners attack shared classifiers alone.
         with suppress(NotForItError):

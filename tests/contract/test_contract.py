@@ -13,12 +13,22 @@ from fedpriv.plugins import check
 from fedpriv.settings import plugins
 from support import write_idx
 
+SLOWEST = ("huggingface-text", "resnet", "transformer")
 BUILT_IN = [
-    (kind, name)
+    pytest.param(kind, name, marks=[pytest.mark.long] * (name in SLOWEST))
     for kind in KINDS
     for name, point in plugins.installed(kind).items()
     if point.module.startswith("fedpriv.")
 ]
+
+
+def options_for_texts(name):
+    texts = {"text": [str(number**3) for number in range(80)], "label": np.arange(80) % 2}
+    if name == "text":
+        Path("texts.txt").write_text("\n".join(texts["text"]))
+        return {"path": "texts.txt", "one_text_per": "line", "length": 8, "clients": 8}
+    pytest.importorskip("datasets").Dataset.from_dict(texts).save_to_disk("rows")
+    return {"path": "rows", "label": "label", "length": 8, "clients": 8}
 
 
 def options_for(name, small_data):
@@ -64,7 +74,8 @@ def options_for(name, small_data):
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), BUILT_IN)
 def test_a_built_in_keeps_the_contract(kind, name, small_data):
-    report = check(name, options_for(name, small_data), kind=kind)
+    options = options_for_texts(name) if name.endswith("text") else options_for(name, small_data)
+    report = check(name, options, kind=kind)
     assert report.failures == {}
     assert sum(outcome.status == "passed" for outcome in report.outcomes) >= 5
 
