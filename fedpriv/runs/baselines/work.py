@@ -65,7 +65,7 @@ def of_a_row(site: Site) -> float:
 def of_turns(site: Site, sizes: Indices) -> Doubles:
     """Returns that of one turn, for each client with so many rows."""
     training, steps = site.training, _steps(site, sizes)
-    rows = sizes * (training.epochs or 1)
+    rows = sizes.astype(np.float64) * (training.epochs or 1)
     if training.steps:
         rows = steps * np.minimum(sizes, training.batch_size)
     fixed = _A_TURN + _A_COPY * site.task.size
