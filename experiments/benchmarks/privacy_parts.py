@@ -4,6 +4,7 @@ docs/concepts/privacy.md has the method and the results.
 """
 
 import statistics
+import time
 import timeit
 from functools import partial
 from typing import Any
@@ -48,7 +49,7 @@ def protecting_seconds(exact_noise: bool) -> float:
         exact_noise=exact_noise,
     )
     protect = partial(policy.protect, update, clip_norm=1.0, client=0, round=1, phase="train")
-    return min(timeit.repeat(protect, number=1, repeat=50))
+    return min(timeit.repeat(protect, timer=time.process_time, number=1, repeat=50))
 
 
 def main() -> None:
@@ -70,7 +71,8 @@ def main() -> None:
         row(
             f"{encoder} {options}", {"privacy.encoder": encoder, "privacy.encoder_options": options}
         )
-    exact, floating = protecting_seconds(True), protecting_seconds(False)
+    turns = [(protecting_seconds(True), protecting_seconds(False)) for _ in range(4)]
+    exact, floating = map(min, zip(*turns, strict=True))
     print(f"Exact noise: {1000 * exact:.1f} ms, {exact / floating:.1f} times floating point's.")
 
 
