@@ -464,7 +464,7 @@ def _enrol(
 ) -> None:
     """Make a site's own keys and policy, and the public request to send to the server's operator.
 
-    NAME is what its peers know it by. SecEmb's second server enrols as helper.
+    NAME is what its peers know it by. A second server enrols as helper.
     """
     from fedpriv.cli.enrolment import enrol
 

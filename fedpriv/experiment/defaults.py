@@ -107,7 +107,7 @@ _FEWEST_ROUNDS, _FEWEST_ROWS = 5, 4
 def derived(facts: PublicFacts, given: Mapping[str, Any]) -> Chosen:
     """Returns the settings that `given` leaves out. It may hold any but the step sizes.
 
-    Local epochs or steps that are given describe plain FedAvg, which gets no momentum and no mean.
+    Local epochs or steps that are given describe a plain rule, which gets no momentum and no mean.
     """
     is_plain = EPOCHS in given or given.get(STEPS, 1) > 1 or facts.has_statistics
     settle = _for_records if facts.units_at else _for_clients

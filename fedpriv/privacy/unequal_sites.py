@@ -71,6 +71,6 @@ def _bands(records: Records) -> list[list[int]]:
 def precision(units: Doubles, noise_std: Doubles) -> Doubles:
     """Returns the inverse variance of mean gradients, each over so many `units` and with noise.
 
-    `noise_std` is in clip norms. Without noise a client counts by its units, as in FedAvg.
+    `noise_std` is in clip norms. Without noise a client counts by its units.
     """
     return 1 / (1 / units + _DIRECTIONS * noise_std**2)
