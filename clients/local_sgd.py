@@ -79,12 +79,13 @@ class LocalSgd(ClientHalf):
     def updates_on_device(self, turn: Turn, corrections: Floats | None = None) -> Tensor:
         if turn.samplers and corrections is not None:
             raise ValueError("DP-SGD takes no corrections. Set `runs_dp_sgd = False` in this half.")
+        is_corrected = corrections is not None and np.any(corrections)
         job = TrainingJob(
             starts=turn.models,
             learning_rate=self._step_size(turn.round),
             proximal_mu=[float(config.get("proximal-mu", 0)) for config in turn.configs],
             coins=Coins.of_clients(self.site.randomness, turn.clients, turn.round),
-            corrections=None if corrections is None else np.asarray(corrections, np.float32),
+            corrections=np.asarray(corrections, np.float32) if is_corrected else None,
         )
         if turn.samplers:
             return self._trainer.train_privately(job, turn.samplers)

@@ -26,6 +26,7 @@ CASES = {
 
 def played(experiment, changes, monkeypatch, *, listening):
     """Returns what three rounds leave behind, and how many replies were sums."""
+    monkeypatch.setattr("fedpriv.clients.training.batched_kernel._LARGEST_CHUNK", 64)
     federation, sums, answer = federation_of(experiment, changes), [], BatchedClientApp.answer
 
     def counting(*arguments):

@@ -3,3 +3,5 @@
 All of it is measured on private rows without noise. It goes to the operator's summary, under
 `not_private`, and nowhere else.
 """
+
+__all__: list[str] = []
