@@ -80,7 +80,7 @@ class ColumnFacts:
         """Tells free text from ids, which no run uses as categories either."""
         words = [len(value.split()) for value in self.categories[:_VALUES_EXAMINED]]
         is_idle = bool(self.unused_because and not self.stated.type)
-        return is_idle and bool(words) and np.mean(words) >= _WORDS_OF_PROSE
+        return is_idle and sum(words) >= _WORDS_OF_PROSE * len(words) > 0
 
     @property
     def type(self) -> str:
