@@ -57,9 +57,9 @@ def poisoned(name):
     ids=["none", "central", "local", "label-flip", "distributed", "correlated"],
 )
 def test_a_sum_takes_no_more_memory_for_a_larger_cohort(changes):
-    small, large = (federation_of(experiment(n, 1000, 400), changes) for n in (12, 24))
+    small, large = (federation_of(experiment(n, 1000, 400), changes) for n in (24, 48))
     # Both cohorts are several whole chunks.
-    assert large.transport.app.half.chunk_size in (1, 2, 3, 4)
+    assert large.transport.app.half.chunk_size in (1, 2, 3, 4, 6)
     # Simulated masks take a copy or two more whenever the cohort doubles.
     assert peak_of_rounds(large, 1) < peak_of_rounds(small, 1) + 3 * large.weights.nbytes
     loaded = load_experiment(experiment(24, 1000, 400), changes)

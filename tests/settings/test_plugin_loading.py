@@ -101,7 +101,7 @@ def study(tiny, tmp_path):
 
 
 def test_a_file_is_found_beside_the_experiment_and_gets_its_options(study, tiny):
-    plain = weights_of(fedpriv.run(tiny | {"rounds": 1}))
+    plain = weights_of(fedpriv.run(tiny | {"rounds": 1, "training": {"learning_rate": 0.05}}))
     assert weights_of(fedpriv.run(study)) == pytest.approx(2 * plain, abs=1e-6)
     tripled = fedpriv.run(study, overrides={"strategy.rule_options.factor": 3})
     assert weights_of(tripled) == pytest.approx(3 * plain, abs=1e-6)
