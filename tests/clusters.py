@@ -46,7 +46,7 @@ class Cluster(Namespaces):
         self._switch = self._namespace("switch")
         ip("-n", self._switch, "link", "add", LINK, "up", "type", "bridge")
         head = ["--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={_SCRATCH}/ray"]
-        self._start(HEAD, [*head, "--num-cpus=0"])
+        self._start(HEAD, [*head, "--num-cpus=0", "--no-monitor"])
         return [self.add_worker() for _ in range(workers)]
 
     def add_worker(self, **variables):
@@ -77,6 +77,8 @@ class Cluster(Namespaces):
         ray = [sys.executable, "-c", _RAY, address, "start", "--block", *options]
         ray += [f"--node-ip-address={address}", '--resources={"TPU": 0}', "--num-gpus=0"]
         ray += ["--disable-usage-stats", "--object-store-memory=500000000"]
+        # On a busy machine Ray gives up on its own start, so it gets no process that it can spare.
+        ray += ["--include-log-monitor=false"]
         steps = [
             *(["mount", "-t", "tmpfs", "none", f] for f in (_SCRATCH, "/dev/shm", *hidden)),
             ["cd", _SCRATCH],

@@ -28,7 +28,7 @@ _LOG = logging.getLogger("fedpriv")
 
 
 class _Function(NamedTuple):
-    """References to a pool's function. They go with every task, as a new worker knows nothing."""
+    """References to a pool's function. A worker that has replaced another needs them again."""
 
     load_plugins: Any
     pickled: Any
@@ -51,11 +51,15 @@ class _Worker:
             self._function = ray.get(function.pickled).load()
             self._loaded = function
 
-    def call(self, function: _Function, *arguments: Any) -> tuple[Any, bool]:
-        """Returns the result, and whether this worker has just replaced one that died."""
-        self.load(function)
+    def call(self, function: _Function | None, *arguments: Any) -> tuple[Any, bool]:
+        """Returns the result, and whether this worker has just replaced one that died.
+
+        Without a function it calls the last one, and gives None if it has none.
+        """
+        if function:
+            self.load(function)
         is_new, self._is_replacement = self._is_replacement, False
-        return self._function(*arguments), is_new
+        return self._loaded and self._function(*arguments), is_new
 
 
 @dataclass(eq=False)
@@ -65,6 +69,8 @@ class Slot:
     node: Node | None = None
     cpus: int = 1
     actor: Any = None
+    # What `call_each` has seen the worker load. Ray's count of references costs the head time.
+    function: _Function | None = None
 
 
 @dataclass(eq=False)
@@ -201,16 +207,22 @@ class WorkerPool:
     def call_each(self, calls: Iterable[tuple[Slot, tuple[Any, ...]]]) -> Iterator[Any]:
         """Has each of some workers call the function at once, and yields the results in order.
 
-        Raises LostError if a node is gone, and WorkerError for any other failure.
+        A worker that was replaced gives None. Raises LostError if a node is gone, and WorkerError
+        for any other failure.
         """
-        sent = deque(
-            _Task(0, (), slot, slot.actor.call.remote(self._function, *arguments))
-            for slot, arguments in calls
-        )
+        sent = deque[_Task]()
+        for slot, arguments in calls:
+            function = None if slot.function is self._function else self._function
+            sent.append(_Task(0, (), slot, slot.actor.call.remote(function, *arguments)))
         while sent:
             task = sent.popleft()
             try:
-                yield self._result_of(task)
+                result = self._result_of(task)
+                task.slot.function = self._function
+                # What killed one worker may have killed others too.
+                for slot in self._slots if result is None else ():
+                    slot.function = None
+                yield result
             except WorkerError as error:
                 if self._gives_up_node(task, error, even_if_it_answers=True):
                     raise LostError from error

@@ -205,6 +205,16 @@ def test_a_loss_at_any_call_changes_no_byte_and_no_clients_turns(
         assert fault == "worker" or f"The node {struck[0]} was lost" in federation.told[-1]
 
 
+def test_many_workers_may_die_at_once(monkeypatch, sample_plugins):
+    federation, cluster = Federation(STATEFUL), PretendRay(monkeypatch, *[1] * 5)
+
+    def kill_all(_):
+        for actor in cluster.actors:
+            actor.restart()
+
+    assert federation.played(there=True, after_round=kill_all) == federation.played(there=False)
+
+
 def test_the_run_ends_if_no_node_is_left_or_its_work_kills_every_worker(monkeypatch):
     federation, cluster = Federation({}), PretendRay(monkeypatch, 1, 1)
     with pytest.raises(fedpriv.RunError, match="Every node was lost"):
