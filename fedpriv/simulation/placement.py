@@ -258,7 +258,7 @@ class Placement:
         """Each client's work, roughly. It decides only how evenly the workers are loaded."""
         sizes, training = self._site.partition.sizes, self._site.training
         rows = np.minimum(sizes, training.batch_size) if training.steps else sizes
-        return rows + 1.0
+        return np.asarray(rows + 1, np.float64)
 
     @cached_property
     def _ranks(self) -> Indices:
