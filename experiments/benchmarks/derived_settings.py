@@ -34,7 +34,6 @@ BY_MARRIAGE = {"data.clients": None, "data.client_column": "marriage"}
 RATE, CLIP = "training.learning_rate", "privacy.clip_norm"
 MOMENTUM, AVERAGED = "strategy.server_momentum", "strategy.averaged_share"
 FIRST_TUNING_SEED = 100
-RANDOM_TRIALS, REFINEMENTS = 10, 12
 
 
 class Task(NamedTuple):
@@ -44,22 +43,30 @@ class Task(NamedTuple):
     # A small test set needs more seeds, both to choose a setting and to score it.
     tuning_seeds: int = 1
     seeds: int = 3
+    # Settings to try: anywhere in the range, and then near the best so far
+    trials: tuple[int, int] = (6, 6)
 
 
 SEARCHED = {
-    "heart": Task("heart-disease", LOCAL, 6, 20),
-    "adult": Task("adult", LOCAL | BY_MARRIAGE),
-    "adult-clients": Task("adult", CLIENTS | MLP),
-    "parkinsons": Task("parkinsons", LOCAL, 2, 6),
+    "heart": Task("heart-disease", LOCAL, 6, 20, (10, 12)),
+    "adult": Task("adult", CLIENTS),
+    "parkinsons": Task("parkinsons", LOCAL, 2, 6, (10, 12)),
     "parkinsons-mlp": Task("parkinsons", CENTRAL | MLP | {"data.client_column": "sex"}),
-    "fashion-mlp": Task(None, SMALL_IMAGES | CENTRAL | MLP | {"data.clients": 10}),
+    "fashion-mlp": Task(
+        None, SMALL_IMAGES | CENTRAL | MLP | {"data.clients": 10, "data.rows_per_client": 400}
+    ),
     "fashion-clients": Task(None, SMALL_IMAGES | CLIENTS),
 }
 
 
-def untuned_tasks(cifar: Path | None) -> dict[str, Task]:
-    tasks = {"adult, 7 even sites": Task("adult", LOCAL | {"data.clients": 7})}
-    sets = {name: {"name": name} for name in ("fashion-mnist-12k", "fashion-mnist")}
+def untuned_tasks(fashion: Path | None, cifar: Path | None) -> dict[str, Task]:
+    tasks = {
+        "adult, 7 even sites": Task("adult", LOCAL | {"data.clients": 7}),
+        "adult, by marriage": Task("adult", LOCAL | BY_MARRIAGE),
+    }
+    sets: dict[str, Changes] = {"fashion-mnist-12k": {"name": "fashion-mnist-12k"}}
+    if fashion:
+        sets["fashion-mnist"] = {"name": "fashion-mnist", "path": str(fashion)}
     if cifar:
         sets["cifar-10"] = {"path": str(cifar), "columns": {"label": {"categories": [*range(10)]}}}
     for name, data in sets.items():
@@ -125,8 +132,8 @@ def tuned(bench: Bench, epsilon: float) -> Changes:
     seeds = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + bench.task.tuning_seeds)
     generator, first = np.random.default_rng(0), bench.derived(epsilon)
     best, most = first, statistics.fmean(bench.scores(epsilon, first, seeds))
-    for number in range(RANDOM_TRIALS + REFINEMENTS):
-        is_wide = number < RANDOM_TRIALS
+    wide, near = bench.task.trials
+    for is_wide in [True] * wide + [False] * near:
         trial = drawn(first if is_wide else best, generator, is_wide=is_wide)
         if (score := statistics.fmean(bench.scores(epsilon, trial, seeds))) > most:
             best, most = trial, score
@@ -147,7 +154,7 @@ def compared(name: str, bench: Bench, epsilons: list[float]) -> Iterator[tuple[s
         if own[0] < 0:
             gap, unit = -100 * gap / statistics.fmean(other), "% of the RMSE"
         cells = (name, f"{epsilon:g}", text_of(own), text_of(other), f"{gap:.2f}{unit}", best)
-        print("", *cells, "", sep=" | ", flush=True)
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
         yield unit, gap
 
 
@@ -171,20 +178,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="it holds a folder for each data set")
     parser.add_argument("--untuned", action="store_true", help="measure whole sets, at epsilon 3")
+    parser.add_argument("--fashion", type=Path, help="the folder of Fashion-MNIST's idx files")
     parser.add_argument("--cifar", type=Path, help="CIFAR-10 as arrays or as a folder of images")
     parser.add_argument("--only", nargs="+", help="the names of some tasks")
     parser.add_argument("--epsilons", type=float, nargs="+", default=[1.0, 3.0, 8.0])
     parser.add_argument("--seeds", type=int, help="in place of each task's own number")
+    parser.add_argument("--trials", type=int, nargs=2, help="likewise: wide ones, and near ones")
     arguments = parser.parse_args()
     logging.getLogger("fedpriv").setLevel(logging.ERROR)
     reuse_prices()
     gaps: dict[str, list[float]] = {}
-    for name, task in (untuned_tasks(arguments.cifar) if arguments.untuned else SEARCHED).items():
+    tasks = untuned_tasks(arguments.fashion, arguments.cifar) if arguments.untuned else SEARCHED
+    for name, task in tasks.items():
         if arguments.only and name not in arguments.only:
             continue
-        bench = Bench(
-            task._replace(seeds=arguments.seeds or task.seeds), arguments.folder.absolute()
-        )
+        counts = {"seeds": arguments.seeds or task.seeds, "trials": arguments.trials or task.trials}
+        bench = Bench(task._replace(**counts), arguments.folder.absolute())
         if not arguments.untuned:
             for unit, gap in compared(name, bench, arguments.epsilons):
                 gaps.setdefault(unit, []).append(gap)
