@@ -96,10 +96,11 @@ def whole_run(candidate: Candidate) -> None:
     completed(candidate.experiment({}))
 
 
-def completed(experiment: Experiment) -> Run:
+def completed(experiment: Experiment, *, may_abort: bool = False) -> Run:
     run = carry_out(experiment, None, Watcher())
     status = run.summary["status"]
-    require(status == "completed", f"A small run ends as {status}.")
+    is_fine = status == "completed" or (may_abort and status == "aborted")
+    require(is_fine, f"A small run ends as {status}.")
     try:
         json.dumps([run.summary, run.metrics], allow_nan=False)
     except (TypeError, ValueError) as error:
@@ -188,7 +189,9 @@ def finding_on_non_finite_input(candidate: Candidate) -> None:
 
 
 def finding_under_dropouts(candidate: Candidate) -> None:
-    _complete_each(candidate, *THIN_COHORTS)
+    for experiment in accepted(candidate, *THIN_COHORTS):
+        # The guard ends a run whose hidden sums keep failing, and no attack has a say in that.
+        completed(experiment, may_abort=experiment.plan.hides_updates)
 
 
 def ceiling(candidate: Candidate) -> None:

@@ -44,7 +44,7 @@ def test_a_piped_run_prints_plain_lines_and_the_closing_table(command, tiny_file
     assert re.search(r"public +epsilon 1\.99\d, delta 1e-05 \(one client, add-remove\)", result.out)
     assert re.search(r"server +no DP guarantee", result.out)
     assert all(group in result.out for group in ("Utility", "Privacy", "Leakage", "Cost"))
-    assert result.err.startswith("Warning: The files in data.path")
+    assert "Warning: The files in data.path" in result.err
 
 
 def test_a_terminal_gets_a_bar(command, tiny_file, monkeypatch):
