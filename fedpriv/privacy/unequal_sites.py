@@ -61,7 +61,7 @@ def _bands(records: Records) -> list[list[int]]:
     groups = list(alike.values()) or [[1]]
     if len(groups) <= MOST_LEVELS:
         return groups
-    least, most, bands = groups[0][-1], groups[-1][-1], defaultdict(list)
+    least, most, bands = groups[0][-1], groups[-1][-1], defaultdict[int, list[int]](list)
     for group in groups:
         place = math.log(group[-1] / least) / math.log(most / least)
         bands[min(int(place * MOST_LEVELS), MOST_LEVELS - 1)] += group
