@@ -35,6 +35,8 @@ class Progress(BaseModel):
     # The nodes that the server has a connection to, and those that it has told of the end
     connected: list[str] = []
     told: list[str] = []
+    # How many exchanges each node was left out of, by the cause
+    absences: dict[str, dict[str, int]] = {}
 
     @classmethod
     def read(cls, party: Path, digest: str) -> "Progress":

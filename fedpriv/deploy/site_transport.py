@@ -73,6 +73,7 @@ class DeployedTransport(Transport):
         # The replies to the newest exchange, and the most that the strategy has found too few
         self._replies = self._too_few = -1
         self.absences: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.absences.update({name: Counter(whys) for name, whys in journal.now.absences.items()})
         # Set from outside, to interrupt the run where that loses nothing.
         self.must_stop = False
 
@@ -244,6 +245,7 @@ class DeployedTransport(Transport):
     def _note(self, absent: dict[str, str]) -> None:
         for name, why in absent.items():
             self.absences[name][why] += 1
+        self._journal.update(absences={name: dict(whys) for name, whys in self.absences.items()})
 
     def _listed(self, absent: dict[str, str]) -> str:
         return ", ".join(f"{name} ({absent[name]})" for name in self._names if name in absent)

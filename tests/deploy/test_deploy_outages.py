@@ -302,3 +302,18 @@ def test_status_tells_a_live_party_from_one_that_crashed_or_failed(small_data, t
         ("interrupted", "failed"),
     ]
     assert status(folder)["services"]["site-0"]["note"] == "No route."
+
+
+def test_the_report_counts_absences_from_before_the_server_restarted(small_data, tmp_path):
+    link = DirectLink(folder := write(tmp_path / "d", images(small_data, 3, privacy=LOCAL)))
+
+    def meddle(name, message):
+        if is_round(message, 2):
+            raise KeyboardInterrupt
+        return name != "site-0" or not is_round(message, 1)
+
+    link.meddle = meddle
+    with pytest.raises(KeyboardInterrupt):
+        link.run(reply_seconds=5)
+    warnings = DirectLink(folder).run().summary["warnings"]
+    assert any(warning.startswith("site-0 was left out of 1 of") for warning in warnings)
