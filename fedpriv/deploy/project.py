@@ -106,7 +106,8 @@ def write_trial(
         helper = nodes.pop(layout.HELPER, None)
         agreement = agreement_for(run, list(nodes.values()), helper)
         for client, name in enumerate(names):
-            settings = {"name": name, "server": reach.address, "pinned": agreement.digest}
+            settings: dict[str, Any] = {"name": name, "server": reach.address}
+            settings["pinned"] = agreement.digest
             if name in nodes:
                 settings |= policy | own_noise_of(run.plan, client)
                 if run.is_dealt:
