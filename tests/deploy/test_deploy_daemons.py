@@ -97,6 +97,8 @@ def test_a_run_through_the_proxy_matches_the_simulation_and_keeps_strangers_out(
     stranger = shutil.copytree(
         folder / "site-0", tmp_path / "x", ignore=shutil.ignore_patterns("state")
     )
+    (stranger / "state").mkdir()
+    (stranger / "state/ledger.json").write_text("{}")
     (stranger / "node.key").write_bytes(new_node_key()[0])
     edit(stranger / "site.toml", connect_seconds=1)
     wait_for(folder, lambda now: now["services"]["site-1"]["state"] == "online")

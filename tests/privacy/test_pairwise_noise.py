@@ -217,6 +217,7 @@ def test_unsound_settings_are_refused(changes, message):
 class TestCafCor:
     def test_a_client_sends_its_momentum_of_the_clipped_negative_gradient(self, tiny):
         changes = {"data.clients": 1, "privacy.clip_norm": 0.01, "training.batch_size": 300}
+        changes["training.learning_rate"] = 0.05
         step = weights_of(fedpriv.run(tiny, overrides=changes | {"rounds": 1}))
         assert np.linalg.norm(step) == pytest.approx(0.01, rel=1e-4)
         # At this rate the gradient stays the same, so the momenta are 0.1 and 0.19 of it.
