@@ -38,6 +38,7 @@ TESTS = {
     "releases/test_onnx_file.py": "onnx onnxruntime onnxscript",
     "runs/test_run_folder.py": "filelock jinja2 matplotlib tomli-w",
     "simulation/test_ray.py::test_a_callers_ray": "flwr",
+    "simulation/test_backend_choice.py": "joblib",
     "tracking/test_tracking.py::test_both_get_the_curves": "mlflow-skinny tensorboardx",
 }
 

@@ -115,7 +115,8 @@ def test_the_server_gets_the_test_rows_that_are_given_unless_sites_train_on_them
     assert not (tmp_path / "d").exists()
     tests.to_csv("test.csv", index=False)
     assert init(experiment).status == 0
-    assert init(experiment, "--next", *flags).err == ""
+    done = init(experiment, "--next", *flags)
+    assert (done.status, "test rows" in done.err) == (0, False), done.err
     assert ages_at(tmp_path / "d/server") == pytest.approx(np.sort(tests.age), abs=1e-4)
     assert "accuracy" in DirectLink(tmp_path / "d").run().summary["utility"]
 

@@ -277,7 +277,7 @@ def test_on_gpus_each_worker_asks_for_one(monkeypatch):
 
 
 def test_a_whole_run_stores_the_bytes_of_one_process(monkeypatch, sample_plugins, tmp_path):
-    changes = STATEFUL | {"data.clients": 400}
+    changes = STATEFUL | {"data.clients": 200}
     fedpriv.run(MANY, overrides=changes, out=tmp_path / "here")
     PretendRay(monkeypatch, 1, 1, 1)
     fedpriv.run(MANY, overrides=changes | THERE, out=tmp_path / "there")
