@@ -60,7 +60,7 @@ def play(trial, rounds=1):
 def test_no_fault_costs_a_round_or_a_charge_and_all_end_by_themselves(
     engine, init, command, small_data, tmp_path
 ):
-    rounds = 20
+    rounds = 30
     init(images(small_data, 3, rounds=rounds, privacy={"mode": "distributed", "epsilon": 8.0}))
     trial = engine.project(tmp_path / "d")
     start(command)
@@ -111,7 +111,7 @@ def test_no_fault_costs_a_round_or_a_charge_and_all_end_by_themselves(
 def test_a_slow_site_is_left_out_alone_and_an_outage_pauses_the_run(
     engine, init, command, small_data, tmp_path
 ):
-    rounds = 20
+    rounds = 60
     init(images(small_data, 3, rounds=rounds, privacy={"mode": "local", "epsilon": 8.0}))
     edit(tmp_path / "d/server/server.toml", reply_seconds=10)
     trial = engine.project(tmp_path / "d")
