@@ -33,7 +33,8 @@ LEVELS = {
     "client": (replace(_USUAL, cohort=20, batch_size=10), 50),
     "record": (replace(_USUAL, cohort=4, batch_size=64), 128),
 }
-ROUNDS = {"tabular": 30, "resnet": 3}
+# A run prices its epsilon some twenty times, so short rounds need a long run to show their cost.
+ROUNDS = {"tabular": 100, "resnet": 3}
 OTHER_ROUNDS = 5
 FIVE = list(classes.MODELS)[:5]
 

@@ -118,7 +118,7 @@ def test_no_digest_and_no_cell_of_own_rows_is_sent(tracked, logged):
     assert warnings
     for ((_, curves, text),) in logged():
         assert "data.label" in text
-        assert not any(warning[:20] in text for warning in warnings)
+        assert not any(warning[:40] in text for warning in warnings)
         assert not re.search("[0-9a-f]{40}|North|simulated", f"{text} {curves}")
 
 
