@@ -51,9 +51,9 @@ def test_the_charge_is_on_disk_before_any_client_is_asked(tiny, tmp_path, monkey
     path, seen = tmp_path / "ledger.jsonl", []
     with path.open("wb") as file:
         federation = federation_of(tiny, CENTRAL, Ledger("r", file))
-        monkeypatch.setattr(
-            federation.transport, "deliver", lambda *_: seen.append(read_lines(path)) or []
-        )
+        half = federation.transport.app.half
+        updates = half.updates
+        monkeypatch.setattr(half, "updates", lambda t: seen.append(read_lines(path)) or updates(t))
         federation.run_round()
     assert [(entry["type"], entry["round"]) for entry in seen[0]] == [("charge", 1)]
 
