@@ -84,12 +84,13 @@ class Answers:
             loss = np.where(has_label, self.tokens.loss, 0).sum(axis=1, dtype=np.float64)
             right = (self.tokens.chosen == labels).sum(axis=1, dtype=np.float64)
             return Fits(loss, right, has_label.sum(axis=1, dtype=np.float64))
-        outputs = self._outputs.astype(np.float64)
         if self.is_real:
-            return Fits(np.square(outputs - labels).sum(axis=1) / 2, 0 * counts, counts)
+            errors = self._outputs.astype(np.float64) - labels
+            return Fits(np.square(errors).sum(axis=1) / 2, 0 * counts, counts)
         right = (self.chosen.reshape(labels.shape) == labels).sum(axis=1, dtype=np.float64)
         if self.kind == "class":
             return Fits(-label_log_probabilities(self._outputs, self.labels), right, counts)
+        outputs = self._outputs.astype(np.float64)
         return Fits(np.logaddexp(0, np.where(labels, -outputs, outputs)).sum(axis=1), right, counts)
 
     @property

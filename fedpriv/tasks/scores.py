@@ -8,9 +8,17 @@ from scipy import special
 
 from fedpriv.arrays import Doubles, Flags, Floats, Indices
 
+_ROWS_AT_ONCE = 65_536
+
 
 def label_log_probabilities(logits: Floats, labels: Indices) -> Doubles:
-    return _log_probabilities(logits)[np.arange(len(labels)), labels]
+    """Works in blocks, since the softmax makes several float64 copies of what it is given."""
+    found = np.empty(len(labels))
+    for first in range(0, len(labels), _ROWS_AT_ONCE):
+        block = slice(first, first + _ROWS_AT_ONCE)
+        logs = _log_probabilities(logits[block])
+        found[block] = logs[np.arange(len(logs)), labels[block]]
+    return found
 
 
 def utility(logits: Floats, labels: Indices) -> dict[str, float | None]:
