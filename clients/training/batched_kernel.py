@@ -147,12 +147,13 @@ class BatchedKernel(Kernel):
         with full_precision(self.device):
             try:
                 for batches in steps:
-                    self._step([own[: len(batches)] for own in owns], batches, factored, rate)
+                    weights = [own[: len(batches)] for own in owns]
+                    _add_up(*self._pass(weights, batches, factored), weights, -rate, weights)
             # The usual way copes with each of these, and starts again.
             except (BranchesError, *_CANNOT_BATCH):
                 return False
-            for number, weights in factored.items():
-                weights.write_changes(owns[number])
+            for number, factors in factored.items():
+                factors.write_changes(owns[number])
         for number in copied:
             owns[number] -= firsts[number]
         return True
@@ -163,23 +164,6 @@ class BatchedKernel(Kernel):
             for number, terms in self._terms.items()
             if FactoredWeights.pay(self._parameters[number].shape, [terms * w for w in widths])
         ]
-
-    def _step(
-        self,
-        weights: list[Tensor],
-        batches: Batches,
-        factored: dict[int, FactoredWeights],
-        rate: float,
-    ) -> None:
-        at, parts = self._pass(weights, batches, factored)
-        for number, own in parts.items():
-            for part in own:
-                if number in factored:
-                    factored[number].add(cast(Products, part), -rate)
-                else:
-                    part.add_to(weights[number], -rate)
-        for number, move in at.moves.items():
-            weights[number] += move
 
     def add_gradients(
         self, weights: Tensor, batches: Batches, into: Tensor, factor: float, moved: Tensor
@@ -202,11 +186,7 @@ class BatchedKernel(Kernel):
                 self._own_copy().loop.add_gradients(weights, alone, into, factor, moved)
                 return
             targets = at.weights if into is weights else self._split(into)
-            for number, own in parts.items():
-                for part in own:
-                    part.add_to(targets[number], factor)
-            for number, move in at.moves.items():
-                self._split(moved)[number] += move
+            _add_up(at, parts, targets, factor, self._split(moved) if at.moves else [])
 
     def add_clipped(self, weights: Tensor, batches: Batches, bounds: Tensor, into: Tensor) -> None:
         with full_precision(self.device):
@@ -293,6 +273,24 @@ class BatchedKernel(Kernel):
 
     def _on_device(self, *limits: int) -> int:
         return max(min(limits), 1) * (1 if self.device == "cpu" else _LARGER_ON_A_GPU)
+
+
+def _add_up(
+    at: Batching,
+    parts: dict[int, list[Gradients]],
+    into: list[Tensor],
+    factor: float,
+    moved: list[Tensor],
+) -> None:
+    """Adds `factor` times a pass's gradients to `into`, and what it changed itself to `moved`."""
+    for number, own in parts.items():
+        for part in own:
+            if number in at.factored:
+                at.factored[number].add(cast(Products, part), factor)
+            else:
+                part.add_to(into[number], factor)
+    for number, move in at.moves.items():
+        moved[number] += move
 
 
 def _by_owner(groups: list[Indices], each: int) -> Iterator[tuple[slice, Indices]]:
